@@ -1,0 +1,51 @@
+"""Every error and warning that the library raises."""
+
+
+class IronError(Exception):
+    """Base class of all our errors."""
+
+
+class IronValueError(IronError, ValueError):
+    """A shape, size or option that we cannot take."""
+
+
+class IronTypeError(IronError, TypeError):
+    """An argument of the wrong type or dtype."""
+
+
+class CheckpointError(IronValueError):
+    """A checkpoint that is unsupported, incomplete or contradicts itself."""
+
+
+class MissingLayerError(CheckpointError, KeyError):
+    """A name that the checkpoint does not hold."""
+
+    __str__ = Exception.__str__  # KeyError would quote the whole message
+
+
+class MissingDependencyError(IronError, ImportError):
+    """An optional package that is not installed."""
+
+
+class DesignError(IronValueError):
+    """A dataflow design that breaks a hardware limit."""
+
+
+class CacheError(IronError):
+    """The cache folder cannot be used."""
+
+
+class BuildError(IronError):
+    """A compiler is missing, or it failed."""
+
+
+class SimulationError(IronError):
+    """`sim` caught something that would go wrong on the chip."""
+
+
+class DeviceError(IronError):
+    """The NPU is missing or unusable, or a run on it failed."""
+
+
+class IronWarning(UserWarning):
+    """Something ambiguous that we went ahead with."""
