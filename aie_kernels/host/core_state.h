@@ -1,0 +1,34 @@
+// What `sim`'s executor and the checked aie_api share about the core that is running.
+#pragma once
+
+#include <stdint.h>
+
+namespace iron_host {
+
+// A core issues one operation a cycle on each slot. A plain load may use A or B, so it is counted apart.
+enum Slot { kSlotA, kSlotB, kSlotS, kSlotM, kSlotV, kLoads, kSlotCount };
+
+constexpr int kMaxArguments = 6;
+
+struct Region {
+  const char *begin;
+  const char *end;
+};
+
+struct CoreState {
+  // The values of aie::rounding_mode and aie::saturation_mode. Zero is the reset state: floor, and none.
+  unsigned rounding;
+  unsigned saturation;
+  // A kernel may touch its arguments, and the stack below `stack_top`.
+  Region regions[kMaxArguments];
+  int region_count;
+  const char *stack_top;
+  uint64_t slots[kSlotCount];
+  // Ends the run with an error. It does not return.
+  void (*fault)(CoreState *core, const char *message);
+};
+
+} // namespace iron_host
+
+// Each kernel library that is built for `sim` exports this. It sets the calling thread's core.
+extern "C" void iron_bind_core(iron_host::CoreState *core);

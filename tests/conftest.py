@@ -1,0 +1,52 @@
+"""Options and fixtures for the whole suite."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend", choices=["cpu", "sim", "npu"], help="run on this back end (default: cpu and sim)"
+    )
+
+
+def pytest_configure(config):
+    chosen = config.getoption("--backend")
+    if chosen == "npu":
+        from iron import IronError
+        from iron.backends import get_backend
+
+        try:
+            get_backend("npu")
+        except IronError as error:
+            raise pytest.UsageError(f"--backend npu: {error}") from None
+    # Tests that name no back end take this one.
+    os.environ["IRON_BACKEND"] = chosen or "cpu"
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("--backend")
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", [chosen] if chosen else ["cpu", "sim"])
+    if "target" in metafunc.fixturenames:
+        from iron.backends import default_target
+
+        metafunc.parametrize("target", [default_target()] if chosen == "npu" else ["npu1", "npu2"])
+
+
+@pytest.fixture
+def on(backend, target):
+    """The keywords that place an operator: every back end and target under test."""
+    return {"backend": backend, "target": target}
