@@ -1,0 +1,63 @@
+"""Checks on the arguments that describe a weight."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from iron.errors import IronTypeError, IronValueError
+from iron.formats.minifloat import WIDE_FLOATS
+from iron.limits import MAX_ELEMENTS, MAX_K, check_limit
+from iron.tensors import as_numpy
+
+SCALE_DTYPES = WIDE_FLOATS[:3]
+WORD_DTYPES = (np.dtype(np.int32), np.dtype(np.uint32))
+
+
+def either(options: Sequence[object]) -> str:
+    *others, last = map(str, options)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def integer(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise IronTypeError(f"{name} must be an integer, but got {value!r}")
+    return int(value)
+
+
+def typed(value: object, name: str, dtypes: Sequence[Any]) -> np.ndarray:
+    array = as_numpy(value, name)
+    if array.dtype not in dtypes:
+        raise IronTypeError(f"{name} must be {either([np.dtype(d) for d in dtypes])}, but got {array.dtype}")
+    return array
+
+
+def matrix(value: object, name: str, dtypes: Sequence[Any]) -> np.ndarray:
+    array = typed(value, name, dtypes)
+    if array.ndim != 2:
+        raise IronValueError(f"{name} must have two axes, but got shape {list(array.shape)}")
+    return array
+
+
+def check_shape(name: str, given: Sequence[int], expected: Sequence[int], reason: str) -> None:
+    if tuple(given) != tuple(expected):
+        raise IronValueError(f"{name} must have shape {list(expected)} for {reason}, but got {list(given)}")
+
+
+def check_size(n: int, k: int) -> None:
+    if n < 0 or k < 0:
+        raise IronValueError(f"a weight's shape must not be negative, but got {[n, k]}")
+    check_limit("a weight's K", k, MAX_K)
+    check_limit("a weight's number of elements", n * max(k, 1), MAX_ELEMENTS)
+
+
+def resolve_group_size(group_size: object, k: int) -> int:
+    """A positive group size; -1 means one group a row."""
+    size = integer(group_size, "group_size")
+    if size == -1:
+        return max(k, 1)
+    if size < 1:
+        raise IronValueError(f"group_size must be positive, or -1 for one group a row, but got {size}")
+    check_limit("group_size", size, MAX_K)
+    return size
