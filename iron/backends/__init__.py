@@ -1,0 +1,104 @@
+"""The back ends, and how one is chosen. Each is imported when it is first asked for."""
+
+import os
+import warnings
+from functools import cache
+
+from iron.backends.base import Backend, HostBuffer, Resident
+from iron.dataflow import TARGETS
+from iron.errors import DeviceError, IronValueError, IronWarning
+
+__all__ = [
+    "BACKENDS",
+    "Backend",
+    "HostBuffer",
+    "Resident",
+    "backend_name",
+    "default_target",
+    "get_backend",
+    "get_builder",
+]
+
+BACKENDS = ("auto", "npu", "cpu", "sim")
+
+_instances: dict[str, Backend] = {}
+
+
+def backend_name(name: str | None = None) -> str:
+    """One of BACKENDS. None stands for IRON_BACKEND, else "auto". No device is touched."""
+    origin = "backend"
+    if name is None:
+        origin, name = "IRON_BACKEND", os.environ.get("IRON_BACKEND") or "auto"
+    if not isinstance(name, str) or name not in BACKENDS:
+        raise IronValueError(f"expected {origin} to be one of {', '.join(BACKENDS)}, got {name!r}")
+    return name
+
+
+@cache
+def default_target() -> str:
+    """The NPU on the PCI bus, else npu2."""
+    from iron.backends.npu.hardware import find_npu
+
+    npu = find_npu()
+    return npu.target if npu and npu.target else "npu2"
+
+
+def get_backend(name: str | None = None, target: str | None = None) -> Backend:
+    """A back end that can run designs for `target`.
+
+    "npu" never falls back: it raises DeviceError. "auto" takes the NPU if it is usable, else cpu.
+    """
+    name = backend_name(name)
+    _check_target(target)
+    if name == "auto":
+        return _instance(_choose(target or default_target()))
+    if name == "npu":
+        _require_npu(target)
+    return _instance(name)
+
+
+def get_builder(name: str | None = None, target: str | None = None) -> Backend:
+    """Like `get_backend`, but only for `compile`, so that "npu" needs no device."""
+    _check_target(target)
+    return _instance("npu") if backend_name(name) == "npu" else get_backend(name, target)
+
+
+def _check_target(target: str | None) -> None:
+    if target is not None and (not isinstance(target, str) or target not in TARGETS):
+        raise IronValueError(f"expected target to be one of {', '.join(TARGETS)}, got {target!r}")
+
+
+def _instance(name: str) -> Backend:
+    if name not in _instances:
+        made: Backend
+        if name == "npu":
+            from iron.backends.npu.backend import NpuBackend
+
+            made = NpuBackend()
+        else:
+            from iron.backends.host import CpuBackend, SimBackend
+
+            made = CpuBackend() if name == "cpu" else SimBackend()
+        _instances.setdefault(name, made)  # of two threads that race, the first wins
+    return _instances[name]
+
+
+def _require_npu(target: str | None) -> None:
+    from iron.backends.npu.hardware import find_npu
+
+    if find_npu() is None:
+        raise DeviceError("there is no Ryzen AI NPU on this machine")
+
+
+@cache
+def _choose(target: str) -> str:
+    from iron.backends.npu.hardware import find_npu
+
+    if find_npu() is None:
+        return "cpu"
+    try:
+        _require_npu(target)
+    except DeviceError as error:
+        warnings.warn(f"running on cpu, since the NPU is unusable: {error}", IronWarning, stacklevel=3)
+        return "cpu"
+    return "npu"

@@ -1,0 +1,1 @@
+"""The NPU back end: Peano and aiecc build, and XRT runs."""
