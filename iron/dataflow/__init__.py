@@ -1,6 +1,8 @@
 """Dataflow designs: the model, its checks, its MLIR text and the common patterns."""
 
+from iron.dataflow.checks import check
 from iron.dataflow.device import ARCHITECTURES, COLUMNS, CORES_PER_COLUMN, TARGETS, Device, Tile
+from iron.dataflow.mlir import image_mlir, to_mlir
 from iron.dataflow.model import (
     Acquire,
     Buffer,
@@ -22,6 +24,7 @@ from iron.dataflow.model import (
     Worker,
     WriteRtp,
 )
+from iron.dataflow.query import kernel_sources, object_name
 
 __all__ = [
     "ARCHITECTURES",
@@ -49,4 +52,9 @@ __all__ = [
     "Wait",
     "Worker",
     "WriteRtp",
+    "check",
+    "image_mlir",
+    "kernel_sources",
+    "object_name",
+    "to_mlir",
 ]
