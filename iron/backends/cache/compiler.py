@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import subprocess
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,12 @@ _QUOTED_LINES = 12
 _ERROR = re.compile(r"\berror\b|undefined", re.IGNORECASE)
 _NO_SPACE = re.compile(r"No space left on device|NoSpaceLeft|Disk quota exceeded|DiskQuota")
 
+# A child forked while a compiler is being started would keep its pipes open, and the build would never end.
+_starting = threading.RLock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
+
 
 def run_compiler(
     command: Sequence[str | os.PathLike[str]], folder: Path, env: Mapping[str, str] | None = None
@@ -29,15 +36,16 @@ def run_compiler(
     """
     words = [os.fspath(word) for word in command]
     try:
-        process = subprocess.Popen(
-            words,
-            cwd=folder,
-            env={**os.environ, **(env or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            process_group=0,
-        )
+        with _starting:
+            process = subprocess.Popen(
+                words,
+                cwd=folder,
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
     except OSError as error:
         raise BuildError(f"cannot run the compiler {words[0]}: {error.strerror}") from error
     with process:

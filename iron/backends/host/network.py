@@ -1,0 +1,94 @@
+"""An image as `sim` sees it: rings of objects in the tiles, and the DMAs that move objects between them."""
+
+import ctypes
+from ctypes import c_int64
+
+from iron.backends.host import tables
+from iron.backends.host.arguments import argument_table
+from iron.backends.host.program import load_programs
+from iron.backends.host.tables import SHIM, StepCode, span
+from iron.dataflow import Design, Image, Link, ObjectFifo, Step, Tile, Transfer, Wait, WriteRtp
+from iron.errors import DesignError
+
+
+class Network:
+    def __init__(self, image: Image) -> None:
+        self.programs = load_programs(image, "sim")
+        self.core_ends: list[list[int]] = []  # for each core, the end that it has at each of its ports
+        self.ends: list[tuple[int, int]] = []
+        self.tally_count = 0
+        self._rings: list[tables.Ring] = []
+        self._dma_ends: dict[tuple[str, Tile], int] = {}
+        self._fifo_numbers = {fifo.name: i for i, fifo in enumerate(image.fifos)}
+        self._core_numbers = {program.tile: i for i, program in enumerate(self.programs)}
+        cores = []
+        for program in self.programs:
+            self.core_ends.append([self._add_port(fifo, program.tile) for fifo in program.ports])
+            cores.append(tables.SimCore(program.table, span(c_int64, self.core_ends[-1]), self.tally_count))
+            self.tally_count += len(program.kernels)
+        for link in image.links:
+            self._add_link(link)
+        self._table = tables.Network(
+            span(tables.Ring, self._rings),
+            span(tables.End, self.ends),
+            span(tables.Fifo, [self._fifo(fifo) for fifo in image.fifos]),
+            span(tables.SimCore, cores),
+        )
+
+    def sequence(self, design: Design) -> tables.SimSequence:
+        steps = span(tables.Step, [self._step(step) for step in design.sequence.steps])
+        return tables.SimSequence(ctypes.pointer(self._table), argument_table(design), steps)
+
+    def _add_end(self, offset: int = 0) -> int:
+        """An end of the ring that is added next."""
+        self.ends.append((len(self._rings), offset))
+        return len(self.ends) - 1
+
+    def _add_ring(self, fifo: ObjectFifo, tile: Tile, writers: list[int], readers: list[int]) -> None:
+        name = f"fifo {fifo.name} at {tile}".encode()
+        ends = span(c_int64, writers), span(c_int64, readers)
+        self._rings.append(tables.Ring(name, fifo.nbytes, fifo.depth, *ends))
+
+    def _add_port(self, fifo: ObjectFifo, tile: Tile) -> int:
+        core, dma = self._add_end(), self._add_end()
+        self._dma_ends[fifo.name, tile] = dma
+        writer, reader = (core, dma) if fifo.producer == tile else (dma, core)
+        self._add_ring(fifo, tile, [writer], [reader])
+        return core
+
+    def _add_link(self, link: Link) -> None:
+        """The fifos of a link share the objects of the one that is split, or joined into."""
+        tile = link.outputs[0].producer
+        sides: list[list[int]] = []
+        for fifos in (link.inputs, link.outputs):
+            sides.append([])
+            for i, fifo in enumerate(fifos):
+                end = self._dma_ends[fifo.name, tile] = self._add_end(sum(part.nbytes for part in fifos[:i]))
+                sides[-1].append(end)
+        self._add_ring(link.inputs[0] if len(link.inputs) == 1 else link.outputs[0], tile, *sides)
+
+    def _fifo(self, fifo: ObjectFifo) -> tables.Fifo:
+        ends, shim_column = [], SHIM
+        for tile in (fifo.producer, *fifo.consumers):
+            if tile.kind == "shim":
+                ends.append(SHIM)
+                shim_column = tile.column
+            elif (fifo.name, tile) in self._dma_ends:
+                ends.append(self._dma_ends[fifo.name, tile])
+            else:
+                raise DesignError(f"fifo {fifo.name} ends at {tile}, which has no worker or link for it")
+        return tables.Fifo(fifo.name.encode(), fifo.nbytes, shim_column, ends[0], span(c_int64, ends[1:]))
+
+    def _step(self, step: Step) -> tables.Step:
+        match step:
+            case WriteRtp(rtp, value):
+                core = self._core_numbers[rtp.buffer.tile]
+                variable = self.programs[core].variable(rtp.buffer)
+                return tables.Step(
+                    StepCode.WRITE_RTP, core=core, variable=variable, index=rtp.index, value=value
+                )
+            case Transfer(fifo, argument, offset, length, bd, repeat, token):
+                number = self._fifo_numbers[fifo.name]
+                return tables.Step(StepCode.TRANSFER, number, argument, offset, length, bd, repeat, token)
+            case Wait(fifo):
+                return tables.Step(StepCode.WAIT, self._fifo_numbers[fifo.name])

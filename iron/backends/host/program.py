@@ -1,0 +1,124 @@
+"""Turns the workers of an image into programs for the executor, with their kernels built and loaded."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from iron.backends.host import tables
+from iron.backends.host.build import load_kernels
+from iron.backends.host.tables import Kind, Op, OpCode, span
+from iron.dataflow import (
+    Acquire,
+    Buffer,
+    Call,
+    Image,
+    Kernel,
+    KernelSource,
+    Loop,
+    ObjectFifo,
+    Release,
+    Rtp,
+    Statement,
+    Worker,
+)
+from iron.errors import BuildError, DesignError
+
+
+def _address(library: ctypes.CDLL, name: str) -> int | None:
+    try:
+        return ctypes.cast(library[name], ctypes.c_void_p).value
+    except AttributeError:
+        return None
+
+
+class CoreProgram:
+    """A core's fifo ends (`ports`), buffers, constants and loop counters are its numbered variables."""
+
+    def __init__(
+        self, image: Image, worker: Worker, link: Callable[[Kernel], tuple[int, int | None]]
+    ) -> None:
+        self.tile = tile = worker.tile
+        self.ports = [fifo for fifo in image.fifos if tile == fifo.producer or tile in fifo.consumers]
+        self.kernels: list[str] = []
+        self._link = link
+        self._variables: list[tables.Variable] = []
+        self._numbers: dict[str, int] = {}
+        for fifo in self.ports:
+            self._declare(Kind.OUTPUT if fifo.producer == tile else Kind.INPUT, fifo)
+        for buffer in image.buffers:
+            if buffer.tile == tile:
+                self._declare(Kind.BUFFER, buffer)
+        ops = [Op(OpCode.ROUND_START), *self._encode(worker.body), Op(OpCode.ROUND_END)]
+        variables = span(tables.Variable, self._variables)
+        self.table = ctypes.pointer(
+            tables.Program(str(tile).encode(), span(Op, ops), variables, len(self.ports))
+        )
+
+    def variable(self, memory: ObjectFifo | Buffer) -> int:
+        if memory.name not in self._numbers:
+            raise DesignError(f"{self.tile} uses {memory.name}, which is not one of its own fifos or buffers")
+        return self._numbers[memory.name]
+
+    def _declare(self, kind: Kind, memory: ObjectFifo | Buffer) -> None:
+        self._numbers[memory.name] = len(self._variables)
+        self._variables.append(tables.Variable(kind, memory.nbytes, memory.name.encode()))
+
+    def _integer(self, value: int) -> int:
+        self._variables.append(tables.Variable(Kind.INTEGER, value))
+        return len(self._variables) - 1
+
+    def _encode(self, body: tuple[Statement, ...]) -> Iterator[Op]:
+        for statement in body:
+            match statement:
+                case Acquire(fifo):
+                    yield Op(OpCode.ACQUIRE, self.variable(fifo))
+                case Release(fifo):
+                    yield Op(OpCode.RELEASE, self.variable(fifo))
+                case Call():
+                    yield self._call(statement)
+                case Loop(count, inner):
+                    counter, ops = self._integer(0), list(self._encode(inner))
+                    jump = len(ops) + 1
+                    if isinstance(count, Rtp):
+                        yield Op(
+                            OpCode.RTP_LOOP, counter, jump, count.index, 1, (self.variable(count.buffer),)
+                        )
+                    else:
+                        yield Op(OpCode.LOOP, counter, jump, count)
+                    yield from ops
+                    yield Op(OpCode.NEXT, counter, -jump)
+
+    def _call(self, call: Call) -> Op:
+        name, count = call.kernel.name, len(call.arguments)
+        if count > tables.MAX_ARGUMENTS:
+            raise DesignError(
+                f"expected at most {tables.MAX_ARGUMENTS} arguments for kernel {name}, got {count}"
+            )
+        if name not in self.kernels:
+            self.kernels.append(name)
+        arguments = tuple(
+            self.variable(a) if isinstance(a, ObjectFifo | Buffer) else self._integer(a)
+            for a in call.arguments
+        )
+        number = self.kernels.index(name)
+        return Op(OpCode.CALL, 0, 0, number, count, arguments, *self._link(call.kernel), name.encode())
+
+
+def load_programs(image: Image, mode: str) -> list[CoreProgram]:
+    """One for each worker. They do not keep the image alive."""
+    target = image.device.target
+
+    @cache
+    def library(source: KernelSource) -> ctypes.CDLL:
+        return load_kernels(source, mode, target)
+
+    @cache
+    def link(kernel: Kernel) -> tuple[int, int | None]:
+        address = _address(library(kernel.source), kernel.name)
+        if address is None:
+            raise BuildError(
+                f'expected an extern "C" function {kernel.name} in {kernel.source.path}, found none'
+            )
+        return address, _address(library(kernel.source), "iron_bind_core")
+
+    return [CoreProgram(image, worker, link) for worker in image.workers]
