@@ -1,0 +1,30 @@
+// Rows of bf16 times their routing weight, to bf16 and to MXFP8 by the amax rule.
+// `side` holds the lane numbers 0 to 31 as int16, an f32 weight for each block of 32, and an int16 count of
+// each block's real values. `record` gets the codes, and then the scales.
+#include <iron/limbs.h>
+#include <iron/mx.h>
+
+using namespace iron;
+
+extern "C" void combine_backward_mx(Input x, Input side, Output out, Output record) {
+  const Modes modes;
+  constexpr unsigned kBlocks = IRON_TILE / kLanes;
+  const Bits lane = load<int16_t>(side);
+  const uint8_t *weights = side + 64;
+  const int16_t *counts = reinterpret_cast<const int16_t *>(weights + 4 * kBlocks);
+  IRON_NO_UNROLL
+  for (unsigned first = 0; first < kBlocks; first += kLanes) {
+    const LimbTable<3> table(split_scale<kF32, 3>(weights + 4 * first));
+    IRON_NO_UNROLL
+    for (unsigned block = 0; block < kLanes; ++block, x += 64) {
+      const Bits value = load<int16_t>(x);
+      const Bits finite = aie::select(value, i16(0), is_special(aie::bit_and(kMagnitude, value)));
+      const Bits result = as_bits(narrow(scaled(as_bf16(value), as_bf16(finite), table[block])));
+      // Padding is +0 whatever the weight: negative, infinite or NaN.
+      const auto padding = aie::ge(lane, aie::broadcast<int16_t, kLanes>(*counts++));
+      store(out + 64 * (first + block), aie::select(result, i16(0), padding));
+    }
+    MxQuantizer<kBf16, kE4m3, kAmax>::run(out + 64 * first, record + kLanes * first,
+                                          record + IRON_TILE + first);
+  }
+}

@@ -1,0 +1,58 @@
+// Rows of bf16, f16 or f32 to int8 with one scale each, in two passes over the row.
+#include <iron/encode.h>
+#include <iron/limbs.h>
+
+using namespace iron;
+
+namespace {
+
+// The state: the largest magnitudes so far, then what the second pass multiplies by, as a power and two
+// limbs.
+constexpr unsigned kPeakAt = 0, kDeltaAt = 128, kLimbsAt = 192;
+
+constexpr int32_t kExponent = 0x7f800000, kSmallestNormal = 0x00800000;
+
+} // namespace
+
+extern "C" void quantize_i8_begin(Output state) { clear<128>(state + kPeakAt); }
+
+extern "C" void quantize_i8_scan(Input x, Output state) {
+  const Modes modes;
+  auto peak = load<int32_t>(state + kPeakAt);
+  IRON_NO_UNROLL
+  for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT)) {
+    const Decoded d = decode<IRON_INPUT>(x);
+    peak = aie::max(peak, join_halves(d.high, d.low).cast_to<int32_t>());
+  }
+  store(state + kPeakAt, peak);
+}
+
+// The chip has no vector divide. These two scalar ones are library calls, once a row.
+extern "C" void quantize_i8_summarize(Output state, Output summary) {
+  const Modes modes;
+  const int32_t peak = aie::reduce_max(load<int32_t>(state + kPeakAt));
+  const bool finite = peak < kExponent;
+  const int32_t exact = finite ? __builtin_bit_cast(int32_t, __builtin_bit_cast(float, peak) / 127.0f) : peak;
+  const int32_t scale = exact < kSmallestNormal ? kSmallestNormal : exact;
+  store(summary, aie::broadcast<int32_t, 16>(scale));
+
+  const float mantissa = __builtin_bit_cast(float, (scale & (kSmallestNormal - 1)) | kOne << 16);
+  const Limbs<2> inverse = split<2>(Sum(aie::broadcast<float, kLanes>(finite ? 1.0f / mantissa : 0.0f)));
+  store(state + kDeltaAt, aie::broadcast<int16_t, kLanes>(i16(kOne - ((scale & kExponent) >> 16))));
+  store_halves(state + kLimbsAt, as_bits(inverse.limb[0]));
+  store_halves(state + kLimbsAt + 64, as_bits(inverse.limb[1]));
+}
+
+extern "C" void quantize_i8_convert(Input x, Input state, Output codes) {
+  const Modes modes;
+  const Bits delta = load<int16_t>(state + kDeltaAt);
+  const Limbs<2> inverse = load_limbs<2>(state + kLimbsAt);
+  IRON_NO_UNROLL
+  for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT), codes += kLanes) {
+    const Decoded d = decode<IRON_INPUT>(x);
+    constexpr unsigned kLimbs = IRON_INPUT == kBf16 ? 1 : 2;
+    const Sum steps = product<1>(split<kLimbs>(rescale<IRON_INPUT, true>(d, delta)), inverse);
+    const Bits code = round_to_units<power_of_two(23)>(steps);
+    store(codes, aie::select(code, aie::sub(i16(0), code), aie::lt(d.sign, i16(0))).pack());
+  }
+}

@@ -1,0 +1,95 @@
+// The core that a kernel runs on: its modes, and under `sim` its memory checks and slot counts.
+#pragma once
+
+#include "../core_state.h"
+
+#ifndef IRON_SIM
+#define IRON_SIM 0
+#endif
+
+#if IRON_SIM
+#define AIE_INLINE inline
+#else
+#define AIE_INLINE __attribute__((always_inline)) inline
+#endif
+
+// Vectors wider than the machine's registers never cross a library boundary.
+#pragma clang diagnostic ignored "-Wpsabi"
+
+namespace aie {
+
+enum class rounding_mode : unsigned { floor = 0, conv_even = 12 };
+enum class saturation_mode : unsigned { none = 0, saturate = 1 };
+
+namespace host {
+
+using namespace iron_host;
+
+constexpr bool kSim = IRON_SIM;
+constexpr bool kAie2 = __AIE_ARCH__ == 20;
+constexpr unsigned kMemoryBits = kAie2 ? 256 : 512; // of one load or store
+
+// How many operations `width` wide cover `amount`.
+constexpr unsigned steps(unsigned amount, unsigned width) { return (amount + width - 1) / width; }
+
+// Where a vector came from, which decides what the compiler can hoist out of a loop or fuse with it.
+enum class Origin : unsigned char { computed, constant, loaded, narrowed, accumulator };
+
+#if IRON_SIM
+inline thread_local CoreState *core;
+
+inline void count(Slot slot, unsigned operations) { core->slots[slot] += operations; }
+inline void refund(Slot slot, unsigned operations) {
+  core->slots[slot] -= operations < core->slots[slot] ? operations : core->slots[slot];
+}
+inline bool rounds_to_even() { return core->rounding == unsigned(rounding_mode::conv_even); }
+inline bool saturates() { return core->saturation != unsigned(saturation_mode::none); }
+
+__attribute__((noinline)) inline void access(const void *pointer, unsigned bytes, bool store) {
+  const char *begin = static_cast<const char *>(pointer), *end = begin + bytes;
+  // The chip would drop the low address bits without a word.
+  if (uintptr_t(begin) % (bytes < kMemoryBits / 8 ? bytes : kMemoryBits / 8) != 0)
+    core->fault(core, store ? "misaligned vector store" : "misaligned vector load");
+  bool inside = begin >= static_cast<const char *>(__builtin_frame_address(0)) && end <= core->stack_top;
+  for (int i = 0; i < core->region_count; ++i)
+    inside |= begin >= core->regions[i].begin && end <= core->regions[i].end;
+  if (!inside)
+    core->fault(core, store ? "out-of-bounds vector store" : "out-of-bounds vector load");
+  count(store ? kSlotS : kLoads, steps(bytes * 8, kMemoryBits));
+}
+
+inline unsigned swap_mode(unsigned CoreState::*mode, unsigned value) {
+  const unsigned old = core->*mode;
+  core->*mode = value;
+  return old;
+}
+#else
+AIE_INLINE void count(Slot, unsigned) {}
+AIE_INLINE void refund(Slot, unsigned) {}
+constexpr bool rounds_to_even() { return true; }
+constexpr bool saturates() { return true; }
+AIE_INLINE void access(const void *, unsigned, bool) {}
+AIE_INLINE unsigned swap_mode(unsigned CoreState::*, unsigned value) { return value; }
+#endif
+
+// One M-slot operation handles 512 bits.
+AIE_INLINE void count_moves(unsigned bits) { count(kSlotM, steps(bits, 512)); }
+
+} // namespace host
+
+AIE_INLINE rounding_mode swap_rounding(rounding_mode mode) {
+  return rounding_mode(host::swap_mode(&host::CoreState::rounding, unsigned(mode)));
+}
+AIE_INLINE saturation_mode swap_saturation(saturation_mode mode) {
+  return saturation_mode(host::swap_mode(&host::CoreState::saturation, unsigned(mode)));
+}
+AIE_INLINE void set_rounding(rounding_mode mode) { swap_rounding(mode); }
+AIE_INLINE void set_saturation(saturation_mode mode) { swap_saturation(mode); }
+
+} // namespace aie
+
+#if IRON_SIM
+extern "C" __attribute__((visibility("default"), weak)) void iron_bind_core(iron_host::CoreState *core) {
+  aie::host::core = core;
+}
+#endif

@@ -1,0 +1,103 @@
+// Element types, and the compiler vectors that hold them.
+#pragma once
+
+#include "core.hpp"
+
+using int8 = int8_t;
+using uint8 = uint8_t;
+using int16 = int16_t;
+using uint16 = uint16_t;
+using int32 = int32_t;
+using uint32 = uint32_t;
+struct int4 {};
+struct uint4 {};
+
+struct bfloat16 {
+  uint16_t bits;
+
+  bfloat16() = default;
+  constexpr bfloat16(float value) {
+    const auto wide = __builtin_bit_cast(uint32_t, value);
+    bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  constexpr operator float() const { return __builtin_bit_cast(float, uint32_t(bits) << 16); }
+};
+
+namespace aie::host {
+
+template <class T, unsigned N> using lanes = T __attribute__((ext_vector_type(N)));
+
+template <class T, class... Us>
+concept OneOf = (__is_same(T, Us) || ...);
+template <class T>
+concept Integer = OneOf<T, int8, uint8, int16, uint16, int32, uint32>;
+template <class T>
+concept Nibble = OneOf<T, int4, uint4>;
+
+template <class T> constexpr unsigned kBits = Nibble<T> ? 4 : 8 * sizeof(T);
+
+template <class L, class W = void, class H = void> struct Describe {
+  using lane = L;
+  using wider = W;
+  using narrower = H;
+};
+template <class T> struct Element : Describe<T> {};
+template <> struct Element<bfloat16> : Describe<uint16> {};
+template <> struct Element<int4> : Describe<uint8, int8> {};
+template <> struct Element<uint4> : Describe<uint8, uint8> {};
+template <> struct Element<int8> : Describe<int8, int16, int4> {};
+template <> struct Element<uint8> : Describe<uint8, uint16, uint4> {};
+template <> struct Element<int16> : Describe<int16, void, int8> {};
+template <> struct Element<uint16> : Describe<uint16, void, uint8> {};
+
+template <class V> constexpr unsigned kLength = __builtin_vectorelements(V);
+
+template <class T, class V> AIE_INLINE auto convert(V v) {
+  return __builtin_convertvector(v, lanes<T, kLength<V>>);
+}
+
+template <class T, class V> AIE_INLINE auto reinterpret(V v) {
+  return __builtin_bit_cast(lanes<T, sizeof(V) / sizeof(T)>, v);
+}
+
+template <class, unsigned... Is> struct Indices {};
+
+// Lane i of the result is lane `Pick(i)` of `a` followed by `b`.
+template <unsigned N, auto Pick, class V> AIE_INLINE auto permute(V a, V b) {
+  return [&]<unsigned... Is>(Indices<unsigned, Is...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(a, b, Pick(Is)...);
+  }(__make_integer_seq<Indices, unsigned, N>{});
+}
+
+template <class V> AIE_INLINE auto join(V a, V b) {
+  return permute<2 * kLength<V>, [](unsigned i) { return i; }>(a, b);
+}
+
+// Part `index` of `v`, in parts of N lanes.
+template <unsigned N, class V> AIE_INLINE auto part(V v, unsigned index) {
+  if constexpr (N == kLength<V>) {
+    return v;
+  } else {
+    constexpr unsigned kHalf = kLength<V> / 2, kParts = kHalf / N;
+    const auto low = permute<kHalf, [](unsigned i) { return i; }>(v, v);
+    const auto high = permute<kHalf, [](unsigned i) { return i + kHalf; }>(v, v);
+    return part<N>(index < kParts ? low : high, index % kParts);
+  }
+}
+
+template <class V> AIE_INLINE V clamp(V v, int low, int high) {
+  return __builtin_elementwise_min(__builtin_elementwise_max(v, V(low)), V(high));
+}
+
+template <class T> constexpr bool kSigned = OneOf<T, int4, int8, int16, int32>;
+
+// Limits `v` to the range of T, when the core saturates.
+template <class T, class V> AIE_INLINE V saturate(V v) {
+  constexpr int kTop = (1 << (kBits<T> - kSigned<T>)) - 1;
+  return saturates() ? clamp(v, kSigned<T> ? -kTop - 1 : 0, kTop) : v;
+}
+
+// bf16 bits to floats.
+template <class V> AIE_INLINE auto widen(V bits) { return reinterpret<float>(convert<uint32>(bits) << 16); }
+
+} // namespace aie::host
