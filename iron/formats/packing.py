@@ -55,7 +55,7 @@ def centred(fields: np.ndarray, bits: int) -> np.ndarray:
 
 
 def codes_from_stream(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """Rows of `count` unsigned fields as int4 codes (up to 4 bits) or int8 codes. May reuse `words`' memory."""
+    """Rows of `count` unsigned fields as int4 codes (up to 4 bits) or int8 codes. May overwrite `words`."""
     if bits == 8:
         codes = as_bytes(words)[:, :count]
         codes ^= 0x80

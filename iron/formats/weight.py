@@ -188,7 +188,7 @@ class QuantizedWeight:
     def from_fp8(
         cls, codes: Any, scales: Any, *, group_size: int | None = None, block: tuple[int, int] | None = None
     ) -> Self:
-        """From e4m3 codes [N, K] and scales as for `from_int8`, or one for each `block` of (rows, columns)."""
+        """From e4m3 codes [N, K], with scales as for `from_int8` or one a `block` of (rows, columns)."""
         codes = checks.matrix(codes, "codes", [E4M3, np.uint8]).view(E4M3)
         if block is None:
             return cls._from_scaled("fp8", codes, scales, 1, group_size)
@@ -271,7 +271,7 @@ def _float_scales(value: Any) -> np.ndarray:
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:
-    view = np.require(array, requirements="CA").view()
+    view = np.require(array, requirements=["C", "A"]).view()
     view.flags.writeable = False
     return view
 

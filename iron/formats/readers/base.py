@@ -1,0 +1,89 @@
+"""What every reader provides: layers that are checked from their headers and read on demand."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from iron.errors import IronTypeError, IronValueError
+from iron.formats.checks import either
+from iron.formats.files import warn
+from iron.formats.safetensors import StoredTensor
+from iron.formats.settings import Settings
+from iron.formats.weight import QuantizedWeight
+
+ACTIVATION_PARTS = ("input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point")
+
+
+class LayerInfo(NamedTuple):
+    """A layer as its headers and settings describe it."""
+
+    shape: tuple[int, int]
+    scheme: str
+    group_size: int
+    scale_dtype: np.dtype
+    has_zeros: bool  # always for int4; for int8, when the settings say asymmetric
+    act_order: bool
+
+
+class Parts:
+    """The tensors stored directly under one layer's name, apart from its bias."""
+
+    def __init__(self, name: str, tensors: dict[str, StoredTensor]) -> None:
+        self.name = name
+        self.tensors = tensors
+
+    def __str__(self) -> str:
+        files = sorted({tensor.file for tensor in self.tensors.values()})
+        return " and ".join([str(files[0]), *(file.name for file in files[1:])]) + f": layer {self.name}"
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.tensors
+
+    def need(self, part: str, dtypes: Sequence[Any] | None = None) -> StoredTensor:
+        if part not in self.tensors:
+            raise IronValueError(f"its {part} is missing; it has only {', '.join(sorted(self.tensors))}")
+        tensor = self.tensors[part]
+        if dtypes is not None and tensor.dtype not in dtypes:
+            raise IronTypeError(
+                f"{part} must be {either([np.dtype(d) for d in dtypes])}, but is {tensor.dtype}"
+            )
+        return tensor
+
+    def allow_only(self, *known: str) -> None:
+        """A tensor that we do not know may well change the layer's meaning."""
+        if unknown := sorted(set(self.tensors) - set(known)):
+            raise IronValueError(
+                f"it has {', '.join(unknown)}, which is no part of the format in the settings"
+            )
+
+    def warn(self, message: str) -> None:
+        warn(f"{self}: {message}")
+
+
+class Layer(abc.ABC):
+    """Constructing one checks its tensors' dtypes and shapes against the settings."""
+
+    parts: Parts
+    info: LayerInfo
+
+    @abc.abstractmethod
+    def read(self) -> QuantizedWeight: ...
+
+
+class Reader(abc.ABC):
+    """One quantization method. Constructing one refuses the settings that it cannot honour."""
+
+    markers: ClassVar[tuple[str, ...]]  # a layer with any of these parts is quantized
+    expects_layers = True
+    activation_scheme: str | None = None
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abc.abstractmethod
+    def layer(self, parts: Parts) -> Layer: ...
+
+    def left_unquantized(self) -> IronValueError:
+        return IronValueError(f"it is stored quantized, but {self.settings.file.name} leaves it unquantized")
