@@ -1,0 +1,74 @@
+"""The `iron` command. Each subcommand is one module, imported only when it runs."""
+
+import importlib
+import warnings
+from typing import Any, NamedTuple
+
+import click
+from click.shell_completion import CompletionItem
+
+from iron import __version__
+from iron.errors import IronError
+
+_INTERRUPTED = 130  # what shells report for Ctrl-C
+
+
+class _Command(NamedTuple):
+    attribute: str  # of the module that has the command's name
+    summary: str
+
+
+_COMMANDS = {
+    "bench": _Command("bench", "Time the operators."),
+    "cache": _Command("cache", "Inspect, fill or empty the build cache."),
+    "compile": _Command("compile_", "Build operators ahead of time; needs no NPU."),
+    "completion": _Command("completion", "Print a shell's completion script."),
+    "doctor": _Command("doctor", "Check this machine's set-up."),
+    "generate": _Command("generate", "Generate text with a model."),
+    "list": _Command("list_", "List the operators."),
+    "mlir": _Command("mlir", "Print an operator's design as MLIR."),
+    "selftest": _Command("selftest", "Check every operator against its reference."),
+}
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    click.echo(f"Warning: {' '.join(str(message).split())}", err=True)
+
+
+class _Main(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"{__name__}.{cmd_name}"), _COMMANDS[cmd_name].attribute)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, command.summary) for name, command in _COMMANDS.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [CompletionItem(n, help=c.summary) for n, c in _COMMANDS.items() if n.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except MemoryError as error:
+            raise click.ClickException(f"out of memory. {error}".strip()) from error
+        except (IronError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group("iron", cls=_Main, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="iron-quant %(version)s")
+def main() -> None:
+    """Quantized operators for AMD Ryzen AI NPUs."""

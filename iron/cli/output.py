@@ -1,0 +1,53 @@
+"""Reports go to standard output, and progress to standard error. No text is read as rich markup."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+_UNWRAPPED = 1000  # in a file or a pipe, a row stays on one line
+
+
+def console(stderr: bool = False) -> Console:
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:
+        result.width = _UNWRAPPED
+    return result
+
+
+def print_json(report: object) -> None:
+    click.echo(json.dumps(report, indent=2, default=str, allow_nan=False))
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[str] = ()
+) -> None:
+    """The columns named in `right` are aligned to the right."""
+    columns = (Column(h, justify="right" if h in right else "left", overflow="fold") for h in headers)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def progress_bar() -> Progress:
+    """It shows only on a terminal, and leaves nothing behind."""
+    terminal = console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=terminal,
+        transient=True,
+        redirect_stdout=False,
+        disable=not terminal.is_terminal,
+    )
+
+
+def counted(number: int, singular: str, plural: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
