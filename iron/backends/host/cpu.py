@@ -79,7 +79,7 @@ class CpuBackend(Backend):
         image = design.image
         if image not in self._cores:
             self._cores[image] = [
-                (program, [route(image, fifo, fifo.producer != program.tile) for fifo in program.ports])
+                (program, [route(image, fifo) for fifo in program.ports])
                 for program in load_programs(image, self.name)
             ]
         plan = self._plans[design] = ctypes.byref(make_plan(design, self._cores[image]))

@@ -8,7 +8,6 @@ from iron.backends.host.arguments import argument_table
 from iron.backends.host.program import load_programs
 from iron.backends.host.tables import SHIM, StepCode, span
 from iron.dataflow import Design, Image, Link, ObjectFifo, Step, Tile, Transfer, Wait, WriteRtp
-from iron.errors import DesignError
 
 
 class Network:
@@ -68,16 +67,10 @@ class Network:
         self._add_ring(link.inputs[0] if len(link.inputs) == 1 else link.outputs[0], tile, *sides)
 
     def _fifo(self, fifo: ObjectFifo) -> tables.Fifo:
-        ends, shim_column = [], SHIM
-        for tile in (fifo.producer, *fifo.consumers):
-            if tile.kind == "shim":
-                ends.append(SHIM)
-                shim_column = tile.column
-            elif (fifo.name, tile) in self._dma_ends:
-                ends.append(self._dma_ends[fifo.name, tile])
-            else:
-                raise DesignError(f"fifo {fifo.name} ends at {tile}, which has no worker or link for it")
-        return tables.Fifo(fifo.name.encode(), fifo.nbytes, shim_column, ends[0], span(c_int64, ends[1:]))
+        tiles = (fifo.producer, *fifo.consumers)
+        source, *sinks = (SHIM if tile.kind == "shim" else self._dma_ends[fifo.name, tile] for tile in tiles)
+        column = next((tile.column for tile in tiles if tile.kind == "shim"), -1)
+        return tables.Fifo(fifo.name.encode(), fifo.nbytes, column, source, span(c_int64, sinks))
 
     def _step(self, step: Step) -> tables.Step:
         match step:

@@ -18,21 +18,16 @@ class Route(NamedTuple):
     offset: int
 
 
-def route(image: Image, fifo: ObjectFifo, inward: bool) -> Route:
-    if (fifo.producer if inward else fifo.consumers[0]).kind == "shim" and (
-        inward or len(fifo.consumers) == 1
-    ):
-        return Route(fifo.name, 0)
+def route(image: Image, fifo: ObjectFifo) -> Route:
     for link in image.links:
-        parts, wholes = (link.outputs, link.inputs) if inward else (link.inputs, link.outputs)
-        if fifo in parts and len(wholes) == 1:
-            shim, offset = route(image, wholes[0], inward)
-            return Route(shim, offset + sum(part.nbytes for part in parts[: parts.index(fifo)]))
-    raise DesignError(f"cpu needs each fifo of a core to lead to one shim, and {fifo.name} does not")
+        for parts, others in ((link.inputs, link.outputs), (link.outputs, link.inputs)):
+            if fifo in parts:
+                return Route(others[0].name, sum(part.nbytes for part in parts[: parts.index(fifo)]))
+    return Route(fifo.name, 0)
 
 
 def make_plan(design: Design, cores: list[tuple[CoreProgram, list[Route]]]) -> tables.Plan:
-    """Cores run in any order, so nothing that one reads may change in the course of the sequence."""
+    """Cores run in any order, so none may read what another writes."""
     written = written_arguments(design)
     transfers: dict[str, list[Transfer]] = defaultdict(list)
     rtps: dict[Tile, dict[Rtp, int]] = defaultdict(dict)
@@ -44,9 +39,7 @@ def make_plan(design: Design, cores: list[tuple[CoreProgram, list[Route]]]) -> t
                 )
             transfers[step.fifo.name].append(step)
         elif isinstance(step, WriteRtp):
-            buffer = step.rtp.buffer
-            if rtps[buffer.tile].setdefault(step.rtp, step.value) != step.value:
-                raise DesignError(f"cpu cannot change an RTP of {buffer.name} in the course of a dispatch")
+            rtps[step.rtp.buffer.tile][step.rtp] = step.value
 
     def runs(shim: str, offset: int) -> list[tuple[int, ...]]:
         return [

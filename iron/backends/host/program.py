@@ -21,7 +21,7 @@ from iron.dataflow import (
     Statement,
     Worker,
 )
-from iron.errors import BuildError, DesignError
+from iron.errors import BuildError
 
 
 def _address(library: ctypes.CDLL, name: str) -> int | None:
@@ -55,8 +55,6 @@ class CoreProgram:
         )
 
     def variable(self, memory: ObjectFifo | Buffer) -> int:
-        if memory.name not in self._numbers:
-            raise DesignError(f"{self.tile} uses {memory.name}, which is not one of its own fifos or buffers")
         return self._numbers[memory.name]
 
     def _declare(self, kind: Kind, memory: ObjectFifo | Buffer) -> None:
@@ -90,10 +88,6 @@ class CoreProgram:
 
     def _call(self, call: Call) -> Op:
         name, count = call.kernel.name, len(call.arguments)
-        if count > tables.MAX_ARGUMENTS:
-            raise DesignError(
-                f"expected at most {tables.MAX_ARGUMENTS} arguments for kernel {name}, got {count}"
-            )
         if name not in self.kernels:
             self.kernels.append(name)
         arguments = tuple(

@@ -1,0 +1,73 @@
+// Integer kernels for the three patterns. Each result depends on the order in which objects arrive.
+#include <aie_api/aie.hpp>
+
+constexpr int kWords = 16; // of an object
+
+extern "C" {
+
+void sum_and_difference(const uint32_t *a, const uint32_t *b, uint32_t *sum, uint32_t *difference) {
+  for (int i = 0; i < kWords; ++i) {
+    sum[i] = a[i] + b[i] + 1;
+    difference[i] = a[i] - b[i];
+  }
+}
+
+void clear(uint32_t *state) {
+  for (int i = 0; i < kWords; ++i)
+    state[i] = 0;
+}
+
+void scan(const uint32_t *x, uint32_t *state) {
+  for (int i = 0; i < kWords; ++i)
+    state[i] = 3 * state[i] + x[i];
+}
+
+void copy(const uint32_t *from, uint32_t *to) { aie::store_v(to, aie::load_v<kWords>(from)); }
+
+void convert(const uint32_t *x, const uint32_t *state, uint32_t *y) {
+  for (int i = 0; i < kWords; ++i)
+    y[i] = x[i] ^ state[i];
+}
+
+void begin(uint32_t *sums, uint32_t *side) {
+  clear(sums);
+  clear(sums + kWords);
+  clear(side);
+}
+
+void begin_with_header(const uint32_t *header, uint32_t *sums, uint32_t *side) {
+  begin(sums, side);
+  copy(header, side);
+}
+
+void step(const uint32_t *x, const uint32_t *w, uint32_t *sums) {
+  for (int i = 0; i < kWords; ++i)
+    sums[i] = 3 * sums[i] + x[i] * w[i];
+}
+
+void step_block(const uint32_t *x, const uint32_t *tile, uint32_t *sums, uint32_t *, int32_t block) {
+  step(x, tile, sums + block * kWords);
+}
+
+void trailer(const uint32_t *w, uint32_t *side) {
+  for (int i = 0; i < kWords; ++i)
+    side[i] += w[i];
+}
+
+void finish(const uint32_t *sums, const uint32_t *side, uint32_t *y, int32_t block) {
+  for (int i = 0; i < kWords; ++i)
+    y[i] = sums[block * kWords + i] + side[i];
+}
+
+// Takes about as many microseconds as its first word says.
+void dawdle(const uint32_t *x, uint32_t *y) {
+  for (volatile uint64_t i = 0; i < 1000ull * x[0];)
+    i = i + 1;
+  copy(x, y);
+}
+
+void halve(const float *x, float *y) {
+  for (int i = 0; i < kWords; ++i)
+    y[i] = x[i] * 0.5f;
+}
+}

@@ -1,0 +1,94 @@
+"""cpu and sim run the three patterns as NumPy says they should."""
+
+import numpy as np
+import pytest
+from support.host_designs import OBJECT, WORDS, kernel, words
+
+from iron.backends.base import Resident
+from iron.backends.host import CpuBackend, SimBackend
+from iron.dataflow.patterns.matmul import Matmul, matmul_design
+from iron.dataflow.patterns.rows import TwoPass, two_pass_design
+from iron.dataflow.patterns.stream import Stream, stream_design
+from iron.dataflow.patterns.wiring import Grid
+
+GUARD = 0xA5
+GRIDS = [Grid("npu2", 1, 1), Grid("npu2", 3, 2), Grid("npu2", 8, 2)]
+
+
+@pytest.fixture(scope="module", params=[CpuBackend, SimBackend])
+def host(request):
+    return request.param()
+
+
+def clip(array, fraction):
+    """The first bytes of the array, at an odd address. The array itself is zeroed after them."""
+    flat = array.reshape(-1).view(np.uint8)
+    count = int(flat.size * fraction)
+    flat[count:] = 0
+    return np.concatenate([np.zeros(1, np.uint8), flat[:count]])[1:]
+
+
+def assert_outputs(host, design, inputs, expected, fractions):
+    wanted = [clip(array.copy(), fraction) for array, fraction in zip(expected, fractions, strict=True)]
+    blocks = [np.full(array.nbytes + 1, GUARD, np.uint8) for array in expected]
+    outputs = [block[1 : 1 + want.size] for block, want in zip(blocks, wanted, strict=True)]
+    host.run(design, [*inputs, *outputs])
+    for block, output, want in zip(blocks, outputs, wanted, strict=True):
+        np.testing.assert_array_equal(output, want)
+        assert block[0] == GUARD and (block[1 + want.size :] == GUARD).all()
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("rounds", [1, 7, 300])
+@pytest.mark.parametrize(
+    "fractions",
+    [(1, 1, 1, 1), (0.41, 0.41, 0.41, 0.41), (0.13, 0, 0.97, 0.3), (1, 0.77, 0, 0.02), (0, 0, 0, 0)],
+)
+def test_stream(host, grid, rounds, fractions):
+    design = stream_design(Stream(kernel("sum_and_difference"), (OBJECT,) * 2, (OBJECT,) * 2), grid, rounds)
+    a, b = words(2, grid.cores * rounds * WORDS)
+    inputs = [clip(a, fractions[0]), Resident(clip(b, fractions[1]))]
+    assert_outputs(host, design, inputs, [a + b + 1, a - b], fractions[2:])
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize(("rounds", "tiles"), [(1, 1), (3, 5), (2, 200)])
+@pytest.mark.parametrize("fractions", [(1, 1, 1), (0.59, 0.59, 0.59), (0.3, 0.1, 1)])
+def test_two_pass(host, grid, rounds, tiles, fractions):
+    spec = TwoPass("two_pass", *map(kernel, ("clear", "scan", "copy", "convert")), OBJECT, OBJECT, OBJECT)
+    x = words(grid.columns, rounds, tiles, grid.channels, WORDS)
+    inputs = [clip(x, fractions[0])]
+    state = np.zeros_like(x[:, :, 0])
+    for tile in range(tiles):
+        state = 3 * state + x[:, :, tile]
+    expected = [x ^ state[:, :, None], state]
+    assert_outputs(host, two_pass_design(spec, grid, rounds, tiles), inputs, expected, fractions[1:])
+
+
+@pytest.mark.parametrize("grid", [Grid("npu2", 1, 1), Grid("npu2", 2, 3), Grid("npu2", 8, 4)])
+@pytest.mark.parametrize(("rounds", "chunks", "trailer"), [(1, 1, False), (3, 4, True), (131, 2, True)])
+@pytest.mark.parametrize("fractions", [(1, 1, 1), (0.83, 0.7, 0.61)])
+@pytest.mark.parametrize("gemm", [False, True])
+def test_matmul(host, grid, rounds, chunks, trailer, fractions, gemm):
+    blocks = 2 if gemm else 1
+    names = ("begin_with_header", "step_block") if gemm else ("begin", "step")
+    spec = Matmul(
+        "matmul",
+        *map(kernel, (*names, "trailer", "finish")),
+        *(OBJECT, OBJECT, OBJECT, 2 * OBJECT, OBJECT),
+        header=gemm,
+        row_blocks=blocks,
+        expand=kernel("copy") if gemm else None,
+        tile_bytes=OBJECT if gemm else 0,
+    )
+    x = words(gemm + chunks * blocks, WORDS)
+    w = words(grid.columns, rounds, chunks + trailer, 1, grid.channels, WORDS, seed=1)
+    inputs = [clip(x, fractions[0]), Resident(clip(w, fractions[1]))]
+    y = np.zeros((grid.columns, rounds, blocks, grid.channels, WORDS), np.uint32)
+    for chunk, activations in enumerate(x[int(gemm) :].reshape(chunks, blocks, 1, WORDS)):
+        y = 3 * y + activations * w[:, :, chunk]
+    if gemm:
+        y += x[0]
+    if trailer:
+        y += w[:, :, -1]
+    assert_outputs(host, matmul_design(spec, grid, rounds, chunks, trailer), inputs, [y], fractions[2:])
