@@ -1,8 +1,9 @@
 """The back ends, and how one is chosen. Each is imported when it is first asked for."""
 
+import functools
 import os
+import threading
 import warnings
-from functools import cache
 
 from iron.backends.base import Backend, HostBuffer, Resident
 from iron.dataflow import TARGETS
@@ -22,6 +23,7 @@ __all__ = [
 BACKENDS = ("auto", "npu", "cpu", "sim")
 
 _instances: dict[str, Backend] = {}
+_warned = threading.Lock()  # taken once, and never released
 
 
 def backend_name(name: str | None = None) -> str:
@@ -34,7 +36,7 @@ def backend_name(name: str | None = None) -> str:
     return name
 
 
-@cache
+@functools.cache
 def default_target() -> str:
     """The NPU on the PCI bus, else npu2."""
     from iron.backends.npu.hardware import find_npu
@@ -84,21 +86,28 @@ def _instance(name: str) -> Backend:
 
 
 def _require_npu(target: str | None) -> None:
-    from iron.backends.npu.hardware import find_npu
+    from iron.backends.npu.backend import require_device
 
-    if find_npu() is None:
-        raise DeviceError("there is no Ryzen AI NPU on this machine")
+    require_device(target)
 
 
-@cache
+@functools.cache
 def _choose(target: str) -> str:
     from iron.backends.npu.hardware import find_npu
 
     if find_npu() is None:
         return "cpu"
+    from iron.backends.npu.backend import require_binaries
+
     try:
         _require_npu(target)
+        require_binaries()
     except DeviceError as error:
-        warnings.warn(f"running on cpu, since the NPU is unusable: {error}", IronWarning, stacklevel=3)
+        if _warned.acquire(blocking=False):
+            warnings.warn(f"running on cpu, since {error}", IronWarning, stacklevel=3)
         return "cpu"
     return "npu"
+
+
+# A forked child cannot use the device that its parent opened.
+os.register_at_fork(after_in_child=_choose.cache_clear)

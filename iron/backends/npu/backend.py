@@ -1,0 +1,83 @@
+"""The `npu` back end."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from iron.backends.base import Backend, HostBuffer
+from iron.backends.npu import build
+from iron.backends.npu.contexts import Binary
+from iron.backends.npu.errors import DispatchError, WrongImageError
+from iron.backends.npu.hardware import Obstacle
+from iron.backends.npu.program import Program
+from iron.backends.npu.runtime import Runtime, open_runtime
+from iron.backends.npu.toolchain import find_toolchain
+from iron.backends.npu.verdicts import find_fault
+from iron.dataflow import Design, Image, check
+
+
+class _Loaded(NamedTuple):
+    build: build.ImageBuild
+    xclbin: Binary
+
+
+def require_device(target: str | None) -> Runtime:
+    """The open NPU, which must be `target` if that is given."""
+    if isinstance(runtime := open_runtime(), Obstacle):
+        raise DispatchError(f"the NPU cannot be used: {runtime}.")
+    if target not in (None, runtime.target):
+        # The hardware would not refuse the image. It may just return zeros.
+        raise DispatchError(
+            f"the NPU cannot be used: the target is {target}, but {runtime.name} is an {runtime.target}. "
+            "To fix it, leave the target out."
+        )
+    return runtime
+
+
+def require_binaries() -> None:
+    """Without a toolchain or a bundle, an open NPU has nothing to run."""
+    if isinstance(toolchain := find_toolchain(), Obstacle) and not build.imported_identities():
+        raise DispatchError(f"the NPU cannot be used: no bundle has been imported, and {toolchain}.")
+
+
+class NpuBackend(Backend):
+    """It takes no lock. Threads that race do the same work twice at worst, and the first result stays."""
+
+    name = "npu"
+
+    def __init__(self) -> None:
+        self._images: WeakKeyDictionary[Image, _Loaded] = WeakKeyDictionary()
+        self._programs: WeakKeyDictionary[Design, Program] = WeakKeyDictionary()
+        self._faults: WeakKeyDictionary[Image, str | None] = WeakKeyDictionary()
+
+    def compile(self, design: Design) -> None:
+        build.design_entries(design)
+
+    def run(self, design: Design, buffers: Sequence[HostBuffer]) -> None:
+        runtime = require_device(design.image.device.target)
+        if (program := self._programs.get(design)) is None:
+            check(design)
+            loaded = self._load(design.image)
+            instructions = Binary.read(build.build_instructions(design, loaded.build) / build.INSTRUCTIONS)
+            program = self._programs.setdefault(design, Program.of(design, loaded.xclbin, instructions))
+        program.check(buffers)
+        runtime.dispatch(program, buffers)
+
+    def certify(self, image: Image, trial: Callable[[], None]) -> None:
+        if image not in self._faults:
+            device = require_device(image.device.target).fingerprint
+            self._faults.setdefault(image, find_fault(image.name, self._load(image).xclbin, device, trial))
+        if (fault := self._faults[image]) is not None:
+            built = self._load(image).build
+            raise WrongImageError(
+                f"the image {image.name} computes wrong results on this NPU, so it is refused: {fault}\n"
+                f"It was built by {built.identity}, and is in {built.folder}. Use the cpu back end or "
+                "another Peano, and please report this with the output of `iron doctor`. "
+                "`iron cache clear` forgets the verdict."
+            )
+
+    def _load(self, image: Image) -> _Loaded:
+        if (loaded := self._images.get(image)) is None:
+            built = build.build_image(image)
+            loaded = self._images.setdefault(image, _Loaded(built, Binary.read(built.folder / build.XCLBIN)))
+        return loaded

@@ -1,0 +1,184 @@
+"""Kernels to objects, an image to an xclbin, and a design to its instruction stream: a cache entry each.
+
+Every key is a part that any machine can work out (MLIR, sources, flags) and the toolchain's identity. That
+identity has a small entry of its own, which travels in bundles, so a machine without a toolchain finds an
+xclbin by trying each identity that it has imported.
+"""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from iron.backends import cache
+from iron.backends.npu.errors import MissingBuildError
+from iron.backends.npu.hardware import Obstacle
+from iron.backends.npu.toolchain import Toolchain, find_toolchain
+from iron.dataflow import (
+    ARCHITECTURES,
+    Design,
+    Image,
+    KernelSource,
+    check,
+    image_mlir,
+    kernel_sources,
+    object_name,
+    to_mlir,
+)
+from iron.errors import BuildError
+from iron.paths import KERNELS
+
+XCLBIN = "image.xclbin"
+INSTRUCTIONS = "insts.bin"
+XCLBIN_FLAGS = ("--get-xclbin", f"--xclbin-name={XCLBIN}")
+INSTRUCTION_FLAGS = ("--get-npu-insts", f"--npu-insts-name={INSTRUCTIONS}")
+PEANO_FLAGS = (
+    "-std=c++20",
+    "-O2",
+    "-DNDEBUG",
+    "-D__AIE_API_AIE_ADF_HPP__",  # else aie_api includes a header that only Vitis has
+    "-Wno-parentheses",
+    "-Wno-attributes",
+    "-Wno-macro-redefined",
+    "-Wno-empty-body",
+    # aiecc checks each core's stack with these.
+    "-ffunction-sections",
+    "-fdata-sections",
+    "-fstack-size-section",
+)
+
+_INCLUDES = (KERNELS / "include",)
+_OBJECT = "kernel.o"
+_IDENTITY = "identity.txt"
+_MLIR = "design.mlir"
+_SCRATCH = "prj"
+
+
+@dataclass(frozen=True)
+class ImageBuild:
+    """An xclbin's entry. Instructions hold addresses inside the image, so their key extends this one's."""
+
+    folder: Path
+    identity: str
+    key: tuple[object, ...]
+
+
+def design_entries(design: Design) -> list[Path]:
+    """Check and build the design. Returns the entries that running it needs, for `cache.export`."""
+    check(design)
+    image = build_image(design.image)
+    return [_identity_entry(image.identity), image.folder, build_instructions(design, image)]
+
+
+def imported_identities() -> list[str]:
+    """The toolchains whose builds may be in the cache."""
+    identities = []
+    for path in sorted(cache.cache_dir().glob(f"iron-npu-toolchain-*/{_IDENTITY}")):
+        with suppress(OSError):
+            identities.append(path.read_text("utf-8", errors="replace"))
+    return identities
+
+
+def build_image(image: Image) -> ImageBuild:
+    text, toolchain = image_mlir(image), find_toolchain()
+    objects = [(object_name(source), _object_key(source, image)) for source in kernel_sources(image)]
+    portable = (text, objects, XCLBIN_FLAGS)
+    if isinstance(toolchain, Obstacle):
+        imported = [
+            ImageBuild(folder, identity, (*portable, identity))
+            for identity in imported_identities()
+            if (folder := cache.lookup("npu-xclbin", (*portable, identity)))
+        ]
+        if not imported:
+            raise _missing(f"xclbin for {_label(image)}", toolchain)
+        return max(imported, key=lambda build: build.folder.stat().st_mtime_ns)  # the last to be imported
+
+    def build(folder: Path) -> None:
+        _aiecc(toolchain, image, text, XCLBIN_FLAGS, folder / XCLBIN)
+
+    key = (*portable, toolchain.identity)
+    folder = cache.get_or_build("npu-xclbin", key, build, _label(image))
+    _identity_entry(toolchain.identity)
+    return ImageBuild(folder, toolchain.identity, key)
+
+
+def build_instructions(design: Design, image: ImageBuild) -> Path:
+    text, toolchain = to_mlir(design), find_toolchain()
+    key = (*image.key, text, INSTRUCTION_FLAGS)
+    label = f"{_label(design.image)}, buffers of {' + '.join(map(str, design.sequence.arguments))} bytes"
+    if isinstance(toolchain, Obstacle):
+        if found := cache.lookup("npu-instructions", key):
+            return found
+        raise _missing(f"instruction stream for {label} (by {image.identity})", toolchain)
+
+    def build(folder: Path) -> None:
+        _aiecc(toolchain, design.image, text, INSTRUCTION_FLAGS, folder / INSTRUCTIONS)
+
+    return cache.get_or_build("npu-instructions", key, build, label)
+
+
+def _label(image: Image) -> str:
+    return f"{image.name} on {image.device.target}"
+
+
+def _missing(what: str, obstacle: Obstacle) -> MissingBuildError:
+    return MissingBuildError(
+        f"the cache {cache.cache_dir()} has no {what}, and it cannot be built here: {obstacle}. "
+        "Or build a bundle on another machine, and add it with `iron cache import`."
+    )
+
+
+def _identity_entry(identity: str) -> Path:
+    def build(folder: Path) -> None:
+        (folder / _IDENTITY).write_text(identity, "utf-8")
+
+    return cache.get_or_build("npu-toolchain", (identity,), build, identity)
+
+
+def _object_key(source: KernelSource, image: Image) -> tuple[object, ...]:
+    return cache.source_digest(source, _INCLUDES), ARCHITECTURES[image.device.target], PEANO_FLAGS
+
+
+def _object(toolchain: Toolchain, source: KernelSource, image: Image) -> Path:
+    def build(folder: Path) -> None:
+        command: list[str | Path] = [
+            toolchain.peano.root / "bin/clang++",
+            f"--target={ARCHITECTURES[image.device.target]}-none-unknown-elf",
+            *PEANO_FLAGS,
+            *(f"-I{include}" for include in (*_INCLUDES, toolchain.mlir_aie.root / "include")),
+            *cache.define_flags(source),
+            *("-c", str(source.path.absolute()), "-o", _OBJECT),
+        ]
+        _make(command, folder / _OBJECT)
+        cache.copy_sources(source, _INCLUDES, folder / "source")
+
+    key = (*_object_key(source, image), toolchain.identity)
+    label = f"{source.path.name} on {image.device.target}"
+    return cache.get_or_build("npu-object", key, build, label) / _OBJECT
+
+
+def aiecc_command(mlir_aie: Path, peano: Path, flags: Sequence[str]) -> list[str | Path]:
+    """Without --peano, aiecc would take the host's `opt` from PATH."""
+    return [mlir_aie / "bin/aiecc", *flags, f"--peano={peano}", f"--tmpdir={_SCRATCH}", _MLIR]
+
+
+def _aiecc(toolchain: Toolchain, image: Image, text: str, flags: Sequence[str], output: Path) -> None:
+    folder = output.parent
+    (folder / _MLIR).write_text(text, "utf-8")
+    # Instructions need the objects too: aiecc may measure the cores before it places their buffers.
+    objects = {folder / object_name(s): _object(toolchain, s, image) for s in kernel_sources(image)}
+    for copy, original in objects.items():
+        shutil.copyfile(original, copy)
+    command = aiecc_command(toolchain.mlir_aie.root, toolchain.peano.root, flags)
+    _make(command, output, {"AIE_XCLBINUTIL": str(toolchain.xclbinutil)})
+    shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+    for copy in objects:
+        copy.unlink()
+
+
+def _make(command: Sequence[str | Path], output: Path, env: dict[str, str] | None = None) -> None:
+    said = cache.run_compiler(command, output.parent, env)
+    if not output.is_file() or not output.stat().st_size:
+        last_lines = "".join(f"\n  {line}" for line in said.splitlines()[-12:])
+        raise BuildError(f"{command[0]} reported success, but wrote no {output.name}{last_lines}")

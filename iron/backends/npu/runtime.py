@@ -1,0 +1,217 @@
+"""The open device, and dispatches on it."""
+
+import atexit
+import ctypes
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from iron.backends.base import HostBuffer
+from iron.backends.npu import hardware
+from iron.backends.npu.contexts import DRIVER_CONTEXTS, Contexts
+from iron.backends.npu.errors import DispatchError
+from iron.backends.npu.hardware import Obstacle
+from iron.backends.npu.memory import Memory, SharedBuffer, as_bytes
+from iron.backends.npu.program import Program
+from iron.backends.npu.xrt import INSTALL_XRT, import_pyxrt
+
+# The driver resets a job that has made no progress for 2 s. This only catches a driver that does not.
+TIMEOUT_MS = 10_000
+
+_SETTLE_MS = 2_000
+_OPCODE = 3  # run an instruction stream
+_FINAL_STATES = ("COMPLETED", "ERROR", "ABORT", "TIMEOUT", "NORESPONSE", "SKERROR", "SKCRASHED")
+# What pybind11 makes of C++ exceptions, and OSError for our temporary file.
+_XRT_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError, OSError)
+_FORKED = Obstacle(
+    "the NPU was opened before this process was forked, and XRT cannot share it with a child",
+    "start processes with multiprocessing's 'spawn' method",
+)
+
+
+def _never_free(thing: object) -> None:
+    """Not even when the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+@contextmanager
+def _attempt(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except _XRT_ERRORS as error:
+        raise DispatchError(f"XRT could not {what}: {error}. {advice}") from error
+
+
+class Runtime:
+    """Dispatches take turns: the NPU runs one of ours at a time anyway."""
+
+    def __init__(self, pyxrt: Any, device: Any, name: str, target: str) -> None:
+        self.name, self.target = name, target
+        npu = hardware.find_npu()
+        self.fingerprint = (name, hardware.driver_version(), npu.firmware if npu else "")
+        self.pid = os.getpid()
+        self._pyxrt = pyxrt
+        self._final = [getattr(pyxrt.ert_cmd_state, f"ERT_CMD_STATE_{state}") for state in _FINAL_STATES]
+        self._contexts = Contexts(pyxrt, device, target)
+        self._memory = Memory(pyxrt, device)
+        self._lock = threading.Lock()
+        # XRT aborts the process if a run is destroyed in flight, so no local variable ever owns one.
+        self._run: Any = None
+        self._arguments: list[Any] = []
+        self._in_flight = False
+
+    def dispatch(self, program: Program, buffers: Sequence[HostBuffer]) -> None:
+        """Outputs are written only after the run has completed."""
+        with self._lock:
+            try:
+                try:
+                    staged = self._start(program, buffers)
+                except DispatchError:
+                    # Nothing ran. What we hold may be what was lacking, or stale after a suspend.
+                    self._recover()
+                    staged = self._start(program, buffers)
+                self._wait(program)
+                with _attempt(f"fetch the results of {program.name}", "Run `iron doctor`."):
+                    for index, buffer in enumerate(buffers):
+                        if index in program.outputs and isinstance(buffer, np.ndarray):
+                            staged[index].read(as_bytes(buffer))
+            except BaseException:
+                self._recover()
+                raise
+
+    def close(self) -> None:
+        if os.getpid() == self.pid:
+            with self._lock:
+                self._recover()
+                self._memory.close()
+
+    def _start(self, program: Program, buffers: Sequence[HostBuffer]) -> list[SharedBuffer]:
+        with _attempt(
+            f"load the image {program.name}",
+            f"All programs share this NPU's {DRIVER_CONTEXTS[self.target]} hardware contexts; "
+            "`xrt-smi examine --report aie-partitions` shows who holds them.",
+        ):
+            self._contexts.load(program.xclbin)
+        try:
+            instructions = self._contexts.instructions(program.xclbin, program.instructions)
+            staged = self._memory.stage(buffers, program.sizes, program.write_only)
+        except _XRT_ERRORS as error:
+            raise DispatchError(self._out_of_memory(program, error)) from error
+        with _attempt(f"start {program.name}", "`sudo dmesg | grep -i xdna` has the driver's side."):
+            self._run = self._pyxrt.run(self._contexts.kernel(program.xclbin))
+            self._arguments = [
+                _OPCODE,
+                instructions.bo,
+                len(program.instructions.data),
+                *(b.bo for b in staged),
+            ]
+            for index in range(len(self._arguments)):
+                self._run.set_arg(index, self._arguments[index])
+            try:
+                self._in_flight = True
+                self._run.start()
+            except _XRT_ERRORS:
+                self._in_flight = False
+                raise
+        return staged
+
+    def _wait(self, program: Program) -> None:
+        advice = "No result was returned. `sudo dmesg | grep -i xdna` has the driver's side."
+        with _attempt(f"wait for {program.name}", advice):
+            state = self._run.wait(TIMEOUT_MS)
+        states = self._pyxrt.ert_cmd_state
+        if state != states.ERT_CMD_STATE_COMPLETED:
+            outcome = "timed out" if state == states.ERT_CMD_STATE_TIMEOUT else "failed"
+            raise DispatchError(f"{program.name} {outcome} on {self.name}, in state {state}. {advice}")
+        self._in_flight, self._run, self._arguments = False, None, []
+
+    def _recover(self) -> None:
+        """Start afresh, since a core that stopped in mid-round would spoil the next run. Weights stay."""
+        if self._in_flight and not self._settles():
+            _never_free((self._run, self._arguments))  # the NPU may yet write to these buffers
+        self._in_flight, self._run, self._arguments = False, None, []
+        self._contexts.close()
+        self._memory.drop_pool()
+
+    def _settles(self) -> bool:
+        with suppress(*_XRT_ERRORS):
+            # `wait` says TIMEOUT both when it gives up and when the driver did. Only `state` tells which.
+            self._run.wait(_SETTLE_MS)
+            return self._run.state() in self._final
+        return False
+
+    def _out_of_memory(self, program: Program, error: Exception) -> str:
+        message = (
+            f"XRT could not set up {sum(program.sizes):,} bytes of buffers for {program.name}, "
+            f"beside {self._memory.resident_bytes:,} bytes of weights: {error}."
+        )
+        if (limit := hardware.memlock_limit()) is None:
+            return message
+        return f"{message} The memlock limit is {limit:,} bytes. To lift it, {hardware.MEMLOCK_FIX}."
+
+
+_runtime: Runtime | None = None
+_opening = threading.Lock()
+
+
+def open_runtime() -> Runtime | Obstacle:
+    """The process opens the device once and keeps it. A failure is tried again the next time."""
+    global _runtime
+    with _opening:
+        if _runtime is None:
+            if isinstance(opened := _open(), Obstacle):
+                return opened
+            _runtime = opened
+        return _runtime if _runtime.pid == os.getpid() else _FORKED
+
+
+def _open() -> Runtime | Obstacle:
+    npu = hardware.find_npu()
+    if npu and (obstacle := hardware.driver_obstacle(npu) or hardware.permission_obstacle(npu)):
+        return obstacle
+    # XRT has the last word, since a container may hide the PCI bus.
+    opened = _open_with_xrt()
+    if npu is None and isinstance(opened, Obstacle):
+        return Obstacle(
+            f"no Ryzen AI NPU is on the PCI bus, and {opened.cause}",
+            "enable the NPU in the BIOS if this machine has one, or else use the cpu back end",
+        )
+    return opened
+
+
+def _open_with_xrt() -> Runtime | Obstacle:
+    if isinstance(pyxrt := import_pyxrt(), Obstacle):
+        return pyxrt
+    if not hasattr(pyxrt, "hw_context"):
+        return Obstacle("this pyxrt is too old for an NPU: it has no hw_context", INSTALL_XRT)
+    try:
+        device = pyxrt.device(0)
+        name = device.get_info(pyxrt.xrt_info_device.name)
+    except _XRT_ERRORS as error:
+        fix = f"see that `xrt-smi examine` lists the NPU; if it does not, {INSTALL_XRT}"
+        if hardware.memlock_limit() is not None:  # opening locks the driver's 64 MiB heap
+            fix += f". Also {hardware.MEMLOCK_FIX}"
+        return Obstacle(f"XRT cannot open the device ({error})", fix)
+    if (target := hardware.target_named(name)) is None:
+        return Obstacle(f"the device {name!r} is neither an npu1 nor an npu2", "use the cpu back end")
+    return Runtime(pyxrt, device, name, target)
+
+
+def _after_fork() -> None:
+    """The child shares the parent's file descriptor: freeing XRT's objects would free the parent's."""
+    global _opening
+    _opening = threading.Lock()
+    _never_free(_runtime)
+
+
+@atexit.register
+def _close() -> None:
+    if _runtime is not None:
+        _runtime.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,147 @@
+"""Finding mlir-aie, Peano and xclbinutil: by the conventional variable, then as a wheel, then on PATH."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from iron.backends.npu.hardware import Obstacle
+from iron.backends.npu.xrt import find_program
+
+# Earlier releases spell `aie.objectfifo.acquire` differently, and most of them aiecc's flags too.
+OLDEST_MLIR_AIE = (1, 4, 3)
+INSTALL = "run `make toolchain`, or `pip install -r requirements-toolchain.txt`"
+
+_RELEASE = re.compile(r"(\d+)\.(\d+)\.(\d+)")
+_RETIRED_FLAGS = ("--aie-generate-xclbin", "--no-xchesscc")
+
+
+class Absent(Obstacle):
+    """A tool that is not installed at all, as opposed to one that is broken or too old."""
+
+
+@dataclass(frozen=True)
+class Installation:
+    root: Path
+    version: str
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    mlir_aie: Installation
+    peano: Installation
+    xclbinutil: Path
+
+    @property
+    def identity(self) -> str:
+        """All that a binary depends on. xclbinutil only wraps what the other two made."""
+        return f"mlir-aie {self.mlir_aie.version}, Peano {self.peano.version}"
+
+
+def _candidates(wheel: str) -> Iterator[Path]:
+    yield from (Path(folder, wheel).absolute() for folder in sys.path if folder)
+    yield from (Path(folder).resolve().parent for folder in os.get_exec_path() if folder)
+
+
+def _locate(name: str, variable: str, wheel: str, holds: Callable[[Path], bool]) -> Path | Obstacle:
+    if chosen := os.environ.get(variable):
+        if holds(root := Path(os.path.expanduser(chosen)).absolute()):
+            return root
+        return Obstacle(
+            f"{variable} is {chosen}, but {name} is not in that folder",
+            f"point {variable} at the folder above {name}'s bin/, or unset it",
+        )
+    return next(filter(holds, _candidates(wheel)), None) or Absent(f"{name} is not installed", INSTALL)
+
+
+def _wheel_version(root: Path, wheel: str) -> str | None:
+    """From the name of the .dist-info folder, which costs no subprocess."""
+    if root.name != wheel:
+        return None
+    found = sorted(root.parent.glob(f"{wheel.replace('-', '_')}*-*.dist-info"))
+    return found[0].name.removesuffix(".dist-info").partition("-")[2] if len(found) == 1 else None
+
+
+def ask(command: Sequence[str | Path]) -> str | Obstacle:
+    """What a tool prints about itself."""
+    spelled = shlex.join(map(str, command))
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Obstacle(f"`{spelled}` does not run ({error})", INSTALL)
+    if done.returncode or not done.stdout.strip():
+        reason = done.stderr.strip()[-300:] or f"exit status {done.returncode}"
+        return Obstacle(f"`{spelled}` failed ({reason})", INSTALL)
+    return done.stdout.strip()
+
+
+def _too_old(root: Path, what: str) -> Obstacle:
+    oldest = ".".join(map(str, OLDEST_MLIR_AIE))
+    return Obstacle(f"expected mlir-aie {oldest} or later, but {root} holds {what}", INSTALL)
+
+
+def find_mlir_aie() -> Installation | Obstacle:
+    def holds(root: Path) -> bool:
+        return any(os.path.isfile(root / "bin" / name) for name in ("aiecc", "aiecc.py"))
+
+    root = _locate("mlir-aie", "MLIR_AIE_INSTALL_DIR", "mlir_aie", holds)
+    if isinstance(root, Obstacle):
+        return root
+    if (version := _wheel_version(root, "mlir_aie")) and (release := _RELEASE.match(version)):
+        if tuple(map(int, release.groups())) < OLDEST_MLIR_AIE:
+            return _too_old(root, version)
+        return Installation(root, version)
+    # A build from source knows its commit, but not its release.
+    aiecc = root / "bin/aiecc"
+    if not aiecc.is_file():
+        return _too_old(root, "a release with only aiecc.py")
+    if isinstance(usage := ask([aiecc, "--help"]), Obstacle):
+        return usage
+    if flag := next((flag for flag in _RETIRED_FLAGS if flag in usage), None):
+        return _too_old(root, f"an aiecc that still takes {flag}")
+    banner = ask([aiecc, "--version"])
+    return banner if isinstance(banner, Obstacle) else Installation(root, " ".join(banner.split()))
+
+
+def find_peano() -> Installation | Obstacle:
+    def holds(root: Path) -> bool:
+        # The AIE libraries tell it from the host's clang.
+        return os.path.isfile(root / "bin/clang++") and any(root.glob("lib/aie2*-none-unknown-elf"))
+
+    root = _locate("Peano", "PEANO_INSTALL_DIR", "llvm-aie", holds)
+    if isinstance(root, Obstacle):
+        return root
+    version = _wheel_version(root, "llvm-aie") or ask([root / "bin/clang++", "--version"])
+    return version if isinstance(version, Obstacle) else Installation(root, version.splitlines()[0])
+
+
+def find_xclbinutil(mlir_aie: Installation | Obstacle) -> Path | Obstacle:
+    if chosen := os.environ.get("AIE_XCLBINUTIL"):
+        if found := shutil.which(chosen):
+            return Path(found).absolute()
+        return Obstacle(f"AIE_XCLBINUTIL is {chosen}, which is not a program", "correct it, or unset it")
+    if program := find_program("xclbinutil"):
+        return program
+    if isinstance(mlir_aie, Installation) and (bundled := mlir_aie.root / "bin/xclbinutil").is_file():
+        return bundled
+    return Absent("xclbinutil is not installed", "install libxrt-utils from ppa:amd-team/xrt")
+
+
+@cache
+def find_toolchain() -> Toolchain | Obstacle:
+    """The whole toolchain, or the first thing that is wrong with it."""
+    if isinstance(mlir_aie := find_mlir_aie(), Obstacle):
+        return mlir_aie
+    if isinstance(peano := find_peano(), Obstacle):
+        return peano
+    if isinstance(xclbinutil := find_xclbinutil(mlir_aie), Obstacle):
+        return xclbinutil
+    return Toolchain(mlir_aie, peano, xclbinutil)
