@@ -76,7 +76,8 @@ def _ports(image: Image, shim_fifos: dict[str, ObjectFifo]) -> dict[Tile, list[P
         routes += [(part, whole, part is parts[-1]) for part in parts]
     ports = defaultdict(list)
     for fifo, shim, is_last in routes:
-        slack = fifo.depth if fifo is shim else fifo.depth + shim.depth
+        # aiecc may give a core only two buffers of a deeper fifo.
+        slack = min(fifo.depth, 2) + (0 if fifo is shim else shim.depth)
         for tile in ends(fifo):
             if tile.kind == "core":
                 ports[tile].append(Port(fifo, shim, tile == fifo.producer, is_last, slack))

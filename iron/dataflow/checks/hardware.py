@@ -8,7 +8,7 @@ INT32 = range(-(1 << 31), 1 << 31)
 
 QUEUE_DEPTH = 4  # transfers outstanding on a shim channel
 MAX_REPEAT = 64
-MAX_OFFSET = (1 << 32) - WORD  # an instruction holds it in one word
+MAX_OFFSET = (1 << 32) - WORD  # an instruction holds it in one word, and aiecc drops the higher bits
 MAX_HOST_BUFFERS = 5  # what every xclbin declares; XRT crashes when given more
 MAX_KERNEL_ARGUMENTS = 6
 GLOBALS_BYTES = 1024  # of L1, left for the kernels' constants and aiecc's fifo counters

@@ -1,0 +1,96 @@
+"""The printer and the checks against the real compiler, where there is one. It needs no Peano for this."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+from support.designs import COPY, CORE, X, Y, crowded, drain, fill, linked, one_core
+from support.patterns import gemm, gemv, stream, two_pass
+
+from iron.backends.npu.hardware import Obstacle
+from iron.backends.npu.toolchain import find_mlir_aie
+from iron.dataflow import COLUMNS, Buffer, Wait, check, to_mlir
+from iron.dataflow.patterns.wiring import Grid, apply
+from iron.errors import DesignError
+
+MLIR_AIE = find_mlir_aie()
+pytestmark = pytest.mark.skipif(isinstance(MLIR_AIE, Obstacle), reason="needs mlir-aie")
+HUGE = (1 << 35, 1 << 35)
+
+
+def aiecc(design, folder):
+    (folder / "a.mlir").write_text(to_mlir(design))
+    command = [
+        MLIR_AIE.root / "bin/aiecc",
+        "--get-npu-insts",
+        "--npu-insts-name=insts.bin",
+        "--tmpdir=prj",
+        "a.mlir",
+    ]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+
+
+def assert_both_accept(design, folder):
+    check(design)
+    result = aiecc(design, folder)
+    assert result.returncode == 0, result.stderr
+    assert (folder / "insts.bin").stat().st_size > 0
+
+
+@pytest.mark.parametrize("device", COLUMNS)
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(("pattern", "channels"), [(stream, 2), (two_pass, 2), (gemv, 4), (gemm, 4)])
+def test_aiecc_accepts_the_patterns(pattern, channels, whole, device, tmp_path):
+    grid = Grid(device, COLUMNS[device], channels) if whole else Grid(device, 1, 1)
+    assert_both_accept(pattern(grid, rounds=130), tmp_path)
+
+
+def inputs(count):
+    return one_core(fifos=(*(replace(X, name=f"x{i}") for i in range(count)), Y))
+
+
+def repeating(times):
+    return one_core([drain(times), fill(repeat=times), Wait(Y)])
+
+
+def filling_l1(nbytes):
+    return one_core(buffers=[Buffer("b", CORE, nbytes - 1024 - 256)], body=apply(COPY, X, Y))
+
+
+# The last design within a limit, the first beyond it, and what aiecc says of that one.
+BORDERS = {
+    # Between the two lies the 1 KiB that we leave for globals.
+    "L1": (filling_l1(65536 - 1024), filling_l1(65536 + 64), "exceeded available memory"),
+    "core inputs": (inputs(2), inputs(3), "DMA channel"),
+    "core descriptors": (*(one_core(fifos=(replace(X, depth=d), Y)) for d in (14, 15)), "16 blocks|BD"),
+    "memory tile outputs": (linked(2, (64, 64)), linked(3, (64, 64)), "DMA channel"),
+    "memory tile inputs": (linked(2, outputs=(64, 64)), linked(3, outputs=(64, 64)), "DMA channel"),
+    "even descriptors": (linked(4, depth=2), linked(4, depth=3), "BD"),
+    "even descriptors, three cores": (linked(3, depth=4), linked(3, depth=5), "48 blocks|BD"),
+    "repeat": (repeating(64), repeating(65), "Size 3 exceeds"),
+}
+
+
+@pytest.mark.parametrize("limit", BORDERS)
+def test_aiecc_draws_the_same_borders(limit, tmp_path):
+    within, beyond, complaint = BORDERS[limit]
+    assert_both_accept(within, tmp_path)
+    with pytest.raises(DesignError):
+        check(beyond)
+    result = aiecc(beyond, tmp_path)
+    assert result.returncode != 0
+    assert any(words in result.stderr for words in complaint.split("|")), result.stderr
+
+
+def test_aiecc_accepts_a_full_memory_tile(tmp_path):
+    assert_both_accept(crowded(26176), tmp_path)
+
+
+def test_large_offsets_and_lengths_reach_the_instructions(tmp_path):
+    offset, objects = (1 << 32) - 4, (1 << 28) - 1
+    assert_both_accept(
+        one_core([drain(objects), fill(objects, offset=offset), Wait(Y)], arguments=HUGE), tmp_path
+    )
+    words = memoryview((tmp_path / "insts.bin").read_bytes()).cast("I").tolist()
+    assert offset in words
+    assert objects * 16 in words
