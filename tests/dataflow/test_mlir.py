@@ -32,11 +32,11 @@ def test_two_shapes_differ_only_in_the_runtime_sequence(pattern):
 
 
 @pytest.mark.parametrize(
-    ("target", "columns", "name"),
+    ("device", "columns", "name"),
     [("npu1", 4, "npu1"), ("npu1", 3, "npu1_3col"), ("npu2", 4, "npu2_4col"), ("npu2", 8, "npu2")],
 )
-def test_device_names(target, columns, name):
-    assert f"aie.device({name}) " in to_mlir(stream(Grid(target, columns, 1)))
+def test_device_names(device, columns, name):
+    assert f"aie.device({name}) " in to_mlir(stream(Grid(device, columns, 1)))
 
 
 def test_a_deep_fifo_gives_its_depth_for_each_end():
