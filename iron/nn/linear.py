@@ -1,0 +1,132 @@
+"""A torch module over a QuantizedWeight."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from iron.errors import IronTypeError, IronValueError
+from iron.formats import QuantizedWeight
+from iron.formats.minifloat import round_to
+from iron.nn import ops
+from iron.nn.stack import Matmuls, Projection, Stack
+from iron.nn.weight_view import WeightView
+from iron.operators import DynamicInt8Matmul
+from iron.tensors import as_dtype, as_numpy, to_torch
+
+
+class Linear(torch.nn.Module):
+    """`x @ weight.T + bias`, for inference, in x's dtype: bfloat16, float16 or float32.
+
+    The layer keeps only a packed copy of `weight`. With `activations="int8"` each row of x is quantized.
+    """
+
+    in_features: int
+    out_features: int
+    dtype: torch.dtype  # of `weight` and `bias` as other code sees them; it follows `.to()`
+    projection: Projection
+    handle: torch.Tensor  # for `torch.ops.iron.linear`; no buffer, so that casts and moves pass it by
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Any = None,
+        *,
+        activations: str | None = None,
+        backend: str | None = None,
+        target: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantizedWeight):
+            raise IronTypeError(
+                f"weight must be a QuantizedWeight, but got {type(weight).__name__}; "
+                "make one from a dense matrix with QuantizedWeight.quantize"
+            )
+        op = Matmuls(activations, backend, target).preferred()
+        stack = Stack(op, [weight], [None if bias is None else as_numpy(bias, "bias")])
+        self._hold(Projection(stack, 0), torch.get_default_dtype())
+
+    @classmethod
+    def from_projection(cls, projection: Projection, dtype: torch.dtype) -> Self:
+        """A layer over weights that are packed already, and perhaps shared with other layers."""
+        layer = cls.__new__(cls)
+        torch.nn.Module.__init__(layer)
+        layer._hold(projection, dtype)
+        return layer
+
+    def _hold(self, projection: Projection, dtype: torch.dtype) -> None:
+        self.projection, self.dtype = projection, dtype
+        self.out_features, self.in_features = projection.shape
+        self.handle = ops.new_handle(projection)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, torch.Tensor):
+            raise IronTypeError(f"x must be a torch tensor, but got {type(x).__name__}")
+        if x.requires_grad and torch.is_grad_enabled():
+            return ops.LinearWithoutGradient.apply(x, self.handle, self.out_features)
+        return ops.linear(x, self.handle, self.out_features)
+
+    @property
+    def scheme(self) -> str:
+        return self.projection.stack.packed.scheme
+
+    @property
+    def activations(self) -> str | None:
+        return "int8" if isinstance(self.projection.stack.op, DynamicInt8Matmul) else None
+
+    @property
+    def backend(self) -> str:
+        return self.projection.stack.op.backend
+
+    @property
+    def weight(self) -> WeightView:
+        return WeightView(self)
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        """A copy: the bias that counts is packed with the weight."""
+        stack, member = self.projection
+        bias = stack.biases[member]
+        return None if bias is None else torch.tensor(bias, dtype=self.dtype)
+
+    def dequantize(self) -> torch.Tensor:
+        """The weight as a dense [out_features, in_features] tensor, for inspection."""
+        stack, member = self.projection
+        dense: np.ndarray = stack.op.unpack(stack.packed)[0]
+        return to_torch(round_to(dense[stack.rows[member]], as_dtype(self.dtype)))
+
+    def extra_repr(self) -> str:
+        stack, member = self.projection
+        fields = {
+            "in_features": self.in_features,
+            "out_features": self.out_features,
+            "bias": stack.biases[member] is not None,
+            "scheme": self.scheme,
+            "group_size": stack.group_sizes[member],
+            "activations": self.activations,
+            "fused": len(stack.rows) if len(stack.rows) > 1 else None,
+        }
+        return ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+    def get_extra_state(self) -> Projection:
+        return self.projection
+
+    def set_extra_state(self, state: Projection) -> None:
+        if not isinstance(state, Projection) or state.shape != self.projection.shape:
+            given = f"one of shape {state.shape}" if isinstance(state, Projection) else type(state).__name__
+            raise IronValueError(
+                f"expected a packed weight of shape {self.projection.shape}, but got {given}"
+            )
+        self._hold(state, self.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "handle"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.handle = ops.new_handle(self.projection)

@@ -1,0 +1,85 @@
+"""Finding a model's dense linear layers, and putting ours in their place."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from iron.errors import IronError
+from iron.nn.linear import Linear
+
+
+def is_transposed(module: torch.nn.Module) -> bool:
+    """Whether this is the Conv1D of GPT-2 and its kin: a linear layer that stores [in, out]."""
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module) is utilities.Conv1D
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    """Whether calling `module` computes `x @ weight.T + bias` and nothing else."""
+    if not isinstance(module, torch.nn.Linear):
+        return is_transposed(module)
+    if isinstance(module, NonDynamicallyQuantizableLinear):  # MultiheadAttention's, which it never calls
+        return False
+    return type(module).forward is torch.nn.Linear.forward or _acts_linear(module)
+
+
+def _acts_linear(module: torch.nn.Linear) -> bool:
+    """Tries a subclass's own forward on small whole numbers: Falcon's is plain, a router's is not."""
+    numbers = torch.arange(-5, 7, dtype=torch.bfloat16, device="cpu")
+    x, weight, bias = numbers[4:].view(2, 4), numbers.view(3, 4), None if module.bias is None else numbers[:3]
+    parameters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+    if parameters.keys() != module.state_dict().keys():
+        return False
+    try:
+        result = torch.func.functional_call(module, parameters, (x,))
+        return result.dtype == x.dtype and torch.equal(result, torch.nn.functional.linear(x, weight, bias))
+    except Exception:  # whatever it objects to, a plain layer would not have
+        return False
+
+
+def dtype_of(module: Any) -> torch.dtype:
+    return module.weight.dtype
+
+
+def output_heads(model: Any) -> set[torch.nn.Module]:
+    heads = {module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"}
+    if hasattr(model, "get_output_embeddings"):
+        heads.add(model.get_output_embeddings())
+    return heads - {None}
+
+
+def replace(model: torch.nn.Module, layers: Mapping[torch.nn.Module, Linear]) -> None:
+    """Swaps each key of `layers` for its value, wherever the model refers to it."""
+    paths = {name: old for name, old in model.named_modules(remove_duplicate=False) if old in layers}
+    for name, old in paths.items():
+        parent, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(parent), leaf, layers[old].train(old.training))
+    for prefix, module in model.named_modules():
+        if paths and hasattr(module, "save_pretrained"):
+            _adapt_pretrained(module, {path.removeprefix(f"{prefix}.") for path in paths})
+
+
+def _adapt_pretrained(model: Any, replaced: set[str]) -> None:
+    """Stops transformers from tying a dense weight back into our layers, or saving a model without them."""
+
+    def untied(ties: Mapping[str, str]) -> dict[str, str]:
+        return {
+            target: source
+            for target, source in ties.items()
+            if not {target.rpartition(".")[0], source.rpartition(".")[0]} & replaced
+        }
+
+    for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
+        if isinstance(ties := getattr(model, attribute, None), Mapping):
+            setattr(model, attribute, untied(ties))
+    model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise IronError(
+        "save_pretrained cannot write the packed weights of iron.nn.Linear; "
+        "load the original checkpoint again, or use torch.save"
+    )
