@@ -1,18 +1,11 @@
-// The `cpu` back end: each core runs to completion on some thread, straight on the host buffers.
+// The `cpu` back end: hands a design's cores out to threads.
+//
+// Cores that split one stream take turns on one thread, as a gang, so that it goes through memory in order.
+// Run one after another, each would also drag in its neighbours' objects.
+#include "cpu_core.h"
 #include "pool.h"
-#include "port.h"
 
 namespace iron_host {
-
-struct RtpValue {
-  int64_t variable, index, value;
-};
-
-struct CorePlan {
-  const Program *program;
-  Span<Span<Run>> ports;
-  Span<RtpValue> rtps;
-};
 
 struct Plan {
   Span<Argument> arguments;
@@ -23,21 +16,28 @@ namespace {
 
 // A thread must have this much to stream through to be worth waking.
 constexpr int64_t kBytesPerThread = 96 << 10;
+constexpr int kMaxGang = 4;
 
 constinit Pool pool;
 
-int64_t aligned(int64_t nbytes) { return __builtin_align_up(nbytes, kCacheLine); }
+int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 class Job {
 public:
   Job(const Plan &plan, const HostBuffers &host, int64_t threads)
-      : host_(host), threads_(threads), cores_(plan.cores.size) {
-    if (!cores_) {
+      : host_(host), cores_(plan.cores.size), gang_starts_(plan.cores.size + 1) {
+    if (!cores_ || !gang_starts_) {
       status_ = kOutOfMemory;
       return;
     }
     for (const CorePlan &core : plan.cores)
       schedule(core);
+    threads_ = most(1, least(threads, bytes_ / kBytesPerThread));
+    // Gangs are harder to share out evenly. They are worth at most a quarter more work on the busiest thread.
+    form_gangs(kMaxGang);
+    if (4 * waves(gang_count_) * largest_gang_ > 5 * waves(core_count_))
+      form_gangs(1);
   }
 
   Status run() {
@@ -60,36 +60,43 @@ private:
     cores_[core_count_++] = &core;
     for (int64_t i = 0; i < program.port_count; ++i)
       bytes_ += live_objects(core.ports[i], host_) * program.variables[i].value;
-    int64_t memory =
-        aligned(program.variables.size * sizeof(intptr_t)) + aligned(program.port_count * sizeof(Port));
-    for (const Variable &variable : program.variables)
-      memory += variable.kind == Variable::kInteger ? 0 : aligned(variable.value);
-    memory_bytes_ = memory > memory_bytes_ ? memory : memory_bytes_;
+    core_memory_ = most(core_memory_, CpuCore::footprint(program));
   }
 
+  void form_gangs(int64_t limit) {
+    gang_count_ = largest_gang_ = 0;
+    for (int64_t i = 0, size = 0; i < core_count_; ++i) {
+      if (i == 0 || size == limit || cores_[i]->column != cores_[i - 1]->column) {
+        gang_starts_[gang_count_++] = i;
+        size = 0;
+      }
+      largest_gang_ = most(largest_gang_, ++size);
+    }
+    gang_starts_[gang_count_] = core_count_;
+  }
+
+  int64_t waves(int64_t pieces) const { return (pieces + threads_ - 1) / threads_; }
+
   void invite_helpers() {
-    int64_t threads = threads_;
-    for (const int64_t limit : (int64_t[]){core_count_ - next_core_, bytes_ / kBytesPerThread})
-      threads = limit < threads ? limit : threads;
-    if (threads > 1)
-      offered_ = pool.offer([](void *job) { static_cast<Job *>(job)->work(nullptr); }, this, threads - 1);
+    if (const int64_t helpers = least(threads_, gang_count_ - next_gang_) - 1; helpers > 0)
+      offered_ = pool.offer([](void *job) { static_cast<Job *>(job)->work(nullptr); }, this, helpers);
   }
 
   // `caller` is null on the pool's threads.
   void work(Caller *caller) {
-    void *block = malloc(memory_bytes_ + kCacheLine);
+    char *block = static_cast<char *>(malloc(largest_gang_ * core_memory_ + kCacheLine));
     if (!block) {
       status_ = kOutOfMemory;
       return;
     }
     FloatMode mode(true);
-    while (status_ == kDone) {
-      if (caller && !offered_) // again for each core, since another caller may have had the pool
+    while (poll(caller)) {
+      if (caller && !offered_) // again for each gang, since another caller may have had the pool
         invite_helpers();
-      const int64_t index = next_core_++;
-      if (index >= core_count_)
+      const int64_t gang = next_gang_++;
+      if (gang >= gang_count_)
         break;
-      run_core(*cores_[index], __builtin_align_up(static_cast<char *>(block), kCacheLine), caller);
+      run_gang(gang, __builtin_align_up(block, kCacheLine), caller);
     }
     free(block);
   }
@@ -100,71 +107,38 @@ private:
     return status_ == kDone;
   }
 
-  void run_core(const CorePlan &core, char *memory, Caller *caller) {
-    const Program &program = *core.program;
-    const auto take = [&](int64_t nbytes) { return (memory += aligned(nbytes)) - aligned(nbytes); };
-    auto *values = reinterpret_cast<intptr_t *>(take(program.variables.size * sizeof(intptr_t)));
-    auto *ports = reinterpret_cast<Port *>(take(program.port_count * sizeof(Port)));
-    int live_outputs = 0;
-    for (int64_t i = 0; i < program.variables.size; ++i) {
-      const Variable &variable = program.variables[i];
-      values[i] = variable.kind == Variable::kInteger ? variable.value : intptr_t(take(variable.value));
-      if (i < program.port_count) {
-        ports[i].open(variable, core.ports[i], host_, reinterpret_cast<char *>(values[i]));
-        live_outputs += ports[i].is_live();
-      }
-    }
-    for (const RtpValue &rtp : core.rtps)
-      *rtp_address(values[rtp.variable], rtp.index) = rtp.value;
-
+  void run_gang(int64_t gang, char *memory, Caller *caller) {
+    CpuCore cores[kMaxGang];
+    int64_t size = gang_starts_[gang + 1] - gang_starts_[gang];
+    for (int64_t i = 0; i < size; ++i)
+      cores[i].start(*cores_[gang_starts_[gang] + i], host_, memory + i * core_memory_, size == 1);
     int calls_to_poll = Caller::kCallsPerPoll;
-    for (const Op *op = program.ops.begin();; ++op) {
-      switch (op->code) {
-      case Op::kAcquire:
-        if (!(values[op->variable] = intptr_t(ports[op->variable].acquire()))) {
-          status_ = kFailed;
+    for (int64_t i = 0; size > 0; i = i < size ? i : 0) {
+      const CpuCore::Outcome outcome = cores[i].take_turn(calls_to_poll);
+      if (outcome == CpuCore::kStarved) {
+        status_ = kFailed;
+        return;
+      }
+      if (outcome == CpuCore::kFinished) {
+        memmove(cores + i, cores + i + 1, (--size - i) * sizeof(CpuCore));
+      } else if (calls_to_poll > 0) {
+        ++i;
+      } else {
+        if (!poll(caller))
           return;
-        }
-        break;
-      case Op::kRelease:
-        if (ports[op->variable].release() && --live_outputs == 0) {
-          poll(caller);
-          return;
-        }
-        break;
-      case Op::kCall:
-        call(*op, values);
-        if (--calls_to_poll == 0) {
-          if (!poll(caller))
-            return;
-          calls_to_poll = Caller::kCallsPerPoll;
-        }
-        break;
-      case Op::kLoop:
-        op = enter_loop(op, values, op->number);
-        break;
-      case Op::kRtpLoop:
-        op = enter_loop(op, values, *rtp_address(values[op->arguments[0]], op->number));
-        break;
-      case Op::kNext:
-        op = repeat_loop(op, values);
-        break;
-      case Op::kRoundStart:
-        break;
-      case Op::kRoundEnd:
-        op = program.ops.begin();
-        break;
+        calls_to_poll = Caller::kCallsPerPoll;
       }
     }
   }
 
   const HostBuffers &host_;
-  const int64_t threads_;
   Array<const CorePlan *> cores_;
-  int64_t core_count_ = 0, bytes_ = 0, memory_bytes_ = 0;
+  Array<int64_t> gang_starts_;
+  int64_t core_count_ = 0, gang_count_ = 0, largest_gang_ = 0;
+  int64_t threads_ = 1, bytes_ = 0, core_memory_ = 0;
   bool offered_ = false;
   std::atomic<Status> status_{kDone};
-  alignas(kCacheLine) std::atomic<int64_t> next_core_{0};
+  alignas(kCacheLine) std::atomic<int64_t> next_gang_{0};
 };
 
 } // namespace

@@ -23,7 +23,7 @@ inline int64_t live_objects(Span<Run> runs, const HostBuffers &host) {
 
 class Port {
 public:
-  void open(const Variable &variable, Span<Run> runs, const HostBuffers &host, char *scratch) {
+  void open(const Variable &variable, Span<Run> runs, const HostBuffers &host, char *scratch, bool prefetch) {
     host_ = &host;
     next_run_ = runs.begin();
     last_run_ = runs.end();
@@ -31,6 +31,7 @@ public:
     nbytes_ = dirty_ = variable.value;
     scratch_ = scratch;
     is_output_ = variable.kind == Variable::kOutput;
+    prefetch_ = prefetch && !is_output_;
     live_ = is_output_ ? live_objects(runs, host) : 0;
   }
 
@@ -45,15 +46,13 @@ public:
     --left_;
     if (offset + nbytes_ > size_) [[unlikely]]
       return pad(offset);
-    if (!is_output_ && stride_ != nbytes_ && left_ && offset_ + nbytes_ <= size_)
+    if (prefetch_ && left_ && offset_ + nbytes_ <= size_)
       prefetch(data_ + offset_);
     return data_ + offset;
   }
 
-  // True if that was the last object that anyone will see.
+  // Of an output. True if that was the last object that anyone will see.
   bool release() {
-    if (!is_output_)
-      return false;
     if (const int64_t offset = offset_ - stride_; offset < size_ && offset + nbytes_ > size_) [[unlikely]]
       memcpy(data_ + offset, scratch_, size_ - offset);
     return --live_ == 0;
@@ -88,7 +87,7 @@ private:
     return scratch_;
   }
 
-  // The processor cannot foresee the jump over the other cores' objects.
+  // The processor cannot foresee the jump over the objects of cores on other threads.
   void prefetch(const char *object) const {
     for (int64_t i = 0; i < nbytes_; i += kCacheLine)
       __builtin_prefetch(object + i, 0, 2);
@@ -96,7 +95,7 @@ private:
 
   char *data_;
   int64_t size_, offset_, stride_, left_, nbytes_, live_;
-  bool is_output_;
+  bool is_output_, prefetch_;
   const HostBuffers *host_;
   const Run *next_run_, *last_run_;
   int64_t repeats_;

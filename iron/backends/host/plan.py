@@ -53,5 +53,7 @@ def make_plan(design: Design, cores: list[tuple[CoreProgram, list[Route]]]) -> t
         values = [
             (program.variable(rtp.buffer), rtp.index, value) for rtp, value in rtps[program.tile].items()
         ]
-        plans.append(tables.CorePlan(program.table, ports, span(tables.RtpValue, values)))
+        plans.append(
+            tables.CorePlan(program.table, ports, span(tables.RtpValue, values), program.tile.column)
+        )
     return tables.Plan(argument_table(design), span(tables.CorePlan, plans))

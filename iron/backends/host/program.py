@@ -35,11 +35,12 @@ class CoreProgram:
     """A core's fifo ends (`ports`), buffers, constants and loop counters are its numbered variables."""
 
     def __init__(
-        self, image: Image, worker: Worker, link: Callable[[Kernel], tuple[int, int | None]]
+        self, image: Image, worker: Worker, mode: str, link: Callable[[Kernel], tuple[int, int | None]]
     ) -> None:
         self.tile = tile = worker.tile
         self.ports = [fifo for fifo in image.fifos if tile == fifo.producer or tile in fifo.consumers]
         self.kernels: list[str] = []
+        self._mode = mode
         self._link = link
         self._variables: list[tables.Variable] = []
         self._numbers: dict[str, int] = {}
@@ -71,7 +72,8 @@ class CoreProgram:
                 case Acquire(fifo):
                     yield Op(OpCode.ACQUIRE, self.variable(fifo))
                 case Release(fifo):
-                    yield Op(OpCode.RELEASE, self.variable(fifo))
+                    if self._mode == "sim" or fifo.producer == self.tile:  # on cpu an input is only a view
+                        yield Op(OpCode.RELEASE, self.variable(fifo))
                 case Call():
                     yield self._call(statement)
                 case Loop(count, inner):
@@ -115,4 +117,4 @@ def load_programs(image: Image, mode: str) -> list[CoreProgram]:
             )
         return address, _address(library(kernel.source), "iron_bind_core")
 
-    return [CoreProgram(image, worker, link) for worker in image.workers]
+    return [CoreProgram(image, worker, mode, link) for worker in image.workers]

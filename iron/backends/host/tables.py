@@ -71,7 +71,12 @@ class RtpValue(Structure):
 
 
 class CorePlan(Structure):
-    _fields_ = (("program", POINTER(Program)), ("ports", span_of(span_of(Run))), ("rtps", span_of(RtpValue)))
+    _fields_ = (
+        ("program", POINTER(Program)),
+        ("ports", span_of(span_of(Run))),
+        ("rtps", span_of(RtpValue)),
+        ("column", c_int64),
+    )
 
 
 class Plan(Structure):
