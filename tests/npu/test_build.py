@@ -1,0 +1,160 @@
+"""The build path and bundles, over stand-ins for Peano and aiecc."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support.fake_jobs import is_right, sums
+from support.host_designs import KERNELS, OBJECT
+
+from iron.backends import cache, get_builder
+from iron.backends.npu import MissingBuildError
+from iron.backends.npu.build import design_entries
+from iron.dataflow import Kernel, KernelSource, to_mlir
+from iron.dataflow.patterns.rows import TwoPass, two_pass_design
+from iron.dataflow.patterns.stream import Stream, stream_design
+from iron.dataflow.patterns.wiring import Grid
+from iron.errors import BuildError, DesignError
+
+EVERYTHING = ["object", "xclbin", "instructions"]
+
+
+def copying(path, nbytes=OBJECT):
+    return stream_design(
+        Stream(Kernel("copy", KernelSource(path)), (nbytes,), (nbytes,)), Grid("npu2", 1, 1), 1
+    )
+
+
+def test_only_what_changed_is_built(machine, tools):
+    for design, expected in [
+        (sums(1), EVERYTHING),
+        (sums(1), []),
+        (sums(2), ["instructions"]),
+        (sums(2, columns=2), ["xclbin", "instructions"]),
+        (sums(2, "npu1"), EVERYTHING),
+    ]:
+        machine.restart()
+        get_builder("npu").compile(design)
+        assert tools.builds() == expected
+
+
+def test_entries_keep_their_mlir_log_and_manifest(tools):
+    _, image, instructions = design_entries(sums())
+    common = {"build.log", "design.mlir", "manifest.json"}
+    assert set(os.listdir(image)) == {"image.xclbin", *common}
+    assert set(os.listdir(instructions)) == {"insts.bin", *common}
+    assert (instructions / "design.mlir").read_text() == to_mlir(sums())
+    assert "--get-xclbin" in (image / "build.log").read_text()
+    assert not cache.verify()
+
+
+def test_a_core_links_several_objects_each_with_its_defines(tools):
+    sources = [KernelSource(KERNELS / "patterns.cc", (("PART", part % 3),)) for part in range(4)]
+    kernels = map(Kernel, ("clear", "scan", "copy", "convert"), sources)
+    design_entries(
+        two_pass_design(TwoPass("rows", *kernels, OBJECT, OBJECT, OBJECT), Grid("npu1", 1, 1), 1, 1)
+    )
+    objects = [entry.path / "kernel.o" for entry in cache.entries() if entry.kind == "npu-object"]
+    defines = sorted(json.loads(path.read_text())["defines"][-1] for path in objects)
+    assert defines == ["-DPART=0", "-DPART=1", "-DPART=2"]
+
+
+@pytest.mark.parametrize("versions", [{"mlir_aie": "1.4.5.dev7+g1234567"}, {"peano": "23.0.0"}])
+def test_another_toolchain_rebuilds(machine, tools, versions):
+    design_entries(sums())
+    tools = machine.install_toolchain(**versions)
+    design_entries(sums())
+    assert tools.builds() == EVERYTHING
+
+
+def test_an_edited_header_is_never_served_stale(machine, tools, tmp_path):
+    (tmp_path / "k.cc").write_text('#include "k.h"\n')
+    for text in ("// one", "// two"):
+        (tmp_path / "k.h").write_text(text)
+        design_entries(copying(tmp_path / "k.cc"))
+        assert tools.builds() == EVERYTHING
+    machine.remove_toolchain()
+    (tmp_path / "k.h").write_text("// three")
+    with pytest.raises(MissingBuildError):
+        design_entries(copying(tmp_path / "k.cc"))
+
+
+def test_a_damaged_entry_is_rebuilt(tools):
+    (design_entries(sums())[1] / "image.xclbin").write_text("junk")
+    tools.builds()
+    design_entries(sums())
+    assert tools.builds() == ["xclbin"]
+
+
+def test_a_design_is_checked_before_any_compiler_runs(tools):
+    with pytest.raises(DesignError):
+        design_entries(copying(KERNELS / "patterns.cc", 1 << 15))
+    assert not tools.builds()
+
+
+@pytest.mark.parametrize("step", EVERYTHING)
+def test_a_failed_build_shows_the_command_the_errors_and_the_log(tools, step):
+    tools.sabotage(f"fail {step}")
+    with pytest.raises(
+        BuildError, match=rf"(?s)error: no {step} today.*Command: .*bin/(aiecc|clang)"
+    ) as caught:
+        design_entries(sums())
+    assert "more chatter" in Path(re.search("Full log: (.*)", str(caught.value))[1]).read_text()
+    tools.sabotage("")
+    assert len(design_entries(sums())) == 3
+
+
+def test_success_without_an_output_is_a_failure(tools):
+    tools.sabotage("skip xclbin")
+    with pytest.raises(BuildError, match=r"(?s)wrote no image\.xclbin.*xclbinutil: not found"):
+        design_entries(sums())
+    assert "npu-xclbin" not in {entry.kind for entry in cache.entries()}
+
+
+def bundle(machine, name, designs, **versions):
+    """Built on another machine. Afterwards this one has an empty cache and no toolchain."""
+    machine.install_toolchain(**versions)
+    machine.use_cache(f"{name} cache")
+    cache.export([entry for design in designs for entry in design_entries(design)], machine.root / name)
+    machine.remove_toolchain()
+    machine.use_cache("laptop cache")
+    return machine.root / name
+
+
+def test_a_bundle_runs_without_a_toolchain(machine, chip):
+    folder = bundle(machine, "bundle", [sums(1), sums(2)])
+    with pytest.raises(MissingBuildError, match=r"no xclbin .* mlir-aie is not installed.*iron cache import"):
+        is_right(sums(1))
+    cache.import_bundle(folder)
+    assert is_right(sums(1)) and is_right(sums(2))
+    with pytest.raises(MissingBuildError, match="no instruction stream for sum_and_difference on npu2"):
+        is_right(sums(3))
+    with pytest.raises(MissingBuildError, match="no xclbin"):
+        is_right(sums(1, columns=2))
+
+
+def test_a_bundle_does_not_depend_on_where_the_sources_are(machine, tmp_path):
+    moved = shutil.copy(KERNELS / "patterns.cc", tmp_path)
+    cache.import_bundle(bundle(machine, "bundle", [copying(KERNELS / "patterns.cc")]))
+    assert len(design_entries(copying(Path(moved)))) == 3
+
+
+def test_bundles_of_two_toolchains_are_never_mixed(machine, chip):
+    old = bundle(machine, "old", [sums(1), sums(1, columns=2)], mlir_aie="1.4.3")
+    new = bundle(machine, "new", [sums(2)])
+    for entry in cache.import_bundle(old):
+        os.utime(entry.path, (0, 0))
+    cache.import_bundle(new)
+    assert is_right(sums(2)) and is_right(sums(1, columns=2))
+    with pytest.raises(MissingBuildError, match=r"no instruction stream .*by mlir-aie 1\.4\.4"):
+        is_right(sums(1))
+
+
+def test_a_toolchain_ignores_the_bundle_of_another(machine):
+    cache.import_bundle(bundle(machine, "bundle", [sums()], mlir_aie="1.4.3"))
+    tools = machine.install_toolchain()
+    design_entries(sums())
+    assert tools.builds() == EVERYTHING

@@ -1,0 +1,106 @@
+"""A machine in a folder: its sysfs, its NPU, its toolchain and its cache. The code under test is all real."""
+
+import os
+import sys
+import threading
+
+from support.fake_pyxrt import Chip
+from support.fake_toolchain import FakeToolchain, digest
+
+import iron.backends
+from iron.backends.cache import store
+from iron.backends.host import build as host_build
+from iron.backends.npu import build, hardware, runtime, toolchain, xrt
+
+_DEVICE_IDS = {"npu1": "0x1502", "npu2": "0x17f0"}
+_VARIABLES = ("MLIR_AIE_INSTALL_DIR", "PEANO_INSTALL_DIR", "AIE_XCLBINUTIL", "XILINX_XRT")
+
+
+class Machine:
+    def __init__(self, root, monkeypatch):
+        self.root, self.patch = root, monkeypatch
+        self.pci = root / "sys/bus/pci/devices/0000:c5:00.1"
+        self.designs, self.chip, self.tools = {}, None, None
+        self._spare_the_host_builds()
+        self._hide_what_is_installed()
+        to_mlir = build.to_mlir
+
+        def remember(design):
+            text = to_mlir(design)
+            self.designs[digest(text)] = design
+            return text
+
+        monkeypatch.setattr(build, "to_mlir", remember)
+        monkeypatch.setattr(runtime, "_runtime", None)
+        self.use_cache("cache")
+
+    def _spare_the_host_builds(self):
+        """cpu and sim keep the usual cache, or every test would compile their kernels again."""
+        usual, ours, get_or_build = store.cache_dir(), store.cache_dir, host_build.get_or_build
+        local = threading.local()
+
+        def in_usual_cache(*arguments):
+            local.host = True
+            try:
+                return get_or_build(*arguments)
+            finally:
+                local.host = False
+
+        self.patch.setattr(host_build, "get_or_build", in_usual_cache)
+        self.patch.setattr(store, "cache_dir", lambda: usual if getattr(local, "host", False) else ours())
+
+    def _hide_what_is_installed(self):
+        candidates, find_program = toolchain._candidates, xrt.find_program
+
+        def inside(path):
+            return path is not None and path.is_relative_to(self.root)
+
+        self.patch.setattr(hardware, "ROOT", self.root)
+        self.patch.setattr(toolchain, "_candidates", lambda wheel: filter(inside, candidates(wheel)))
+        for module in (toolchain, xrt):
+            self.patch.setattr(module, "find_program", lambda n: p if inside(p := find_program(n)) else None)
+        self.patch.setitem(sys.modules, "pyxrt", None)  # so that it is restored, or removed, afterwards
+        del sys.modules["pyxrt"]
+        for variable in _VARIABLES:
+            self.patch.delenv(variable, raising=False)
+
+    def restart(self):
+        """Forget all that a new process would not know."""
+        if runtime._runtime:
+            runtime._runtime.close()
+        runtime._runtime = None
+        hosts = {name: made for name, made in iron.backends._instances.items() if name != "npu"}
+        self.patch.setattr(iron.backends, "_instances", hosts)
+        self.patch.setattr(iron.backends, "_warned", threading.Lock())
+        for memo in (iron.backends._choose, iron.backends.default_target, toolchain.find_toolchain):
+            memo.cache_clear()
+
+    def use_cache(self, name):
+        self.patch.setenv("IRON_CACHE_DIR", str(self.root / name))
+        self.restart()
+
+    def plug_in(self, target):
+        driver = self.root / "sys/bus/pci/drivers/amdxdna"
+        for folder in (driver, self.pci / "accel/accel0", self.root / "dev/accel"):
+            folder.mkdir(parents=True)
+        for name, text in (("vendor", "0x1022"), ("device", _DEVICE_IDS[target]), ("fw_version", "1.0.0.63")):
+            (self.pci / name).write_text(f"{text}\n")
+        (self.pci / "driver").symlink_to(driver)
+        (self.root / "dev/accel/accel0").touch()
+        self.chip = Chip(target, self.designs)
+        sys.modules["pyxrt"] = self.chip.module()
+        self.restart()
+        return self.chip
+
+    def install_toolchain(self, **versions):
+        self.remove_toolchain()
+        self.tools = FakeToolchain(self.root / f"site {os.urandom(4).hex()}", **versions)
+        self.patch.setattr(sys, "path", [*sys.path, str(self.tools.site)])
+        self.patch.setenv("PATH", str(self.tools.xclbinutil.parent), prepend=os.pathsep)
+        return self.tools
+
+    def remove_toolchain(self):
+        if self.tools:
+            self.tools.site.rename(self.tools.site.with_suffix(".removed"))
+        self.tools = None
+        self.restart()

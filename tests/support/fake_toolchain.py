@@ -1,0 +1,111 @@
+"""Stand-ins for Peano and aiecc: programs that insist on the real command lines, laid out as the wheels are.
+
+What they write is JSON that names its inputs, for the stand-in pyxrt to compare. A file called `sabotage`
+beside them makes one misbehave. This module is the program too, so it imports nothing of ours.
+"""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+PEANO = "22.0.0.2026092101+0006955e"
+
+
+def digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def write_program(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!{sys.executable} -IS\n{body}\n")
+    path.chmod(0o755)
+
+
+class FakeToolchain:
+    def __init__(self, site, mlir_aie="1.4.4", peano=PEANO):
+        self.site, self.mlir_aie, self.peano = site, site / "mlir_aie", site / "llvm-aie"
+        self.xclbinutil = site / "xrt/bin/xclbinutil"
+        (self.mlir_aie / "include/aie_api").mkdir(parents=True)
+        (self.peano / "lib/aie2p-none-unknown-elf").mkdir(parents=True)
+        (site / f"mlir_aie-{mlir_aie}.dist-info").mkdir()
+        (site / f"llvm_aie-{peano}.dist-info").mkdir()
+        for path, function in ((self.mlir_aie / "bin/aiecc", "aiecc"), (self.peano / "bin/clang++", "clang")):
+            start = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import fake_toolchain"
+            write_program(path, f"{start}; fake_toolchain.{function}({str(site)!r}, '{mlir_aie} {peano}')")
+        write_program(self.xclbinutil, "")
+
+    def sabotage(self, how):
+        (self.site / "sabotage").write_text(how)
+
+    def builds(self):
+        """What was built since the last call: "object", "xclbin" or "instructions" for each."""
+        log = self.site / "calls"
+        calls = log.read_text().split() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return calls
+
+
+def _require(condition, message):
+    if not condition:
+        sys.exit(f"some chatter\nerror: {message}\nmore chatter")
+
+
+def _begin(site, what):
+    with open(Path(site, "calls"), "a") as log:
+        log.write(f"{what}\n")
+    sabotage = Path(site, "sabotage")
+    how = sabotage.read_text() if sabotage.exists() else ""
+    _require(how != f"fail {what}", f"no {what} today")
+    if how == f"skip {what}":
+        print("xclbinutil: not found")
+        sys.exit(0)
+
+
+def clang(site, versions):
+    words = sys.argv[1:]
+    if words == ["--version"]:
+        print(f"clang version {versions}\nInstalledDir: {site}")
+        return
+    _begin(site, "object")
+    (triple,) = (word for word in words if word.startswith("--target="))
+    _require(re.fullmatch(r"--target=aie2p?-none-unknown-elf", triple), triple)
+    _require({"-std=c++20", "-c", "-D__AIE_API_AIE_ADF_HPP__"} <= set(words), "'adf.h' file not found")
+    includes = [Path(word[2:]) for word in words if word.startswith("-I")]
+    found = [folder for folder in includes if (folder / "aie_api").is_dir()]
+    _require(found == [Path(site, "mlir_aie/include")], f"aie_api comes from {found}")
+    (source,) = (word for word in words if word.endswith(".cc"))
+    for header in re.findall(r'#include [<"](iron/.*)[>"]', Path(source).read_text()):
+        _require(any((folder / header).is_file() for folder in includes), f"'{header}' file not found")
+    made = {"triple": triple, "defines": [word for word in words if word.startswith("-D")]}
+    Path(words[words.index("-o") + 1]).write_text(json.dumps(made))
+
+
+def aiecc(site, versions):
+    *words, design = sys.argv[1:]
+    if design in ("--help", "--version"):
+        print(f"aiecc (mlir-aie declarative driver)\n  git SHA:  {digest(versions)[:10]}")
+        return
+    options = dict(word.partition("=")[::2] for word in words)
+    wants_xclbin = "--get-xclbin" in options
+    _begin(site, "xclbin" if wants_xclbin else "instructions")
+    get, name = ("--get-xclbin", "--xclbin-name") if wants_xclbin else ("--get-npu-insts", "--npu-insts-name")
+    _require(set(options) == {get, name, "--peano", "--tmpdir"}, f"unknown or missing options in {words}")
+    _require(Path(options["--peano"], "bin/clang++").is_file(), "--peano directory does not exist")
+    _require(not wants_xclbin or os.access(os.environ["AIE_XCLBINUTIL"], os.X_OK), "no xclbinutil")
+    text = Path(design).read_text()
+    triple = f"--target={'aie2' if 'aie.device(npu1' in text else 'aie2p'}-none-unknown-elf"
+    objects = re.findall(r'link_with = "([^"]+)"', text)
+    _require(objects, "undefined symbol")
+    for file in objects:
+        _require(
+            Path(file).is_file() and json.loads(Path(file).read_text())["triple"] == triple, f"bad {file}"
+        )
+    Path(options["--tmpdir"]).mkdir()
+    Path(options["--tmpdir"], "link").symlink_to(design)
+    made = {"mlir": digest(text), "versions": versions}
+    if wants_xclbin:
+        made["uuid"] = os.urandom(16).hex()  # as with the real one, no two xclbins are alike
+    Path(options[name]).write_text(json.dumps(made))
