@@ -9,6 +9,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.processes import finish, start_python, wait_until
@@ -164,14 +165,19 @@ def test_a_child_forked_during_a_build_gets_its_result():
     assert finish(start_python(code)) == "from the parent"
 
 
-def test_a_full_folder(root):
+def test_a_full_folder(root, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+
+    def crash_linking(folder):
+        run_compiler(["sh", "-c", "ulimit -c 0; kill -BUS $$"], folder)
+
     def fail_to_write(folder):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def fail_to_link(folder):
         run_compiler(["sh", "-c", "echo 'error: a.so: No space left on device'; exit 1"], folder)
 
-    for build in fail_to_write, fail_to_link:
+    for build in fail_to_write, fail_to_link, crash_linking:
         with pytest.raises(CacheError, match=r"No space left on device.*IRON_CACHE_DIR"):
             get_or_build("test", [], build)
     assert names(root) == []
@@ -246,6 +252,12 @@ def test_a_bundle_carries_entries_to_another_cache(tmp_path):
     clear()
     assert sorted(entry.path for entry in import_bundle(tmp_path / "bundle")) == sorted(paths)
     assert [get_or_build("test", [i], build) for i in range(2)] == paths and build.builds == 2
+
+
+def test_a_bundle_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CacheError, match=r"cannot write to the folder .*file"):
+        export([get_or_build("test", [], Builder())], tmp_path / "file")
 
 
 def edit_manifest(entry, change):

@@ -1,9 +1,11 @@
 """Running a compiler."""
 
+import errno
 import hashlib
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import threading
@@ -62,6 +64,9 @@ def run_compiler(
         return output
     if full := _NO_SPACE.search(output):
         raise unusable(cache_dir(), full[0])
+    # A linker that maps its output dies of SIGBUS on a full disk, without a word.
+    if process.returncode == -signal.SIGBUS and shutil.disk_usage(folder).free < 1 << 20:
+        raise unusable(cache_dir(), os.strerror(errno.ENOSPC))
     lines = output.splitlines()
     quoted = [line for line in lines if _ERROR.search(line)][:_QUOTED_LINES] or lines[-_QUOTED_LINES:]
     raise BuildError(

@@ -30,6 +30,8 @@ def cache_dir() -> Path:
 
 
 def unusable(root: Path, reason: object) -> CacheError:
+    if root != cache_dir():  # a bundle
+        return CacheError(f"cannot write to the folder {root}: {reason}")
     return CacheError(
         f"cannot write to the cache folder {root}: {reason}. "
         "Set IRON_CACHE_DIR to a writable folder with free space."
