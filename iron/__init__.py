@@ -1,6 +1,27 @@
 """Quantized operators for AMD Ryzen AI NPUs."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from iron.errors import IronError, IronWarning
 
+if TYPE_CHECKING:
+    from iron import nn as nn
+    from iron import operators
+    from iron.formats import QuantizedWeight, load_weights
+
 __version__ = "0.1.0"
-__all__ = ["IronError", "IronWarning"]
+__all__ = ["IronError", "IronWarning", "QuantizedWeight", "load_weights", "operators"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `iron --help` does not wait for NumPy, nor `import iron` for torch.
+    if name in ("QuantizedWeight", "load_weights"):
+        return getattr(importlib.import_module("iron.formats"), name)
+    if name in ("backends", "dataflow", "formats", "nn", "operators"):
+        return importlib.import_module(f"iron.{name}")
+    raise AttributeError(f"module 'iron' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "nn"})

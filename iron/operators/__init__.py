@@ -1,0 +1,50 @@
+"""The operators. The tests, the CLI, the self-test and the benchmark all find them in `OPERATORS`."""
+
+from iron.operators.combine_backward_mx.op import CombineBackwardMX
+from iron.operators.common.accuracy import Verdict
+from iron.operators.common.base import Case, Operator
+from iron.operators.convert_fp8.op import ConvertFP8
+from iron.operators.dequant_i32_bf16.op import DequantI32
+from iron.operators.dequant_mx_bf16.op import DequantMX
+from iron.operators.dequant_weight_bf16.op import DequantWeight
+from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
+from iron.operators.gemm_i8.op import GemmI8
+from iron.operators.matmul.packed import PackedWeight
+from iron.operators.quantize_i8.op import QuantizeI8
+from iron.operators.quantize_mx.op import QuantizeMX
+from iron.operators.unpack_int.op import UnpackInt
+from iron.operators.weight_only_matmul.op import WeightOnlyMatmul
+
+_REGISTERED: tuple[type[Operator], ...] = (
+    DequantI32,
+    UnpackInt,
+    DequantWeight,
+    QuantizeMX,
+    DequantMX,
+    ConvertFP8,
+    CombineBackwardMX,
+    QuantizeI8,
+    GemmI8,
+    WeightOnlyMatmul,
+    DynamicInt8Matmul,
+)
+OPERATORS = {operator.name: operator for operator in _REGISTERED}
+
+__all__ = [
+    "OPERATORS",
+    "Case",
+    "CombineBackwardMX",
+    "ConvertFP8",
+    "DequantI32",
+    "DequantMX",
+    "DequantWeight",
+    "DynamicInt8Matmul",
+    "GemmI8",
+    "Operator",
+    "PackedWeight",
+    "QuantizeI8",
+    "QuantizeMX",
+    "UnpackInt",
+    "Verdict",
+    "WeightOnlyMatmul",
+]

@@ -1,0 +1,114 @@
+from typing import Any
+
+import numpy as np
+
+from iron.errors import IronValueError
+from iron.formats.checks import integer
+from iron.limits import MAX_ELEMENTS, check_limit
+from iron.operators.combine_backward_mx.design import design
+from iron.operators.combine_backward_mx.reference import combine_backward
+from iron.operators.common.accuracy import Verdict, ulps
+from iron.operators.common.arrays import (
+    BF16,
+    E4M3,
+    F32,
+    I32,
+    U8,
+    as_bytes,
+    empty,
+    operand,
+    records,
+    round_up,
+    sample,
+)
+from iron.operators.common.base import Operator
+from iron.operators.common.run import Run
+from iron.operators.common.streaming import launch
+from iron.operators.quantize_mx.reference import quantize_mx
+
+
+class CombineBackwardMX(Operator):
+    """`op(dout, src_row, weights)` -> `(out, codes, scales)`: the backward pass of a mixture of experts' combine.
+
+    `dout` is bf16 `[groups, tokens, hidden]` and `weights` f32 `[groups, tokens, top_k]`. Each slot of `src_row`
+    `[groups, slots]` holds `top_k * token + choice`, or -1 if unused. A slot's row of `out` is its token's gradient
+    times its weight, within 1 ulp, padded with zeros to a multiple of `pad_to`. `codes` and `scales` are exactly
+    that `out` as MXFP8, by the "amax" rule. The groups axis may be left out.
+    """
+
+    name = "combine_backward_mx"
+
+    def __init__(self, pad_to: int = 256, **placement: Any) -> None:
+        super().__init__(**placement)
+        self.pad_to = integer(pad_to, "pad_to")
+        if self.pad_to < 1 or self.pad_to % 32:
+            raise IronValueError(f"pad_to must be a positive multiple of 32, but got {pad_to}")
+
+    def _run(self, run: Run, dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, ...]:
+        dout, src_row, weights = _operands(dout, src_row, weights)
+        slots, hidden = src_row.size, dout.shape[2]
+        width = round_up(hidden, self.pad_to)
+        check_limit("the size of out", slots * width, MAX_ELEMENTS)
+        out, codes, scales = run.outputs(
+            ((slots, width), BF16), ((slots, width), E4M3), ((slots, width // 32), U8)
+        )
+
+        group, slot = np.nonzero(src_row >= 0)
+        token, choice = np.divmod(src_row[group, slot].astype(np.int64), max(weights.shape[2], 1))
+        used = group * src_row.shape[1] + slot
+        rows, factors, counts = (
+            np.zeros(out.shape, BF16),
+            np.zeros(scales.shape, F32),
+            np.zeros(scales.shape, np.int16),
+        )
+        rows[used, :hidden] = dout[group, token]
+        factors[used] = weights[group, token, choice][:, None]
+        counts[used] = np.clip(hidden - np.arange(0, width, 32), 0, 32)
+
+        tiling = design(self.tile_size)
+        tiles, blocks = tiling.tiles(out.size), tiling.tile // 32
+        lanes = np.tile(np.arange(32, dtype=np.int16), tiles)
+        side = records(
+            tiles, tiling.stream.inputs[1], (lanes, 64), (factors, 4 * blocks), (counts, 2 * blocks)
+        )
+        both = empty((tiles, tiling.stream.outputs[1]), U8)
+        launch(run, self.grid, tiling, out.size, rows, side, out, both)
+        as_bytes(codes)[:] = both[:, : tiling.tile].reshape(-1)[: codes.size]
+        as_bytes(scales)[:] = both[:, tiling.tile : tiling.tile + blocks].reshape(-1)[: scales.size]
+        return out, codes, scales
+
+    def _reference(self, dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, ...]:
+        return combine_backward(*_operands(dout, src_row, weights), round_up(dout.shape[-1], self.pad_to))
+
+    def _check(self, results: tuple[np.ndarray, ...], *inputs: Any, **keywords: Any) -> Verdict:
+        out, *quantized = results
+        exact = not any(map(ulps, quantized, quantize_mx(out, "e4m3", "amax")))
+        return Verdict(ulps(out, self._reference(*inputs, **keywords)[0]) if exact else np.inf, 1, "ulp")
+
+    def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray, ...]:
+        rng, (slots, hidden) = np.random.default_rng(seed), shape
+        tokens = slots // 4 + 1
+        src_row = rng.integers(-1, 4 * tokens, (1, slots), np.int32)
+        return sample((1, tokens, hidden), "bf16", seed), src_row, rng.random((1, tokens, 4), np.float32)
+
+
+def _operands(dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    dout, weights = operand(dout, "dout", (BF16,)), operand(weights, "weights", (F32, BF16))
+    src_row = operand(src_row, "src_row", (I32, np.dtype(np.int64)))
+    if (
+        dout.ndim not in (2, 3)
+        or weights.shape[:-1] != dout.shape[:-1]
+        or src_row.shape[:-1] != dout.shape[:-2]
+    ):
+        raise IronValueError(
+            "dout, src_row and weights must have shapes [groups, tokens, hidden], [groups, slots] and "
+            f"[groups, tokens, top_k], but have {dout.shape}, {src_row.shape} and {weights.shape}"
+        )
+    choices = weights.shape[-2] * weights.shape[-1]
+    outside = np.argwhere((src_row < -1) | (src_row >= choices))
+    if len(outside):
+        raise IronValueError(
+            f"src_row must be -1 or below tokens * top_k = {choices}, "
+            f"but src_row{outside[0].tolist()} is {src_row[tuple(outside[0])]}"
+        )
+    return (dout, src_row, weights) if dout.ndim == 3 else (dout[None], src_row[None], weights[None])

@@ -1,0 +1,1 @@
+"""What the operators share: the base classes, and helpers for arrays, weights and accuracy."""

@@ -1,0 +1,56 @@
+"""Comparing a result with its reference."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from iron.operators.common.arrays import BF16, F16, F32
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The worst error, and the most that the operator's promise allows."""
+
+    worst: float
+    allowed: float
+    unit: str
+
+    @property
+    def ok(self) -> bool:
+        return self.worst <= self.allowed
+
+    def __str__(self) -> str:
+        return f"{self.worst:.3g} {self.unit} (allowed: {self.allowed:.3g})"
+
+
+def ulps(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The most representable values between any two elements; for integers, their largest difference.
+
+    NaNs are equal to each other and infinitely far from all else. A wide float zero has no sign, and a value
+    below 2^-126 may have been flushed.
+    """
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return np.inf
+    if actual.dtype.kind in "iu":
+        return float(np.abs(actual.astype(np.int64) - expected).max(initial=0))
+    bits = f"i{actual.dtype.itemsize}"
+    differ = actual.view(bits) != expected.view(bits)
+    actual, expected = actual[differ], expected[differ]
+
+    def rank(values: np.ndarray) -> np.ndarray:
+        signed = values.view(bits).astype(np.int64)
+        magnitude = signed & np.iinfo(bits).max
+        return np.where(signed < 0, -magnitude - (values.dtype not in (BF16, F16, F32)), magnitude)
+
+    with np.errstate(invalid="ignore"):
+        a, e = actual.astype(np.float64), expected.astype(np.float64)
+    distance = np.abs(rank(actual) - rank(expected)).astype(np.float64)
+    distance[(a == 0) & (e != 0) & (np.abs(e) < 2.0**-126)] = 0
+    distance[np.isnan(a) != np.isnan(e)] = np.inf
+    distance[np.isnan(a) & np.isnan(e)] = 0
+    return float(distance.max(initial=0))
+
+
+def worst_ratio(error: np.ndarray, allowed: np.ndarray | float) -> float:
+    """The largest error as a share of what is allowed. A NaN error is infinitely bad."""
+    return float(np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf).max(initial=0))

@@ -1,0 +1,111 @@
+"""Bringing any QuantizedWeight into the regular groups that kernels take."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iron.errors import IronTypeError
+from iron.formats import SCHEMES, QuantizedWeight
+from iron.formats.minifloat import pack_nibbles, unpack_nibbles
+from iron.operators.common.arrays import DTYPES, E4M3, U8, ceil_div, one_of, padded, round_up
+
+CODES = {"int4": "int4", "int8": "int8", "fp8": "e4m3", "mxfp8": "e4m3", "mxfp4": "e2m1"}
+MX_SCHEMES = ("mxfp8", "mxfp4")
+
+
+def code_bits(scheme: str) -> int:
+    return 4 if scheme.endswith("4") else 8
+
+
+def expect_weight(weight: Any) -> QuantizedWeight:
+    if not isinstance(weight, QuantizedWeight):
+        raise IronTypeError(
+            f"weight must be a QuantizedWeight, but got {type(weight).__name__}; "
+            "QuantizedWeight.quantize makes one from a dense matrix"
+        )
+    return weight
+
+
+def is_per_channel(weight: QuantizedWeight) -> bool:
+    # A narrow int4 or MX layer may have one group by chance. It keeps the kernel that its wider neighbours use.
+    by_chance = weight.scheme in ("int4", *MX_SCHEMES) and weight.group_size in (32, 64)
+    return weight.scales.shape[1] <= 1 and not by_chance
+
+
+def kernel_group(weight: QuantizedWeight) -> int:
+    """The group size that a kernel is built for: 32, 64 or 128. Larger groups repeat their scales."""
+    return 128 if is_per_channel(weight) else max(32, math.gcd(weight.group_size, 128))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which column of a weight, and which of its groups, each of the kernel's columns and groups is."""
+
+    width: int
+    groups: np.ndarray
+    order: np.ndarray | None  # None for the original order; -1 for padding
+
+    @classmethod
+    def plan(cls, weight: QuantizedWeight, multiple: int) -> "Columns":
+        """Act-order columns are sorted by group, and odd-sized groups are padded to whole kernel groups."""
+        k, count, group = weight.shape[1], weight.scales.shape[1], kernel_group(weight)
+        if weight.g_idx is None and (count <= 1 or weight.group_size % group == 0):
+            width = round_up(k, multiple)
+            return cls(width, np.minimum(np.arange(0, width, group) // weight.group_size, count - 1), None)
+        group_of = np.arange(k) // weight.group_size if weight.g_idx is None else weight.g_idx
+        sizes = np.bincount(group_of, minlength=count)
+        spans = -(-sizes // group)
+        groups = np.repeat(np.arange(count), spans)
+        width = round_up(len(groups) * group, multiple)
+        skipped = np.repeat((np.cumsum(spans) - spans) * group - (np.cumsum(sizes) - sizes), sizes)
+        order = np.full(width, -1)
+        order[np.arange(k) + skipped] = np.argsort(group_of, kind="stable")
+        return cls(width, np.pad(groups, (0, width // group - len(groups)), mode="edge"), order)
+
+    def codes(self, weight: QuantizedWeight, rows: slice = slice(None)) -> np.ndarray:
+        """The bytes of these rows. What stands in the padding is any finite code, or one that the row has."""
+        codes, bits = weight.codes[rows].view(U8), code_bits(weight.scheme)
+        if self.order is None:
+            return padded(codes, self.width * bits // 8)
+        if bits == 8:
+            return codes.take(self.order, axis=1)
+        return pack_nibbles(unpack_nibbles(codes).take(self.order, axis=1))
+
+    def per_group(self, values: np.ndarray) -> np.ndarray:
+        """Scales or zero points, for the kernel's groups."""
+        is_same = (
+            self.order is None
+            and len(self.groups) == values.shape[1]
+            and self.groups[-1:] == len(self.groups) - 1
+        )
+        return values if is_same else values.take(self.groups, axis=1)
+
+
+def sample_weight(
+    shape: tuple[int, int], seed: int, scheme: str, group_size: int, scales: str = "f16", zeros: bool = False
+) -> QuantizedWeight:
+    """Random codes and scales for examples. `zeros` gives int8 zero points; int4 always has them."""
+    one_of(scheme, "scheme", SCHEMES)
+    rng = np.random.default_rng(seed)
+    n, k = shape
+    group_size = 32 if scheme in MX_SCHEMES else group_size
+    groups = (n, ceil_div(k, group_size) if group_size > 0 else 1)
+    codes = rng.integers(0, 256, (n, ceil_div(k * code_bits(scheme), 8)), U8)
+    if CODES[scheme] == "e4m3":
+        codes = np.where(codes & 0x7F == 0x7F, 0, codes).view(E4M3)
+    if scheme in MX_SCHEMES:
+        return QuantizedWeight(shape, scheme, codes, rng.integers(114, 121, groups, U8), None, 32)
+    values = rng.uniform(0.001, 0.01, groups).astype(DTYPES[one_of(scales, "scales", ("bf16", "f16", "f32"))])
+    if scheme == "int8":
+        points = rng.integers(-128, 128, groups, np.int8) if zeros else None
+        return QuantizedWeight(shape, scheme, codes.view(np.int8), values, points, group_size)
+    return QuantizedWeight(
+        shape,
+        scheme,
+        codes,
+        values,
+        rng.integers(0, 16, groups, U8) if scheme == "int4" else None,
+        group_size,
+    )

@@ -1,0 +1,81 @@
+import math
+from typing import Any
+
+import numpy as np
+
+from iron.errors import IronTypeError, IronValueError
+from iron.operators.common.arrays import DTYPES, F32, NAMES, operand, sample
+from iron.operators.common.base import Case, Operator
+from iron.operators.common.run import Run
+from iron.operators.common.streaming import launch
+from iron.operators.convert_fp8.design import design, factor_record
+from iron.operators.convert_fp8.reference import convert_fp8, divides
+from iron.tensors import as_dtype, as_numpy
+
+_ALL = tuple(DTYPES.values())
+
+
+class ConvertFP8(Operator):
+    """`op(x, scale=1.0)`: f32, f16, bf16, e4m3 or e5m2 to `dtype`, which is any of those.
+
+    Going from a wide type to fp8 divides by the scale, and the rest multiply. fp8 saturates; NaN stays NaN.
+    Exact for power-of-two scales, else within 1 ulp (f32: 2), for values above 2^-100.
+    """
+
+    name = "convert_fp8"
+    cases = (
+        Case("bf16 to e4m3", {"dtype": "e4m3"}),
+        Case("e4m3 to bf16", {"dtype": "bf16"}, {"source": "e4m3"}),
+        Case("f32 to e5m2", {"dtype": "e5m2"}, {"source": "f32"}),
+        Case("e5m2 to f16", {"dtype": "f16"}, {"source": "e5m2"}),
+        Case("f16 to f32", {"dtype": "f32"}, {"source": "f16"}),
+    )
+
+    def __init__(self, dtype: Any, **placement: Any) -> None:
+        super().__init__(**placement)
+        try:
+            self.dtype = NAMES[as_dtype(dtype)]
+        except (KeyError, IronTypeError):
+            raise IronValueError(f"dtype must be one of {', '.join(DTYPES)}, but got {dtype!r}") from None
+
+    def _run(self, run: Run, x: Any, scale: Any = 1.0) -> np.ndarray:
+        x, wanted, factor = operand(x, "x", _ALL, min_ndim=0), DTYPES[self.dtype], _scale(scale)
+        if divides(x.dtype, wanted):
+            if not 2.0**-126 <= abs(factor) <= 2.0**126:
+                raise IronValueError(
+                    f"to divide by scale, its size must be from 2^-126 to 2^126, but got {scale}"
+                )
+            factor = 1 / factor
+        out = run.output(x.shape, wanted)
+        tiling = design(self.tile_size, NAMES[x.dtype], self.dtype)
+        factors = factor_record(factor).repeat(tiling.tiles(x.size), axis=0)
+        launch(run, self.grid, tiling, x.size, np.ascontiguousarray(x), factors, out)
+        return out
+
+    def _reference(self, x: np.ndarray, scale: Any = 1.0) -> np.ndarray:
+        return convert_fp8(x, _scale(scale), DTYPES[self.dtype])
+
+    def _allowed_ulps(self, x: np.ndarray, scale: Any = 1.0) -> int:
+        return 0 if abs(math.frexp(_scale(scale))[0]) == 0.5 else 2 if self.dtype == "f32" else 1
+
+    def variant(self, x: np.ndarray, scale: Any = 1.0) -> dict[str, Any]:
+        return {"source": NAMES[x.dtype]}
+
+    def example(
+        self, shape: tuple[int, int], seed: int = 0, source: str = "bf16"
+    ) -> tuple[np.ndarray, float]:
+        return sample(shape, source, seed), 0.0213
+
+
+def _scale(scale: Any) -> float:
+    """The scale, rounded to f32."""
+    if type(scale) is not float:
+        array = as_numpy(scale, "scale")
+        if array.size != 1 or array.dtype.kind in "bc":
+            raise IronValueError(
+                f"scale must be one real number, but got {array.dtype} of shape {array.shape}"
+            )
+        scale = float(array.reshape(()))
+    if not abs(scale) <= 3.4028234663852886e38:
+        raise IronValueError(f"scale must be a finite f32, but got {scale}")
+    return float(F32.type(scale))

@@ -1,0 +1,106 @@
+import math
+from typing import Any
+
+import numpy as np
+
+from iron.errors import IronValueError
+from iron.formats.checks import integer
+from iron.formats.minifloat import round_to
+from iron.operators.common.arrays import (
+    BF16,
+    DTYPES,
+    F32,
+    I32,
+    NAMES,
+    expect_shape,
+    one_of,
+    operand,
+    padded,
+    records,
+    round_up,
+)
+from iron.operators.common.base import Case, Operator
+from iron.operators.common.run import Cropped, Run
+from iron.operators.common.streaming import launch
+from iron.operators.dequant_i32_bf16.design import design
+from iron.operators.dequant_i32_bf16.reference import dequant_i32
+
+
+class DequantI32(Operator):
+    """`op(acc, scales, column_scales=None)`: int32 `[..., K]` times its scales, to bf16.
+
+    Scales are bf16 or f32: `[..., K / group_size]`, `[..., 1]` for `group_size=-1`, or one scalar.
+    `column_scales` `[K]` multiply too. Exact for bf16 scales alone and |acc| < 2^16, else within 1 ulp.
+    """
+
+    name = "dequant_i32_bf16"
+    cases = (
+        Case("bf16 scales"),
+        Case("f32 scales", {"group_size": 128}, {"scales": "f32"}),
+        Case("row and column scales", {"group_size": -1}, {"scales": "f32", "column_scales": True}),
+        Case("small groups", {"group_size": 8}),
+    )
+
+    def __init__(self, group_size: int = 32, **placement: Any) -> None:
+        super().__init__(**placement)
+        self.group_size = integer(group_size, "group_size")
+        if self.group_size < 1 and self.group_size != -1:
+            raise IronValueError(
+                f"group_size must be positive, or -1 for one scale a row, but got {group_size}"
+            )
+
+    def _run(self, run: Run, acc: Any, scales: Any, column_scales: Any = None) -> np.ndarray:
+        acc, scales = operand(acc, "acc", (I32,)), _scales(scales)
+        k, size = acc.shape[-1], self.group_size
+        if scales.ndim:
+            if size > 0 and k % size:
+                raise IronValueError(
+                    f"group_size {size} must divide the last axis, but acc has shape {acc.shape}"
+                )
+            why = f"acc of shape {acc.shape} and group_size {size}"
+            expect_shape(scales, "scales", (*acc.shape[:-1], k // size if size > 0 else 1), why)
+        has_columns = column_scales is not None
+        if has_columns:
+            column_scales = operand(column_scales, "column_scales", (BF16, F32))
+            expect_shape(column_scales, "column_scales", (k,), f"acc of shape {acc.shape}")
+
+        # The kernel takes a scale for each 1, 32, 64 or 128 values, and larger groups repeat theirs.
+        group = 1 if size > 0 and size % 32 else 32 if size < 0 or has_columns else math.gcd(size, 128)
+        width = round_up(k, group) if size < 0 else k
+        out = Cropped(run.output(acc.shape, BF16), width)
+        acc = padded(acc, width)
+        repeats = -(-acc.size // group) // max(scales.size, 1)
+        side = np.ascontiguousarray(scales) if repeats == 1 else np.repeat(scales, repeats)
+        tiling = design(self.tile_size, group, NAMES[scales.dtype], has_columns)
+        if has_columns:
+            columns = np.broadcast_to(padded(column_scales.astype(F32), width), acc.shape)
+            fields = (side, tiling.tile // group * side.itemsize), (columns, 4 * tiling.tile)
+            side = records(tiling.tiles(acc.size), tiling.stream.inputs[1], *fields)
+        launch(run, self.grid, tiling, acc.size, acc, side, out.buffer)
+        return out.crop()
+
+    def _reference(self, acc: np.ndarray, scales: Any, column_scales: np.ndarray | None = None) -> np.ndarray:
+        return dequant_i32(acc, _scales(scales), column_scales)
+
+    def _allowed_ulps(self, acc: np.ndarray, scales: Any, column_scales: np.ndarray | None = None) -> int:
+        is_small = acc.min(initial=0) > -(2**16) and acc.max(initial=0) < 2**16
+        return 0 if is_small and _scales(scales).dtype == BF16 and column_scales is None else 1
+
+    def variant(self, acc: Any, scales: Any, column_scales: Any = None) -> dict[str, Any]:
+        return {"scales": NAMES[_scales(scales).dtype], "column_scales": column_scales is not None}
+
+    def example(
+        self, shape: tuple[int, int], seed: int = 0, scales: str = "bf16", column_scales: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        rng, size = np.random.default_rng(seed), self.group_size
+        rows, k = shape[0], round_up(shape[1], abs(size))
+        acc = rng.integers(1 - 2**16, 2**16, (rows, k), np.int32)
+        dtype = DTYPES[one_of(scales, "scales", ("bf16", "f32"))]
+        inputs = acc, rng.uniform(0.001, 0.1, (rows, k // size if size > 0 else 1)).astype(dtype)
+        return (*inputs, rng.uniform(0.5, 2, k).astype(F32)) if column_scales else inputs
+
+
+def _scales(scales: Any) -> np.ndarray:
+    if isinstance(scales, float | int) or (getattr(scales, "ndim", None) == 0 and scales.dtype == np.float64):
+        return np.asarray(round_to(float(scales), F32))
+    return operand(scales, "scales", (BF16, F32), min_ndim=0)

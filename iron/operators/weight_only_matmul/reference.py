@@ -1,0 +1,14 @@
+import numpy as np
+
+from iron.formats.minifloat import round_to, to_float64
+
+
+def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    """The float64 product, rounded once."""
+    with np.errstate(invalid="ignore"):
+        return round_to(to_float64(x) @ weight.T + (0 if bias is None else bias), dtype)
+
+
+def bound(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """At most two of x, the weight and the result are rounded to bf16, and each of K sums is rounded to f32."""
+    return (2.0**-7 + 2.0**-10 + x.shape[-1] * 2.0**-23) * (np.abs(x) @ np.abs(weight).T + np.abs(bias))
