@@ -28,12 +28,12 @@ from iron.operators.quantize_mx.reference import quantize_mx
 
 
 class CombineBackwardMX(Operator):
-    """`op(dout, src_row, weights)` -> `(out, codes, scales)`: the backward pass of a mixture of experts' combine.
+    """`op(dout, src_row, weights)` -> `(out, codes, scales)`: the backward pass of combining experts.
 
-    `dout` is bf16 `[groups, tokens, hidden]` and `weights` f32 `[groups, tokens, top_k]`. Each slot of `src_row`
-    `[groups, slots]` holds `top_k * token + choice`, or -1 if unused. A slot's row of `out` is its token's gradient
-    times its weight, within 1 ulp, padded with zeros to a multiple of `pad_to`. `codes` and `scales` are exactly
-    that `out` as MXFP8, by the "amax" rule. The groups axis may be left out.
+    `dout` is bf16 `[groups, tokens, hidden]` and `weights` f32 `[groups, tokens, top_k]`. Each slot of
+    `src_row` `[groups, slots]` holds `top_k * token + choice`, or -1 if unused. A slot's row of `out` is its
+    token's gradient times its weight, within 1 ulp, padded with zeros to a multiple of `pad_to`. `codes` and
+    `scales` are exactly that `out` as MXFP8, by the "amax" rule. The groups axis may be left out.
     """
 
     name = "combine_backward_mx"

@@ -86,7 +86,7 @@ def padded(array: np.ndarray, width: int) -> np.ndarray:
 
 
 def records(count: int, nbytes: int, *fields: tuple[np.ndarray, int]) -> np.ndarray:
-    """`count` records of `nbytes`. Each takes the next so many bytes of each field, or zeros once it runs out."""
+    """`count` records of `nbytes`. Each takes so many bytes of each field, or zeros once it runs out."""
     table = np.zeros((count, nbytes), U8)
     start = 0
     for array, size in fields:

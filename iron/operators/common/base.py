@@ -95,7 +95,7 @@ class Operator(ABC):
     # What every operator then has.
 
     def __call__(self, *inputs: Any, out: Any = None, **keywords: Any) -> Any:
-        """The result, as torch tensors if an input is one. `out` takes an array, or a tuple for several results."""
+        """The result, as torch tensors if an input is one. `out` is a tuple for several results."""
         run = Run(partial(self._launch, inputs, keywords), out, (*inputs, *keywords.values()))
         result = self._start(run, inputs, keywords)
         if out is not None:
@@ -217,7 +217,7 @@ class Operator(ABC):
             backend.run(design, buffers)
         except MissingBuildError as error:
             raise MissingBuildError(
-                f"{error}\nWhere the toolchain is installed, run this, and then `iron cache import DIR` here:\n"
+                f"{error}\nRun this where the toolchain is, and then `iron cache import DIR` here:\n"
                 f"  {self.compile_command(*inputs, **keywords)} --output DIR"
             ) from None
 

@@ -5,7 +5,7 @@ from iron.paths import KERNELS
 
 
 def source(stem: str, **defines: int | str) -> KernelSource:
-    """`tile=64` becomes -DIRON_TILE=64. A string names a C++ enumerator: `input="bf16"` gives -DIRON_INPUT=kBf16."""
+    """`tile=64` gives -DIRON_TILE=64. A string names an enumerator: `input="bf16"` is -DIRON_INPUT=kBf16."""
     values = {
         f"IRON_{name.upper()}": f"k{value.capitalize()}" if isinstance(value, str) else int(value)
         for name, value in defines.items()

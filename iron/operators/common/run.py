@@ -16,8 +16,8 @@ Spec = tuple[tuple[int, ...], np.dtype]
 
 
 class Run:
-    """`launch` runs a design or only notes it. With `every_design`, an operator also launches the designs that
-    other lengths of the same inputs would need, so `launch` must not run them.
+    """`launch` runs a design or only notes it. With `every_design`, an operator also launches the designs
+    that other lengths of the same inputs would need, so `launch` must not run them.
     """
 
     __slots__ = ("_copies", "_inputs", "_out", "every_design", "launch")

@@ -29,7 +29,7 @@ def expect_weight(weight: Any) -> QuantizedWeight:
 
 
 def is_per_channel(weight: QuantizedWeight) -> bool:
-    # A narrow int4 or MX layer may have one group by chance. It keeps the kernel that its wider neighbours use.
+    # A narrow int4 or MX layer may have one group by chance. It keeps the kernel of its wider neighbours.
     by_chance = weight.scheme in ("int4", *MX_SCHEMES) and weight.group_size in (32, 64)
     return weight.scales.shape[1] <= 1 and not by_chance
 

@@ -10,7 +10,7 @@ from iron.operators.matmul.layout import CHANNELS, PER_CHANNEL, Layout
 
 @cache
 def design(layout: Layout, output: str, gemm: bool) -> Matmul:
-    """With one scale a channel this is GemmI8 with an epilogue. Groups are scaled one by one, into f32 sums."""
+    """With one scale a channel this is GemmI8 with an epilogue. Groups are scaled into f32 sums."""
     if layout.group == PER_CHANNEL:
         return per_channel_design(layout, output, gemm)
     defines = source(

@@ -46,7 +46,8 @@ class DynamicInt8Matmul(PackedMatmul):
     def _layout(self, weight: QuantizedWeight) -> Layout:
         if not self.accepts(weight):
             raise IronValueError(
-                f"DynamicInt8Matmul takes int8 and int4 weights, but got {weight.scheme}; use WeightOnlyMatmul"
+                f"DynamicInt8Matmul takes int8 and int4 weights, but got {weight.scheme}; "
+                "use WeightOnlyMatmul"
             )
         has_zeros = weight.zeros is not None
         stays_int32 = is_per_channel(weight) and not has_zeros and weight.shape[1] <= MAX_K_INT8

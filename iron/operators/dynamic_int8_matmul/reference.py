@@ -11,7 +11,7 @@ def dynamic_int8_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | No
 
 
 def bound(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """Each x moves by up to 0.51 of its row's step. The result is rounded to bf16, and each group's sum to f32."""
+    """Each x moves by up to 0.51 of its row's step. Group sums round to f32, and the result to bf16."""
     step = np.abs(x).max(axis=-1, keepdims=True, initial=0) / 127
     quantization = 0.51 * step * np.abs(weight).sum(axis=1)
     rounding = 2.0**-8 + 2.0**-13 + x.shape[-1] * 2.0**-26

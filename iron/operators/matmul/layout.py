@@ -18,8 +18,8 @@ PER_CHANNEL = -1
 class Layout:
     """A record holds `depth` values of K for 32 channels, as a run of groups.
 
-    A group is its scales as bf16 limbs, 64 bytes of zero points if there are any, and its codes. With `int8_tiles`
-    the codes are 8x8 tiles for the int8 multiplier, and else pairs along K with the channels side by side.
+    A group is its scales as bf16 limbs, 64 bytes of zero points if there are any, and its codes. With
+    `int8_tiles` the codes are 8x8 tiles for the int8 multiplier, and else pairs along K, channel by channel.
     `PER_CHANNEL` records have only codes: their scales come in the trailer, beside the bias.
     """
 

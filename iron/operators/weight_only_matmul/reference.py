@@ -10,5 +10,5 @@ def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, dtype: np
 
 
 def bound(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """At most two of x, the weight and the result are rounded to bf16, and each of K sums is rounded to f32."""
+    """At most two of x, the weight and the result are rounded to bf16, and each of K sums to f32."""
     return (2.0**-7 + 2.0**-10 + x.shape[-1] * 2.0**-23) * (np.abs(x) @ np.abs(weight).T + np.abs(bias))
