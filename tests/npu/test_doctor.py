@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+from support.fake_toolchain import write_program
 
 from iron.backends.npu import hardware
 from iron.backends.npu.doctor import diagnose
@@ -71,6 +72,7 @@ def limit_memlock(nbytes):
         (lambda m: m.install_toolchain(mlir_aie="1.3.4"), "mlir-aie", "error", "make toolchain"),
         (lambda m: shutil.rmtree(m.tools.mlir_aie / "include"), "mlir-aie", "error", "make toolchain"),
         (lambda m: shutil.rmtree(m.tools.peano), "Peano", "warning", "make toolchain"),
+        (lambda m: write_program(m.tools.xclbinutil, ""), "xclbinutil", "error", "libxrt-utils"),
         (lambda m: m.tools.xclbinutil.unlink(), "xclbinutil", "warning", "libxrt-utils"),
         (lambda m: m.patch.setenv("IRON_CXX", str(m.root / "nothing")), "host compiler", "error", "IRON_CXX"),
         (lambda m: (m.root / "cache").touch(), "cache", "error", "IRON_CACHE_DIR"),

@@ -35,7 +35,7 @@ class FakeToolchain:
         for path, function in ((self.mlir_aie / "bin/aiecc", "aiecc"), (self.peano / "bin/clang++", "clang")):
             start = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import fake_toolchain"
             write_program(path, f"{start}; fake_toolchain.{function}({str(site)!r}, '{mlir_aie} {peano}')")
-        write_program(self.xclbinutil, "")
+        write_program(self.xclbinutil, "print('XRT Build Version: 2.21.75')")
 
     def sabotage(self, how):
         (self.site / "sabotage").write_text(how)

@@ -5,6 +5,8 @@ identity has a small entry of its own, which travels in bundles, so a machine wi
 xclbin by trying each identity that it has imported.
 """
 
+import re
+import shlex
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -53,6 +55,7 @@ _OBJECT = "kernel.o"
 _IDENTITY = "identity.txt"
 _MLIR = "design.mlir"
 _SCRATCH = "prj"
+_PROGRESS = re.compile(r"\(\d+/\d+\)")
 
 
 @dataclass(frozen=True)
@@ -180,5 +183,7 @@ def _aiecc(toolchain: Toolchain, image: Image, text: str, flags: Sequence[str], 
 def _make(command: Sequence[str | Path], output: Path, env: dict[str, str] | None = None) -> None:
     said = cache.run_compiler(command, output.parent, env)
     if not output.is_file() or not output.stat().st_size:
-        last_lines = "".join(f"\n  {line}" for line in said.splitlines()[-12:])
-        raise BuildError(f"{command[0]} reported success, but wrote no {output.name}{last_lines}")
+        # As aiecc does when xclbinutil is broken.
+        lines = [f"  {line}" for line in said.splitlines() if line.strip() and not _PROGRESS.match(line)]
+        summary = f"{Path(command[0]).name} reported success, but wrote no {output.name}. Run `iron doctor`."
+        raise BuildError("\n".join([summary, *lines[-12:], f"Command: {shlex.join(map(str, command))}"]))

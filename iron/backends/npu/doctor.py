@@ -115,11 +115,14 @@ def _toolchain() -> list[Finding]:
     first = finding("mlir-aie", mlir_aie)
     if isinstance(mlir_aie, toolchain.Installation) and not (mlir_aie.root / "include/aie_api").is_dir():
         first = Finding("mlir-aie", "error", f"{mlir_aie.root} has no include/aie_api", toolchain.INSTALL)
-    return [
-        first,
-        finding("Peano", toolchain.find_peano()),
-        finding("xclbinutil", toolchain.find_xclbinutil(mlir_aie)),
-    ]
+    xclbinutil = toolchain.find_xclbinutil(mlir_aie)
+    last = finding("xclbinutil", xclbinutil)
+    if isinstance(xclbinutil, Path) and isinstance(
+        said := toolchain.ask([xclbinutil, "--version"]), Obstacle
+    ):
+        status: Status = "warning" if isinstance(mlir_aie, toolchain.Absent) else "error"
+        last = Finding("xclbinutil", status, said.cause, toolchain.INSTALL_XCLBINUTIL)
+    return [first, finding("Peano", toolchain.find_peano()), last]
 
 
 def _host_compiler() -> Finding:

@@ -17,6 +17,7 @@ from iron.backends.npu.xrt import find_program
 # Earlier releases spell `aie.objectfifo.acquire` differently, and most of them aiecc's flags too.
 OLDEST_MLIR_AIE = (1, 4, 3)
 INSTALL = "run `make toolchain`, or `pip install -r requirements-toolchain.txt`"
+INSTALL_XCLBINUTIL = "install libxrt-utils from ppa:amd-team/xrt"
 
 _RELEASE = re.compile(r"(\d+)\.(\d+)\.(\d+)")
 _RETIRED_FLAGS = ("--aie-generate-xclbin", "--no-xchesscc")
@@ -132,7 +133,7 @@ def find_xclbinutil(mlir_aie: Installation | Obstacle) -> Path | Obstacle:
         return program
     if isinstance(mlir_aie, Installation) and (bundled := mlir_aie.root / "bin/xclbinutil").is_file():
         return bundled
-    return Absent("xclbinutil is not installed", "install libxrt-utils from ppa:amd-team/xrt")
+    return Absent("xclbinutil is not installed", INSTALL_XCLBINUTIL)
 
 
 @cache
