@@ -4,11 +4,10 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from iron.backends import get_backend
 from iron.cli.options import backend_option, target_option
+from iron.cli.output import progress_bar
 from iron.formats import SCHEMES, Checkpoint, load_weights
 from iron.nn.extra import require
 
@@ -91,16 +90,14 @@ def _load(checkpoint: Checkpoint, rows: int, options: dict[str, Any]) -> tuple[A
     """The model, with its kernels compiled for a prompt of `rows` tokens, and the back end that runs them."""
     from iron.nn import Linear, load_model, text
 
-    console = Console(stderr=True)
-    columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
-    if not console.is_terminal:
-        click.echo(f"Loading {checkpoint.folder}", err=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress_bar() as bar:
+        if bar.disable:
+            click.echo(f"Loading {checkpoint.folder}", err=True)
         task = bar.add_task("Quantizing layers" if options["quantize"] else "Loading layers", total=None)
         network = load_model(
             checkpoint, progress=lambda done, total: bar.update(task, completed=done, total=total), **options
         )
-        bar.add_task("Compiling kernels", total=None)
+        bar.update(task, description="Compiling kernels")
         text.warm_up(network, rows)
     layer = next((module for module in network.modules() if isinstance(module, Linear)), None)
     return network, layer.backend if layer else "torch (the model is dense; try --quantize int4)"

@@ -1,5 +1,6 @@
 """Which layers run as one dispatch. Names only decide what is worth trying: a wrong guess is just slow."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -8,7 +9,7 @@ import numpy as np
 
 from iron.errors import IronWarning
 from iron.formats import QuantizedWeight
-from iron.nn.stack import Matmul, Matmuls, Stack
+from iron.nn.stack import Matmuls, Part, Stack
 
 # Children of one module that, by convention, read the same tensor.
 SHARED_INPUTS = (
@@ -42,10 +43,14 @@ def families(names: Iterable[str]) -> list[list[str]]:
 def pack_layers(
     names: Collection[str], read: Callable[[str], Layer], matmuls: Matmuls, fuse: bool = True
 ) -> Iterator[tuple[list[str], Stack]]:
-    """Each stack with the names of its layers, holding only one family's unpacked weights at a time."""
+    """Each stack with the names of its layers, holding only one unpacked weight at a time."""
+
+    def pack(weight: QuantizedWeight, bias: np.ndarray | None) -> Part:
+        return Part.pack(matmuls.choose(weight), weight, bias)
+
     refused = []
     for family in families(names) if fuse else [[name] for name in names]:
-        for members, stack in _pack_family({name: read(name) for name in family}, matmuls):
+        for members, stack in _stack_family({name: pack(*read(name)) for name in family}):
             if stack.op is not matmuls.preferred():
                 refused += members
             yield members, stack
@@ -58,17 +63,15 @@ def pack_layers(
         )
 
 
-def _pack_family(layers: dict[str, Layer], matmuls: Matmuls) -> list[tuple[list[str], Stack]]:
-    groups: list[tuple[Matmul, list[str]]] = []
-    for name, (weight, _) in layers.items():
-        op = matmuls.choose(weight)
-        for other, members in groups:
-            if other is op and op.can_stack([*(layers[member][0] for member in members), weight]):
+def _stack_family(parts: dict[str, Part]) -> list[tuple[list[str], Stack]]:
+    groups: list[list[str]] = []
+    # Only the last of a stack may end inside a block of rows, so the roundest row counts go first.
+    for name in sorted(parts, key=lambda name: -math.gcd(parts[name].packed.shape[0], 1 << 10)):
+        op, packed = parts[name].op, parts[name].packed
+        for members in groups:
+            if op.can_stack([*(parts[member].packed for member in members), packed]):
                 members.append(name)
                 break
         else:
-            groups.append((op, [name]))
-    return [
-        (members, Stack(op, [layers[name][0] for name in members], [layers[name][1] for name in members]))
-        for op, members in groups
-    ]
+            groups.append([name])
+    return [(members, Stack([parts[name] for name in members])) for members in groups]

@@ -10,7 +10,7 @@ from iron.errors import IronTypeError, IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.minifloat import round_to
 from iron.nn import ops
-from iron.nn.stack import Matmuls, Projection, Stack
+from iron.nn.stack import Matmuls, Part, Projection, Stack
 from iron.nn.weight_view import WeightView
 from iron.operators import DynamicInt8Matmul
 from iron.tensors import as_dtype, as_numpy, to_torch
@@ -44,7 +44,7 @@ class Linear(torch.nn.Module):
                 "make one from a dense matrix with QuantizedWeight.quantize"
             )
         op = Matmuls(activations, backend, target).preferred()
-        stack = Stack(op, [weight], [None if bias is None else as_numpy(bias, "bias")])
+        stack = Stack([Part.pack(op, weight, None if bias is None else as_numpy(bias, "bias"))])
         self._hold(Projection(stack, 0), torch.get_default_dtype())
 
     @classmethod
@@ -88,7 +88,7 @@ class Linear(torch.nn.Module):
         """A copy: the bias that counts is packed with the weight."""
         stack, member = self.projection
         bias = stack.biases[member]
-        return None if bias is None else torch.tensor(bias, dtype=self.dtype)
+        return None if bias is None else torch.from_numpy(bias).to(self.dtype, copy=True)
 
     def dequantize(self) -> torch.Tensor:
         """The weight as a dense [out_features, in_features] tensor, for inspection."""

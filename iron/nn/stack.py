@@ -10,7 +10,7 @@ import numpy as np
 from iron.dataflow import Design
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
-from iron.operators import DynamicInt8Matmul, WeightOnlyMatmul
+from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 
 Matmul = WeightOnlyMatmul | DynamicInt8Matmul
 
@@ -31,6 +31,20 @@ class Matmuls:
         return self._int8 if self._int8 and self._int8.accepts(weight) else self._weight_only
 
 
+class Part(NamedTuple):
+    """One layer, packed but not yet stacked."""
+
+    op: Matmul
+    packed: PackedWeight
+    bias: np.ndarray | None
+    group_size: int
+
+    @classmethod
+    def pack(cls, op: Matmul, weight: QuantizedWeight, bias: np.ndarray | None) -> "Part":
+        packed = op.repack(weight, bias)
+        return cls(op, packed, None if bias is None else bias.astype(np.float32), weight.group_size)
+
+
 class _Pending(threading.local):
     """One thread's latest dispatch: a copy of its input, and the outputs that nobody has collected yet."""
 
@@ -42,15 +56,13 @@ class _Pending(threading.local):
 class Stack:
     """One or more weights of equal K, packed one below the other so that one dispatch computes them all."""
 
-    def __init__(
-        self, op: Matmul, weights: Sequence[QuantizedWeight], biases: Sequence[np.ndarray | None]
-    ) -> None:
-        self.op = op
-        self.packed = op.repack(list(weights), bias=list(biases))
-        ends = itertools.accumulate((weight.shape[0] for weight in weights), initial=0)
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.op = parts[0].op
+        self.packed = self.op.stack([part.packed for part in parts])
+        ends = itertools.accumulate((part.packed.shape[0] for part in parts), initial=0)
         self.rows = [slice(*pair) for pair in itertools.pairwise(ends)]
-        self.biases = [None if bias is None else bias.astype(np.float32) for bias in biases]
-        self.group_sizes = [weight.group_size for weight in weights]
+        self.biases = [part.bias for part in parts]
+        self.group_sizes = [part.group_size for part in parts]
         self._pending = _Pending()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,0 +1,127 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+from support import golden
+
+import iron.nn
+from iron.cli import main
+from iron.errors import CheckpointError
+from iron.formats import load_weights
+
+SUMMARY = re.compile(
+    r"backend: (?P<backend>.+) \| prefill: (?P<prompt>\d+) tokens, [\d.]+ tokens/s"
+    r" \| decode: (?P<decoded>\d+) tokens, (?P<rate>.+)"
+)
+TEMPLATE = "{% for message in messages %}{{ message.content }} {{ message.content }} {% endfor %}"
+
+
+def generate(*arguments):
+    return CliRunner().invoke(main, ["generate", *map(str, arguments)], catch_exceptions=False)
+
+
+def summary(result):
+    assert result.exit_code == 0, result.output
+    return SUMMARY.fullmatch(result.stderr.splitlines()[-1])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(golden.checkpoint("awq-4bit-g32"), tmp_path / "model")
+
+
+@pytest.fixture
+def prompt(folder):
+    """Three tokens."""
+    return transformers.AutoTokenizer.from_pretrained(folder).decode([10, 20, 30])
+
+
+def test_streams_what_the_model_generates(folder, prompt):
+    result = generate(folder, prompt, "-n", 5, "--temperature", 0)
+    tokens = iron.nn.load_model(folder).generate(
+        torch.tensor([[10, 20, 30]]), max_new_tokens=5, do_sample=False, use_cache=True
+    )[0, 3:]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert result.stdout == tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
+    assert summary(result).group("prompt", "decoded") == ("3", str(len(tokens) - 1))
+    assert summary(result)["rate"].endswith(" tokens/s")
+    assert result.stderr.startswith("Loading")
+
+
+def test_names_the_back_end(folder, backend):
+    one_token = transformers.AutoTokenizer.from_pretrained(folder).decode([10])
+    result = generate(folder, one_token, "-n", 1, "--backend", backend)
+    assert summary(result).group("backend", "rate") == (backend, "too short to time")
+
+
+def test_chat_template(folder, prompt):
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    for options, tokens in [([], "6"), (["--system", prompt], "12"), (["--raw"], "3")]:
+        assert summary(generate(folder, prompt, "-n", 1, *options))["prompt"] == tokens
+
+
+def test_a_seed_repeats_a_sample(folder, prompt):
+    texts = [
+        generate(folder, prompt, "-n", 8, "--temperature", 5, "--seed", seed).stdout for seed in (1, 1, 2)
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_stops_at_the_end_of_the_context(folder, prompt):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 5}))
+    assert summary(generate(folder, prompt, "--temperature", 0))["decoded"] == "1"
+    assert (
+        "the prompt has 6 tokens, but the model's context holds 5"
+        in generate(folder, f"{prompt} {prompt}").stderr
+    )
+
+
+def test_bad_input(folder, prompt):
+    for arguments, message in [
+        ((folder / "absent", prompt), "no such folder"),
+        ((folder, ""), "at least one token"),
+        ((folder, "\udcff"), "UTF-8"),
+        ((folder, prompt, "--quantize", "int4"), "quantized already"),
+        ((folder, prompt, "--system", prompt), "needs a chat template"),
+        ((folder, prompt, "--temperature", "nan"), "finite"),
+    ]:
+        result = generate(*arguments)
+        assert result.exit_code and message in result.stderr and not result.stdout
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    assert "cannot load a tokenizer" in generate(folder, prompt).stderr
+
+
+def test_without_the_extra(folder):
+    script = "import sys; sys.modules['torch'] = None; from iron.cli import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-c", script, "generate", folder, "hello"], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert 'pip install ".[torch]"' in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    try:
+        return load_weights("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    except CheckpointError as error:
+        if "the Hub did not supply it" not in str(error):
+            raise
+        pytest.skip("SmolLM2 cannot be downloaded here")
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "mxfp8"])
+def test_a_real_model_answers(smollm, scheme, request):
+    if request.config.getoption("--backend") == "sim":
+        pytest.skip("a real model is too slow on sim")
+    result = generate(smollm, "What is the capital of France?", "--quantize", scheme, "-n", 12)
+    assert "Paris" in result.stdout
+    assert summary(result)["backend"] in ("cpu", "npu")
