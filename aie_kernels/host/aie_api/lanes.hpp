@@ -25,6 +25,12 @@ struct bfloat16 {
 
 namespace aie::host {
 
+#if defined(__AVX512BW__)
+constexpr unsigned kRegisterBytes = 64;
+#else
+constexpr unsigned kRegisterBytes = 32;
+#endif
+
 template <class T, unsigned N> using lanes = T __attribute__((ext_vector_type(N)));
 
 template <class T, class... Us>
@@ -97,7 +103,28 @@ template <class T, class V> AIE_INLINE V saturate(V v) {
   return saturates() ? clamp(v, kSigned<T> ? -kTop - 1 : 0, kTop) : v;
 }
 
-// bf16 bits to floats.
-template <class V> AIE_INLINE auto widen(V bits) { return reinterpret<float>(convert<uint32>(bits) << 16); }
+// Hides where a register's value came from. The optimiser would merge the shuffles on either side into worse
+// ones.
+template <class V> AIE_INLINE V opaque(V v) {
+#if defined(__AVX2__) && !IRON_SIM
+  if constexpr (sizeof v <= kRegisterBytes)
+    asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+// bf16 bits to floats. With AVX-512, a shuffle with zeros takes one instruction a register and a shift three.
+template <class V> AIE_INLINE auto widen(V bits, Origin origin) {
+  if constexpr (kRegisterBytes == 64 && sizeof bits == 64 && !kSim) {
+    const V source = opaque(bits);
+    if (origin == Origin::broadcast) {
+      const V half = permute<32, [](unsigned i) { return i % 2 * 32 + i / 8 * 8 + i % 8 / 2; }>(V(0), source);
+      return reinterpret<float>(join(half, half));
+    }
+    if (origin != Origin::constant)
+      return reinterpret<float>(permute<64, [](unsigned i) { return i % 2 * 32 + i / 2; }>(V(0), source));
+  }
+  return reinterpret<float>(convert<uint32>(bits) << 16);
+}
 
 } // namespace aie::host

@@ -7,19 +7,6 @@ namespace aie {
 
 namespace host {
 
-// A's columns spread over rows of 8 lanes: lane i gets unit `Unit` of row i / 8, a row having `Units` of
-// them.
-template <unsigned Rows, unsigned Units, unsigned Unit, class V> AIE_INLINE auto column(V a) {
-  return permute<8 * Rows, [](unsigned i) { return i / 8 * Units + Unit; }>(a, a);
-}
-
-// Rows `Depth * Unit` onwards of B, with `Depth` values of each column side by side, once for each of C's
-// rows.
-template <unsigned Rows, unsigned Depth, unsigned Unit, class V> AIE_INLINE auto rows(V b) {
-  return permute<8 * Rows * Depth, [](unsigned i) { return (Unit * Depth + i % Depth) * 8 + i / Depth % 8; }>(
-      b, b);
-}
-
 template <unsigned N, class F> AIE_INLINE void for_each(F f) {
   [&]<unsigned... Is>(Indices<unsigned, Is...>) __attribute__((always_inline)) {
     (f.template operator()<Is>(), ...);
@@ -28,20 +15,16 @@ template <unsigned N, class F> AIE_INLINE void for_each(F f) {
 
 #define AIE_EACH(NAME) [&]<unsigned NAME>() __attribute__((always_inline))
 
-// The widest dot-product instructions that the host has. Each register holds kDotRows rows of C.
-#if defined(__AVX512BW__)
-constexpr unsigned kDotRows = 2;
-#else
-constexpr unsigned kDotRows = 1;
-#endif
-using DotInts = lanes<int32, 8 * kDotRows>;
-using DotFloats = lanes<float, 8 * kDotRows>;
+// The widest dot-product instructions that the host has.
+constexpr unsigned kDotLanes = kRegisterBytes / 4;
+using DotInts = lanes<int32, kDotLanes>;
+using DotFloats = lanes<float, kDotLanes>;
 
 #if defined(__AVX512VNNI__)
 constexpr unsigned kInt8Depth = 4;
-// Four products a lane, of unsigned a and signed b.
+// Four products a lane, of signed a and unsigned b.
 AIE_INLINE DotInts dot(DotInts sum, DotInts a, DotInts b) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 #else
@@ -71,29 +54,59 @@ AIE_INLINE DotFloats dot(DotFloats sum, DotInts a, DotInts b) {
 }
 #endif
 
-// C as host registers. `a` and `b` have lanes of 32 / Depth bits.
+// C as host registers, each a block of rows and columns. Squarer blocks need fewer operands at a time.
 template <class Register, unsigned M> struct Registers {
-  static constexpr unsigned kCount = M / kDotRows;
-  Register parts[kCount];
+  static constexpr unsigned kRows = kDotLanes / 4 < M ? kDotLanes / 4 : M, kColumns = kDotLanes / kRows;
+  static constexpr unsigned kDown = M / kRows, kAcross = 8 / kColumns;
+
+  Register blocks[kDown][kAcross];
 
   template <class V> AIE_INLINE void set(V c) {
-    for_each<kCount>(AIE_EACH(I) { parts[I] = part<8 * kDotRows>(c, I); });
+    for_each<kDown>(AIE_EACH(I) {
+      for_each<kAcross>(AIE_EACH(J) {
+        blocks[I][J] = permute<kDotLanes, [](unsigned i) {
+          return (I * kRows + i / kColumns) * 8 + J * kColumns + i % kColumns;
+        }>(c, c);
+      });
+    });
   }
 
-  template <unsigned First = 0, unsigned Count = kCount> AIE_INLINE auto get() const {
-    if constexpr (Count == 1)
-      return parts[First];
-    else
+  template <unsigned First = 0, unsigned Count = kDown> AIE_INLINE auto get() const {
+    if constexpr (Count > 1)
       return join(get<First, Count / 2>(), get<First + Count / 2, Count / 2>());
+    else
+      return permute<8 * kRows, [](unsigned i) {
+        return i % 8 / kColumns * kDotLanes + i / 8 * kColumns + i % kColumns;
+      }>(blocks[First][0], blocks[First][kAcross - 1]);
   }
 
+  // Block J of B's columns, with Depth rows from row K * Depth side by side, once for each row of the block.
+  template <unsigned Depth, unsigned K, unsigned J, class B> AIE_INLINE static auto columns(B b) {
+    constexpr unsigned N = kDotLanes * Depth;
+    if constexpr (Depth == 2 && kColumns == 4) {
+      // Taken two rows at a time, every K needs the same shuffle, which leaves the registers to C.
+      const auto rows = opaque(part<16>(b, K));
+      return permute<N, [](unsigned i) { return i % 2 * 8 + 4 * J + i % 8 / 2; }>(rows, rows);
+    } else {
+      return permute<N, [](unsigned i) {
+        return (K * Depth + i % Depth) * 8 + J * kColumns + i / Depth % kColumns;
+      }>(b, b);
+    }
+  }
+
+  // `a` and `b` have lanes of 32 / Depth bits, and one instruction takes Depth values of K.
   template <unsigned Depth, class A, class B> AIE_INLINE void add_product(A a, B b) {
-    constexpr unsigned kUnits = 8 / Depth;
-    for_each<kUnits>(AIE_EACH(Unit) {
-      const DotInts right = reinterpret<int32>(rows<kDotRows, Depth, Unit>(b));
-      for_each<kCount>(AIE_EACH(I) {
-        const auto left = part<kDotRows * kUnits>(reinterpret<int32>(a), I);
-        parts[I] = dot(parts[I], column<kDotRows, kUnits, Unit>(left), right);
+    constexpr unsigned kSteps = 8 / Depth;
+    const auto words = reinterpret<int32>(a);
+    for_each<kSteps>(AIE_EACH(K) {
+      for_each<kAcross>(AIE_EACH(J) {
+        const DotInts right = reinterpret<int32>(columns<Depth, K, J>(b));
+        for_each<kDown>(AIE_EACH(I) {
+          const DotInts left =
+              permute<kDotLanes, [](unsigned i) { return (I * kRows + i / kColumns) * kSteps + K; }>(words,
+                                                                                                     words);
+          blocks[I][J] = dot(blocks[I][J], left, right);
+        });
       });
     });
   }
@@ -104,27 +117,23 @@ template <class T, unsigned M> struct Product;
 template <unsigned M> struct Product<int8, M> {
   static_assert(M == 2 || M == 4 || M == 8, "int8 mmul is 2x8x8, 4x8x8 or 8x8x8");
   using Accum = accum<acc32, 8 * M>;
-  static constexpr bool kBiased = kInt8Depth == 4;
 
   Registers<DotInts, M> c;
-  // The instruction wants A unsigned, so we add 128 to it, and keep 128 times B's column sums to take off
-  // again.
-  Registers<DotInts, kDotRows> excess{};
+  // The four-deep instruction wants B unsigned, so we add 128 to it, and keep 128 times A's row sums to take
+  // off again. Products that share their A share these too, once the optimiser has seen them side by side.
+  Registers<DotInts, M> excess{};
 
   AIE_INLINE void mac(const vector<int8, 8 * M> &a, const vector<int8, 64> &b) {
     count(kSlotV, steps(M, kAie2 ? 4 : 8));
-    if constexpr (kBiased) {
-      c.template add_product<4>(a.lanes_ ^ int8(0x80), b.lanes_);
-      excess.template add_product<4>(lanes<uint8, 8 * kDotRows>(0x80), b.lanes_);
+    if constexpr (kInt8Depth == 4) {
+      c.template add_product<4>(a.lanes_, b.lanes_ ^ int8(0x80));
+      excess.template add_product<4>(a.lanes_, lanes<uint8, 64>(0x80));
     } else {
       c.template add_product<2>(convert<int16>(a.lanes_), convert<int16>(b.lanes_));
     }
   }
 
-  AIE_INLINE auto get() const {
-    return c.get() -
-           permute<8 * M, [](unsigned i) { return i % (8 * kDotRows); }>(excess.get(), excess.get());
-  }
+  AIE_INLINE auto get() const { return c.get() - excess.get(); }
 };
 
 template <unsigned M> struct Product<bfloat16, M> {
@@ -140,8 +149,8 @@ template <unsigned M> struct Product<bfloat16, M> {
 #if IRON_SIM
     typename Accum::Lanes left[8], right[8], sum = c.get();
     for_each<8>(AIE_EACH(K) {
-      left[K] = column<M, 8, K>(a.floats_);
-      right[K] = rows<M, 1, K>(b.floats_);
+      left[K] = permute<8 * M, [](unsigned i) { return i / 8 * 8 + K; }>(a.floats_, a.floats_);
+      right[K] = permute<8 * M, [](unsigned i) { return K * 8 + i % 8; }>(b.floats_, b.floats_);
     });
     constexpr unsigned kAtOnce = kAie2 ? 8 : 1;
     for (unsigned k = 0; k < 8; k += kAtOnce)

@@ -72,7 +72,7 @@ public:
   AIE_INLINE explicit vector(Lanes lanes, host::Origin origin = host::Origin::computed)
       : lanes_(lanes), origin_(origin) {
     if constexpr (kBf16)
-      floats_ = host::widen(lanes);
+      floats_ = host::widen(lanes, origin);
   }
 
   Lanes lanes_;
@@ -123,7 +123,7 @@ __attribute__((always_inline)) inline vector<T, N> broadcast(typename host::Iden
     result.floats_ = float(value);
   if (!__builtin_constant_p(bits)) {
     host::count_moves(512);
-    result.origin_ = host::Origin::computed;
+    result.origin_ = host::Origin::broadcast;
   }
   return result;
 }
@@ -132,8 +132,8 @@ template <class T, unsigned N> AIE_INLINE vector<T, N> zeros() { return host::co
 
 template <class T, unsigned N>
 AIE_INLINE vector<T, 2 * N> concat(const vector<T, N> &a, const vector<T, N> &b) {
-  return vector<T, 2 * N>(host::join(a.lanes_, b.lanes_),
-                          a.origin_ == b.origin_ ? a.origin_ : host::Origin::computed);
+  const bool same = a.origin_ == b.origin_ && a.origin_ != host::Origin::broadcast;
+  return vector<T, 2 * N>(host::join(a.lanes_, b.lanes_), same ? a.origin_ : host::Origin::computed);
 }
 
 template <class T, unsigned N>

@@ -34,7 +34,7 @@ IRON_INLINE void expand_tiles(const uint8_t *from, uint8_t *to, Zeros zeros) {
 // Eight rows times `tile(k / 8, j)`, into four independent accumulators.
 template <unsigned Depth, class Tile>
 IRON_INLINE void multiply_band(Int8Band (&c)[kTilesPerBand], const uint8_t *x, Tile tile) {
-  IRON_NO_UNROLL
+  IRON_UNROLL
   for (unsigned step = 0; step < Depth / 8; ++step, x += 64) {
     const Int8Tile a = load<int8_t, 64>(x);
     IRON_UNROLL
@@ -49,7 +49,7 @@ template <unsigned Depth, class Tile> IRON_INLINE IntSum multiply_row(const uint
   IRON_UNROLL
   for (Int8Row &sum : c)
     sum = Int8Row(aie::zeros<acc32, 16>());
-  IRON_NO_UNROLL
+  IRON_UNROLL
   for (unsigned step = 0; step < Depth / 8; step += 2, x += 16) {
     const auto values = load<int8_t, 16>(x);
     const auto [first, second] = aie::interleave_zip(values, values, 8);

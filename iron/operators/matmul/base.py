@@ -124,7 +124,7 @@ class PackedMatmul(MatmulOperator):
         )
 
     def can_stack(self, parts: Sequence[PackedWeight | QuantizedWeight]) -> bool:
-        """Whether they agree in format, K and column order, and all but the last have a multiple of 32 rows."""
+        """Whether they agree in format, K and column order, and only the last has N % 32 != 0."""
         return packing.can_stack([self.repack(p) if isinstance(p, QuantizedWeight) else p for p in parts])
 
     def stack(self, parts: Sequence[PackedWeight]) -> PackedWeight:
