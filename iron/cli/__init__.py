@@ -37,7 +37,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 class _Main(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return sorted(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:

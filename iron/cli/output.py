@@ -31,7 +31,10 @@ def print_table(
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
-    console().print(table)
+    terminal = console()
+    with terminal.capture() as capture:
+        terminal.print(table)
+    click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()), color=True)
 
 
 def progress_bar() -> Progress:

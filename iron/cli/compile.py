@@ -1,0 +1,136 @@
+"""`iron compile`."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from iron.backends import default_target, get_builder
+from iron.backends.cache import cache_dir, export
+from iron.backends.npu import MissingBuildError
+from iron.backends.npu.build import design_entries
+from iron.backends.npu.toolchain import find_toolchain
+from iron.cli.operators import DEFAULT_SHAPE, OperatorCommand, OperatorType, flag, make_example
+from iron.cli.options import json_option, target_option
+from iron.cli.output import counted, print_json
+from iron.cli.parallel import build_all
+from iron.dataflow import Design, Image
+from iron.formats import SCHEMES
+from iron.operators import OPERATORS, Operator
+
+_MODEL_OPTIONS = (
+    click.Option(["--activations"], type=click.Choice(["int8"]), help="With --model: quantize inputs too."),
+    click.Option(
+        ["--dtype"],
+        type=click.Choice(["bf16", "f16", "f32"]),
+        help="With --model: of the activations. [default: the model's]",
+    ),
+    click.Option(["--quantize"], type=click.Choice(SCHEMES), help="With --model: a dense model's scheme."),
+    click.Option(["--group-size"], default=32, show_default=True, help="For --quantize int4."),
+    click.Option(["--lm-head"], is_flag=True, help="With --quantize: the output head too."),
+)
+_SOURCES = (
+    click.Option(["--all", "everything"], is_flag=True, help="Every case of every operator."),
+    click.Option(["--model"], metavar="CHECKPOINT", help="All that a model needs: a folder or a Hub id."),
+)
+
+
+@click.command("compile", cls=OperatorCommand, otherwise=(*_SOURCES, *_MODEL_OPTIONS))
+@click.argument("operator", type=OperatorType(), required=False)
+@target_option
+@click.option(
+    "--backend",
+    type=click.Choice(["npu", "cpu", "sim"]),
+    default="npu",
+    show_default=True,
+    help="What to build for.",
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Also write a bundle for `iron cache import`.",
+)
+@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Builds at once. [default: one a CPU]")
+@json_option
+def compile_(
+    operator: type[Operator] | None,
+    target: str | None,
+    backend: str,
+    output: Path | None,
+    jobs: int | None,
+    as_json: bool,
+    **values: Any,
+) -> None:
+    """Build one OPERATOR, --all of them, or a --model, into the cache. It needs no NPU.
+
+    `iron compile OPERATOR --help` shows the options of an operator.
+
+    \b
+    Examples:
+      iron compile weight_only_matmul --target npu2 --shape 4096x4096
+      iron compile --model ./my-gptq-model --target npu1 --output bundle
+    """
+    if output and backend != "npu":
+        raise click.UsageError(f"--output is for npu: {backend} builds suit only the machine that made them.")
+    start, target = time.perf_counter(), target or default_target()
+    designs = _images_first(list(dict.fromkeys(_designs(operator, target, values))))
+    exported = []
+    if backend == "npu":
+        built = _build_for_npu(designs, jobs)
+        exported = export(built, output) if output else []
+    else:
+        build_all(get_builder(backend, target).compile, designs, jobs)
+    images, seconds = len({design.image for design in designs}), time.perf_counter() - start
+
+    if as_json:
+        report = {"backend": backend, "target": target, "images": images, "designs": len(designs)}
+        bundle = {"path": output, "entries": len(exported)} if output else None
+        return print_json({**report, "seconds": round(seconds, 2), "cache": cache_dir(), "bundle": bundle})
+    click.echo(
+        f"{counted(images, 'image')} and {counted(len(designs), 'runtime sequence')} are ready for "
+        f"{target} on {backend}, in {cache_dir()} ({seconds:.1f} s)"
+    )
+    if output:
+        click.echo(f"Wrote {counted(len(exported), 'entry', 'entries')} to {output}, for `iron cache import`")
+
+
+def _designs(operator: type[Operator] | None, target: str, values: dict[str, Any]) -> Iterator[Design]:
+    if operator:
+        op, inputs = make_example(operator, values, backend="npu", target=target)
+        yield from op.all_designs(*inputs)
+        return
+    everything, model = values.pop("everything"), values.pop("model")
+    if everything == (model is not None):
+        raise click.UsageError("give exactly one of OPERATOR, --all and --model.")
+    if model is not None:
+        from iron.nn.plan import model_designs
+
+        yield from model_designs(model, target, **values)
+        return
+    for name in values:
+        if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{flag(name)} does not go with --all.")
+    for each in OPERATORS.values():
+        for case in each.cases:
+            op = each(**case.options, backend="npu", target=target)
+            yield from op.all_designs(*op.example(DEFAULT_SHAPE, **case.variant))
+
+
+def _images_first(designs: list[Design]) -> list[Design]:
+    """One design of each image leads, so that no job idles while another builds the image that they share."""
+    leaders: dict[Image, Design] = {}
+    for design in designs:
+        leaders.setdefault(design.image, design)
+    return list(dict.fromkeys((*leaders.values(), *designs)))
+
+
+def _build_for_npu(designs: list[Design], jobs: int | None) -> list[Path]:
+    try:
+        return [entry for entries in build_all(design_entries, designs, jobs) for entry in entries]
+    except MissingBuildError:
+        raise click.ClickException(f"cannot build for the NPU: {find_toolchain()}.") from None

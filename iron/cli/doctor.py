@@ -1,0 +1,35 @@
+"""`iron doctor`."""
+
+import platform
+from dataclasses import asdict
+
+import click
+from rich.text import Text
+
+from iron import __version__
+from iron.backends.npu.doctor import Finding, diagnose
+from iron.cli.options import json_option
+from iron.cli.output import print_json, print_table
+
+_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "dim"}
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check this machine's set-up, and give the fix for each problem. Exits with 1 on an error."""
+    findings = diagnose()
+    python, system = platform.python_version(), platform.platform()
+    if as_json:
+        versions = {"version": __version__, "python": python, "platform": system}
+        print_json({**versions, "findings": [asdict(finding) for finding in findings]})
+    else:
+        click.echo(f"iron-quant {__version__}, Python {python}, {system}\n")
+        print_table(("Check", "Status", "Detail"), map(_row, findings))
+    if any(finding.status == "error" for finding in findings):
+        raise SystemExit(1)
+
+
+def _row(finding: Finding) -> tuple[str, Text, str]:
+    detail = f"{finding.detail}\nFix: {finding.fix}" if finding.fix else finding.detail
+    return finding.name, Text(finding.status, _STYLES[finding.status]), detail

@@ -1,0 +1,102 @@
+"""What the self-test runs: the operators' own cases, and the layers of a checkpoint."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iron.cli.operators import DEFAULT_SHAPE
+from iron.errors import CheckpointError
+from iron.formats import Checkpoint, LayerInfo, QuantizedWeight
+from iron.operators import (
+    ConvertFP8,
+    DequantI32,
+    DequantMX,
+    DequantWeight,
+    DynamicInt8Matmul,
+    GemmI8,
+    Operator,
+    QuantizeI8,
+    QuantizeMX,
+    UnpackInt,
+    WeightOnlyMatmul,
+)
+from iron.operators.common.arrays import sample
+
+_MOST_WEIGHTS = 1 << 24  # of one layer: the references work in float64
+_TOKENS = 32
+
+
+class Trial(NamedTuple):
+    op: Operator
+    label: str
+    shape: tuple[int, ...]
+    inputs: tuple[Any, ...]
+
+
+def case_trials(operator: type[Operator], count: int | None, placement: dict[str, Any]) -> Iterator[Trial]:
+    """The operator's first `count` cases, or all of them."""
+    for case in operator.cases[:count]:
+        op = operator(**case.options, **placement)
+        yield Trial(op, case.label, DEFAULT_SHAPE, op.example(DEFAULT_SHAPE, **case.variant))
+
+
+def distinct_layers(checkpoint: Checkpoint) -> list[str]:
+    """The first layer of each shape and format."""
+    first: dict[LayerInfo, str] = {}
+    for name in checkpoint:
+        first.setdefault(checkpoint.describe(name), name)
+    if not first:
+        raise CheckpointError(f"expected quantized layers in {checkpoint.folder}, but it has only dense ones")
+    return list(first.values())
+
+
+def layer_trials(checkpoint: Checkpoint, name: str, placement: dict[str, Any]) -> Iterator[Trial]:
+    """Each step takes the reference result of the one before, so a wrong operator fails only its own row."""
+    whole = checkpoint[name]
+    weight = _first_rows(whole, max(1, _MOST_WEIGHTS // max(whole.shape[1], 1)))
+
+    def trial(op: Operator, *inputs: Any, shape: tuple[int, ...] = weight.shape) -> Trial:
+        return Trial(op, name, shape, inputs)
+
+    if weight.scheme in ("int4", "int8", "mxfp4"):
+        bits = 8 if weight.scheme == "int8" else 4
+        words = _packed_words(checkpoint, name, whole, bits)
+        words = words[: max(1, len(words) * weight.shape[0] // max(whole.shape[0], 1))]
+        yield trial(UnpackInt(bits, **placement), words, shape=words.shape)
+    dense = weight.dequantize("bfloat16")
+    yield trial(DequantWeight(**placement), weight)
+    quantize_mx = QuantizeMX(**placement)
+    yield trial(quantize_mx, dense)
+    yield trial(DequantMX(**placement), *quantize_mx.reference(dense))
+    yield trial(ConvertFP8("e4m3", **placement), dense, 2.0**-8)
+
+    x = sample((_TOKENS, weight.shape[1]), "bf16", 0)
+    weight_only, dynamic = WeightOnlyMatmul(**placement), DynamicInt8Matmul(**placement)
+    yield trial(weight_only, x[:1], weight_only.repack(weight))
+    if dynamic.accepts(weight):
+        yield trial(dynamic, x, dynamic.repack(weight))
+
+    quantize_i8, gemm = QuantizeI8(**placement), GemmI8(**placement)
+    yield trial(quantize_i8, dense)
+    (a, row_scales), (b, channel_scales) = quantize_i8.reference(x), quantize_i8.reference(dense)
+    yield trial(gemm, a, b)
+    sums = gemm.reference(a, b)
+    yield trial(DequantI32(-1, **placement), sums, row_scales, channel_scales[:, 0], shape=sums.shape)
+
+
+def _first_rows(weight: QuantizedWeight, rows: int) -> QuantizedWeight:
+    codes, zeros = weight.codes[:rows], None if weight.zeros is None else weight.zeros[:rows]
+    shape = len(codes), weight.shape[1]
+    return replace(weight, shape=shape, codes=codes, scales=weight.scales[:rows], zeros=zeros)
+
+
+def _packed_words(checkpoint: Checkpoint, name: str, weight: QuantizedWeight, bits: int) -> np.ndarray:
+    """As the file has them. Where it has none, or narrower fields than `bits`, as they were loaded."""
+    for stored in (f"{name}.qweight", f"{name}.weight_packed"):
+        if stored in checkpoint.tensor_names:
+            words = checkpoint.tensor(stored)
+            if words.nbytes * 8 >= weight.shape[0] * weight.shape[1] * bits:
+                return words
+    return weight.codes.view(np.uint8)
