@@ -1,0 +1,112 @@
+import shlex
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import golden
+from support.fake_toolchain import write_program
+from support.processes import start_python, wait_until
+
+from iron.backends.npu import MissingBuildError
+from iron.cli import compile as compile_module
+from iron.dataflow import to_mlir
+from iron.nn.plan import model_designs
+from iron.operators import OPERATORS, UnpackInt
+
+SMALL = ("unpack_int", "--target", "npu1", "--num-aie-columns", 1)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The designs that would have been built for the NPU."""
+    designs = []
+    monkeypatch.setattr(compile_module, "design_entries", lambda design: designs.append(design) or [])
+    return designs
+
+
+def test_the_command_in_the_error_makes_a_bundle_that_runs_without_a_toolchain(iron, machine, tmp_path):
+    machine.plug_in("npu1")
+    op = UnpackInt(signed=True, backend="npu", num_aie_columns=1)
+    packed = np.array([[0x8F, 0x21]], np.uint8)
+    with pytest.raises(MissingBuildError) as error:
+        op(packed)
+    bundle = tmp_path / "a bündle"
+    command = str(error.value).splitlines()[-1].replace("DIR", shlex.quote(str(bundle)))
+
+    machine.install_toolchain()
+    machine.use_cache("builder")
+    report = iron(*shlex.split(command)[1:], "--json")
+    assert report["images"] == 1
+    assert report["bundle"] == {"path": str(bundle), "entries": len(list(bundle.iterdir()))}
+
+    machine.remove_toolchain()
+    machine.use_cache("laptop")
+    assert len(iron("cache", "import", bundle, "--json")) == report["bundle"]["entries"]
+    assert UnpackInt(signed=True, backend="npu", num_aie_columns=1)(packed).tolist() == [[-1, -8, 1, 2]]
+
+
+def test_each_thing_is_built_once(iron, machine):
+    tools = machine.install_toolchain()
+    designs = iron("compile", *SMALL, "--jobs", 4, "--json")["designs"]
+    assert sorted(tools.builds()) == ["instructions"] * designs + ["object", "xclbin"]
+    assert "1 image and" in iron("compile", *SMALL).stdout
+    assert tools.builds() == []
+
+
+def test_a_missing_toolchain_is_named(iron, machine):
+    assert "mlir-aie is not installed" in iron("compile", *SMALL, status=1).stderr
+
+
+def test_a_failed_build_shows_its_log_and_writes_no_bundle(iron, machine, tmp_path):
+    machine.install_toolchain().sabotage("fail instructions")
+    errors = iron("compile", *SMALL, "--output", tmp_path / "bundle", status=1).stderr
+    assert "no instructions today" in errors
+    assert "Full log:" in errors
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_the_host_back_ends_need_no_toolchain(iron, machine):
+    assert iron("compile", *SMALL, "--backend", "cpu", "--json")["backend"] == "cpu"
+
+
+def test_all_covers_the_self_test(iron, built):
+    from iron.cli.trials import case_trials
+
+    iron("compile", "--all", "--target", "npu1")
+    for operator in OPERATORS.values():
+        for op, _, _, inputs in case_trials(operator, None, {"target": "npu1"}):
+            assert set(op.designs(*inputs)) <= set(built)
+
+
+def test_a_model_is_built_with_its_options(iron, built):
+    folder = golden.checkpoint("gptq-4bit-g128-sym")
+    iron("compile", "--model", folder, "--target", "npu1", "--activations", "int8", "--dtype", "f32")
+    assert set(map(to_mlir, built)) == set(map(to_mlir, model_designs(folder, "npu1", "int8", "f32")))
+    assert built
+
+
+def test_ctrl_c_stops_the_compilers(machine, tmp_path):
+    tools, started = machine.install_toolchain(), tmp_path / "pid"
+    sleep = (
+        f"import os, time\nprint(os.getpid(), file=open({str(started)!r}, 'w'), flush=True)\ntime.sleep(100)"
+    )
+    write_program(tools.mlir_aie / "bin/aiecc", sleep)
+    code = """
+        import signal
+        from iron.cli import main
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+        main()
+    """
+    process = start_python(
+        code, "compile", *SMALL, MLIR_AIE_INSTALL_DIR=tools.mlir_aie, PEANO_INSTALL_DIR=tools.peano
+    )
+    try:
+        wait_until(lambda: started.exists() and started.read_text())
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=20)[1]
+    finally:
+        process.kill()
+    assert (process.returncode, errors) == (130, "Interrupted.\n")
+    assert not Path("/proc", started.read_text().strip()).exists()
+    assert not list((machine.root / "cache").glob("*.tmp"))

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from support import golden
+
+from iron.cli import selftest, trials
+from iron.errors import SimulationError
+from iron.formats import load_weights
+from iron.operators import OPERATORS, UnpackInt
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(trials, "DEFAULT_SHAPE", (64, 256))
+
+
+@pytest.fixture
+def only(monkeypatch):
+    return lambda operator: monkeypatch.setattr(selftest, "OPERATORS", {operator.name: operator})
+
+
+def test_every_operator_passes(iron):
+    report = iron("selftest", "--json")
+    assert report["ok"]
+    assert {row["operator"] for row in report["results"]} == set(OPERATORS)
+    assert all(row["worst"] <= row["allowed"] and row["gb_per_s"] > 0 for row in report["results"])
+
+
+def test_all_cases(iron, only, on):
+    only(UnpackInt)
+    lines = iron("selftest", "--all-cases", "--backend", on["backend"], "--target", on["target"]).stdout
+    for case in UnpackInt.cases:
+        assert f" {case.label} " in lines
+    assert f"All {len(UnpackInt.cases)} checks passed on {on['backend']}, for {on['target']}." in lines
+
+
+def test_a_mismatch_fails(iron, only):
+    class OffByOne(UnpackInt):
+        def __call__(self, packed):
+            return super().__call__(packed) + self.signed
+
+    only(OffByOne)
+    output = iron("selftest", status=1).stdout
+    assert "1 ulp (allowed: 0)" in output
+    assert "1 of 2 checks FAILED" in output
+
+
+def test_a_fault_fails_its_row_alone(iron, only):
+    class Faulty(UnpackInt):
+        def __call__(self, packed):
+            if not self.signed:
+                raise SimulationError("core tile (0, 2) is deadlocked")
+            return super().__call__(packed)
+
+    only(Faulty)
+    first, second = iron("selftest", "--json", status=1)["results"]
+    assert (first["ok"], first["error"], second["ok"]) == (False, "core tile (0, 2) is deadlocked", True)
+
+
+def test_the_npu_never_falls_back(iron, machine):
+    assert "NPU" in iron("selftest", "--backend", "npu", status=1).stderr
+
+
+def test_a_missing_build_gives_its_command(iron, machine, only):
+    only(UnpackInt)
+    machine.plug_in("npu1")
+    assert "iron compile unpack_int --target npu1" in iron("selftest", "--backend", "npu", status=1).stdout
+
+
+def test_a_checkpoint_gives_one_layer_of_each_shape(iron):
+    folder = golden.checkpoint("gptq-4bit-g128-sym")
+    weights = load_weights(folder)
+    rows = iron("selftest", folder, "--json")["results"]
+    assert {row["operator"] for row in rows} == set(OPERATORS)
+    tested = [(row["case"], tuple(row["shape"])) for row in rows if row["operator"] == "dequant_weight_bf16"]
+    assert all(weights[name].shape == shape for name, shape in tested)
+    assert sorted(shape for _, shape in tested) == sorted({weight.shape for weight in weights.values()})
+
+
+@pytest.mark.parametrize("name", golden.CHECKPOINTS)
+def test_every_format_makes_valid_trials(name):
+    checkpoint = load_weights(golden.checkpoint(name))
+    made = list(trials.layer_trials(checkpoint, next(iter(checkpoint)), {}))
+    assert len(made) >= 8
+    assert all(trial.op.designs(*trial.inputs) for trial in made)
+
+
+def test_the_stored_words_are_unpacked_and_a_huge_layer_is_cut(monkeypatch):
+    checkpoint = load_weights(golden.checkpoint("awq-4bit-g128"))
+    name = next(iter(checkpoint))
+    unpack = next(trials.layer_trials(checkpoint, name, {}))
+    np.testing.assert_array_equal(unpack.inputs[0], checkpoint.tensor(f"{name}.qweight"))
+    k = checkpoint[name].shape[1]
+    monkeypatch.setattr(trials, "_MOST_WEIGHTS", 32 * k)
+    assert list(trials.layer_trials(checkpoint, name, {}))[1].inputs[0].shape == (32, k)
