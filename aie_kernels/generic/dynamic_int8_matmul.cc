@@ -15,14 +15,18 @@ constexpr unsigned kGroupBytes = kTilesAt + IRON_GROUP * vector_bytes(IRON_CODES
 // An int8 code minus its zero point does not fit a byte, so the zero points get a product of their own.
 constexpr bool kSeparateZeros = IRON_ZEROS && IRON_CODES == kInt8;
 
+// The zero points as tiles: [channel][k] to take off int4 codes, or [k][channel] to multiply with.
 struct Zeros {
   Int8Tile tiles[kTilesPerBand];
 
   IRON_INLINE explicit Zeros(const uint8_t *group) {
     IRON_UNROLL
-    for (unsigned j = 0; j < kTilesPerBand; ++j)
+    for (unsigned j = 0; j < kTilesPerBand; ++j) {
       tiles[j] = IRON_ZEROS ? load<int8_t, 16>(group + kZerosAt + 16 * j).grow_replicate<64>()
                             : aie::zeros<int8_t, 64>();
+      if constexpr (IRON_CODES == kInt4)
+        tiles[j] = aie::transpose(tiles[j], 8, 8);
+    }
   }
 
   IRON_INLINE Int8Tile operator()(unsigned j) const { return tiles[j]; }

@@ -12,25 +12,34 @@ constexpr unsigned kPeakAt = 0, kDeltaAt = 128, kLimbsAt = 192;
 
 constexpr int32_t kExponent = 0x7f800000, kSmallestNormal = 0x00800000;
 
+// The integer that holds one input.
+template <Format F> struct Storage {
+  using Word = int16_t;
+};
+template <> struct Storage<kF32> {
+  using Word = int32_t;
+};
+using Word = Storage<IRON_INPUT>::Word;
+constexpr Word kMagnitudeBits = (1u << (bits_of(IRON_INPUT) - 1)) - 1;
+
 } // namespace
 
 extern "C" void quantize_i8_begin(Output state) { clear<128>(state + kPeakAt); }
 
+// Magnitudes compare as their bits do.
 extern "C" void quantize_i8_scan(Input x, Output state) {
-  const Modes modes;
-  auto peak = load<int32_t>(state + kPeakAt);
+  auto peak = load<Word>(state + kPeakAt);
   IRON_NO_UNROLL
-  for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT)) {
-    const Decoded d = decode<IRON_INPUT>(x);
-    peak = aie::max(peak, join_halves(d.high, d.low).cast_to<int32_t>());
-  }
+  for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT))
+    peak = aie::max(peak, aie::bit_and(kMagnitudeBits, load<Word>(x)));
   store(state + kPeakAt, peak);
 }
 
 // The chip has no vector divide. These two scalar ones are library calls, once a row.
 extern "C" void quantize_i8_summarize(Output state, Output summary) {
   const Modes modes;
-  const int32_t peak = aie::reduce_max(load<int32_t>(state + kPeakAt));
+  const Decoded peaks = decode<IRON_INPUT>(state + kPeakAt);
+  const int32_t peak = aie::reduce_max(join_halves(peaks.high, peaks.low).cast_to<int32_t>());
   const bool finite = peak < kExponent;
   const int32_t exact = finite ? __builtin_bit_cast(int32_t, __builtin_bit_cast(float, peak) / 127.0f) : peak;
   const int32_t scale = exact < kSmallestNormal ? kSmallestNormal : exact;
@@ -49,9 +58,9 @@ extern "C" void quantize_i8_convert(Input x, Input state, Output codes) {
   const Limbs<2> inverse = load_limbs<2>(state + kLimbsAt);
   IRON_NO_UNROLL
   for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT), codes += kLanes) {
-    const Decoded d = decode<IRON_INPUT>(x);
+    const Rescaled d = rescale<IRON_INPUT, true>(x, delta);
     constexpr unsigned kLimbs = IRON_INPUT == kBf16 ? 1 : 2;
-    const Sum steps = product<1>(split<kLimbs>(rescale<IRON_INPUT, true>(d, delta)), inverse);
+    const Sum steps = product<1>(split<kLimbs>(d.magnitude), inverse);
     const Bits code = round_to_units<power_of_two(23)>(steps);
     store(codes, aie::select(code, aie::sub(i16(0), code), aie::lt(d.sign, i16(0))).pack());
   }

@@ -63,7 +63,7 @@ public:
         return vector<T, N>(whole, host::Origin::accumulator);
       } else {
         host::count(host::kSlotS, host::steps(N, 32));
-        return vector<T, N>(host::convert<T>(host::saturate<T>(whole)), host::Origin::narrowed);
+        return vector<T, N>(host::convert<T>(host::saturate<T>(whole)), host::Origin::shifted);
       }
     }
   }

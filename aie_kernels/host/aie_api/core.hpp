@@ -33,7 +33,7 @@ constexpr unsigned kMemoryBits = kAie2 ? 256 : 512; // of one load or store
 constexpr unsigned steps(unsigned amount, unsigned width) { return (amount + width - 1) / width; }
 
 // Where a vector came from, which decides what the compiler can hoist out of a loop or fuse with it.
-enum class Origin : unsigned char { computed, constant, broadcast, loaded, narrowed, accumulator };
+enum class Origin : unsigned char { computed, constant, broadcast, loaded, narrowed, shifted, accumulator };
 
 #if IRON_SIM
 inline thread_local CoreState *core;

@@ -54,9 +54,19 @@ AIE_INLINE DotFloats dot(DotFloats sum, DotInts a, DotInts b) {
 }
 #endif
 
+// Lanes of int8 or of bf16 bits, as wide as `dot` takes them.
+template <unsigned Depth, class V> AIE_INLINE auto operand(V v) {
+  if constexpr (sizeof v[0] * Depth == 4)
+    return reinterpret<int32>(v);
+  else if constexpr (sizeof v[0] == 1)
+    return reinterpret<int32>(convert<int16>(v));
+  else
+    return convert<int32>(v) << 16;
+}
+
 // C as host registers, each a block of rows and columns. Squarer blocks need fewer operands at a time.
 template <class Register, unsigned M> struct Registers {
-  static constexpr unsigned kRows = kDotLanes / 4 < M ? kDotLanes / 4 : M, kColumns = kDotLanes / kRows;
+  static constexpr unsigned kRows = kDotLanes == 8 ? 1 : M < 4 ? M : 4, kColumns = kDotLanes / kRows;
   static constexpr unsigned kDown = M / kRows, kAcross = 8 / kColumns;
 
   Register blocks[kDown][kAcross];
@@ -83,28 +93,43 @@ template <class Register, unsigned M> struct Registers {
   // Block J of B's columns, with Depth rows from row K * Depth side by side, once for each row of the block.
   template <unsigned Depth, unsigned K, unsigned J, class B> AIE_INLINE static auto columns(B b) {
     constexpr unsigned N = kDotLanes * Depth;
-    if constexpr (Depth == 2 && kColumns == 4) {
-      // Taken two rows at a time, every K needs the same shuffle, which leaves the registers to C.
-      const auto rows = opaque(part<16>(b, K));
-      return permute<N, [](unsigned i) { return i % 2 * 8 + 4 * J + i % 8 / 2; }>(rows, rows);
-    } else {
-      return permute<N, [](unsigned i) {
-        return (K * Depth + i % Depth) * 8 + J * kColumns + i / Depth % kColumns;
-      }>(b, b);
-    }
+    // With the rows taken out first, every K needs the same shuffle, which leaves the registers to C.
+    // Bytes are best left to merge with the kernel's own shuffles.
+    const auto rows = sizeof b[0] == 1 ? part<8 * Depth>(b, K) : opaque(part<8 * Depth>(b, K));
+    return permute<N, [](unsigned i) { return i % Depth * 8 + J * kColumns + i / Depth % kColumns; }>(rows,
+                                                                                                      rows);
   }
 
-  // `a` and `b` have lanes of 32 / Depth bits, and one instruction takes Depth values of K.
+  // One instruction takes Depth values of K.
   template <unsigned Depth, class A, class B> AIE_INLINE void add_product(A a, B b) {
+    const auto words = operand<Depth>(a);
+    if constexpr (kRows == 1 && M > 2)
+      add_in_memory<Depth>(words, b);
+    else
+      add<Depth>(words, b);
+  }
+
+  // With 16 registers, a kernel's several accumulators do not fit. As a call, C is loaded and stored once,
+  // and A is broadcast from memory, which takes no shuffle.
+  template <unsigned Depth, class A, class B>
+  __attribute__((noinline)) void add_in_memory(const A &__restrict words, const B &__restrict b) {
+    Registers sums = *this;
+    sums.template add<Depth>(words, b);
+    *this = sums;
+  }
+
+  template <unsigned Depth, class A, class B> AIE_INLINE void add(const A &words, const B &b) {
     constexpr unsigned kSteps = 8 / Depth;
-    const auto words = reinterpret<int32>(a);
     for_each<kSteps>(AIE_EACH(K) {
       for_each<kAcross>(AIE_EACH(J) {
-        const DotInts right = reinterpret<int32>(columns<Depth, K, J>(b));
+        const DotInts right = operand<Depth>(columns<Depth, K, J>(b));
         for_each<kDown>(AIE_EACH(I) {
-          const DotInts left =
-              permute<kDotLanes, [](unsigned i) { return (I * kRows + i / kColumns) * kSteps + K; }>(words,
-                                                                                                     words);
+          DotInts left;
+          if constexpr (kRows == 1)
+            left = reinterpret_cast<const int32 *>(&words)[I * kSteps + K];
+          else
+            left = permute<kDotLanes, [](unsigned i) { return (I * kRows + i / kColumns) * kSteps + K; }>(
+                words, words);
           blocks[I][J] = dot(blocks[I][J], left, right);
         });
       });
@@ -129,7 +154,7 @@ template <unsigned M> struct Product<int8, M> {
       c.template add_product<4>(a.lanes_, b.lanes_ ^ int8(0x80));
       excess.template add_product<4>(a.lanes_, lanes<uint8, 64>(0x80));
     } else {
-      c.template add_product<2>(convert<int16>(a.lanes_), convert<int16>(b.lanes_));
+      c.template add_product<2>(a.lanes_, b.lanes_);
     }
   }
 
@@ -157,10 +182,7 @@ template <unsigned M> struct Product<bfloat16, M> {
       sum = multiply_add(sum, left + k, right + k, kAtOnce);
     c.set(sum);
 #else
-    if constexpr (kBf16Depth == 2)
-      c.template add_product<2>(a.lanes_, b.lanes_);
-    else
-      c.template add_product<1>(a.floats_, b.floats_);
+    c.template add_product<kBf16Depth>(a.lanes_, b.lanes_);
 #endif
   }
 

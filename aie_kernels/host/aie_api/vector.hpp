@@ -94,6 +94,8 @@ template <class T, unsigned N> AIE_INLINE T *store_v(T *pointer, const vector<T,
   // A narrowing or a move out of an accumulator fuses with the store.
   if (v.origin_ == host::Origin::narrowed)
     host::refund(host::kSlotS, host::steps(v.bits(), host::kMemoryBits));
+  if (v.origin_ == host::Origin::shifted)
+    host::refund(host::kSlotS, host::steps(N, 32));
   if (v.origin_ == host::Origin::accumulator)
     host::refund(host::kSlotM, host::steps(v.bits(), 512));
   host::access(pointer, sizeof lanes, true);

@@ -69,15 +69,21 @@ template <Format F> IRON_INLINE Decoded decode_codes(const Bits &codes) {
   return {high, aie::zeros<int16_t, kLanes>(), codes};
 }
 
-IRON_INLINE Decoded decode_f16(const Bits &bits) {
-  const Bits code = aie::bit_and(kMagnitude, bits);
+// The value of an f16 code without its sign, where `unit` is the bf16 pattern of what exponent field 0 stands
+// for.
+IRON_INLINE Sum f16_magnitude(const Bits &code, const Bits &unit) {
   // Give a subnormal the smallest normal exponent, and then subtract the leading one that it gained.
   const auto subnormal = aie::lt(code, i16(0x400));
   const IntSum fields(aie::select(code, aie::add(code, i16(0x400)), subnormal), 13);
-  const IntSum rebias = Sum(constant<power_of_two(-15)>()).cast_to<acc32>();
-  const Bits gained = aie::select(i16(0), as_bits(constant<power_of_two(-14)>()), subnormal);
-  const Sum value = aie::sub(aie::add(fields, rebias).cast_to<accfloat>(), Sum(as_bf16(gained)));
-  const Decoded finite = split_halves(value.to_vector<float>());
+  const Bits gained = aie::select(i16(0), aie::add(unit, i16(0x80)), subnormal);
+  return aie::sub(aie::add(fields, Sum(as_bf16(unit)).cast_to<acc32>()).cast_to<accfloat>(),
+                  Sum(as_bf16(gained)));
+}
+
+IRON_INLINE Decoded decode_f16(const Bits &bits) {
+  const Bits code = aie::bit_and(kMagnitude, bits);
+  const Decoded finite =
+      split_halves(f16_magnitude(code, as_bits(constant<power_of_two(-15)>())).to_vector<float>());
   const Bits high = aie::select(finite.high, aie::bit_or(kInfinity, finite.high), aie::ge(code, i16(0x7c00)));
   return {high, finite.low, bits};
 }
@@ -97,17 +103,29 @@ template <Format F> IRON_INLINE Decoded decode(const uint8_t *from) {
   }
 }
 
-// The magnitude times 2^(delta / 128), by adding to its exponent. What underflows is left somewhere below
-// 2^-126. Without `Subnormals`, a zero or subnormal counts as about 2^-127.
-template <Format F, bool Subnormals> IRON_INLINE Sum rescale(Decoded d, const Bits &delta) {
-  if constexpr (Subnormals) {
+struct Rescaled {
+  Sum magnitude;
+  Bits sign;
+};
+
+// Reads finite values times 2^(delta / 128), by adding to their exponents. What underflows is left far below
+// one. Without `Subnormals`, a zero or subnormal of bf16 or f32 counts as about 2^-127.
+template <Format F, bool Subnormals> IRON_INLINE Rescaled rescale(const uint8_t *from, const Bits &delta) {
+  const auto shifted = [&](const auto &pattern)
+                           IRON_ALWAYS { return aie::max(aie::add(delta, pattern), i16(0)); };
+  if constexpr (F == kF16) {
+    const Bits bits = load<int16_t>(from);
+    return {f16_magnitude(aie::bit_and(kMagnitude, bits), shifted(i16(power_of_two(-15)))), bits};
+  } else if constexpr (Subnormals) {
+    Decoded d = decode<F>(from);
     const auto subnormal = aie::lt(d.high, i16(0x80));
-    const Bits gained = aie::select(i16(0), aie::max(aie::add(delta, i16(0x80)), i16(0)), subnormal);
-    d.high = aie::select(d.high, aie::add(d.high, i16(0x80)), subnormal);
-    return aie::sub(rescale<F, false>(d, delta), Sum(as_bf16(gained)));
+    const Bits gained = aie::select(i16(0), shifted(i16(0x80)), subnormal);
+    d.high = shifted(aie::select(d.high, aie::add(d.high, i16(0x80)), subnormal));
+    return {aie::sub(magnitude<F>(d), Sum(as_bf16(gained))), d.sign};
   } else {
-    d.high = aie::max(aie::add(d.high, delta), i16(0));
-    return magnitude<F>(d);
+    Decoded d = decode<F>(from);
+    d.high = shifted(d.high);
+    return {magnitude<F>(d), d.sign};
   }
 }
 

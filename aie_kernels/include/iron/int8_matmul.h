@@ -11,11 +11,12 @@ using Int8Tile = aie::vector<int8_t, 64>;
 using Int8Band = aie::mmul<kBandRows, 8, 8, int8_t, int8_t>;
 using Int8Row = aie::mmul<2, 8, 8, int8_t, int8_t>;
 
-// One weight tile as mmul wants it, [k][channel]. int4 has room for its zero points to be taken off here.
+// One weight tile as mmul wants it, [k][channel]. int4 has room for its zero points, [channel][k], to be
+// taken off here.
 template <Format F> IRON_INLINE Int8Tile weight_tile(const uint8_t *from, const Int8Tile &zeros) {
   if constexpr (F == kInt4)
-    return aie::sub(aie::transpose(load<uint8_t>(from).cast_to<uint4>().unpack().cast_to<int8_t>(), 8, 8),
-                    zeros);
+    return aie::transpose(aie::sub(load<uint8_t>(from).cast_to<uint4>().unpack().cast_to<int8_t>(), zeros), 8,
+                          8);
   else
     return aie::transpose(load<int8_t, 64>(from), 8, 8);
 }

@@ -31,15 +31,22 @@ template <Format In, Format Element, ScaleRule Rule> class MxQuantizer {
     }
   }
 
+  // Each block's largest magnitude, as a sticky bf16 pattern. f16 codes are compared as they are, and decoded
+  // last.
   template <bool SkipNan> IRON_INLINE static Bits maxima(const uint8_t *x) {
+    const auto key = [](const uint8_t *from) IRON_ALWAYS {
+      const Bits value =
+          In == kF16 ? aie::bit_and(kMagnitude, load<int16_t>(from)) : sticky<In>(decode<In>(from));
+      return SkipNan ? aie::select(value, i16(0), aie::lt(i16(In == kF16 ? 0x7c00 : kInfinity), value))
+                     : value;
+    };
     alignas(64) uint8_t partial[8 * 64];
     IRON_NO_UNROLL
     for (unsigned i = 0; i < 8; ++i, x += 4 * vector_bytes(In))
-      store(partial + 64 * i, fold<4, vector_bytes(In)>(x, [](const uint8_t *from) IRON_ALWAYS {
-              const Bits key = sticky<In>(decode<In>(from));
-              return SkipNan ? aie::select(key, i16(0), is_nan(key)) : key;
-            }));
-    return fold<8, 64>(partial, [](const uint8_t *from) IRON_ALWAYS { return load<int16_t>(from); });
+      store(partial + 64 * i, fold<4, vector_bytes(In)>(x, key));
+    const Bits peak =
+        fold<8, 64>(partial, [](const uint8_t *from) IRON_ALWAYS { return load<int16_t>(from); });
+    return In == kF16 ? sticky<In>(decode_f16(peak)) : peak;
   }
 
   // `Careful` also handles subnormals, infinities and NaNs.
@@ -56,10 +63,10 @@ template <Format In, Format Element, ScaleRule Rule> class MxQuantizer {
     peaks.set(peak);
     IRON_NO_UNROLL
     for (unsigned block = 0; block < kLanes; ++block, x += vector_bytes(In), codes += vector_bytes(Element)) {
-      Decoded d = decode<In>(x);
-      Bits code = encode<Element>(rescale<In, Careful>(d, deltas[block]));
+      Rescaled d = rescale<In, Careful>(x, deltas[block]);
+      Bits code = encode<Element>(d.magnitude);
       if constexpr (Careful) {
-        const Bits kind = sticky<In>(d);
+        const Bits kind = sticky<In>(decode<In>(x));
         const auto nan = is_nan(kKeepsNan ? kind : peaks[block]);
         code = aie::select(code, i16(kFormat.largest), is_special(kind));
         code = aie::select(code, i16(kFormat.nan == kAbsent ? 0 : kFormat.nan), nan);
