@@ -1,10 +1,13 @@
 """The benchmarks' results as tables, for the terminal and for docs/performance.md."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from iron.bench.llama import Token
 from iron.bench.measured import Measurement
+from iron.bench.model import Npu
+from iron.bench.modelled import Modelled
 from iron.bench.overheads import Overhead
 
 
@@ -63,3 +66,86 @@ def overhead_table(results: Iterable[Overhead]) -> Table:
         (o.name, duration(o.seconds), verdict(f"under {duration(o.target or 0)}", o.met)) for o in results
     ]
     return Table("Overheads, on the same machine.", ("Step", "Time", "Target"), rows, ("Time",))
+
+
+def npu_table(npus: Mapping[str, Npu]) -> Table:
+    constants: dict[str, tuple[str, Callable[[float], str]]] = {
+        "clock_hz": ("Clock", lambda hz: f"{hz / 1e9:g} GHz"),
+        "stream_bytes_per_cycle": ("One DMA channel", lambda size: f"{size} bytes a cycle"),
+        "dram_bytes_per_second": ("DRAM", lambda rate: f"{rate / 1e9:g} GB/s"),
+        "dispatch_seconds": ("A dispatch", duration),
+        "switch_seconds": ("An image switch", duration),
+    }
+    rows = [
+        [
+            label,
+            *(
+                f"unknown; {show(getattr(npu, name))} assumed"
+                if name in npu.assumed
+                else show(getattr(npu, name))
+                for npu in npus.values()
+            ),
+        ]
+        for name, (label, show) in constants.items()
+    ]
+    return Table("The model's constants.", ("Constant", *npus), rows)
+
+
+def modelled_table(results: Iterable[Modelled], target: str, shape: tuple[int, int]) -> Table:
+    rows = [
+        (
+            result.operator,
+            result.case,
+            figure(result.cycles),
+            verdict(f"{result.cycles_goal}", result.cycles_met),
+            ", ".join(result.busiest),
+            figure(result.dram_bytes / 1e6),
+            str(result.dispatches),
+            figure(result.time.seconds * 1e3),
+            result.time.limit,
+            verdict(result.doubled.limit, result.dram_limited_met) or result.doubled.limit,
+        )
+        for result in results
+        if result.target == target
+    ]
+    numeric = "Modelled cycles", "DRAM, MB", "Dispatches", "Modelled ms"
+    headers = (
+        "Operator",
+        "Case",
+        numeric[0],
+        "Target",
+        "Busiest slot",
+        *numeric[1:],
+        "Limit",
+        "Cycles doubled",
+    )
+    caption = f"Modelled for {target} at {shape[0]}x{shape[1]}. Cycles are per element and core."
+    return Table(caption, headers, rows, numeric)
+
+
+def missed_table(results: Iterable[Modelled]) -> Table:
+    missed = [result for result in results if False in (result.cycles_met, result.dram_limited_met)]
+    slots = tuple(missed[0].slots) if missed else ()
+    rows = [(r.operator, r.case, r.target, *(f"{r.slots[slot]:.3f}" for slot in slots)) for r in missed]
+    caption = "The cases that miss a target: each slot's modelled cycles per element and core."
+    return Table(caption, ("Operator", "Case", "NPU", *slots), rows, slots)
+
+
+def llama_table(tokens: Iterable[Token]) -> Table:
+    rows = [
+        (
+            token.operator,
+            token.target,
+            token.limit,
+            str(token.group_size),
+            figure(token.dram_bytes / 1e6),
+            str(token.dispatches),
+            str(token.image_switches),
+            figure(token.seconds * 1e3),
+            figure(token.blocks_seconds * 1e3),
+        )
+        for token in tokens
+    ]
+    numeric = "Group size", "DRAM, MB", "Dispatches", "Image switches", "Modelled ms", "Without lm_head"
+    caption = "Modelled: all the linear layers of Llama 3.2 1B, in int4, for one token."
+    return Table(caption, ("Operator", "NPU", "Limit", *numeric), rows, numeric)

@@ -1,0 +1,102 @@
+"""Each operator's modelled cost on each NPU, against its targets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from iron.bench.counts import busiest, extrapolate, sample_counts, slot_cycles
+from iron.bench.model import NPUS, Estimate, estimate
+from iron.operators import (
+    OPERATORS,
+    Case,
+    ConvertFP8,
+    DequantI32,
+    DequantMX,
+    DequantWeight,
+    Operator,
+    QuantizeMX,
+)
+from iron.operators.matmul.base import MatmulOperator, PackedMatmul
+
+# Cases that have a target, but that the registry lacks.
+_FURTHER_CASES = {
+    "quantize_mx": (Case("e5m2", {"element": "e5m2"}), Case("e2m1", {"element": "e2m1"})),
+    "convert_fp8": (
+        Case("bf16 to e5m2", {"dtype": "e5m2"}),
+        Case("e5m2 to bf16", {"dtype": "bf16"}, {"source": "e5m2"}),
+    ),
+    "dynamic_int8_matmul": (Case("int4 GEMV, groups of 32", variant={"group_size": 32}),),
+}
+_FP8_AND_BF16 = ({"e4m3", "bf16"}, {"e5m2", "bf16"})
+
+
+@dataclass(frozen=True)
+class Modelled:
+    """Cycles are per element and core, padding included. A matmul's elements are multiply-adds."""
+
+    operator: str
+    case: str
+    target: str
+    cycles: float
+    slots: dict[str, float]
+    busiest: list[str]
+    dram_bytes: int
+    dispatches: int
+    time: Estimate
+    doubled: Estimate  # with the cycles doubled, as real loops take longer than their bound
+    cycles_goal: float | None
+    cycles_met: bool | None
+    dram_limited_met: bool | None  # whether DRAM still limits `doubled`, where that is a goal
+
+
+def cases(name: str) -> list[Case]:
+    return list(
+        {case.label: case for case in (*OPERATORS[name].cases, *_FURTHER_CASES.get(name, ()))}.values()
+    )
+
+
+def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelled:
+    op = OPERATORS[name](**case.options, backend="sim", target=target)
+    sample, inputs = sample_counts(op, case.variant), op.example(shape, **case.variant)
+    runs = [extrapolate(sample, design) for design in op.designs(*inputs)]
+    kernels = [kernel for run in runs for core in run.cores.values() for kernel in core.kernels.values()]
+    elements, variant = op.elements(*inputs), op.variant(*inputs)
+    cycles = sum(kernel.cycles for kernel in kernels) / elements
+    slots = {slot: busy / elements for slot, busy in slot_cycles(kernels).items()}
+    goal, doubled = _cycles_goals(op, variant).get(target), estimate(runs, NPUS[target], compute_factor=2)
+    must_wait_for_dram = target == "npu2" and (
+        not isinstance(op, MatmulOperator) or _is_int4_gemv(op, variant)
+    )
+    return Modelled(
+        operator=type(op).__name__,
+        case=case.label,
+        target=target,
+        cycles=cycles,
+        slots=slots,
+        busiest=busiest(slots),
+        dram_bytes=sum(run.dram_read + run.dram_written for run in runs),
+        dispatches=len(runs),
+        time=estimate(runs, NPUS[target]),
+        doubled=doubled,
+        cycles_goal=goal,
+        cycles_met=None if goal is None else cycles <= goal,
+        dram_limited_met=doubled.limit == "DRAM" if must_wait_for_dram else None,
+    )
+
+
+def _is_int4_gemv(op: Operator, variant: Mapping[str, Any]) -> bool:
+    return isinstance(op, PackedMatmul) and variant["scheme"] == "int4" and variant["rows"] == 1
+
+
+def _cycles_goals(op: Operator, variant: Mapping[str, Any]) -> dict[str, float]:
+    if isinstance(op, DequantI32):
+        return {"npu1": 1.0, "npu2": 0.5}
+    if isinstance(op, DequantWeight) and variant["scheme"] in ("int4", "int8"):
+        return {"npu1": 0.25, "npu2": 0.15}
+    if (
+        isinstance(op, DequantMX)
+        or (isinstance(op, QuantizeMX) and variant["dtype"] == "bf16")
+        or (isinstance(op, ConvertFP8) and {variant["source"], op.dtype} in _FP8_AND_BF16)
+    ):
+        return {"npu1": 0.8, "npu2": 0.6}
+    return {"npu1": 0.25, "npu2": 0.12} if _is_int4_gemv(op, variant) else {}

@@ -1,0 +1,102 @@
+"""Draw the speed-ups in a report of `iron bench --json` as an SVG chart.
+
+python scripts/chart.py bench.json docs/performance.svg
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+import click
+
+WIDTH, TOP, ROW, BAR = 880, 104, 27, 16
+CASE_X, PLOT_LEFT, PLOT_RIGHT = 166, 372, 850
+INK, FAINT, GRID = "#1f2328", "#59636e", "#e1e4e8"
+COLOURS = {"torch": "#2f6fb5", "torchao": "#8fb8e0", "llama.cpp": "#e0903a"}
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def add(parent: Element, tag: str, text: str | None = None, **attributes: float | str) -> None:
+    values = {k.replace("_", "-"): v if isinstance(v, str) else f"{v:.1f}" for k, v in attributes.items()}
+    SubElement(parent, tag, values).text = text
+
+
+def comparisons(report: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for result in report["operators"]:
+        for peer in result["peers"]:
+            yield peer | {"operator": result["operator"], "case": result["case"]}
+
+
+def add_heading(svg: Element, report: dict[str, Any], libraries: list[str]) -> None:
+    machine, (n, k) = report["machine"], report["shape"]
+    title = "Speed-up of the cpu back end over each peer at its fastest"
+    add(svg, "text", title, x=20, y=32, font_size=17, font_weight="bold")
+    where = (
+        f"Measured at {n}{TIMES}{k} on {machine['cpu']}, threads: {machine['threads']}. Logarithmic scale."
+    )
+    add(svg, "text", where, x=20, y=53, fill=FAINT)
+    x = PLOT_LEFT
+    for library in libraries:
+        add(svg, "rect", x=x, y=73, width=12, height=12, fill=COLOURS[library])
+        add(svg, "text", library, x=x + 18, y=84)
+        x += 42 + 7 * len(library)
+    add_target(svg, x + 6, 79)
+    add(svg, "text", "target", x=x + 18, y=84)
+
+
+def add_target(svg: Element, x: float, y: float) -> None:
+    add(svg, "path", d=f"M{x - 5:.1f},{y}l5,-6l5,6l-5,6z", fill=INK, stroke="white")
+
+
+def draw(report: dict[str, Any]) -> Element:
+    rows = list(comparisons(report))
+    if not rows:
+        raise click.ClickException(
+            "the report has no peers: install torch, and run `iron bench --json` again"
+        )
+    powers = [math.log2(value) for row in rows for value in (row["speedup"], row["target"] or 1)]
+    low, high = math.floor(min(*powers, 0) - 0.1), math.ceil(max(*powers, 0) + 0.1)
+    bottom = TOP + ROW * len(rows)
+
+    def place(speedup: float) -> float:
+        return PLOT_LEFT + (math.log2(speedup) - low) / (high - low) * (PLOT_RIGHT - PLOT_LEFT - 50)
+
+    size = {"width": str(WIDTH), "height": str(bottom + 40), "viewBox": f"0 0 {WIDTH} {bottom + 40}"}
+    style = {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13", "fill": INK}
+    svg = Element("svg", size | style, xmlns="http://www.w3.org/2000/svg")
+    add(svg, "rect", width="100%", height="100%", fill="white")
+    add_heading(svg, report, list(dict.fromkeys(row["library"] for row in rows)))
+    for power in range(low, high + 1):
+        x = place(2**power)
+        add(svg, "line", x1=x, x2=x, y1=TOP - 4, y2=bottom + 4, stroke=GRID if power else INK)
+        add(svg, "text", f"{2**power:g}{TIMES}", x=x, y=bottom + 22, text_anchor="middle", fill=FAINT)
+    for i, row in enumerate(rows):
+        y = TOP + ROW * i + ROW // 2
+        if i == 0 or row["operator"] != rows[i - 1]["operator"]:
+            add(svg, "text", row["operator"], x=20, y=y + 4, font_weight="bold")
+        add(svg, "text", row["case"], x=CASE_X, y=y + 4, fill=FAINT)
+        left, right = sorted((place(1), place(row["speedup"])))
+        add(svg, "rect", x=left, y=y - BAR / 2, width=right - left, height=BAR, fill=COLOURS[row["library"]])
+        if row["target"]:
+            add_target(svg, place(row["target"]), y)
+        add(svg, "text", f"{row['speedup']:.2f}{TIMES}", x=WIDTH - 20, y=y + 4, text_anchor="end")
+    return svg
+
+
+@click.command(help=__doc__)
+@click.argument("report", type=click.File())
+@click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
+def main(report: TextIO, output: Path) -> None:
+    try:
+        svg = draw(json.load(report))
+    except (ValueError, KeyError, TypeError) as error:
+        raise click.ClickException(f"expected the output of `iron bench --json`, but met {error!r}") from None
+    indent(svg)
+    output.write_text(tostring(svg, encoding="unicode") + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""`iron bench`, and the chart of its report."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+
+from iron.cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+def bench(*arguments):
+    return CliRunner().invoke(main, ["bench", *arguments], catch_exceptions=False)
+
+
+def test_measured_json():
+    # In a process of its own, since it changes how malloc behaves.
+    arguments = ["bench", "combine_backward_mx", "--threads", "1", "--rounds", "1", "--json"]
+    report = json.loads(subprocess.check_output([sys.executable, "-m", "iron", *arguments]))
+    (result,) = report["operators"]
+    assert (report["machine"]["threads"], report["shape"], report["overheads"]) == (1, [4096, 4096], [])
+    assert result["operator"] == "CombineBackwardMX"
+    assert result["bytes"] > 3 * 4096 * 4096
+
+
+def test_modelled_json_and_markdown():
+    results = json.loads(bench("--modelled", "unpack_int", "--json").stdout)["operators"]
+    uint4 = next(r for r in results if (r["case"], r["target"]) == ("uint4", "npu2"))
+    assert (uint4["dram_bytes"], uint4["dispatches"]) == (4096 * 4096 * 3 // 2, 1)
+    assert uint4["time"]["seconds"] == pytest.approx(uint4["dram_bytes"] / 50e9 + 107e-6)
+    lines = bench("--modelled", "unpack_int", "--markdown").stdout.splitlines()
+    assert sum(line.startswith("| UnpackInt |") for line in lines) == len(results)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["softmax"], "dequant_i32_bf16"),
+        (["--threads", "0"], "x>=1"),
+        (["--json", "--markdown"], "not both"),
+        (["llama"], "add --modelled"),
+        (["overheads", "--modelled"], "leave out --modelled"),
+    ],
+)
+def test_mistakes(arguments, message):
+    done = bench(*arguments)
+    assert done.exit_code == 2
+    assert message in done.stderr
+
+
+def test_chart(tmp_path):
+    peer = {
+        "library": "torch",
+        "fastest": "eager",
+        "seconds": 0.005,
+        "speedup": 2.5,
+        "target": 4,
+        "met": False,
+    }
+    report = {
+        "machine": {"cpu": "R&D <1>", "threads": 2},
+        "shape": [4096, 4096],
+        "operators": [{"operator": "UnpackInt", "case": "uint4", "seconds": 0.002, "peers": [peer]}],
+    }
+    (tmp_path / "in.json").write_text(json.dumps(report))
+    subprocess.run(
+        [sys.executable, ROOT / "scripts/chart.py", "in.json", "out.svg"], cwd=tmp_path, check=True
+    )
+    text = " ".join(ElementTree.parse(tmp_path / "out.svg").getroot().itertext())
+    assert all(words in text for words in ("UnpackInt", "2.50", "R&D <1>"))

@@ -1,0 +1,95 @@
+"""The modelled targets. Counts are deterministic, so a kernel that gets slower fails here."""
+
+from functools import cache
+
+import pytest
+
+from iron.bench import SHAPE, llama, modelled
+from iron.bench.counts import busiest, sample_counts, slot_cycles
+from iron.dataflow import TARGETS
+from iron.operators import OPERATORS, DynamicInt8Matmul, WeightOnlyMatmul
+from iron.operators.matmul.base import MatmulOperator
+
+CASES = {(name, case.label): case for name in OPERATORS for case in modelled.cases(name)}
+
+
+def select(name, wanted=lambda label: True):
+    found = [key for key in CASES if key[0] == name and wanted(key[1])]
+    assert found, name
+    return found
+
+
+INT4_GEMV = [
+    key
+    for name in ("weight_only_matmul", "dynamic_int8_matmul")
+    for key in select(name, lambda label: label.startswith("int4 GEMV"))
+]
+MINIFLOAT = [
+    *select("quantize_mx", lambda label: " from f" not in label),
+    *select("dequant_mx_bf16"),
+    *select("convert_fp8", lambda label: "bf16" in label),
+]
+# The cases, and their most cycles per element and core on npu1 and npu2.
+CYCLES = [
+    (select("dequant_i32_bf16"), 1.0, 0.5),
+    (select("dequant_weight_bf16", lambda label: label.startswith("int")), 0.25, 0.15),
+    (MINIFLOAT, 0.8, 0.6),
+    (INT4_GEMV, 0.25, 0.12),
+]
+STREAMING = [key for key in CASES if not issubclass(OPERATORS[key[0]], MatmulOperator)]
+
+# docs/performance.md shows the slots of each. A miss that is mended fails its test until it is taken out.
+KNOWN_MISSES = {
+    ("dequant_i32_bf16", "row and column scales", "npu1"): "two f32 scales multiply each element",
+    ("dequant_i32_bf16", "row and column scales", "npu2"): "two f32 scales multiply each element",
+    ("dequant_weight_bf16", "int4, groups of 32", "npu2"): "each vector broadcasts its scale and zero point",
+}
+
+
+def guard(key, *more):
+    marks = [pytest.mark.xfail(reason=KNOWN_MISSES[key], strict=True)] if key in KNOWN_MISSES else []
+    return pytest.param(*key, *more, marks=marks)
+
+
+@cache
+def model(name, label, npu):
+    return modelled.model(name, CASES[name, label], npu, SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "npu", "most"),
+    [
+        guard((*key, npu), most)
+        for keys, *limits in CYCLES
+        for key in keys
+        for npu, most in zip(("npu1", "npu2"), limits, strict=True)
+    ],
+)
+def test_cycles_per_element(name, label, npu, most):
+    result = model(name, label, npu)
+    assert 0 < result.cycles <= most, result.slots
+    assert (result.cycles_goal, result.cycles_met) == (most, True)
+
+
+@pytest.mark.parametrize(("name", "label"), [guard(key) for key in STREAMING + INT4_GEMV])
+def test_dram_still_limits_npu2_with_the_cycles_doubled(name, label):
+    result = model(name, label, "npu2")
+    assert result.doubled.limit == "DRAM", (result.doubled.parts, result.slots)
+    assert result.dram_limited_met
+
+
+@pytest.mark.parametrize("npu", TARGETS)
+def test_the_multiplier_is_the_busiest_slot_of_the_int8_gemm(npu):
+    op = DynamicInt8Matmul(backend="sim", target=npu)
+    run = sample_counts(op, {"scheme": "int8", "group_size": -1, "rows": 128})
+    inner = [core.kernels["int8_gemm"] for core in run.cores.values()]
+    assert busiest(slot_cycles(inner)) == ["V"]
+
+
+@pytest.mark.parametrize("kind", [WeightOnlyMatmul, DynamicInt8Matmul])
+def test_decoding_llama_switches_no_image(kind):
+    token = llama.token(kind, 128, "npu2")
+    assert (token.image_switches, token.dispatches) == (0, 16 * 4 + 1)
+    weights = 1_235_814_400 - 33 * 2048  # the model's parameters, less its norms
+    assert weights / 2 < token.dram_bytes < 1.15 * weights / 2
+    assert token.dram_bytes / 50e9 < token.seconds
