@@ -26,9 +26,10 @@ def print_json(report: object) -> None:
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[str] = ()
 ) -> None:
-    """The columns named in `right` are aligned to the right."""
+    """The columns named in `right` are aligned to the right. The first is never wrapped."""
     columns = (Column(h, justify="right" if h in right else "left", overflow="fold") for h in headers)
     table = Table(*columns, box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
     for row in rows:
         table.add_row(*row)
     terminal = console()

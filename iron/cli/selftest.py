@@ -120,6 +120,6 @@ def _cells(row: _Row) -> tuple[str | Text, ...]:
     worst = "-" if row.error else f"{math.inf if row.worst is None else row.worst:.2g} {row.unit}"
     if not row.ok and not row.error:
         worst += f" (allowed: {row.allowed:.2g})"
-    speed = "-" if row.gb_per_s is None else f"{row.gb_per_s:.2f}"
+    speed = "-" if row.gb_per_s is None else f"{row.gb_per_s:.3g}"
     result = Text("ok", "green") if row.ok else Text("FAILED", "bold red")
     return row.operator, row.case, shape_text(row.shape), row.backend, worst, speed, result
