@@ -19,7 +19,11 @@ extern "C" void combine_backward_mx(Input x, Input side, Output out, Output reco
     for (unsigned block = 0; block < kLanes; ++block, x += 64) {
       const Bits value = load<int16_t>(x);
       const Bits finite = aie::select(value, i16(0), is_special(aie::bit_and(kMagnitude, value)));
-      const Bits result = as_bits(narrow(scaled(as_bf16(value), as_bf16(finite), table[block])));
+      const Limbs<3> weight = table[block];
+      const Bits rounded = as_bits(narrow(scaled(as_bf16(value), as_bf16(finite), weight)));
+      // The float unit loses the sign of a zero, which its code keeps.
+      const Bits result = with_sign(aie::bit_and(kMagnitude, rounded),
+                                    aie::add(value, aie::bit_and(kSign, as_bits(weight.limb[0]))));
       // Padding is +0 whatever the weight: negative, infinite or NaN.
       const auto padding = aie::ge(lane, aie::broadcast<int16_t, kLanes>(*counts++));
       store(out + 64 * (first + block), aie::select(result, i16(0), padding));

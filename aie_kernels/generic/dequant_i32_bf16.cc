@@ -28,8 +28,12 @@ IRON_INLINE void dequantize(const uint8_t *acc, const Factor<kLimbs> &scale, con
   Bf16 power = scale.power;
   if constexpr (IRON_COLUMNS) {
     const Factor<3> column = factor<kF32>(columns);
-    value = product(split<3>(value), column.mantissa);
-    power = narrow(aie::mul(power, column.power));
+    // The smaller power goes first, so that nothing overflows or flushes unless the result does.
+    const auto is_smaller =
+        aie::lt(aie::bit_and(kMagnitude, as_bits(column.power)), aie::bit_and(kMagnitude, as_bits(power)));
+    const Bf16 smaller = as_bf16(aie::select(as_bits(power), as_bits(column.power), is_smaller));
+    power = as_bf16(aie::select(as_bits(column.power), as_bits(power), is_smaller));
+    value = aie::mul(narrow(product(split<3>(value), column.mantissa)), smaller);
   }
   store(out, narrow(aie::mul(narrow(value), power)));
 }

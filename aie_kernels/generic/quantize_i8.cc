@@ -45,23 +45,38 @@ extern "C" void quantize_i8_summarize(Output state, Output summary) {
   const int32_t scale = exact < kSmallestNormal ? kSmallestNormal : exact;
   store(summary, aie::broadcast<int32_t, 16>(scale));
 
-  const float mantissa = __builtin_bit_cast(float, (scale & (kSmallestNormal - 1)) | kOne << 16);
-  const Limbs<2> inverse = split<2>(Sum(aie::broadcast<float, kLanes>(finite ? 1.0f / mantissa : 0.0f)));
-  store(state + kDeltaAt, aie::broadcast<int16_t, kLanes>(i16(kOne - ((scale & kExponent) >> 16))));
+  // A scale far from one has no usable inverse, so the values are first moved by its exponent.
+  const int16_t exponent = i16((scale & kExponent) >> 16);
+  const bool is_far = exponent < power_of_two(-64) || exponent > power_of_two(64);
+  const int16_t delta = i16(is_far ? kOne - exponent : 0);
+  const float divisor = __builtin_bit_cast(float, scale + delta * 0x10000);
+  const Limbs<2> inverse = split<2>(Sum(aie::broadcast<float, kLanes>(finite ? 1.0f / divisor : 0.0f)));
+  store(state + kDeltaAt, aie::broadcast<int16_t, kLanes>(delta));
   store_halves(state + kLimbsAt, as_bits(inverse.limb[0]));
   store_halves(state + kLimbsAt + 64, as_bits(inverse.limb[1]));
 }
 
 extern "C" void quantize_i8_convert(Input x, Input state, Output codes) {
   const Modes modes;
-  const Bits delta = load<int16_t>(state + kDeltaAt);
   const Limbs<2> inverse = load_limbs<2>(state + kLimbsAt);
+  const auto to_code = [&](const auto &value) IRON_ALWAYS {
+    return round_to_units<power_of_two(23) | 0x40>(product<1>(value, inverse));
+  };
+  if (IRON_INPUT == kF16 || *reinterpret_cast<const int16_t *>(state + kDeltaAt) != 0) {
+    const Bits delta = load<int16_t>(state + kDeltaAt);
+    IRON_NO_UNROLL
+    for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT), codes += kLanes) {
+      const Rescaled d = rescale<IRON_INPUT, true>(x, delta);
+      const Bits code = to_code(split<2>(d.magnitude));
+      store(codes, aie::select(code, aie::sub(i16(0), code), aie::lt(d.sign, i16(0))).pack());
+    }
+    return;
+  }
   IRON_NO_UNROLL
   for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT), codes += kLanes) {
-    const Rescaled d = rescale<IRON_INPUT, true>(x, delta);
-    constexpr unsigned kLimbs = IRON_INPUT == kBf16 ? 1 : 2;
-    const Sum steps = product<1>(split<kLimbs>(d.magnitude), inverse);
-    const Bits code = round_to_units<power_of_two(23)>(steps);
-    store(codes, aie::select(code, aie::sub(i16(0), code), aie::lt(d.sign, i16(0))).pack());
+    if constexpr (IRON_INPUT == kF32)
+      store(codes, to_code(split<2>(Sum(load<float>(x)))).pack());
+    else
+      store(codes, to_code(Limbs<1>{load<bfloat16>(x)}).pack());
   }
 }

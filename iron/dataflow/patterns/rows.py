@@ -1,7 +1,7 @@
 """The two-pass pattern, for a row that must be seen whole before any of it can be written.
 
-Both inputs of a core read the same host buffer. The second simply waits until the first pass is over, so a row
-may be of any length.
+Both inputs of a core read the same host buffer. The second simply waits until the first pass is over, so
+a row may be of any length.
 """
 
 from dataclasses import dataclass

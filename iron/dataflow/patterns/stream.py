@@ -21,7 +21,7 @@ Columns = tuple[tuple[Port, ...], ...]
 
 @dataclass(frozen=True)
 class Stream:
-    """`kernel(*inputs, *outputs)` on objects of these sizes. Cores loop for ever, so the image needs no length."""
+    """`kernel(*inputs, *outputs)` on objects of these sizes. Cores loop for ever, so any length will do."""
 
     kernel: Kernel
     inputs: tuple[int, ...]

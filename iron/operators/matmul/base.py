@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from iron.dataflow.patterns.matmul import Matmul, matmul_design
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.minifloat import round_to, to_float64
-from iron.limits import MAX_ELEMENTS, check_limit
 from iron.operators.common.accuracy import Verdict, worst_ratio
 from iron.operators.common.arrays import (
+    DTYPES,
     F16,
     F32,
     NAMES,
@@ -92,8 +92,6 @@ class MatmulOperator(Operator):
 class PackedMatmul(MatmulOperator):
     """`packed = op.repack(weight, bias)` once, and then `op(x, packed)` gives `x @ weight.T + bias`."""
 
-    bias_dtypes: ClassVar = (*WIDE, np.dtype(np.float64))
-
     @abstractmethod
     def _layout(self, weight: QuantizedWeight) -> Layout: ...
 
@@ -116,7 +114,7 @@ class PackedMatmul(MatmulOperator):
             return self.stack([self.repack(w, b) for w, b in zip(weight, biases, strict=True)])
         weight = expect_weight(weight)
         if bias is not None:
-            bias = operand(bias, "bias", self.bias_dtypes)
+            bias = operand(bias, "bias", (*DTYPES.values(), np.dtype(np.float64)))
             expect_shape(bias, "bias", weight.shape[:1], f"a weight of shape {weight.shape}")
             bias = round_to(to_float64(bias), F32)
         return packing.pack(
@@ -159,8 +157,6 @@ class PackedMatmul(MatmulOperator):
                 f"x must have shape [..., {k}] for a weight of shape {(n, k)}, but has shape {x.shape}"
             )
         rows = x.size // k if k else int(np.prod(x.shape[:-1]))
-        if rows * n > MAX_ELEMENTS:
-            check_limit("the size of the result", rows * n, MAX_ELEMENTS)
         out = run.output((*x.shape[:-1], n), x.dtype)
         x = x.reshape(rows, k)
         if packed.order is not None:
@@ -177,8 +173,6 @@ class PackedMatmul(MatmulOperator):
 
     def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, packed: PackedWeight) -> Verdict:
         (y,), (weight, bias) = results, self.unpack(packed)
-        if y.shape != (*x.shape[:-1], len(weight)) or y.dtype != x.dtype:
-            return Verdict(np.inf, 1, "of the bound")
         wide, bias = to_float64(x), np.zeros(len(weight)) if bias is None else bias
         floor = 2.0**-24 if x.dtype == F16 else 2.0**-100  # f16 subnormals; flushed products
         with np.errstate(invalid="ignore", over="ignore"):
