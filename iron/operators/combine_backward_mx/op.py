@@ -4,7 +4,7 @@ import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats.checks import integer
-from iron.limits import MAX_ELEMENTS, check_limit
+from iron.limits import MAX_K, check_limit
 from iron.operators.combine_backward_mx.design import design
 from iron.operators.combine_backward_mx.reference import combine_backward
 from iron.operators.common.accuracy import Verdict, ulps
@@ -43,15 +43,17 @@ class CombineBackwardMX(Operator):
         self.pad_to = integer(pad_to, "pad_to")
         if self.pad_to < 1 or self.pad_to % 32:
             raise IronValueError(f"pad_to must be a positive multiple of 32, but got {pad_to}")
+        check_limit("pad_to", self.pad_to, MAX_K)
 
     def _run(self, run: Run, dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, ...]:
         dout, src_row, weights = _operands(dout, src_row, weights)
         slots, hidden = src_row.size, dout.shape[2]
         width = round_up(hidden, self.pad_to)
-        check_limit("the size of out", slots * width, MAX_ELEMENTS)
+        check_limit("the last axis of dout", hidden, MAX_K)
         out, codes, scales = run.outputs(
             ((slots, width), BF16), ((slots, width), E4M3), ((slots, width // 32), U8)
         )
+        _check_routing(src_row, weights.shape[1] * weights.shape[2])
 
         group, slot = np.nonzero(src_row >= 0)
         token, choice = np.divmod(src_row[group, slot].astype(np.int64), max(weights.shape[2], 1))
@@ -104,11 +106,14 @@ def _operands(dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, np.nda
             "dout, src_row and weights must have shapes [groups, tokens, hidden], [groups, slots] and "
             f"[groups, tokens, top_k], but have {dout.shape}, {src_row.shape} and {weights.shape}"
         )
-    choices = weights.shape[-2] * weights.shape[-1]
+    return (dout, src_row, weights) if dout.ndim == 3 else (dout[None], src_row[None], weights[None])
+
+
+def _check_routing(src_row: np.ndarray, choices: int) -> None:
     outside = np.argwhere((src_row < -1) | (src_row >= choices))
     if len(outside):
+        group, slot = outside[0]
         raise IronValueError(
             f"src_row must be -1 or below tokens * top_k = {choices}, "
-            f"but src_row{outside[0].tolist()} is {src_row[tuple(outside[0])]}"
+            f"but slot {slot} of group {group} is {src_row[group, slot]}"
         )
-    return (dout, src_row, weights) if dout.ndim == 3 else (dout[None], src_row[None], weights[None])

@@ -27,7 +27,7 @@ def ulps(actual: np.ndarray, expected: np.ndarray) -> float:
     """The most representable values between any two elements; for integers, their largest difference.
 
     NaNs are equal to each other and infinitely far from all else. A wide float zero has no sign, and a value
-    below 2^-126 may have been flushed.
+    below 2^-126 may have been flushed, even one that the reference rounds up to 2^-126.
     """
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return np.inf
@@ -45,7 +45,7 @@ def ulps(actual: np.ndarray, expected: np.ndarray) -> float:
     with np.errstate(invalid="ignore"):
         a, e = actual.astype(np.float64), expected.astype(np.float64)
     distance = np.abs(rank(actual) - rank(expected)).astype(np.float64)
-    distance[(a == 0) & (e != 0) & (np.abs(e) < 2.0**-126)] = 0
+    distance[(a == 0) & (e != 0) & (np.abs(e) <= 2.0**-126)] = 0
     distance[np.isnan(a) != np.isnan(e)] = np.inf
     distance[np.isnan(a) & np.isnan(e)] = 0
     return float(distance.max(initial=0))

@@ -88,6 +88,7 @@ class Operator(ABC):
         return 0
 
     def _check(self, results: tuple[np.ndarray, ...], *inputs: Any, **keywords: Any) -> Verdict:
+        """For results that have the right shapes and dtypes."""
         expected = _as_tuple(self._reference(*inputs, **keywords))
         worst = max(ulps(a, e) for a, e in zip(results, expected, strict=True))
         return Verdict(worst, self._allowed_ulps(*inputs, **keywords), "ulp")
@@ -96,23 +97,30 @@ class Operator(ABC):
 
     def __call__(self, *inputs: Any, out: Any = None, **keywords: Any) -> Any:
         """The result, as torch tensors if an input is one. `out` is a tuple for several results."""
-        run = Run(partial(self._launch, inputs, keywords), out, (*inputs, *keywords.values()))
+        given = (*inputs, *keywords.values())
+        run = Run(partial(self._launch, inputs, keywords), out, given)
         result = self._start(run, inputs, keywords)
         if out is not None:
             run.deliver()
             return tuple(out) if isinstance(result, tuple) else out
-        return _like(inputs, result)
+        return _like(given, result)
 
     def reference(self, *inputs: Any, **keywords: Any) -> Any:
         """The exact result, rounded once, in plain NumPy."""
         self.designs(*inputs, **keywords)  # validates
         arrays, named = _plain(inputs, keywords)
-        return _like(inputs, self._reference(*arrays, **named))
+        return _like((*inputs, *keywords.values()), self._reference(*arrays, **named))
 
     def check(self, result: Any, *inputs: Any, **keywords: Any) -> Verdict:
         """How far `result` is from the reference, against what the operator promises."""
         arrays, named = _plain(inputs, keywords)
-        return self._check(tuple(as_numpy(r, "result") for r in _as_tuple(result)), *arrays, **named)
+        results = tuple(as_numpy(r, "result") for r in _as_tuple(result))
+        given, wanted = (
+            [(r.shape, r.dtype) for r in each] for each in (results, self._unfilled(inputs, keywords))
+        )
+        if given != wanted:
+            return Verdict(np.inf, 0, "in shape or dtype")
+        return self._check(results, *arrays, **named)
 
     def designs(self, *inputs: Any, **keywords: Any) -> list[Design]:
         """The dispatches that this call would make, in order."""

@@ -1,5 +1,6 @@
 """One call of an operator: where its outputs live, and what becomes of its dispatches."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from iron.backends import HostBuffer
 from iron.dataflow import Design
 from iron.errors import IronTypeError, IronValueError
+from iron.limits import MAX_ELEMENTS, check_limit
 from iron.operators.common.arrays import empty
 from iron.tensors import as_numpy, is_torch
 
@@ -34,7 +36,7 @@ class Run:
     def outputs(self, *specs: Spec) -> list[np.ndarray]:
         """Contiguous arrays for all the results: the caller's own, where those can be written in place."""
         if self._out is None:
-            return [empty(shape, dtype) for shape, dtype in specs]
+            return [_fresh(shape, dtype) for shape, dtype in specs]
         given = self._out if len(specs) > 1 else (self._out,)
         if not isinstance(given, tuple | list) or len(given) != len(specs):
             raise IronTypeError(f"out must be a tuple of {len(specs)} arrays, but got {_describe(self._out)}")
@@ -53,7 +55,7 @@ class Run:
         return results
 
     def output(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return empty(shape, dtype) if self._out is None else self.outputs((shape, dtype))[0]
+        return _fresh(shape, dtype) if self._out is None else self.outputs((shape, dtype))[0]
 
     def deliver(self) -> None:
         """Copy the results that could not be written in place."""
@@ -74,6 +76,11 @@ class Cropped:
         if self.buffer is not self._output:
             self._output[...] = self.buffer[..., : self._output.shape[-1]]
         return self._output
+
+
+def _fresh(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    check_limit("the size of the result", math.prod(shape), MAX_ELEMENTS)
+    return empty(shape, dtype)
 
 
 def _describe(value: Any) -> str:

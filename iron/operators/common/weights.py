@@ -75,11 +75,8 @@ class Columns:
 
     def per_group(self, values: np.ndarray) -> np.ndarray:
         """Scales or zero points, for the kernel's groups."""
-        is_same = (
-            self.order is None
-            and len(self.groups) == values.shape[1]
-            and self.groups[-1:] == len(self.groups) - 1
-        )
+        count = values.shape[1]
+        is_same = self.order is None and len(self.groups) == count and count - 1 in self.groups[-1:]
         return values if is_same else values.take(self.groups, axis=1)
 
 
@@ -91,7 +88,7 @@ def sample_weight(
     rng = np.random.default_rng(seed)
     n, k = shape
     group_size = 32 if scheme in MX_SCHEMES else group_size
-    groups = (n, ceil_div(k, group_size) if group_size > 0 else 1)
+    groups = (n, ceil_div(k, group_size) if group_size > 0 else min(k, 1))
     codes = rng.integers(0, 256, (n, ceil_div(k * code_bits(scheme), 8)), U8)
     if CODES[scheme] == "e4m3":
         codes = np.where(codes & 0x7F == 0x7F, 0, codes).view(E4M3)

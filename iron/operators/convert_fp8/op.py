@@ -4,6 +4,8 @@ from typing import Any
 import numpy as np
 
 from iron.errors import IronTypeError, IronValueError
+from iron.formats.minifloat import to_float64
+from iron.operators.common.accuracy import Verdict, ulps
 from iron.operators.common.arrays import DTYPES, F32, NAMES, operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Run
@@ -13,13 +15,14 @@ from iron.operators.convert_fp8.reference import convert_fp8, divides
 from iron.tensors import as_dtype, as_numpy
 
 _ALL = tuple(DTYPES.values())
+_TINY = 2.0**-100  # below this, the smaller limbs of a product flush
 
 
 class ConvertFP8(Operator):
     """`op(x, scale=1.0)`: f32, f16, bf16, e4m3 or e5m2 to `dtype`, which is any of those.
 
     Going from a wide type to fp8 divides by the scale, and the rest multiply. fp8 saturates; NaN stays NaN.
-    Exact for power-of-two scales, else within 1 ulp (f32: 2), for values above 2^-100.
+    Exact for power-of-two scales, else within 1 ulp (f32: 2), for values and scales above 2^-100.
     """
 
     name = "convert_fp8"
@@ -55,6 +58,11 @@ class ConvertFP8(Operator):
     def _reference(self, x: np.ndarray, scale: Any = 1.0) -> np.ndarray:
         return convert_fp8(x, _scale(scale), DTYPES[self.dtype])
 
+    def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, scale: Any = 1.0) -> Verdict:
+        (y,), expected = results, self._reference(x, scale)
+        exempt = _is_tiny(x) | (_is_tiny(expected) & (np.abs(to_float64(y)) <= 2 * _TINY))
+        return Verdict(ulps(y[~exempt], expected[~exempt]), self._allowed_ulps(x, scale), "ulp")
+
     def _allowed_ulps(self, x: np.ndarray, scale: Any = 1.0) -> int:
         return 0 if abs(math.frexp(_scale(scale))[0]) == 0.5 else 2 if self.dtype == "f32" else 1
 
@@ -65,6 +73,11 @@ class ConvertFP8(Operator):
         self, shape: tuple[int, int], seed: int = 0, source: str = "bf16"
     ) -> tuple[np.ndarray, float]:
         return sample(shape, source, seed), 0.0213
+
+
+def _is_tiny(values: np.ndarray) -> np.ndarray:
+    size = np.abs(to_float64(values))
+    return (size > 0) & (size < _TINY)
 
 
 def _scale(scale: Any) -> float:

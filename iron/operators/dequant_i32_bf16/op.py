@@ -24,6 +24,7 @@ from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import launch
 from iron.operators.dequant_i32_bf16.design import design
 from iron.operators.dequant_i32_bf16.reference import dequant_i32
+from iron.tensors import as_numpy
 
 
 class DequantI32(Operator):
@@ -101,6 +102,8 @@ class DequantI32(Operator):
 
 
 def _scales(scales: Any) -> np.ndarray:
-    if isinstance(scales, float | int) or (getattr(scales, "ndim", None) == 0 and scales.dtype == np.float64):
-        return np.asarray(round_to(float(scales), F32))
-    return operand(scales, "scales", (BF16, F32), min_ndim=0)
+    """A plain number is rounded to f32."""
+    array = as_numpy(scales, "scales")
+    if array.ndim == 0 and (array.dtype == np.float64 or array.dtype.kind in "iu"):
+        return round_to(array, F32)
+    return operand(array, "scales", (BF16, F32), min_ndim=0)
