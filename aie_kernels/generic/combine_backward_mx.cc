@@ -1,7 +1,7 @@
 // Rows of bf16 times their routing weight, to bf16 and to MXFP8 by the amax rule.
 // `side` holds the lane numbers 0 to 31 as int16, an f32 weight for each block of 32, and an int16 count of
 // each block's real values. `record` gets the codes, and then the scales.
-#include <iron/limbs.h>
+#include <iron/factor.h>
 #include <iron/mx.h>
 
 using namespace iron;
@@ -14,16 +14,16 @@ extern "C" void combine_backward_mx(Input x, Input side, Output out, Output reco
   const int16_t *counts = reinterpret_cast<const int16_t *>(weights + 4 * kBlocks);
   IRON_NO_UNROLL
   for (unsigned first = 0; first < kBlocks; first += kLanes) {
-    const LimbTable<3> table(split_scale<kF32, 3>(weights + 4 * first));
+    const FactorTable<3> table(factor<kF32>(weights + 4 * first));
     IRON_NO_UNROLL
     for (unsigned block = 0; block < kLanes; ++block, x += 64) {
-      const Bits value = load<int16_t>(x);
-      const Bits finite = aie::select(value, i16(0), is_special(aie::bit_and(kMagnitude, value)));
-      const Limbs<3> weight = table[block];
-      const Bits rounded = as_bits(narrow(scaled(as_bf16(value), as_bf16(finite), weight)));
+      const Factor<1> value = factor<kBf16>(x);
+      const Factor<3> weight = table[block];
+      const Bf16 rounded =
+          times_powers(narrow(product(value.mantissa, weight.mantissa)), value.power, weight.power);
       // The float unit loses the sign of a zero, which its code keeps.
-      const Bits result = with_sign(aie::bit_and(kMagnitude, rounded),
-                                    aie::add(value, aie::bit_and(kSign, as_bits(weight.limb[0]))));
+      const Bits sign = aie::add(value.power, aie::bit_and(kSign, weight.power));
+      const Bits result = with_sign(aie::bit_and(kMagnitude, as_bits(rounded)), sign);
       // Padding is +0 whatever the weight: negative, infinite or NaN.
       const auto padding = aie::ge(lane, aie::broadcast<int16_t, kLanes>(*counts++));
       store(out + 64 * (first + block), aie::select(result, i16(0), padding));

@@ -6,22 +6,18 @@ using namespace iron;
 
 namespace {
 
-// Two limbs hold an f16 scale exactly, and an f32 one to well within a bf16 step.
 template <Format Scales>
 IRON_INLINE void dequantize_groups(const uint8_t *codes, const uint8_t *scales, const uint8_t *zeros,
                                    uint8_t *out) {
-  constexpr unsigned kLimbs = Scales == kBf16 ? 1 : 2;
-  const LimbTable<kLimbs> table(split_scale<Scales, kLimbs>(scales));
+  const LimbTable table(split_scale<Scales>(scales));
   IRON_NO_UNROLL
   for (unsigned group = 0; group < kLanes; ++group) {
-    const Limbs<kLimbs> scale = table[group];
+    const auto scale = table[group];
     const Bytes zero =
         IRON_ZEROS ? aie::broadcast<int8_t, kLanes>(int8_t(zeros[group])) : aie::zeros<int8_t, kLanes>();
     IRON_UNROLL
-    for (unsigned v = 0; v < IRON_GROUP / kLanes; ++v, codes += vector_bytes(IRON_CODES), out += 64) {
-      const Bf16 value = unscaled<IRON_CODES, IRON_ZEROS>(codes, zero);
-      store(out, narrow(scaled(value, value, scale)));
-    }
+    for (unsigned v = 0; v < IRON_GROUP / kLanes; ++v, codes += vector_bytes(IRON_CODES), out += 64)
+      store(out, scaled(unscaled<IRON_CODES, IRON_ZEROS>(codes, zero), scale));
   }
 }
 

@@ -51,8 +51,7 @@ extern "C" void weight_only_expand(Input w, Output tiles) {
       IRON_UNROLL
       for (unsigned pair = 0; pair < 2; ++pair, group.advance()) {
         const auto [even, odd] = aie::interleave_unzip(group.half(0), group.half(1), 1);
-        const auto [low, high] =
-            aie::interleave_zip(narrow(scaled(even, even, scale)), narrow(scaled(odd, odd, scale)), 8);
+        const auto [low, high] = aie::interleave_zip(scaled(even, scale), scaled(odd, scale), 8);
         zipped[pair][0] = low, zipped[pair][1] = high;
       }
       uint8_t *to = tiles + k / 8 * 512 + k % 8 * 16;

@@ -53,22 +53,20 @@ template <unsigned N, bool Truncate = false> IRON_INLINE Limbs<N> split(Sum v) {
   return limbs;
 }
 
-// The rounded limbs of any scale. An infinite or NaN one is all in the first limb.
-template <Format F, unsigned N> IRON_INLINE Limbs<N> split_scale(const uint8_t *from) {
+// A weight's scale, in one limb for bf16 and else two. Those hold an f16 exactly, and an f32 to 17 bits.
+// An infinite or NaN scale is all in the first limb.
+template <Format F> IRON_INLINE auto split_scale(const uint8_t *from) {
   if constexpr (F == kBf16) {
-    return {load<bfloat16>(from)};
+    return Limbs<1>{load<bfloat16>(from)};
   } else {
     const Decoded d = decode<F>(from);
     const Bits kind = sticky<F>(d);
+    const auto special = is_special(kind);
     const Sum value(join_halves(with_sign(d.high, d.sign), d.low));
     const Bits rounded = aie::min(aie::bit_and(kMagnitude, as_bits(narrow(value))), i16(kInfinity - 1));
-    const Bf16 first = as_bf16(with_sign(aie::select(rounded, kind, is_special(kind)), d.sign));
-    const Limbs<N - 1> rest = split<N - 1>(aie::msc(value, first, constant<kOne>()));
-    Limbs<N> limbs{first};
-    IRON_UNROLL
-    for (unsigned i = 1; i < N; ++i)
-      limbs.limb[i] = as_bf16(aie::select(as_bits(rest.limb[i - 1]), i16(0), is_special(kind)));
-    return limbs;
+    const Bf16 first = as_bf16(with_sign(aie::select(rounded, kind, special), d.sign));
+    const Bits rest = as_bits(narrow(aie::msc(value, first, constant<kOne>())));
+    return Limbs<2>{first, as_bf16(aie::select(rest, i16(0), special))};
   }
 }
 
@@ -90,14 +88,13 @@ IRON_INLINE Sum product(const Limbs<A> &a, const Limbs<B> &b) {
   return add_product<Depth>(aie::zeros<accfloat, kLanes>(), a, b);
 }
 
-// v times a scale from `split_scale`. The large product comes first, so that an overflow keeps its sign.
-// `finite` is v without its infinities, which a zero limb would turn into NaN.
-template <unsigned N> IRON_INLINE Sum scaled(const Bf16 &v, const Bf16 &finite, const Limbs<N> &scale) {
-  Sum sum = aie::mul(v, scale.limb[0]);
-  IRON_UNROLL
-  for (unsigned i = 1; i < N; ++i)
-    sum = aie::mac(sum, finite, scale.limb[i]);
-  return sum;
+// v times a weight's scale. The large product comes first, so that an overflow keeps its sign.
+template <unsigned N> IRON_INLINE Bf16 scaled(const Bf16 &v, const Limbs<N> &scale) {
+  const Sum large = aie::mul(v, scale.limb[0]);
+  if constexpr (N == 1)
+    return narrow(large);
+  else
+    return narrow(aie::mac(large, v, scale.limb[1]));
 }
 
 } // namespace iron

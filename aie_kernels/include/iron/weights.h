@@ -1,7 +1,7 @@
 // Weight codes to bf16, exactly, before any scale.
 #pragma once
 
-#include "limbs.h"
+#include "factor.h"
 
 namespace iron {
 
@@ -33,9 +33,8 @@ IRON_INLINE void dequantize_blocks(const uint8_t *codes, const uint8_t *scales, 
   power.set(shift_left(aie::max(scale, i16(1)), 7));
   IRON_NO_UNROLL
   for (unsigned block = 0; block < kLanes; ++block, codes += vector_bytes(F), out += 64) {
-    const Bf16 value =
-        narrow(aie::mul(unscaled<F, false>(codes, aie::zeros<int8_t, kLanes>()), as_bf16(halve[block])));
-    store(out, narrow(aie::mul(value, as_bf16(power[block]))));
+    const Bf16 value = unscaled<F, false>(codes, aie::zeros<int8_t, kLanes>());
+    store(out, times_power(times_power(value, halve[block]), power[block]));
   }
 }
 
