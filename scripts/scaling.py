@@ -18,6 +18,7 @@ import click
 import numpy as np
 
 from iron.backends import cache
+from iron.backends.host import set_num_threads
 from iron.bench.tables import Table, figure
 from iron.operators import OPERATORS, Operator
 
@@ -61,9 +62,9 @@ def default_cases() -> list[tuple[Operator, dict[str, Any]]]:
 def cost(op: Operator, inputs: tuple[Any, ...]) -> Cost:
     times = []
     for _ in range(4):
-        start = time.perf_counter()
+        start = time.thread_time()
         op(*inputs)
-        times.append(time.perf_counter() - start)
+        times.append(time.thread_time() - start)
     before = resident_bytes()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     result = op(*inputs)
@@ -74,6 +75,7 @@ def cost(op: Operator, inputs: tuple[Any, ...]) -> Cost:
 def growth() -> tuple[Table, bool]:
     # With a fixed threshold every large array is fresh memory, so all sizes pay alike for page faults.
     LIBC.mallopt(M_MMAP_THRESHOLD, 1 << 20)
+    set_num_threads(1)  # whose CPU time a busy machine hardly changes
     rows, verdicts = [], []
     for op, variant in default_cases():
         costs = [cost(op, op.example(((m << 20) // COLUMNS, COLUMNS), **variant)) for m in MILLIONS]
@@ -90,7 +92,9 @@ def growth() -> tuple[Table, bool]:
         )
         rows.append([type(op).__name__, *times, *extras, "yes" if verdicts[-1] else "NO"])
     numeric = [f"{m}M, {unit}" for unit in ("ms", "extra MB") for m in MILLIONS]
-    caption = "Measured on `cpu`: time with page faults, and peak memory beyond the inputs and the results."
+    caption = (
+        "Measured on `cpu`: one thread's time, with page faults, and peak memory beyond inputs and results."
+    )
     return Table(caption, ["Operator", *numeric, "Linear"], rows, numeric), all(verdicts)
 
 

@@ -1,5 +1,9 @@
-"""The operators' jobs as a torch user would write them, eager and under `torch.compile`."""
+"""The operators' jobs as a torch user would write them, eager and under `torch.compile`.
 
+They compute in f32, on a flat list of groups. Inductor's code for other forms is two to four times slower.
+"""
+
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,98 +22,97 @@ def set_num_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def _both_ways(function: Callable[..., Any], *inputs: Any, name: str = "") -> dict[str, Call]:
-    tensors = [value if isinstance(value, float) else to_torch(value) for value in inputs]
+def _both_ways(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
+    tensors = [to_torch(value) for value in inputs]
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
-    return {f"eager{name}": partial(function, *tensors), f"compiled{name}": partial(compiled, *tensors)}
+    return {"eager": partial(function, *tensors), "compiled": partial(compiled, *tensors)}
 
 
-def _grouped(x: Tensor, scales: Tensor) -> Tensor:
-    return x.view(*scales.shape, -1)
+def _groups(x: Tensor, scales: Tensor) -> Tensor:
+    return x.view(scales.numel(), -1).float()
 
 
-def _stacked_nibbles(packed: Tensor) -> Tensor:
-    return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
+def _column(per_group: Tensor) -> Tensor:
+    return per_group.view(-1, 1)
 
 
-def _spread_nibbles(packed: Tensor) -> Tensor:
-    """Without the strided stores of `stack`."""
+def _nibbles(packed: Tensor) -> Tensor:
+    """Faster than stacking the low and the high ones, which takes strided stores."""
     pairs = packed.to(torch.int16)
     return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
 
 
+def _e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
+
+
 def dequant_i32(job: Job) -> dict[str, Call]:
     def run(acc: Tensor, scales: Tensor) -> Tensor:
-        return (_grouped(acc, scales) * scales.float()[..., None]).bfloat16().flatten(1)
+        return (_groups(acc, scales) * _column(scales)).bfloat16().view(acc.shape)
 
     return _both_ways(run, *job.plain)
 
 
 def unpack_uint4(job: Job) -> dict[str, Call]:
-    packed = job.plain[0].view("uint8")
-    return _both_ways(_spread_nibbles, packed) | _both_ways(_stacked_nibbles, packed, name=", stack")
+    return _both_ways(_nibbles, job.plain[0].view("u1"))
 
 
 def dequant_int4(job: Job) -> dict[str, Call]:
-    def scale(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        steps = _grouped(codes, scales).view(torch.int8) - zeros.view(torch.int8)[..., None]
-        return (steps * scales.float()[..., None]).bfloat16().flatten(1)
-
-    def spread(packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return scale(_spread_nibbles(packed), scales, zeros)
-
-    def stacked(packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return scale(_stacked_nibbles(packed), scales, zeros)
+    def run(packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        steps = _groups(_nibbles(packed), scales) - _column(zeros)
+        return (steps * _column(scales)).bfloat16().view(len(packed), -1)
 
     (weight,) = job.plain
-    parts = weight.codes, weight.scales, weight.zeros
-    return _both_ways(spread, *parts) | _both_ways(stacked, *parts, name=", stack")
+    return _both_ways(run, weight.codes, weight.scales.astype("f4"), weight.zeros.astype("f4"))
 
 
 def dequant_int8(job: Job) -> dict[str, Call]:
     (weight,) = job.plain
-    return _both_ways(lambda codes, scales: (codes * scales).bfloat16(), weight.codes, weight.scales)
+    return _both_ways(lambda codes, scales: (codes.float() * scales).bfloat16(), weight.codes, weight.scales)
 
 
 def quantize_mx(job: Job) -> dict[str, Call]:
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = x.view(len(x), -1, 32)
+        blocks = x.view(-1, 32)
         exponents = blocks.abs().amax(-1, keepdim=True).float().view(torch.int32) >> 23
         scales = (exponents - 8).clamp(min=0)
-        inverses = ((254 - scales) << 23).view(torch.float32).to(x.dtype)
-        codes = (blocks * inverses).clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
-        return codes.flatten(1), scales.to(torch.uint8).flatten(1)
+        inverses = ((254 - scales) << 23).view(torch.float32)
+        return _e4m3(blocks * inverses).view(x.shape), scales.to(torch.uint8).view(len(x), -1)
 
     return _both_ways(run, *job.plain)
 
 
 def torchao_quantize_mx(job: Job) -> dict[str, Call]:
-    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    """Eager only: Inductor's CPU back end has no e8m0."""
+    logging.disable(logging.WARNING)  # on import it reports each GPU library that it cannot load
+    try:
+        from torchao.prototype.mx_formats.mx_tensor import to_mx
+    finally:
+        logging.disable(logging.NOTSET)
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         scales, codes = to_mx(x, torch.float8_e4m3fn, 32)
         return codes, scales.view(torch.uint8)
 
-    return _both_ways(run, *job.plain)
+    return {"to_mx": partial(run, to_torch(job.plain[0]))}
 
 
 def dequant_mx(job: Job) -> dict[str, Call]:
     def run(codes: Tensor, scales: Tensor) -> Tensor:
-        factors = (scales.to(torch.int32) << 23).view(torch.float32).bfloat16()
-        return (_grouped(codes, scales).bfloat16() * factors[..., None]).flatten(1)
+        factors = (scales.to(torch.int32) << 23).view(torch.float32)
+        return (_groups(codes, scales) * _column(factors)).bfloat16().view(codes.shape)
 
     return _both_ways(run, *job.plain)
 
 
 def to_e4m3(job: Job) -> dict[str, Call]:
-    def run(x: Tensor, scale: float) -> Tensor:
-        return (x * (1 / scale)).clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
-
-    return _both_ways(run, *job.plain)
+    values, scale = job.plain
+    return _both_ways(lambda x: _e4m3(x.float() * (1 / scale)), values)
 
 
 def from_e4m3(job: Job) -> dict[str, Call]:
-    return _both_ways(lambda x, scale: x.bfloat16() * scale, *job.plain)
+    values, scale = job.plain
+    return _both_ways(lambda x: (x.float() * scale).bfloat16(), values)
 
 
 def quantize_i8(job: Job) -> dict[str, Call]:
@@ -127,7 +130,7 @@ def gemm_i8(job: Job) -> dict[str, Call]:
 
 def int4_matmul(job: Job) -> dict[str, Call]:
     x, weight = job.plain
-    codes = _spread_nibbles(to_torch(weight.codes)).to(torch.int32)
+    codes = _nibbles(to_torch(weight.codes)).to(torch.int32)
     scales = to_torch(weight.scales).float()
     offsets = (8 - to_torch(weight.zeros).float()) * scales
     side = torch.stack((scales.T, offsets.T), -1).bfloat16().contiguous()

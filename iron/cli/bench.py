@@ -1,8 +1,10 @@
 """`iron bench`: time the operators on `cpu`, or model them on the NPU."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -33,8 +35,19 @@ _Report = tuple[dict[str, Any], list[tables.Table]]
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Turns for each side.")
 @json_option
 @click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write the JSON report to this file.",
+)
 def bench(
-    names: tuple[str, ...], is_modelled: bool, threads: int | None, rounds: int, as_json: bool, markdown: bool
+    names: tuple[str, ...],
+    is_modelled: bool,
+    threads: int | None,
+    rounds: int,
+    as_json: bool,
+    markdown: bool,
+    save: Path | None,
 ) -> None:
     """Time the operators on cpu, beside torch, torchao and llama.cpp where those are installed.
 
@@ -63,6 +76,8 @@ def bench(
             click.echo(f"{table.caption}\n")
             print_table(table.headers, table.rows, table.numeric)
             click.echo()
+    if save:  # last, so that a path that cannot be written loses no result
+        save.write_text(json.dumps(report, indent=2) + "\n")
 
 
 def _measured(operators: list[str], rounds: int, with_overheads: bool) -> _Report:

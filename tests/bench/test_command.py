@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def bench(*arguments):
-    return CliRunner().invoke(main, ["bench", *arguments], catch_exceptions=False)
+    return CliRunner().invoke(main, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
 def test_measured_json():
@@ -28,12 +28,13 @@ def test_measured_json():
     assert result["bytes"] > 3 * 4096 * 4096
 
 
-def test_modelled_json_and_markdown():
+def test_modelled_json_and_markdown(tmp_path):
     results = json.loads(bench("--modelled", "unpack_int", "--json").stdout)["operators"]
     uint4 = next(r for r in results if (r["case"], r["target"]) == ("uint4", "npu2"))
     assert (uint4["dram_bytes"], uint4["dispatches"]) == (4096 * 4096 * 3 // 2, 1)
     assert uint4["time"]["seconds"] == pytest.approx(uint4["dram_bytes"] / 50e9 + 107e-6)
-    lines = bench("--modelled", "unpack_int", "--markdown").stdout.splitlines()
+    lines = bench("--modelled", "unpack_int", "--markdown", "--save", tmp_path / "saved").stdout.splitlines()
+    assert json.loads((tmp_path / "saved").read_text())["operators"] == results
     assert sum(line.startswith("| UnpackInt |") for line in lines) == len(results)
 
 
