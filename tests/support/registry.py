@@ -1,0 +1,32 @@
+"""Parameters that cover whatever the registry holds."""
+
+import numpy as np
+import pytest
+
+from iron.operators import OPERATORS
+
+each_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
+each_case = pytest.mark.parametrize(
+    ("operator", "case"),
+    [
+        pytest.param(operator, case, id=f"{name}: {case.label}")
+        for name, operator in OPERATORS.items()
+        for case in operator.cases
+    ],
+)
+
+
+def example(operator, shape=(37, 384), case=None, seed=0, **placement):
+    """An operator and its inputs; by default those of its first case."""
+    case = case or operator.cases[0]
+    op = operator(**case.options, **placement)
+    return op, op.example(shape, seed, **case.variant)
+
+
+def map_arrays(change, inputs):
+    return tuple(change(each) if isinstance(each, np.ndarray) else each for each in inputs)
+
+
+def as_out(arrays):
+    """What `out=` takes for these results."""
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
