@@ -56,14 +56,15 @@ public:
       Lanes whole = lanes_ >> shift;
       if (shift > 0 && host::rounds_to_even()) {
         const int half = 1 << (shift - 1);
-        whole += ((lanes_ & (2 * half - 1)) + (half - 1) + (whole & 1)) >> shift;
+        const Lanes fraction = lanes_ & (2 * half - 1), odd = whole & 1;
+        whole = (shift == 1 ? fraction + odd : fraction | odd) > half ? whole + 1 : whole;
       }
       if constexpr (__is_same(T, int32)) {
         host::count_moves(32 * N);
         return vector<T, N>(whole, host::Origin::accumulator);
       } else {
         host::count(host::kSlotS, host::steps(N, 32));
-        return vector<T, N>(host::convert<T>(host::saturate<T>(whole)), host::Origin::shifted);
+        return vector<T, N>(host::shorten<T>(whole), host::Origin::shifted);
       }
     }
   }

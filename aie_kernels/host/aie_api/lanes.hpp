@@ -103,6 +103,18 @@ template <class T, class V> AIE_INLINE V saturate(V v) {
   return saturates() ? clamp(v, kSigned<T> ? -kTop - 1 : 0, kTop) : v;
 }
 
+// int32 lanes to T, by the saturation mode.
+template <class T, class V> AIE_INLINE lanes<T, kLength<V>> shorten(V v) {
+#if defined(__AVX512BW__) && !IRON_SIM
+  if constexpr (__is_same(T, int16) && kLength<V> == 32) {
+    lanes<int64_t, 8> packed;
+    asm("vpackssdw %2, %1, %0" : "=v"(packed) : "v"(part<16>(v, 0)), "v"(part<16>(v, 1)));
+    return reinterpret<T>(permute<8, [](unsigned i) { return i % 4 * 2 + i / 4; }>(packed, packed));
+  }
+#endif
+  return convert<T>(saturate<T>(v));
+}
+
 // Hides where a register's value came from. The optimiser would merge the shuffles on either side into worse
 // ones.
 template <class V> AIE_INLINE V opaque(V v) {
