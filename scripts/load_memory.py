@@ -2,7 +2,7 @@
 
 With no FOLDER, it writes a random Llama in GPTQ's 4-bit layout to a temporary folder. A fresh process imports
 torch, transformers and iron, loads the model and runs one token. Figures are its peak resident size, less its
-size after the imports.
+size after those imports. They include the modules that transformers imports on first use.
 """
 
 import multiprocessing
@@ -17,9 +17,9 @@ import torch
 import transformers
 from safetensors.numpy import save_file
 
-from iron.nn import load_model
+import iron.nn
 
-HIDDEN, INTERMEDIATE, KEY_VALUE, VOCABULARY, GROUP = 2048, 8192, 512, 32000, 128
+HIDDEN, INTERMEDIATE, KEY_VALUE, VOCABULARY = 2048, 8192, 512, 32000
 SHAPES = {
     "self_attn.q_proj": (HIDDEN, HIDDEN),
     "self_attn.k_proj": (KEY_VALUE, HIDDEN),
@@ -31,7 +31,7 @@ SHAPES = {
 }
 
 
-def write_checkpoint(folder: Path, layers: int) -> None:
+def write_checkpoint(folder: Path, layers: int, group_size: int) -> None:
     random, ones = np.random.default_rng(0), np.ones(HIDDEN, np.float16)
     embedding = random.standard_normal((VOCABULARY, HIDDEN), np.float32).astype(np.float16) / 50
     tensors = {"model.embed_tokens.weight": embedding, "model.norm.weight": ones}
@@ -41,8 +41,8 @@ def write_checkpoint(folder: Path, layers: int) -> None:
         tensors[f"{prefix}.post_attention_layernorm.weight"] = ones
         for name, (n, k) in SHAPES.items():
             tensors[f"{prefix}.{name}.qweight"] = random.integers(-(2**31), 2**31, (k // 8, n), np.int32)
-            tensors[f"{prefix}.{name}.qzeros"] = np.full((k // GROUP, n // 8), 0x77777777, np.int32)
-            tensors[f"{prefix}.{name}.scales"] = np.full((k // GROUP, n), 0.002, np.float16)
+            tensors[f"{prefix}.{name}.qzeros"] = np.full((k // group_size, n // 8), 0x77777777, np.int32)
+            tensors[f"{prefix}.{name}.scales"] = np.full((k // group_size, n), 0.002, np.float16)
     save_file(tensors, folder / "model.safetensors")
     transformers.LlamaConfig(
         hidden_size=HIDDEN,
@@ -53,7 +53,7 @@ def write_checkpoint(folder: Path, layers: int) -> None:
         vocab_size=VOCABULARY,
         tie_word_embeddings=True,
         dtype="float16",
-        quantization_config={"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True},
+        quantization_config={"quant_method": "gptq", "bits": 4, "group_size": group_size, "sym": True},
     ).save_pretrained(folder)
 
 
@@ -64,7 +64,7 @@ def resident(field: str) -> int:
 
 def measure(folder: Path, backend: str | None) -> dict[str, int]:
     imports = resident("VmRSS")
-    model = load_model(folder, backend)
+    model = iron.nn.load_model(folder, backend)
     loaded = resident("VmHWM")
     with torch.inference_mode():
         model(torch.tensor([[1]]))
@@ -76,12 +76,13 @@ def measure(folder: Path, backend: str | None) -> dict[str, int]:
 @click.option(
     "--layers", type=click.IntRange(min=1), default=12, show_default=True, help="Of the random model."
 )
+@click.option("--group-size", type=click.Choice(["32", "64", "128"]), default="128", show_default=True)
 @click.option("--backend")
-def main(folder: Path | None, layers: int, backend: str | None) -> None:
+def main(folder: Path | None, layers: int, group_size: str, backend: str | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if folder is None:
             folder = Path(scratch)
-            write_checkpoint(folder, layers)
+            write_checkpoint(folder, layers, int(group_size))
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             peaks = fresh.submit(measure, folder, backend).result()

@@ -10,10 +10,12 @@ CONFIGS = {
     "gemma2": DECODER | {"head_dim": 16},
     "phi3": DECODER,
     "mixtral": DECODER | {"num_local_experts": 2},
+    "gpt_oss": DECODER | {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 16},
     "gpt2": TEXT,
     "opt": TEXT | {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "gpt_neox": TEXT | {"intermediate_size": 96},
     "falcon": TEXT,
+    "zamba2": TEXT | {"layers_block_type": ["hybrid", "hybrid"], "n_mamba_heads": 2, "chunk_size": 8},
     "mamba": {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1},
 }
 

@@ -81,7 +81,18 @@ def test_golden_logits(name, activations, allowed, monkeypatch):
 def test_architectures(architecture, tiny, tmp_path):
     """Every linear layer is quantized, untied heads included, but for the last block's."""
     tiny(architecture).save_pretrained(tmp_path)
-    dense = ("embed_tokens", "embed_in", "embed_pos", "embeddings", "wte", "wpe", "moe", "A_log", ".1.")
+    dense = (
+        "embed_tokens",
+        "embed_in",
+        "embed_pos",
+        "embeddings",
+        "wte",
+        "wpe",
+        "moe",
+        "router",
+        "A_log",
+        ".1.",
+    )
     judge = compress(
         tmp_path, lambda name: not any(word in name for word in dense), lambda name: architecture == "gpt2"
     )
@@ -122,6 +133,15 @@ def test_a_quantized_head_that_the_config_ties(tiny, tmp_path):
     edit(tmp_path, lambda tensors: tensors.pop("model.embed_tokens.weight"))
     with pytest.raises(CheckpointError, match=r"lacks .*model\.embed_tokens\.weight"):
         iron.nn.load_model(tmp_path)
+
+
+def test_layers_tied_to_a_quantized_layer_share_it(tiny, tmp_path):
+    tiny("zamba2").save_pretrained(tmp_path)
+    judge = compress(tmp_path, lambda name: "_proj.weight" in name)
+    model = iron.nn.load_model(tmp_path)
+    first, second = (layer.shared_transformer.self_attn for layer in model.model.layers)
+    assert isinstance(first.q_proj, iron.nn.Linear) and first.q_proj is second.q_proj
+    assert_same_logits(model, judge)
 
 
 def test_dtype_progress_generate_and_pickle(awq):
@@ -191,6 +211,18 @@ def test_quantized_layers_that_are_not_linears(kind, part, cause, tiny, tmp_path
     compress(tmp_path, lambda name: part in name)
     with pytest.raises(CheckpointError, match=f"must be a linear layer.*{cause}"):
         iron.nn.load_model(tmp_path)
+
+
+def test_stacked_expert_codes_do_not_pass_for_values(tiny, tmp_path):
+    def pack_experts(tensors):
+        name = "model.layers.0.mlp.experts.down_proj"
+        experts, k, n = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.zeros(experts, n, k // 32, 16, dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.zeros(experts, n, k // 32, dtype=torch.uint8)
+
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="down_proj_blocks is quantized, but is not a linear"):
+        iron.nn.load_model(edit(tmp_path, pack_experts, quantization_config={"quant_method": "mxfp4"}))
 
 
 def test_bad_options(awq):
