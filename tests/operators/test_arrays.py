@@ -108,6 +108,12 @@ def test_an_out_that_overlaps_itself_is_refused():
         operators.QuantizeMX("e2m1")(x, out=(codes, codes[:, :2]))
 
 
+@pytest.mark.parametrize("holder", [bytearray, memoryview, tuple])
+def test_other_holders_of_numbers(holder):
+    op, packed = operators.UnpackInt(), holder(np.uint8([0x21, 0x43]))
+    assert op(packed).tolist() == op.reference(packed).tolist() == [1, 2, 3, 4]
+
+
 def test_mapped_files_work_as_input_and_out(tmp_path, place):
     x = normal((5, 100), F16)
     np.save(tmp_path / "x.npy", x)

@@ -166,6 +166,16 @@ def test_the_back_end_comes_from_the_environment(operator, monkeypatch):
 
 
 @each_operator
+def test_inputs_may_be_given_by_name(operator):
+    op, inputs = example(operator)
+    named = dict(zip(list(inspect.signature(op._run).parameters)[1:], inputs, strict=False))
+    assert_identical(op(**named), op(*inputs))
+    assert op.check(op.reference(**named), **named).ok
+    for method in (op.mlir, op.compile_command, op.all_designs, op.elements, op.traffic):
+        assert method(**named) == method(*inputs)
+
+
+@each_operator
 def test_traffic_and_elements(operator):
     op, inputs = example(operator, (64, 256))
     assert op.traffic(*inputs) == sum(getattr(a, "nbytes", 0) for a in (*inputs, *as_tuple(op(*inputs))))

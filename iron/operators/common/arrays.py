@@ -43,6 +43,12 @@ def one_of(value: _T, name: str, allowed: Collection[_T]) -> _T:
     raise IronValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but got {value!r}")
 
 
+def plain(value: Any) -> Any:
+    """Whatever stands for an array, as one. Numbers and weights stay as they are."""
+    is_array = hasattr(value, "__array__") or isinstance(value, Sequence)
+    return as_numpy(value, "an input") if is_array else value
+
+
 def operand(value: Any, name: str, dtypes: Sequence[np.dtype], min_ndim: int = 1) -> np.ndarray:
     """`value` as an array of one of these dtypes, with any strides."""
     array = as_numpy(value, name)

@@ -17,7 +17,7 @@ from iron.dataflow.patterns.wiring import Grid
 from iron.errors import DeviceError, IronTypeError, IronValueError
 from iron.formats.checks import integer
 from iron.operators.common.accuracy import Verdict, ulps
-from iron.operators.common.arrays import one_of
+from iron.operators.common.arrays import one_of, plain
 from iron.operators.common.run import Run
 from iron.tensors import as_numpy, is_torch, to_torch
 
@@ -158,7 +158,7 @@ class Operator(ABC):
         words = ["iron", "compile", self.name, "--target", self.target]
         for option, value in (self._options() | self.variant(*arrays, **named)).items():
             words += [f"--{option.replace('_', '-')}", str(value).lower()]
-        return shlex.join([*words, "--shape", "{}x{}".format(*self._shape(*arrays))])
+        return shlex.join([*words, "--shape", "{}x{}".format(*self._shape(*arrays, **named))])
 
     def elements(self, *inputs: Any, **keywords: Any) -> int:
         """How many values the call handles; for a matmul, multiply-adds."""
@@ -188,7 +188,7 @@ class Operator(ABC):
         names = (*own, "num_aie_columns", "num_channels", "tile_size")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
-    def _shape(self, *inputs: Any) -> tuple[int, int]:
+    def _shape(self, *inputs: Any, **keywords: Any) -> tuple[int, int]:
         """A `shape` with which `example` needs the same instruction streams as these inputs."""
         return self.trial_shape
 
@@ -249,10 +249,6 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def _plain(inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    def plain(value: Any) -> Any:
-        is_array = is_torch(value) or isinstance(value, np.ndarray | np.generic | list)
-        return as_numpy(value, "an input") if is_array else value
-
     return [plain(value) for value in inputs], {name: plain(value) for name, value in keywords.items()}
 
 

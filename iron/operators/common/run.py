@@ -10,7 +10,7 @@ from iron.backends import HostBuffer
 from iron.dataflow import Design
 from iron.errors import IronTypeError, IronValueError
 from iron.limits import MAX_ELEMENTS, check_limit
-from iron.operators.common.arrays import empty
+from iron.operators.common.arrays import empty, plain
 from iron.tensors import as_numpy, is_torch
 
 Launch = Callable[[Design, Sequence[HostBuffer]], None]
@@ -43,7 +43,7 @@ class Run:
         targets = [_checked(out, *spec) for out, spec in zip(given, specs, strict=True)]
         if any(np.shares_memory(a, b) for i, a in enumerate(targets) for b in targets[:i]):
             raise IronValueError("the arrays of out must be separate, but two of them share memory")
-        sources = [as_numpy(i, "an input") if is_torch(i) else i for i in self._inputs]
+        sources = [i if isinstance(i, np.ndarray) else plain(i) for i in self._inputs]
         results = []
         for target, spec in zip(targets, specs, strict=True):
             overlaps = any(isinstance(s, np.ndarray) and np.may_share_memory(s, target) for s in sources)
