@@ -140,3 +140,10 @@ def test_a_foreign_packed_weight_is_refused():
 def test_errors(matmul, call, error, message):
     with pytest.raises(error, match=message):
         call(matmul())
+
+
+@pytest.mark.parametrize("parts", [None, [1], "abc"])
+def test_only_lists_of_weights_stack(parts):
+    for method in (WeightOnlyMatmul().stack, WeightOnlyMatmul().can_stack):
+        with pytest.raises(IronTypeError, match="but got"):
+            method(parts)

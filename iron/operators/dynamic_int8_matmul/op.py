@@ -8,7 +8,7 @@ from iron.limits import MAX_K_INT8
 from iron.operators.common.arrays import F32, I8, NAMES
 from iron.operators.common.base import Case
 from iron.operators.common.run import Run
-from iron.operators.common.weights import is_per_channel, kernel_group
+from iron.operators.common.weights import expect_weight, is_per_channel, kernel_group
 from iron.operators.dynamic_int8_matmul import reference
 from iron.operators.dynamic_int8_matmul.design import design
 from iron.operators.matmul.base import PackedMatmul
@@ -36,7 +36,7 @@ class DynamicInt8Matmul(PackedMatmul):
 
     @staticmethod
     def accepts(weight: QuantizedWeight) -> bool:
-        return weight.scheme in ("int4", "int8")
+        return expect_weight(weight).scheme in ("int4", "int8")
 
     @cached_property
     def _quantize(self) -> QuantizeI8:

@@ -123,11 +123,13 @@ class PackedMatmul(MatmulOperator):
 
     def can_stack(self, parts: Sequence[PackedWeight | QuantizedWeight]) -> bool:
         """Whether they agree in format, K and column order, and only the last has N % 32 != 0."""
-        return packing.can_stack([self.repack(p) if isinstance(p, QuantizedWeight) else p for p in parts])
+        return packing.can_stack(
+            [p if isinstance(p, PackedWeight) else self.repack(p) for p in _listed(parts)]
+        )
 
     def stack(self, parts: Sequence[PackedWeight]) -> PackedWeight:
         """One packed weight with the rows of all, so that one dispatch computes them."""
-        if not packing.can_stack([self._own(part) for part in parts]):
+        if not packing.can_stack([self._own(part) for part in _listed(parts)]):
             raise IronValueError(
                 "stacked weights must agree in format, K and column order, and all but the last must have "
                 f"a multiple of {CHANNELS} rows, but got {list(parts)}"
@@ -206,3 +208,9 @@ class PackedMatmul(MatmulOperator):
         weight = sample_weight(shape, seed, scheme, group_size, zeros=zeros)
         packed = self.repack(weight, sample(shape[:1], "f32", seed + 1) if bias else None)
         return sample((rows, shape[1]), dtype, seed + 2), packed
+
+
+def _listed(parts: Any) -> Sequence[Any]:
+    if not isinstance(parts, list | tuple):
+        raise IronTypeError(f"expected a list of weights, but got {type(parts).__name__}")
+    return parts
