@@ -12,8 +12,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import click
 
-WIDTH, TOP, ROW, BAR = 880, 104, 27, 16
-CASE_X, PLOT_LEFT, PLOT_RIGHT = 166, 372, 850
+WIDTH, TOP, ROW, BAR = 920, 104, 27, 16
+CASE_X, PLOT_LEFT, PLOT_RIGHT = 182, 394, 890
 INK, FAINT, GRID = "#1f2328", "#59636e", "#e1e4e8"
 COLOURS = {"torch": "#2f6fb5", "torchao": "#8fb8e0", "llama.cpp": "#e0903a"}
 TIMES = "\N{MULTIPLICATION SIGN}"

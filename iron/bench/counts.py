@@ -24,10 +24,11 @@ def sample_counts(op: Operator, variant: Mapping[str, Any]) -> RunCounts:
 
 
 def extrapolate(sample: RunCounts, design: Design) -> RunCounts:
-    """What `sim` would count for `design`, if each call costs what one did on the sample's busiest core."""
+    """What `sim` would count for `design`, if each call costs what one did on the sample's first core."""
     if design.image is not sample.design.image:
         raise IronValueError(f"expected a design on the sample's image, but got another {design.image.name}")
-    costs = max(sample.cores.values(), key=lambda core: core.cycles).kernels
+    # Later columns may have had only padding, and a kernel may take another branch for zeros.
+    costs = sample.cores[min(sample.cores)].kernels
     rtps = {step.rtp: step.value for step in design.sequence.steps if isinstance(step, WriteRtp)}
     one_round = {worker.tile: _events(worker.body, rtps) for worker in design.image.workers}
     moved = shim_bytes(design)

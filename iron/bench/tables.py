@@ -55,7 +55,8 @@ def measured_table(
     peers = ", ".join(f"{name} {version}" for name, version in machine["peers"].items()) or "none installed"
     caption = (
         f"Measured on `cpu` at {shape[0]}x{shape[1]}: {machine['cpu']} ({', '.join(machine['features'])}), "
-        f"threads: {machine['threads']}, Python {machine['python']}. Peers: {peers}."
+        f"threads: {machine['threads']}, load average: {machine['load']:.1f}, "
+        f"Python {machine['python']}. Peers: {peers}."
     )
     headers = "Operator", "Case", "Ours, ms", "GB/s", "Peer", "Peer, ms", "Speed-up", "Target"
     return Table(caption, headers, rows, ("Ours, ms", "GB/s", "Peer, ms", "Speed-up"))

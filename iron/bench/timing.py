@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
+from iron.backends.host import get_num_threads
+
 Call = Callable[[], object]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -24,22 +26,24 @@ def keep_pages() -> bool:
 
 def race(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
     """The best time of each call, in seconds. They take turns, so that a busy spell hits them alike."""
+    # A long call is preempted more often than a short one. With one thread, CPU time leaves that out.
+    clock = time.process_time if get_num_threads() == 1 else time.perf_counter
     best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for name, call in calls.items():
             _wait_for_idle_workers()
-            best[name] = min(best[name], _turn(call))
+            best[name] = min(best[name], _turn(call, clock))
     return best
 
 
-def _turn(call: Call) -> float:
+def _turn(call: Call, clock: Callable[[], float]) -> float:
     """At least two calls: the first wakes the library's threads and fills the caches."""
     times: list[float] = []
     end = time.perf_counter() + _TURN_SECONDS
     while len(times) < 2 or time.perf_counter() < end:
-        start = time.perf_counter()
+        start = clock()
         call()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
 
 

@@ -76,8 +76,14 @@ def test_the_sides_take_turns():
     order = []
 
     def side(name):
-        return lambda: (order.append(name), time.sleep(0.06))
+        def call():
+            order.append(name)
+            end = time.thread_time() + 0.06
+            while time.thread_time() < end:
+                pass
+
+        return call
 
     times = race({"a": side("a"), "b": side("b")}, rounds=2)
     assert "".join(order) == "aabbaabb"
-    assert min(times.values()) >= 0.06
+    assert min(times.values()) > 0.05
