@@ -47,7 +47,7 @@ extern "C" void quantize_i8_summarize(Output state, Output summary) {
 
   // A scale far from one has no usable inverse, so the values are first moved by its exponent.
   const int16_t exponent = i16((scale & kExponent) >> 16);
-  const bool is_far = exponent < power_of_two(-64) || exponent > power_of_two(64);
+  const bool is_far = peak != 0 && (exponent < power_of_two(-64) || exponent > power_of_two(64));
   const int16_t delta = i16(is_far ? kOne - exponent : 0);
   const float divisor = __builtin_bit_cast(float, scale + delta * 0x10000);
   const Limbs<2> inverse = split<2>(Sum(aie::broadcast<float, kLanes>(finite ? 1.0f / divisor : 0.0f)));

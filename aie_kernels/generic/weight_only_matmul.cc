@@ -2,6 +2,7 @@
 //
 // A record is a run of groups of IRON_GROUP values of K. A group holds IRON_LIMBS vectors of scale limbs,
 // with IRON_ZEROS the zero points (each twice), and then the codes as [k / 2][channel][k % 2].
+// int4 has two such rows in one, the first in the low nibbles.
 #include <iron/matmul.h>
 #include <iron/weights.h>
 
@@ -12,26 +13,40 @@ namespace {
 constexpr unsigned kCodesAt = 64 * (IRON_LIMBS + IRON_ZEROS);
 constexpr unsigned kHalfBytes = vector_bytes(IRON_CODES);
 
-// Reads a group two values of K at a time: the pairs of channels 0 to 15, and those of 16 to 31.
+// Four values of K, as [pair of K][half of the channels]. A vector has the two values of each channel side by
+// side.
+struct Quad {
+  Bf16 pairs[2][2];
+};
+
 class Group {
   const uint8_t *codes;
-  Bytes zeros[2];
+  aie::vector<int8_t, 64> zeros;
 
 public:
   static constexpr unsigned kBytes = kCodesAt + IRON_GROUP * kHalfBytes;
 
-  IRON_INLINE explicit Group(const uint8_t *w) : codes(w + kCodesAt) {
-    IRON_UNROLL
-    for (unsigned half = 0; half < 2; ++half)
-      zeros[half] =
-          IRON_ZEROS ? load<int8_t>(w + 64 * IRON_LIMBS + kLanes * half) : aie::zeros<int8_t, kLanes>();
-  }
+  IRON_INLINE explicit Group(const uint8_t *w)
+      : codes(w + kCodesAt),
+        zeros(IRON_ZEROS ? load<int8_t, 64>(w + 64 * IRON_LIMBS) : aie::zeros<int8_t, 64>()) {}
 
-  IRON_INLINE Bf16 half(unsigned index) const {
-    return unscaled<IRON_CODES, IRON_ZEROS>(codes + index * kHalfBytes, zeros[index]);
+  IRON_INLINE Quad next() {
+    const uint8_t *from = codes;
+    codes += 4 * kHalfBytes;
+    if constexpr (IRON_CODES == kInt4) {
+      const auto bytes = load<uint8_t, 64>(from).cast_to<uint4>().unpack().cast_to<int8_t>();
+      const auto [low, high] = aie::interleave_unzip(bytes.extract<64>(0), bytes.extract<64>(1), 1);
+      const auto first = aie::to_float<bfloat16>(aie::sub(low, zeros)),
+                 second = aie::to_float<bfloat16>(aie::sub(high, zeros));
+      return {first.extract<kLanes>(0), first.extract<kLanes>(1), second.extract<kLanes>(0),
+              second.extract<kLanes>(1)};
+    } else {
+      const auto half = [&](unsigned i) IRON_ALWAYS {
+        return unscaled<IRON_CODES, IRON_ZEROS>(from + i * kHalfBytes, zeros.extract<kLanes>(i % 2));
+      };
+      return {half(0), half(1), half(2), half(3)};
+    }
   }
-
-  IRON_INLINE void advance() { codes += 2 * kHalfBytes; }
 };
 
 } // namespace
@@ -47,10 +62,11 @@ extern "C" void weight_only_expand(Input w, Output tiles) {
     Group group(w);
     IRON_NO_UNROLL
     for (unsigned k = first; k < first + IRON_GROUP; k += 4) {
+      const Quad quad = group.next();
       Bf16 zipped[2][2];
       IRON_UNROLL
-      for (unsigned pair = 0; pair < 2; ++pair, group.advance()) {
-        const auto [even, odd] = aie::interleave_unzip(group.half(0), group.half(1), 1);
+      for (unsigned pair = 0; pair < 2; ++pair) {
+        const auto [even, odd] = aie::interleave_unzip(quad.pairs[pair][0], quad.pairs[pair][1], 1);
         const auto [low, high] = aie::interleave_zip(scaled(even, scale), scaled(odd, scale), 8);
         zipped[pair][0] = low, zipped[pair][1] = high;
       }
@@ -102,10 +118,14 @@ extern "C" void weight_only_gemv(Input x, Input w, Output sums) {
     Group group(w);
     Sum low = aie::zeros<accfloat, kLanes>(), high = low;
     IRON_NO_UNROLL
-    for (unsigned k = 0; k < IRON_GROUP; k += 2, group.advance()) {
-      const Bf16 pair = aie::broadcast<int32_t, kLanes / 2>(*pairs++).cast_to<bfloat16>();
-      low = aie::mac(low, group.half(0), pair);
-      high = aie::mac(high, group.half(1), pair);
+    for (unsigned k = 0; k < IRON_GROUP; k += 4) {
+      const Quad quad = group.next();
+      IRON_UNROLL
+      for (const auto &weights : quad.pairs) {
+        const Bf16 pair = aie::broadcast<int32_t, kLanes / 2>(*pairs++).cast_to<bfloat16>();
+        low = aie::mac(low, weights[0], pair);
+        high = aie::mac(high, weights[1], pair);
+      }
     }
     const auto [even, odd] = aie::interleave_unzip(low.to_vector<float>(), high.to_vector<float>(), 1);
     total = aie::add(total, product<1>(split<2>(aie::add(Sum(even), Sum(odd))), load_limbs<IRON_LIMBS>(w)));

@@ -139,7 +139,7 @@ AIE_INLINE vector<R, N> to_float(const vector<T, N> &v) {
   constexpr bool kHalves = sizeof(T) == 4;
   host::count(host::kSlotM, kVectors * (kHalves ? 4 : 1));
   host::count(host::kSlotV, kVectors * (kHalves ? (host::kAie2 ? 8 : 5) : (host::kAie2 ? 3 : 2)));
-  auto floats = host::convert<float>(v.lanes_);
+  auto floats = host::to_floats(v.lanes_);
   if constexpr (kHalves && host::kSim)
     floats =
         host::add_floats(host::convert<float>(v.lanes_ & 0xffff), host::convert<float>(v.lanes_ & ~0xffff));

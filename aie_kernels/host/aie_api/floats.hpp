@@ -19,6 +19,20 @@ template <class V> AIE_INLINE lanes<uint16, kLength<V>> narrow(V v) {
   return convert<uint16>((v != v ? bits | 0x400000 : bits + bias) >> 16);
 }
 
+template <class V> AIE_INLINE lanes<float, kLength<V>> to_floats(V v) {
+#if defined(__AVX512VBMI__) && !IRON_SIM
+  if constexpr (__is_same(V, lanes<int8, 64>)) {
+    // One shuffle puts 16 bytes in the last place of 2^23. Converting them would first have to extract and
+    // extend.
+    const auto biased = opaque(to_unsigned(v)), magic = opaque(reinterpret<uint8>(lanes<float, 16>(0x1p23f)));
+    return reinterpret<float>(
+               permute<256, [](unsigned i) { return i % 4 ? 64 + i % 64 : i / 4; }>(biased, magic)) -
+           (0x1p23f + 0x80);
+  }
+#endif
+  return convert<float>(v);
+}
+
 #if IRON_SIM
 
 // One step of the float adder, on 16 lanes. Doubles hold every product and aligned sum exactly.

@@ -103,6 +103,17 @@ template <class T, class V> AIE_INLINE V saturate(V v) {
   return saturates() ? clamp(v, kSigned<T> ? -kTop - 1 : 0, kTop) : v;
 }
 
+// Each byte as two, low nibble first. A full register is written as a shuffle, which an unzip then cancels.
+template <class V> AIE_INLINE auto nibbles(V bytes) {
+  constexpr unsigned N = kLength<V>;
+  if constexpr (N == 64) {
+    return permute<2 * N, [](unsigned i) { return i % 2 * N + i / 2; }>(bytes & 15, bytes >> 4);
+  } else {
+    const auto pairs = convert<uint16>(bytes);
+    return reinterpret<uint8>((pairs | pairs << 4) & 0x0f0f);
+  }
+}
+
 // int32 lanes to T, by the saturation mode.
 template <class T, class V> AIE_INLINE lanes<T, kLength<V>> shorten(V v) {
 #if defined(__AVX512BW__) && !IRON_SIM
@@ -123,6 +134,11 @@ template <class V> AIE_INLINE V opaque(V v) {
     asm("" : "+v"(v));
 #endif
   return v;
+}
+
+// Adds 128. Hidden, the constant stays an addend, and merges with a zero point that the kernel subtracts.
+AIE_INLINE lanes<uint8, 64> to_unsigned(lanes<int8, 64> v) {
+  return reinterpret<uint8>(v) + opaque(lanes<uint8, 64>(0x80));
 }
 
 // bf16 bits to floats. With AVX-512, a shuffle with zeros takes one instruction a register and a shift three.

@@ -148,6 +148,8 @@ template <unsigned M> struct Product<int8, M> {
   // off again. Products that share their A share these too, once the optimiser has seen them side by side.
   Registers<DotInts, M> excess{};
 
+  AIE_INLINE void set(typename Accum::Lanes sums) { c.set(sums); }
+
   AIE_INLINE void mac(const vector<int8, 8 * M> &a, const vector<int8, 64> &b) {
     count(kSlotV, steps(M, kAie2 ? 4 : 8));
     if constexpr (kInt8Depth == 4) {
@@ -161,11 +163,49 @@ template <unsigned M> struct Product<int8, M> {
   AIE_INLINE auto get() const { return c.get() - excess.get(); }
 };
 
+#if defined(__AVX512VNNI__)
+// A GEMV uses one row of two. Each has a register to itself, with two partial sums a column, so the other
+// costs nothing. B is wanted transposed, which undoes the kernel's own transposition.
+template <> struct Product<int8, 2> {
+  using Accum = accum<acc32, 16>;
+
+  DotInts rows[2], excess[2] = {};
+
+  AIE_INLINE void set(DotInts c) {
+    for_each<2>(AIE_EACH(I) {
+      rows[I] = permute<16, [](unsigned i) { return i % 2 ? 16 : 8 * I + i / 2; }>(c, DotInts(0));
+    });
+  }
+
+  AIE_INLINE void mac(const vector<int8, 16> &a, const vector<int8, 64> &b) {
+    count(kSlotV, 1);
+    const auto columns =
+        to_unsigned(permute<64, [](unsigned i) { return i % 8 * 8 + i / 8; }>(b.lanes_, b.lanes_));
+    for_each<2>(AIE_EACH(I) {
+      const DotInts row = reinterpret<int32>(lanes<int64_t, 8>(reinterpret<int64_t>(a.lanes_)[I]));
+      rows[I] = dot(rows[I], row, reinterpret<int32>(columns));
+      excess[I] = dot(excess[I], row, reinterpret<int32>(lanes<uint8, 64>(0x80)));
+    });
+  }
+
+  AIE_INLINE auto get() const {
+    const DotInts first = rows[0] - excess[0], second = rows[1] - excess[1];
+    const auto pairs = [](DotInts v) __attribute__((always_inline)) {
+      return permute<8, [](unsigned i) { return 2 * i; }>(v, v) +
+             permute<8, [](unsigned i) { return 2 * i + 1; }>(v, v);
+    };
+    return join(pairs(first), pairs(second));
+  }
+};
+#endif
+
 template <unsigned M> struct Product<bfloat16, M> {
   static_assert(M == 4, "bf16 mmul is 4x8x8");
   using Accum = accum<accfloat, 8 * M>;
 
   Registers<DotFloats, M> c;
+
+  AIE_INLINE void set(typename Accum::Lanes sums) { c.set(sums); }
 
   AIE_INLINE void mac(const vector<bfloat16, 8 * M> &a, const vector<bfloat16, 64> &b) {
     // AIE2 has a 4x8x4 unit. AIE2P has none that is exact, and uses shuffles and eight 32-lane macs.
@@ -201,8 +241,8 @@ public:
   using accum_type = typename host::Product<A, M>::Accum;
   static constexpr unsigned size_A = M * K, size_B = K * N, size_C = M * N;
 
-  AIE_INLINE mmul() { product.c.set(typename accum_type::Lanes(0)); }
-  AIE_INLINE mmul(const accum_type &c) { product.c.set(c.lanes_); }
+  AIE_INLINE mmul() { product.set(typename accum_type::Lanes(0)); }
+  AIE_INLINE mmul(const accum_type &c) { product.set(c.lanes_); }
   template <class T> AIE_INLINE mmul(const vector<T, size_C> &c) : mmul(accum_type(c)) {}
 
   AIE_INLINE void mac(const vector<A, size_A> &a, const vector<B, size_B> &b) { product.mac(a, b); }

@@ -45,8 +45,7 @@ public:
     using Wider = typename host::Element<T>::wider;
     host::count(host::kSlotB, host::steps(2 * bits(), 512));
     if constexpr (host::Nibble<T>) {
-      const auto pairs = host::convert<uint16>(lanes_);
-      const auto fields = host::reinterpret<Wider>((pairs | pairs << 4) & 0x0f0f);
+      const auto fields = host::reinterpret<Wider>(host::nibbles(lanes_));
       return vector<Wider, N>(host::kSigned<T> ? (fields ^ 8) - 8 : fields);
     } else {
       return vector<Wider, N>(host::convert<Wider>(lanes_));

@@ -46,6 +46,13 @@ class Layout:
     def record_bytes(self) -> int:
         return self.depth // self.span * (self.codes_at + self.span * CHANNELS * code_bits(self.scheme) // 8)
 
+    def reorder(self, units: np.ndarray) -> np.ndarray:
+        """Units of codes to the kernel's order, or back: in int4 pairs, the middle nibbles change places."""
+        if self.scheme != "int4" or self.int8_tiles:
+            return units
+        swap = (units ^ units >> 4) & 0x00F0
+        return units ^ swap ^ swap << 4
+
     def fields(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Views of records [..., chunks, bytes], each with the axes (..., channel axes, chunk, group, rest).
 
@@ -62,7 +69,8 @@ class Layout:
             codes = codes.view(f"u{bits}").reshape(*head, self.span // 8, 4, 8)
         else:
             zeros = np.moveaxis(zeros.reshape(*head, 4, 8, 2 * self.zeros), -1, -3)
-            codes = codes.view(f"u{bits // 4}").reshape(*head, self.span // 2, 4, 8)
+            unit = 1 if self.scheme == "mxfp4" else 2
+            codes = codes.view(f"u{unit}").reshape(*head, self.span * bits // 8 // unit, 4, 8)
         limbs, zeros, codes = (np.moveaxis(v, (-2, -1), (-5, -4)) for v in (limbs, zeros, codes))
         return limbs, zeros, codes
 

@@ -70,7 +70,7 @@ def pack(
         first = rows.stop
         if k:
             limbs, zeros, codes = layout.fields(records[:, :, :chunks])
-            _fill(codes, columns.codes(weight, rows).view(codes.dtype))
+            _fill(codes, layout.reorder(columns.codes(weight, rows).view(codes.dtype)))
             if weight.zeros is not None:
                 _fill(zeros, np.repeat(columns.per_group(weight.zeros[rows]).view(U8), 2, axis=1))
             if per_channel:
@@ -111,7 +111,8 @@ def unpack(packed: PackedWeight) -> tuple[np.ndarray, np.ndarray | None]:
     records = np.concatenate([slab.data for slab in packed.slabs]).swapaxes(1, 2)
     rows, groups = len(records) * packed.cores * CHANNELS, packed.chunks * layout.depth // layout.span
     limbs, zeros, codes = (np.ascontiguousarray(v) for v in layout.fields(records[:, :, : packed.chunks]))
-    codes = unpack_nibbles(codes.view(U8)) if code_bits(layout.scheme) == 4 else codes.view(U8)
+    codes = layout.reorder(codes).view(U8)
+    codes = unpack_nibbles(codes) if code_bits(layout.scheme) == 4 else codes
     element = CODES[layout.scheme]
     values = to_float64(codes.view(I8)) if element.startswith("int") else decode(codes, element)
     values = values.reshape(rows, groups, layout.span)
