@@ -47,7 +47,7 @@ class Layout:
         return self.depth // self.span * (self.codes_at + self.span * CHANNELS * code_bits(self.scheme) // 8)
 
     def reorder(self, units: np.ndarray) -> np.ndarray:
-        """Units of codes to the kernel's order, or back: in int4 pairs, the middle nibbles change places."""
+        """Codes to the kernel's order, or back: in int4 pairs, the middle two nibbles change places."""
         if self.scheme != "int4" or self.int8_tiles:
             return units
         swap = (units ^ units >> 4) & 0x00F0
