@@ -90,6 +90,7 @@ def test_architectures(architecture, tiny, tmp_path):
         "wpe",
         "moe",
         "router",
+        "experts",
         "A_log",
         ".1.",
     )
