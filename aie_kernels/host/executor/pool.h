@@ -20,8 +20,9 @@ public:
   bool offer(Task task, void *context, uint32_t helpers) {
     if (owned_.exchange(true))
       return false;
-    while (threads_ < helpers && spawn())
-      ++threads_;
+    while (threads_ < helpers && threads_ < kMaxThreads && spawn())
+      avoided_cpu_ = -1;
+    keep_off_this_cpu();
     task_ = task;
     context_ = context;
     seats_ = helpers;
@@ -56,6 +57,7 @@ public:
 private:
   // `seats_` counts open seats in its low half and taken ones in its high half.
   static constexpr uint32_t kTakenSeat = 1 << 16, kOpenSeats = kTakenSeat - 1;
+  static constexpr uint32_t kMaxThreads = 31; // a design has at most 32 cores, and the caller takes one
   // Long enough to bridge the Python between two layers, and short enough to leave the CPU to torch.
   static constexpr int64_t kSpinNanoseconds = 100'000;
 
@@ -78,13 +80,24 @@ private:
     sigset_t all, saved; // signals are for Python's threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &saved);
-    pthread_t thread;
     const auto start = [](void *pool) -> void * { static_cast<Pool *>(pool)->serve(); };
-    const bool started = pthread_create(&thread, nullptr, start, this) == 0;
+    const bool started = pthread_create(&handles_[threads_], nullptr, start, this) == 0;
     pthread_sigmask(SIG_SETMASK, &saved, nullptr);
     if (started)
-      pthread_detach(thread);
+      pthread_detach(handles_[threads_++]);
     return started;
+  }
+
+  // Linux often wakes a thread on its waker's CPU and leaves it there, taking turns while another CPU idles.
+  void keep_off_this_cpu() {
+    const int cpu = sched_getcpu();
+    cpu_set_t others;
+    if (cpu == avoided_cpu_ || sched_getaffinity(0, sizeof others, &others) != 0)
+      return;
+    avoided_cpu_ = cpu;
+    CPU_CLR(cpu, &others);
+    for (uint32_t i = 0; i < threads_ && CPU_COUNT(&others) > 0; ++i)
+      pthread_setaffinity_np(handles_[i], sizeof others, &others);
   }
 
   bool take_seat() {
@@ -113,6 +126,8 @@ private:
   std::atomic<bool> owned_{false}, caller_asleep_{false};
   std::atomic<uint32_t> seats_{0}, offers_{0}, sleepers_{0};
   uint32_t threads_ = 0;
+  pthread_t handles_[kMaxThreads] = {};
+  int avoided_cpu_ = -1;
   Task task_ = nullptr;
   void *context_ = nullptr;
 };
