@@ -60,6 +60,14 @@ def replace(model: torch.nn.Module, layers: Mapping[torch.nn.Module, Linear]) ->
     for prefix, module in model.named_modules():
         if paths and hasattr(module, "save_pretrained"):
             _adapt_pretrained(module, {path.removeprefix(f"{prefix}.") for path in paths})
+    for head in output_heads(model):
+        if type(head) is torch.nn.Linear and _plain_strides not in head._forward_pre_hooks.values():
+            head.register_forward_pre_hook(_plain_strides)
+
+
+def _plain_strides(head: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Given a prompt's last position as a slice, torch would copy a whole weight that needs no gradient."""
+    return tuple(x.reshape(-1).view(x.shape) for x in inputs)
 
 
 def _adapt_pretrained(model: Any, replaced: set[str]) -> None:
