@@ -19,11 +19,11 @@ extern "C" void combine_backward_mx(Input x, Input side, Output out, Output reco
     for (unsigned block = 0; block < kLanes; ++block, x += 64) {
       const Factor<1> value = factor<kBf16>(x);
       const Factor<3> weight = table[block];
-      const Bf16 rounded =
-          times_powers(narrow(product(value.mantissa, weight.mantissa)), value.power, weight.power);
-      // The float unit loses the sign of a zero, which its code keeps.
-      const Bits sign = aie::add(value.power, aie::bit_and(kSign, weight.power));
-      const Bits result = with_sign(aie::bit_and(kMagnitude, as_bits(rounded)), sign);
+      const Bf16 mantissa = narrow(product(value.mantissa, weight.mantissa));
+      // The sign stays in integer lanes, since the float unit would lose a zero's, which its code keeps.
+      const Bf16 size = times_powers(mantissa, aie::bit_and(kMagnitude, value.power),
+                                     aie::bit_and(kMagnitude, weight.power));
+      const Bits result = with_sign(as_bits(size), aie::add(value.power, aie::bit_and(kSign, weight.power)));
       // Padding is +0 whatever the weight: negative, infinite or NaN.
       const auto padding = aie::ge(lane, aie::broadcast<int16_t, kLanes>(*counts++));
       store(out + 64 * (first + block), aie::select(result, i16(0), padding));

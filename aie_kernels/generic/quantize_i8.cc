@@ -66,7 +66,7 @@ extern "C" void quantize_i8_convert(Input x, Input state, Output codes) {
     const Bits delta = load<int16_t>(state + kDeltaAt);
     IRON_NO_UNROLL
     for (unsigned i = 0; i < IRON_TILE; i += kLanes, x += vector_bytes(IRON_INPUT), codes += kLanes) {
-      const Rescaled d = rescale<IRON_INPUT, true>(x, delta);
+      const auto d = rescale<IRON_INPUT, true>(x, delta);
       const Bits code = to_code(split<2>(d.magnitude));
       store(codes, aie::select(code, aie::sub(i16(0), code), aie::lt(d.sign, i16(0))).pack());
     }

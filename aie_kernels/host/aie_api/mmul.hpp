@@ -90,6 +90,10 @@ template <class Register, unsigned M> struct Registers {
       }>(blocks[First][0], blocks[First][kAcross - 1]);
   }
 
+  AIE_INLINE void subtract(const Registers &other) {
+    for_each<kDown>(AIE_EACH(I) { for_each<kAcross>(AIE_EACH(J) { blocks[I][J] -= other.blocks[I][J]; }); });
+  }
+
   // Block J of B's columns, with Depth rows from row K * Depth side by side, once for each row of the block.
   template <unsigned Depth, unsigned K, unsigned J, class B> AIE_INLINE static auto columns(B b) {
     constexpr unsigned N = kDotLanes * Depth;
@@ -144,23 +148,24 @@ template <unsigned M> struct Product<int8, M> {
   using Accum = accum<acc32, 8 * M>;
 
   Registers<DotInts, M> c;
-  // The four-deep instruction wants B unsigned, so we add 128 to it, and keep 128 times A's row sums to take
-  // off again. Products that share their A share these too, once the optimiser has seen them side by side.
-  Registers<DotInts, M> excess{};
 
   AIE_INLINE void set(typename Accum::Lanes sums) { c.set(sums); }
 
   AIE_INLINE void mac(const vector<int8, 8 * M> &a, const vector<int8, 64> &b) {
     count(kSlotV, steps(M, kAie2 ? 4 : 8));
     if constexpr (kInt8Depth == 4) {
-      c.template add_product<4>(a.lanes_, b.lanes_ ^ int8(0x80));
+      // The instruction wants B unsigned, so we add 128 to it, and take 128 times A's row sums off again.
+      // Products that share their A share those sums.
+      Registers<DotInts, M> excess{};
       excess.template add_product<4>(a.lanes_, lanes<uint8, 64>(0x80));
+      c.template add_product<4>(a.lanes_, b.lanes_ ^ int8(0x80));
+      c.subtract(excess);
     } else {
       c.template add_product<2>(a.lanes_, b.lanes_);
     }
   }
 
-  AIE_INLINE auto get() const { return c.get() - excess.get(); }
+  AIE_INLINE auto get() const { return c.get(); }
 };
 
 #if defined(__AVX512VNNI__)

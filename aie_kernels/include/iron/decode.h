@@ -103,29 +103,33 @@ template <Format F> IRON_INLINE Decoded decode(const uint8_t *from) {
   }
 }
 
-struct Rescaled {
-  Sum magnitude;
+template <class Magnitude> struct Rescaled {
+  Magnitude magnitude; // a sum, or a bf16 pattern where that is exact
   Bits sign;
 };
 
 // Reads finite values times 2^(delta / 128), by adding to their exponents. What underflows is left far below
 // one. Without `Subnormals`, a zero or subnormal of bf16 or f32 counts as about 2^-127.
-template <Format F, bool Subnormals> IRON_INLINE Rescaled rescale(const uint8_t *from, const Bits &delta) {
+template <Format F, bool Subnormals> IRON_INLINE auto rescale(const uint8_t *from, const Bits &delta) {
   const auto shifted = [&](const auto &pattern)
                            IRON_ALWAYS { return aie::max(aie::add(delta, pattern), i16(0)); };
   if constexpr (F == kF16) {
     const Bits bits = load<int16_t>(from);
-    return {f16_magnitude(aie::bit_and(kMagnitude, bits), shifted(i16(power_of_two(-15)))), bits};
+    return Rescaled<Sum>{f16_magnitude(aie::bit_and(kMagnitude, bits), shifted(i16(power_of_two(-15)))),
+                         bits};
   } else if constexpr (Subnormals) {
     Decoded d = decode<F>(from);
     const auto subnormal = aie::lt(d.high, i16(0x80));
     const Bits gained = aie::select(i16(0), shifted(i16(0x80)), subnormal);
     d.high = shifted(aie::select(d.high, aie::add(d.high, i16(0x80)), subnormal));
-    return {aie::sub(magnitude<F>(d), Sum(as_bf16(gained))), d.sign};
+    return Rescaled<Sum>{aie::sub(magnitude<F>(d), Sum(as_bf16(gained))), d.sign};
   } else {
     Decoded d = decode<F>(from);
     d.high = shifted(d.high);
-    return {magnitude<F>(d), d.sign};
+    if constexpr (F == kBf16)
+      return Rescaled<Bits>{d.high, d.sign};
+    else
+      return Rescaled<Sum>{magnitude<F>(d), d.sign};
   }
 }
 

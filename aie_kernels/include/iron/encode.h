@@ -12,19 +12,32 @@ template <int Magic> IRON_INLINE Bits round_to_units(const Sum &v) {
   return aie::sub(aie::add(v, magic).cast_to<acc32>(), magic.cast_to<acc32>()).template to_vector<int16_t>();
 }
 
+// The code of a magnitude, given what it would be if the format had no subnormals and no largest value.
+template <Format F> IRON_INLINE Bits limit_code(const Bits &normal, const Sum &magnitude) {
+  constexpr Minifloat kFormat = minifloat(F);
+  const Bits subnormal = round_to_units<power_of_two(24 - kFormat.bias - kFormat.mantissa_bits)>(magnitude);
+  // Below the smallest normal value the normal reading is too small, and above it the subnormal one is
+  // capped.
+  const Bits code = aie::max(normal, aie::min(subnormal, i16(1 << kFormat.mantissa_bits)));
+  return aie::min(code, i16(F == kF16 ? kFormat.infinity : kFormat.largest));
+}
+
 // The code of a magnitude that is not NaN, with gradual underflow. fp8 and fp4 saturate; f16 overflows to
 // infinity.
 template <Format F> IRON_INLINE Bits encode(const Sum &magnitude) {
   constexpr Minifloat kFormat = minifloat(F);
-  constexpr int kMantissa = kFormat.mantissa_bits;
   const IntSum rebias = Sum(constant<power_of_two(-kFormat.bias)>()).template cast_to<acc32>();
-  const Bits normal =
-      aie::sub(magnitude.cast_to<acc32>(), rebias).template to_vector<int16_t>(23 - kMantissa);
-  const Bits subnormal = round_to_units<power_of_two(24 - kFormat.bias - kMantissa)>(magnitude);
-  // Below the smallest normal value the normal reading is too small, and above it the subnormal one is
-  // capped.
-  const Bits code = aie::max(normal, aie::min(subnormal, i16(1 << kMantissa)));
-  return aie::min(code, i16(F == kF16 ? kFormat.infinity : kFormat.largest));
+  const IntSum fields = aie::sub(magnitude.cast_to<acc32>(), rebias);
+  return limit_code<F>(fields.to_vector<int16_t>(23 - kFormat.mantissa_bits), magnitude);
+}
+
+// The same for a bf16 pattern, to fp8 or fp4. Placed so that the bits to keep are the top half of an f32, it
+// is rounded by narrowing, which costs a CPU much less than a rounding shift.
+template <Format F> IRON_INLINE Bits encode(const Bits &pattern) {
+  constexpr Minifloat kFormat = minifloat(F);
+  const Bits fields = as_bits(narrow(IntSum(pattern, 9 + kFormat.mantissa_bits).cast_to<accfloat>()));
+  return limit_code<F>(aie::sub(fields, i16((127 - kFormat.bias) << kFormat.mantissa_bits)),
+                       Sum(as_bf16(pattern)));
 }
 
 template <Format F> IRON_INLINE void store_codes(uint8_t *to, const Bits &code, const Bits &sign) {

@@ -35,7 +35,8 @@ IRON_INLINE void expand_tiles(const uint8_t *from, uint8_t *to, Zeros zeros) {
 // Eight rows times `tile(k / 8, j)`, into four independent accumulators.
 template <unsigned Depth, class Tile>
 IRON_INLINE void multiply_band(Int8Band (&c)[kTilesPerBand], const uint8_t *x, Tile tile) {
-  IRON_UNROLL
+  // Unrolled, every tile would be hoisted out of the loop over bands, and spill over the whole stack.
+  IRON_NO_UNROLL
   for (unsigned step = 0; step < Depth / 8; ++step, x += 64) {
     const Int8Tile a = load<int8_t, 64>(x);
     IRON_UNROLL

@@ -62,11 +62,12 @@ template <Format F> IRON_INLINE auto split_scale(const uint8_t *from) {
     const Decoded d = decode<F>(from);
     const Bits kind = sticky<F>(d);
     const auto special = is_special(kind);
-    const Sum value(join_halves(with_sign(d.high, d.sign), d.low));
-    const Bits rounded = aie::min(aie::bit_and(kMagnitude, as_bits(narrow(value))), i16(kInfinity - 1));
-    const Bf16 first = as_bf16(with_sign(aie::select(rounded, kind, special), d.sign));
-    const Bits rest = as_bits(narrow(aie::msc(value, first, constant<kOne>())));
-    return Limbs<2>{first, as_bf16(aie::select(rest, i16(0), special))};
+    const Sum value = magnitude<F>(d);
+    const Bits rounded = aie::min(as_bits(narrow(value)), i16(kInfinity - 1));
+    const Bits rest = as_bits(narrow(aie::msc(value, as_bf16(rounded), constant<kOne>())));
+    const Bits sign = aie::bit_and(kSign, d.sign);
+    return Limbs<2>{as_bf16(aie::bit_or(aie::select(rounded, kind, special), sign)),
+                    as_bf16(aie::select(aie::add(rest, sign), i16(0), special))};
   }
 }
 

@@ -63,7 +63,7 @@ template <Format In, Format Element, ScaleRule Rule> class MxQuantizer {
     peaks.set(peak);
     IRON_NO_UNROLL
     for (unsigned block = 0; block < kLanes; ++block, x += vector_bytes(In), codes += vector_bytes(Element)) {
-      Rescaled d = rescale<In, Careful>(x, deltas[block]);
+      auto d = rescale<In, Careful>(x, deltas[block]);
       Bits code = encode<Element>(d.magnitude);
       if constexpr (Careful) {
         const Bits kind = sticky<In>(decode<In>(x));
