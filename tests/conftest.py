@@ -50,3 +50,19 @@ def pytest_generate_tests(metafunc):
 def on(backend, target):
     """The keywords that place an operator: every back end and target under test."""
     return {"backend": backend, "target": target}
+
+
+@pytest.fixture(scope="session")
+def smollm(request):
+    """The folder of a small real model, downloaded if need be."""
+    from iron import load_weights
+    from iron.errors import CheckpointError
+
+    if request.config.getoption("--backend") == "sim":
+        pytest.skip("a real model is too slow on sim")
+    try:
+        return load_weights("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    except CheckpointError as error:
+        if "the Hub did not supply it" not in str(error):
+            raise
+        pytest.skip("SmolLM2 cannot be downloaded here")

@@ -12,8 +12,6 @@ from support import golden
 
 import iron.nn
 from iron.cli import main
-from iron.errors import CheckpointError
-from iron.formats import load_weights
 
 SUMMARY = re.compile(
     r"backend: (?P<backend>.+) \| prefill: (?P<prompt>\d+) tokens, [\d.]+ tokens/s"
@@ -108,20 +106,8 @@ def test_without_the_extra(folder):
     assert 'pip install ".[torch]"' in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.fixture(scope="module")
-def smollm():
-    try:
-        return load_weights("HuggingFaceTB/SmolLM2-135M-Instruct").folder
-    except CheckpointError as error:
-        if "the Hub did not supply it" not in str(error):
-            raise
-        pytest.skip("SmolLM2 cannot be downloaded here")
-
-
 @pytest.mark.parametrize("scheme", ["int4", "int8", "mxfp8"])
-def test_a_real_model_answers(smollm, scheme, request):
-    if request.config.getoption("--backend") == "sim":
-        pytest.skip("a real model is too slow on sim")
+def test_a_real_model_answers(smollm, scheme):
     result = generate(smollm, "What is the capital of France?", "--quantize", scheme, "-n", 12)
     assert "Paris" in result.stdout
     assert summary(result)["backend"] in ("cpu", "npu")

@@ -1,0 +1,61 @@
+"""Runs the code that the README and the models page show, and follows the manual's links."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def run(code):
+    names = {}
+    exec(code, names)
+    return names
+
+
+def test_the_operator_snippet():
+    names = run(snippets("README.md", "python")[0])
+    expected = np.tile(names["weight"].dequantize().sum(axis=1), (8, 1))
+    assert np.linalg.norm(names["y"] - expected) < 0.005 * np.linalg.norm(expected)
+
+
+def test_the_model_snippet(smollm):
+    logits = run(snippets("README.md", "python")[1])["logits"]
+    assert logits.shape[:2] == (1, 3) and logits.isfinite().all()
+
+
+def test_the_command(smollm):
+    (command,) = (text for text in snippets("README.md", "sh") if text.startswith("iron generate"))
+    done = subprocess.run([sys.executable, "-m", *shlex.split(command)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Paris" in done.stdout and "tokens/s" in done.stderr
+
+
+def test_the_models_page(smollm, capsys):
+    layer = [run(code) for code in snippets("docs/models.md", "python")][-1]
+    printed = capsys.readouterr().out
+    assert "The capital of France is" in printed and "[8, 256]" in printed
+    assert layer["y"].shape == (3, 512)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / path if path else page
+        assert linked.exists(), path
+        assert not anchor or anchor in anchors(linked), f"{path}#{anchor}"
