@@ -60,6 +60,11 @@ def as_numpy(value: object, name: str) -> np.ndarray:
     return array.byteswap().view(dtype.newbyteorder("="))
 
 
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes in C order; a view if the array is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def to_torch(array: np.ndarray) -> Any:
     """A torch tensor over the same memory; a copy only where torch cannot hold it (read-only, reversed)."""
     torch = sys.modules.get("torch")

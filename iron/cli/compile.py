@@ -14,31 +14,19 @@ from iron.backends.npu import MissingBuildError
 from iron.backends.npu.build import design_entries
 from iron.backends.npu.toolchain import find_toolchain
 from iron.cli.operators import DEFAULT_SHAPE, OperatorCommand, OperatorType, flag, make_example
-from iron.cli.options import json_option, target_option
+from iron.cli.options import MODEL_OPTIONS, json_option, target_option
 from iron.cli.output import counted, print_json
 from iron.cli.parallel import build_all
 from iron.dataflow import Design, Image
-from iron.formats import SCHEMES
 from iron.operators import OPERATORS, Operator
 
-_MODEL_OPTIONS = (
-    click.Option(["--activations"], type=click.Choice(["int8"]), help="With --model: quantize inputs too."),
-    click.Option(
-        ["--dtype"],
-        type=click.Choice(["bf16", "f16", "f32"]),
-        help="With --model: of the activations. [default: the model's]",
-    ),
-    click.Option(["--quantize"], type=click.Choice(SCHEMES), help="With --model: a dense model's scheme."),
-    click.Option(["--group-size"], default=32, show_default=True, help="For --quantize int4."),
-    click.Option(["--lm-head"], is_flag=True, help="With --quantize: the output head too."),
-)
 _SOURCES = (
     click.Option(["--all", "everything"], is_flag=True, help="Every case of every operator."),
     click.Option(["--model"], metavar="CHECKPOINT", help="All that a model needs: a folder or a Hub id."),
 )
 
 
-@click.command("compile", cls=OperatorCommand, otherwise=(*_SOURCES, *_MODEL_OPTIONS))
+@click.command("compile", cls=OperatorCommand, otherwise=(*_SOURCES, *MODEL_OPTIONS))
 @click.argument("operator", type=OperatorType(), required=False)
 @target_option
 @click.option(

@@ -6,25 +6,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from iron.backends import get_backend
-from iron.cli.options import backend_option, target_option
+from iron.cli.options import MODEL_OPTIONS, backend_option, target_option
 from iron.cli.output import progress_bar
-from iron.formats import SCHEMES, Checkpoint, load_weights
+from iron.formats import Checkpoint, load_weights
 from iron.nn.extra import require
 
 if TYPE_CHECKING:
     from iron.nn.text import Speed
 
 
-@click.command()
+@click.command(params=list(MODEL_OPTIONS))
 @click.argument("model")
 @click.argument("prompt")
-@click.option("--quantize", type=click.Choice(SCHEMES), help="Quantize a dense model while loading it.")
-@click.option("--group-size", type=int, default=32, show_default=True, help="For --quantize int4.")
-@click.option("--lm-head", is_flag=True, help="With --quantize, quantize the output head too.")
-@click.option("--activations", type=click.Choice(["int8"]), help="Quantize each layer's input too.")
-@click.option(
-    "--dtype", type=click.Choice(["bf16", "f16", "f32"]), help="Of the activations. [default: the model's]"
-)
 @backend_option
 @target_option
 @click.option("--system", help="A system message for the chat template.")

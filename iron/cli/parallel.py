@@ -1,13 +1,10 @@
 """Building on several threads, under a progress bar."""
 
-import os
-import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
+from iron.backends.cache import stop_compilers
 from iron.backends.host.cpus import usable_cpus
 from iron.cli.output import progress_bar
 
@@ -28,14 +25,6 @@ def build_all(
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
             while wait([future for future in futures if future.running()], timeout=0.05).not_done:
-                _kill_compilers()
+                stop_compilers()
             raise
     return [future.result() for future in futures]
-
-
-def _kill_compilers() -> None:
-    """Ctrl-C reaches neither them, in their own process groups, nor the threads that wait for them."""
-    for task in Path("/proc/self/task").glob("*"):
-        with suppress(OSError):
-            for child in (task / "children").read_text().split():
-                os.killpg(int(child), signal.SIGKILL)

@@ -1,17 +1,19 @@
-"""Checks on the arguments that describe a weight."""
+"""Checks on arguments: options, dtypes, shapes and sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from iron.errors import IronTypeError, IronValueError
-from iron.formats.minifloat import WIDE_FLOATS
+from iron.formats.dtypes import WIDE
 from iron.limits import MAX_ELEMENTS, MAX_K, check_limit
 from iron.tensors import as_numpy
 
-SCALE_DTYPES = WIDE_FLOATS[:3]
+_T = TypeVar("_T")
+
+SCALE_DTYPES = WIDE
 WORD_DTYPES = (np.dtype(np.int32), np.dtype(np.uint32))
 
 
@@ -24,6 +26,19 @@ def integer(value: object, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise IronTypeError(f"{name} must be an integer, but got {value!r}")
     return int(value)
+
+
+def one_of(value: _T, name: str, allowed: Collection[_T]) -> _T:
+    """The member of `allowed` that `value` is. 4.0 is not 4, and 1 is not True."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    for option in allowed:
+        if (
+            isinstance(plain, type(option))
+            and isinstance(plain, bool) == isinstance(option, bool)
+            and plain == option
+        ):
+            return option
+    raise IronValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but got {value!r}")
 
 
 def typed(value: object, name: str, dtypes: Sequence[Any]) -> np.ndarray:

@@ -7,10 +7,10 @@ import numpy as np
 from iron.errors import IronValueError
 from iron.formats.checks import check_shape, check_size, either, integer, resolve_group_size
 from iron.formats.packing import (
-    as_bytes,
     ceil_div,
     centred,
     codes_from_stream,
+    row_bytes,
     row_chunks,
     transposed,
     unpack_fields,
@@ -111,7 +111,7 @@ def awq_codes(qweight: np.ndarray, n: int) -> np.ndarray:
     codes = np.empty((words, 8, ceil_div(k, 2)), np.uint8)
     for pairs in row_chunks(ceil_div(k, 2), 8 * words, 1 << 20):
         band = qweight[2 * pairs.start : 2 * pairs.stop]
-        band = as_bytes(np.pad(band, [(0, 1), (0, 0)]) if len(band) % 2 else band)
+        band = row_bytes(np.pad(band, [(0, 1), (0, 0)]) if len(band) % 2 else band)
         even, odd = band[0::2], band[1::2]
         # A byte holds two columns at one k, and we want one column at two k: swap nibbles, then transpose.
         for nibble, merged in enumerate([(even & 0x0F) | (odd * np.uint8(16)), (even >> 4) | (odd & 0xF0)]):

@@ -8,12 +8,10 @@ import ml_dtypes
 import numpy as np
 
 from iron.errors import IronTypeError, IronValueError
+from iron.formats.dtypes import BF16, E4M3, E5M2, WIDE
 from iron.tensors import as_dtype
 
-BF16 = np.dtype(ml_dtypes.bfloat16)
-E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
-E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-WIDE_FLOATS = (BF16, np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
+WIDE_FLOATS = (*WIDE, np.dtype(np.float64))
 
 NAN_CODE = 0x7F  # in both fp8 formats
 NAN_SCALE = 255
@@ -32,7 +30,7 @@ class Element:
 
 ELEMENTS = {
     "e4m3": Element(3, 7, 8, 448.0, E4M3),
-    "e5m2": Element(2, 15, 15, 57344.0, np.dtype(ml_dtypes.float8_e5m2)),
+    "e5m2": Element(2, 15, 15, 57344.0, E5M2),
     "e2m1": Element(1, 1, 2, 6.0, np.dtype(ml_dtypes.float4_e2m1fn), bits=4),
 }
 

@@ -5,12 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from iron.formats.minifloat import pack_nibbles
+from iron.tensors import as_bytes
 
 CHUNK_ELEMENTS = 1 << 16  # a chunk's temporaries stay in the CPU's cache
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
 
 
 def row_chunks(rows: int, length: int, elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:
@@ -26,16 +31,15 @@ def transposed(matrix: np.ndarray) -> np.ndarray:
     return out
 
 
-def as_bytes(words: np.ndarray) -> np.ndarray:
+def row_bytes(words: np.ndarray) -> np.ndarray:
     """Each row of a matrix of words as its little-endian bytes."""
-    flat = np.ascontiguousarray(words).reshape(-1).view(np.uint8)
-    return flat.reshape(len(words), words.shape[1] * words.itemsize)
+    return as_bytes(words).reshape(len(words), words.shape[1] * words.itemsize)
 
 
 def unpack_fields(words: np.ndarray, bits: int, count: int) -> np.ndarray:
     """The first `count` unsigned fields of each row, read as a little-endian bit stream, as uint8."""
     octets = ceil_div(count, 8)  # eight fields fill `bits` bytes exactly
-    stream = as_bytes(words)[:, : octets * bits]
+    stream = row_bytes(words)[:, : octets * bits]
     if stream.shape[1] < octets * bits:
         stream = np.pad(stream, [(0, 0), (0, octets * bits - stream.shape[1])])
     stream = stream.reshape(len(words), octets, bits)
@@ -57,11 +61,11 @@ def centred(fields: np.ndarray, bits: int) -> np.ndarray:
 def codes_from_stream(words: np.ndarray, bits: int, count: int) -> np.ndarray:
     """Rows of `count` unsigned fields as int4 codes (up to 4 bits) or int8 codes. May overwrite `words`."""
     if bits == 8:
-        codes = as_bytes(words)[:, :count]
+        codes = row_bytes(words)[:, :count]
         codes ^= 0x80
         return codes.view(np.int8)
     if bits == 4:
-        codes = as_bytes(words)[:, : ceil_div(count, 2)]
+        codes = row_bytes(words)[:, : ceil_div(count, 2)]
         if count % 2:
             codes[:, -1] &= 15
         return codes

@@ -3,7 +3,8 @@
 import numpy as np
 
 from iron.errors import IronValueError
-from iron.formats.minifloat import E4M3, ELEMENTS, encode, pack_nibbles, to_float64
+from iron.formats.dtypes import E4M3
+from iron.formats.minifloat import ELEMENTS, encode, pack_nibbles, to_float64
 from iron.formats.mx import BLOCK, quantize_mx
 from iron.formats.packing import CHUNK_ELEMENTS, ceil_div, row_chunks
 

@@ -9,9 +9,8 @@ import numpy as np
 from iron.errors import IronTypeError, IronValueError, IronWarning
 from iron.formats import checks, layouts
 from iron.formats.checks import SCALE_DTYPES, WORD_DTYPES
+from iron.formats.dtypes import E4M3, E8M0
 from iron.formats.minifloat import (
-    E4M3,
-    E8M0,
     WIDE_FLOATS,
     decode,
     decode_e8m0,

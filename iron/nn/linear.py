@@ -38,11 +38,6 @@ class Linear(torch.nn.Module):
         target: str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(weight, QuantizedWeight):
-            raise IronTypeError(
-                f"weight must be a QuantizedWeight, but got {type(weight).__name__}; "
-                "make one from a dense matrix with QuantizedWeight.quantize"
-            )
         op = Matmuls(activations, backend, target).preferred()
         stack = Stack([Part.pack(op, weight, None if bias is None else as_numpy(bias, "bias"))])
         self._hold(Projection(stack, 0), torch.get_default_dtype())

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from iron.errors import CheckpointError, IronValueError, IronWarning
+from iron.errors import CheckpointError, IronWarning
 from iron.formats import Checkpoint, load_weights
 from iron.nn import surgery
 from iron.nn.blueprint import Blueprint, listing
@@ -15,7 +15,7 @@ from iron.nn.fusion import Layer, pack_layers
 from iron.nn.linear import Linear
 from iron.nn.quantize import Recipe, patterns, quantize_modules
 from iron.nn.stack import Matmuls, Projection
-from iron.nn.stored import model_dtype, stored_bias
+from iron.nn.stored import check_quantize_options, model_dtype, stored_bias
 from iron.tensors import as_numpy, to_torch
 
 _CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "q_scale", "k_zero_point", "v_zero_point", "q_zero_point")
@@ -45,10 +45,7 @@ def load_model(
     """
     matmuls = Matmuls(activations, backend, target)
     recipe = None if quantize is None else Recipe(quantize, group_size, lm_head, patterns(skip))
-    if recipe is None and (lm_head or skip or group_size != 32):
-        raise IronValueError(
-            "group_size, lm_head and skip go with a scheme to quantize to, but none was given"
-        )
+    check_quantize_options(quantize, group_size, lm_head, skip)
     checkpoint = folder_or_hub_id
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = load_weights(checkpoint, revision=revision)

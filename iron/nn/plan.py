@@ -10,7 +10,7 @@ from iron.formats import Checkpoint, load_weights
 from iron.nn.extra import require
 from iron.nn.fusion import Layer, pack_layers
 from iron.nn.stack import Matmuls, Stack
-from iron.nn.stored import model_dtype, stored_bias
+from iron.nn.stored import check_quantize_options, model_dtype, stored_bias
 
 
 def model_designs(
@@ -29,6 +29,7 @@ def model_designs(
     `quantize` needs the torch extra: only the model's code says which dense tensors are linear layers.
     """
     matmuls = Matmuls(activations, "npu", target)
+    check_quantize_options(quantize, group_size, lm_head)
     checkpoint = load_weights(folder_or_hub_id, revision=revision)
     dtype = model_dtype(checkpoint, dtype)
     if quantize is None:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from click.testing import CliRunner
-from support.fake_machine import Machine
+from support.fake_machine import machine as machine
 
 from iron.cli import main
 
@@ -17,12 +17,3 @@ def iron():
         return json.loads(result.stdout) if "--json" in words else result
 
     return run
-
-
-@pytest.fixture
-def machine(tmp_path):
-    """With no NPU, no toolchain and an empty cache, whatever the real one has."""
-    with pytest.MonkeyPatch.context() as patch:
-        made = Machine(tmp_path / "machine", patch)
-        yield made
-        made.restart()

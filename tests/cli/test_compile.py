@@ -86,6 +86,12 @@ def test_a_model_is_built_with_its_options(iron, built):
     assert built
 
 
+def test_options_that_need_a_scheme_are_not_ignored(iron, built):
+    folder = golden.checkpoint("gptq-4bit-g128-sym")
+    assert "none was given" in iron("compile", "--model", folder, "--lm-head", status=1).stderr
+    assert not built
+
+
 def test_ctrl_c_stops_the_compilers(machine, tmp_path):
     tools, started = machine.install_toolchain(), tmp_path / "pid"
     sleep = (

@@ -15,9 +15,8 @@ from iron.cli.output import print_table
 IRON = [sys.executable, "-m", "iron"]
 
 
-@pytest.mark.parametrize("module", ["iron", "iron.cli"])
-def test_version(module):
-    done = subprocess.run([sys.executable, "-m", module, "--version"], capture_output=True, text=True)
+def test_version():
+    done = subprocess.run([*IRON, "--version"], capture_output=True, text=True)
     assert done.stdout == f"iron-quant {__version__}\n"
 
 

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from support.fake_jobs import sums
+from support.registry import each_operator
 
 from iron.backends import get_backend
 from iron.backends.npu import build, hardware
@@ -11,7 +12,6 @@ from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.toolchain import find_mlir_aie, find_toolchain
 from iron.dataflow import COLUMNS, TARGETS, check, to_mlir
 from iron.errors import IronValueError
-from iron.operators import OPERATORS
 
 MLIR_AIE = find_mlir_aie()
 SHAPE = (96, 512)
@@ -21,7 +21,6 @@ needs_toolchain = pytest.mark.skipif(
     isinstance(find_toolchain(), Obstacle), reason="needs mlir-aie and Peano"
 )
 needs_npu = pytest.mark.skipif(hardware.find_npu() is None, reason="needs an NPU")
-each_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
 each_device = pytest.mark.parametrize("device", TARGETS)
 
 
@@ -67,7 +66,8 @@ def tiling_for(name, operator, case, device):
 @each_operator
 @each_device
 @pytest.mark.parametrize("tiling", ["default", "smallest", "largest"])
-def test_aiecc_accepts_every_case(operator, device, tiling, tmp_path, record_property):
+@pytest.mark.filterwarnings("ignore:.*fits the GEMV")  # while the largest tile is sought
+def test_aiecc_accepts_every_case(operator, device, tiling, tmp_path):
     labels = {
         to_mlir(design): case.label
         for case in operator.cases
@@ -75,7 +75,6 @@ def test_aiecc_accepts_every_case(operator, device, tiling, tmp_path, record_pro
             operator, case, target=device, **tiling_for(tiling, operator, case, device)
         )
     }
-    record_property("designs", len(labels))
     for index, (text, label) in enumerate(labels.items()):
         folder = tmp_path / str(index)
         folder.mkdir()

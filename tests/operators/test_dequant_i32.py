@@ -107,7 +107,7 @@ def test_any_shape_and_group(dtype, place, rows, group, count, mode, columns, la
 
 
 @pytest.mark.parametrize(
-    "scale", [0.375, 3, np.float64(0.375), np.float32(0.375), BF16.type(0.375)], ids=repr
+    "scale", [0.375, 3, np.float64(0.375), np.float32(0.375), BF16.type(0.375), np.float32([0.375])], ids=repr
 )
 @pytest.mark.parametrize("group_size", [32, -1, 7])
 def test_a_scalar_scale_needs_no_whole_groups(scale, group_size, place):
@@ -130,11 +130,11 @@ ACC, SCALES = small((2, 64)), np.ones((2, 2), BF16)
         (lambda: DequantI32()(ACC[0, 0], 1.0), IronValueError, r"acc.*at least 1.*\(\)"),
         (lambda: DequantI32()(ACC, True), IronTypeError, "scales.*bool"),
         (lambda: DequantI32()(ACC, 10**400), IronTypeError, "scales"),
-        (lambda: DequantI32()(ACC, SCALES[:1]), IronValueError, r"\(2, 2\).*\(1, 2\)"),
-        (lambda: DequantI32()(ACC, SCALES.ravel()), IronValueError, r"\(2, 2\).*\(4,\)"),
-        (lambda: DequantI32(-1)(ACC, SCALES), IronValueError, r"\(2, 1\).*\(2, 2\)"),
+        (lambda: DequantI32()(ACC, SCALES[:1]), IronValueError, r"\[2, 2\].*\[1, 2\]"),
+        (lambda: DequantI32()(ACC, SCALES.ravel()), IronValueError, r"\[2, 2\].*\[4\]"),
+        (lambda: DequantI32(-1)(ACC, SCALES), IronValueError, r"\[2, 1\].*\[2, 2\]"),
         (lambda: DequantI32(48)(ACC, SCALES), IronValueError, r"48 must divide.*\(2, 64\)"),
-        (lambda: DequantI32()(ACC, SCALES, column_scales=SCALES[0]), IronValueError, r"\(64,\).*\(2,\)"),
+        (lambda: DequantI32()(ACC, SCALES, column_scales=SCALES[0]), IronValueError, r"\[64\].*\[2\]"),
         (lambda: DequantI32()(ACC, SCALES, column_scales=ACC[0]), IronTypeError, "column_scales.*int32"),
     ],
 )

@@ -234,6 +234,7 @@ def test_fp16_results_overflow_and_underflow_gradually(matmul, rows, place):
     ("matmul", "rows", "tile_size"),
     [(WeightOnlyMatmul, 1, 12288), (DynamicInt8Matmul, 1, 12288), (DynamicInt8Matmul, 5, 8192)],
 )
+@pytest.mark.filterwarnings("ignore:.*fits the GEMV")
 def test_deeper_tiles(matmul, rows, tile_size, place):
     op = matmul(**place, tile_size=tile_size, num_aie_columns=1, num_channels=3)
     assert_multiplies(op, normal((rows, 900), BF16), random_weight((100, 900)), normal(100))

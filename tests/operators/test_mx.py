@@ -170,13 +170,13 @@ BYTES, SCALES = np.zeros((2, 64), np.uint8), np.zeros((2, 2), np.uint8)
         (lambda: QuantizeMX("e3m2"), IronValueError, "'e4m3', 'e5m2', 'e2m1'.*'e3m2'"),
         (lambda: QuantizeMX(["e4m3"]), IronValueError, "element"),
         (lambda: QuantizeMX(scale_rule="round"), IronValueError, "'floor'.*'amax'.*'round'"),
-        (lambda: QuantizeMX()(np.zeros(32)), IronTypeError, "bfloat16 or float16 or float32.*float64"),
+        (lambda: QuantizeMX()(np.zeros(32)), IronTypeError, "bfloat16, float16 or float32.*float64"),
         (lambda: QuantizeMX()(np.float32(1)), IronValueError, r"at least 1.*\(\)"),
         (lambda: DequantMX("int8"), IronValueError, "'int8'"),
         (lambda: DequantMX()(BYTES.view(E5M2), SCALES), IronTypeError, "e4m3fn.*e5m2"),
         (lambda: DequantMX()(BYTES, SCALES.astype(F32)), IronTypeError, "uint8.*e8m0.*float32"),
-        (lambda: DequantMX()(BYTES, SCALES[:1]), IronValueError, r"\(2, 2\).*\(1, 2\)"),
-        (lambda: DequantMX("e2m1")(BYTES, SCALES), IronValueError, r"\(2, 4\).*\(2, 2\)"),
+        (lambda: DequantMX()(BYTES, SCALES[:1]), IronValueError, r"\[2, 2\].*\[1, 2\]"),
+        (lambda: DequantMX("e2m1")(BYTES, SCALES), IronValueError, r"\[2, 4\].*\[2, 2\]"),
     ],
 )
 def test_errors(call, error, message):

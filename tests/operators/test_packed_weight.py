@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from support.numerics import BF16, E4M3, F16, F32, assert_identical, assert_ulps
 from support.weights import FORMATS, INTEGER_FORMATS, random_weight
 
 from iron.backends.host import profile
-from iron.errors import IronTypeError, IronValueError
+from iron.errors import DesignError, IronTypeError, IronValueError, IronWarning
 from iron.operators import DynamicInt8Matmul, WeightOnlyMatmul
 
 each_matmul = pytest.mark.parametrize("matmul", [WeightOnlyMatmul, DynamicInt8Matmul])
@@ -111,6 +112,21 @@ def test_copies_and_other_instances_give_the_same(matmul, place):
         assert_identical(matmul(**place, num_aie_columns=1)(X, same), op(X, packed))
 
 
+@each_matmul
+def test_repack_says_what_a_tile_does_not_fit(matmul):
+    with pytest.raises(DesignError, match="lower tile_size"):
+        matmul(tile_size=1 << 17).repack(WEIGHT)
+    op = matmul(tile_size=16384)
+    with pytest.warns(IronWarning, match="fits the GEMV.*more than 2 rows.*lower tile_size"):
+        packed = op.repack(WEIGHT)
+    assert "gemv" in op.mlir(X[:2], packed)
+    with pytest.raises(DesignError, match="lower tile_size"):
+        op.mlir(X, packed)
+    with warnings.catch_warnings(action="error"):
+        matmul(tile_size=4096).repack(WEIGHT)
+
+
+@pytest.mark.filterwarnings("ignore:.*fits the GEMV")
 def test_a_foreign_packed_weight_is_refused():
     op = WeightOnlyMatmul(target="npu2")
     for other, message in [
@@ -133,7 +149,7 @@ def test_a_foreign_packed_weight_is_refused():
         (lambda op: op(X[0, 0], op.repack(WEIGHT)), IronValueError, r"at least 1.*\(\)"),
         (lambda op: op(X.astype(np.float64), op.repack(WEIGHT)), IronTypeError, "float32.*float64"),
         (lambda op: op.repack(X), IronTypeError, "QuantizedWeight.*ndarray"),
-        (lambda op: op.repack(WEIGHT, normal(41)), IronValueError, r"\(40,\).*\(41,\)"),
+        (lambda op: op.repack(WEIGHT, normal(41)), IronValueError, r"\[40\].*\[41\]"),
         (lambda op: op.repack(WEIGHT, np.arange(40)), IronTypeError, "bias.*int64"),
     ],
 )

@@ -53,7 +53,7 @@ def test_any_shape(bits, signed, place, rows, k, dtype, layout, seed):
         (lambda: UnpackInt(3), IronValueError, "bits.*4, 8.*3"),
         (lambda: UnpackInt(4.0), IronValueError, "bits.*4.0"),
         (lambda: UnpackInt(signed="no"), IronValueError, "signed.*'no'"),
-        (lambda: UnpackInt()(np.zeros(4, np.int16)), IronTypeError, "int32 or uint8.*int16"),
+        (lambda: UnpackInt()(np.zeros(4, np.int16)), IronTypeError, "int32, uint8 or uint32.*int16"),
         (lambda: UnpackInt()(np.int32(1)), IronValueError, r"at least 1.*\(\)"),
     ],
 )

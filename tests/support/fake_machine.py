@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 
+import pytest
 from support.fake_pyxrt import Chip
 from support.fake_toolchain import FakeToolchain, digest
 
@@ -14,6 +15,16 @@ from iron.backends.npu import build, hardware, runtime, toolchain, xrt
 
 _DEVICE_IDS = {"npu1": "0x1502", "npu2": "0x17f0"}
 _VARIABLES = ("MLIR_AIE_INSTALL_DIR", "PEANO_INSTALL_DIR", "AIE_XCLBINUTIL", "XILINX_XRT")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """With no NPU, no toolchain and an empty cache, whatever the real one has."""
+    with pytest.MonkeyPatch.context() as patch:
+        made = Machine(tmp_path / "machine", patch)
+        yield made
+        made.restart()
+    assert not (made.chip and made.chip.violations)
 
 
 class Machine:

@@ -1,7 +1,7 @@
 """The content-addressed cache of everything that a back end builds."""
 
 from iron.backends.cache.bundle import export, import_bundle
-from iron.backends.cache.compiler import run_compiler
+from iron.backends.cache.compiler import run_compiler, stop_compilers
 from iron.backends.cache.entry import Entry
 from iron.backends.cache.sources import copy_sources, define_flags, source_digest
 from iron.backends.cache.store import cache_dir, clear, entries, get_or_build, lookup, verify
@@ -19,5 +19,6 @@ __all__ = [
     "lookup",
     "run_compiler",
     "source_digest",
+    "stop_compilers",
     "verify",
 ]

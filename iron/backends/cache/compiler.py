@@ -27,6 +27,19 @@ _starting = threading.RLock()
 os.register_at_fork(
     before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
 )
+_running: set[subprocess.Popen[bytes]] = set()
+os.register_at_fork(after_in_child=_running.clear)
+
+
+def stop_compilers() -> None:
+    """Kill the compilers of all threads. Ctrl-C reaches neither them nor the threads that wait for them."""
+    for process in _running.copy():
+        _kill(process)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def run_compiler(
@@ -52,12 +65,14 @@ def run_compiler(
         raise BuildError(f"cannot run the compiler {words[0]}: {error.strerror}") from error
     with process:
         try:
+            _running.add(process)
             output = process.communicate()[0].decode(errors="replace")
         except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill(process)
             process.wait()
             raise
+        finally:
+            _running.discard(process)
     with (folder / LOG).open("ab") as log:
         log.write(f"$ {shlex.join(words)}\n{output}".encode(errors="replace"))
     if process.returncode == 0:

@@ -8,12 +8,9 @@ from typing import Any
 import numpy as np
 
 from iron.backends.base import HostBuffer, Resident
+from iron.tensors import as_bytes
 
 _GRANULE = 1 << 16  # of the pooled buffers, so that they seldom grow
-
-
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
 
 
 class SharedBuffer:

@@ -15,9 +15,10 @@ from iron.backends.npu import hardware
 from iron.backends.npu.contexts import DRIVER_CONTEXTS, Contexts
 from iron.backends.npu.errors import DispatchError
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.memory import Memory, SharedBuffer, as_bytes
+from iron.backends.npu.memory import Memory, SharedBuffer
 from iron.backends.npu.program import Program
 from iron.backends.npu.xrt import INSTALL_XRT, import_pyxrt
+from iron.tensors import as_bytes
 
 # The driver resets a job that has made no progress for 2 s. This only catches a driver that does not.
 TIMEOUT_MS = 10_000

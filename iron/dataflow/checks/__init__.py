@@ -13,19 +13,19 @@ _flows: WeakKeyDictionary[Image, Flow] = WeakKeyDictionary()
 _passed: WeakSet[Design] = WeakSet()
 
 
-def check(design: Design) -> None:
-    """Raise DesignError unless the design fits the NPU and its runtime sequence can finish.
-
-    An image is checked once, however many designs share it.
-    """
-    if design in _passed:
-        return
-    image = design.image
-    flow = _flows.get(image)
-    if flow is None:
+def check_image(image: Image) -> None:
+    """Raise DesignError unless the image fits the NPU. It is checked once, however many designs share it."""
+    if image not in _flows:
         check_structure(image)
         check_bodies(image)
         check_resources(image)
-        flow = _flows[image] = Flow(image)
-    check_sequence(design.sequence, flow)
+        _flows[image] = Flow(image)
+
+
+def check(design: Design) -> None:
+    """Raise DesignError unless the design fits the NPU and its runtime sequence can finish."""
+    if design in _passed:
+        return
+    check_image(design.image)
+    check_sequence(design.sequence, _flows[design.image])
     _passed.add(design)

@@ -7,7 +7,7 @@ VECTOR_BYTES = 64
 INT32 = range(-(1 << 31), 1 << 31)
 
 QUEUE_DEPTH = 4  # transfers outstanding on a shim channel
-MAX_REPEAT = 64
+MAX_REPEAT = 64  # of one transfer
 MAX_OFFSET = (1 << 32) - WORD  # an instruction holds it in one word, and aiecc drops the higher bits
 MAX_HOST_BUFFERS = 5  # what every xclbin declares; XRT crashes when given more
 MAX_KERNEL_ARGUMENTS = 6

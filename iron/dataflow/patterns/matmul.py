@@ -11,6 +11,7 @@ A round computes one tile of channels. In it a core takes, in this order:
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+from iron.dataflow.checks.hardware import MAX_REPEAT
 from iron.dataflow.device import Tile
 from iron.dataflow.model import (
     Acquire,
@@ -33,7 +34,6 @@ from iron.dataflow.model import (
 )
 from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Port, Wiring, apply
 
-MAX_REPEAT = 64  # of one transfer
 _X, _W, _Y = range(3)
 
 
@@ -101,6 +101,10 @@ def _wire(spec: Matmul, grid: Grid) -> _Wired:
             rtps.append(rtp)
             wiring.workers.append(Worker(rtp.tile, _body(spec, wiring, rtp, x, w.cores[i], y.cores[i])))
     return _Wired(wiring.image(spec.name), x, tuple(columns), tuple(rtps))
+
+
+def matmul_image(spec: Matmul, grid: Grid) -> Image:
+    return _wire(spec, grid).image
 
 
 @lru_cache(maxsize=256)

@@ -5,16 +5,15 @@ import numpy as np
 from iron.errors import IronValueError
 from iron.formats import layouts
 from iron.formats.checks import SCALE_DTYPES, WORD_DTYPES, check_shape, check_size, resolve_group_size
-from iron.formats.minifloat import E4M3, E8M0
+from iron.formats.dtypes import E4M3, E8M0
 from iron.formats.mx import BLOCK
 from iron.formats.packing import ceil_div, codes_from_stream, transposed, unpack_fields
 from iron.formats.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader
 from iron.formats.safetensors import StoredTensor
 from iron.formats.settings import Settings
-from iron.formats.weight import QuantizedWeight
+from iron.formats.weight import SCHEMES, QuantizedWeight
 
 # Each format, and the schemes that it may hold. A label alone does not fix the scheme.
-_ANY = ("int4", "int8", "fp8", "mxfp8", "mxfp4")
 _FORMATS = {
     "pack-quantized": ("int4", "int8"),
     "int-quantized": ("int8",),
@@ -22,8 +21,8 @@ _FORMATS = {
     "naive-quantized": ("int8", "fp8"),
     "mxfp8-quantized": ("mxfp8",),
     "mxfp4-pack-quantized": ("mxfp4",),
-    "mixed-precision": _ANY,
-    "dense": _ANY,
+    "mixed-precision": SCHEMES,
+    "dense": SCHEMES,
 }
 _WEIGHT_PARTS = ("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
 

@@ -1,6 +1,6 @@
 from iron.dataflow import Kernel
 from iron.dataflow.patterns.stream import Stream
-from iron.operators.common.arrays import round_up
+from iron.formats.packing import round_up
 from iron.operators.common.kernels import source
 from iron.operators.common.streaming import tiled
 

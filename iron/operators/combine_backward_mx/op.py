@@ -4,27 +4,18 @@ import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats.checks import integer
+from iron.formats.dtypes import BF16, E4M3, F32, I32, U8
+from iron.formats.packing import round_up
 from iron.limits import MAX_K, check_limit
 from iron.operators.combine_backward_mx.design import design
 from iron.operators.combine_backward_mx.reference import combine_backward
 from iron.operators.common.accuracy import Verdict, ulps
-from iron.operators.common.arrays import (
-    BF16,
-    E4M3,
-    F32,
-    I32,
-    U8,
-    as_bytes,
-    empty,
-    operand,
-    records,
-    round_up,
-    sample,
-)
+from iron.operators.common.arrays import empty, operand, records, sample
 from iron.operators.common.base import Operator
 from iron.operators.common.run import Run
 from iron.operators.common.streaming import launch
 from iron.operators.quantize_mx.reference import quantize_mx
+from iron.tensors import as_bytes
 
 
 class CombineBackwardMX(Operator):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iron.operators.common.arrays import BF16, F16, F32
+from iron.formats.dtypes import BF16, F16, F32
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from iron.backends.npu.errors import MissingBuildError
 from iron.dataflow import COLUMNS, TARGETS, Design, check, to_mlir
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import DeviceError, IronTypeError, IronValueError
-from iron.formats.checks import integer
+from iron.formats.checks import integer, one_of
 from iron.operators.common.accuracy import Verdict, ulps
-from iron.operators.common.arrays import one_of, plain
+from iron.operators.common.arrays import plain
 from iron.operators.common.run import Run
 from iron.tensors import as_numpy, is_torch, to_torch
 
@@ -171,7 +171,7 @@ class Operator(ABC):
 
     @property
     def backend(self) -> str:
-        """ "npu", "cpu" or "sim"."""
+        """Where calls run: "npu", "cpu" or "sim", and never "auto"."""
         return get_builder(self._backend_name, self.target).name
 
     def __repr__(self) -> str:

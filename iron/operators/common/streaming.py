@@ -9,8 +9,9 @@ import numpy as np
 
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
-from iron.operators.common.arrays import as_bytes, ceil_div, round_up
+from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.run import Run
+from iron.tensors import as_bytes
 
 # Tiles a core in one dispatch. Each length is an instruction stream to build, so there are few.
 BUCKETS = (1, 4, 16, 64, 256)

@@ -8,11 +8,14 @@ import numpy as np
 
 from iron.errors import IronTypeError
 from iron.formats import SCHEMES, QuantizedWeight
+from iron.formats.checks import one_of
+from iron.formats.dtypes import DTYPES, E4M3, U8
 from iron.formats.minifloat import pack_nibbles, unpack_nibbles
-from iron.operators.common.arrays import DTYPES, E4M3, U8, ceil_div, one_of, padded, round_up
+from iron.formats.packing import ceil_div, round_up
+from iron.formats.weight import MX_ELEMENTS
+from iron.operators.common.arrays import padded
 
 CODES = {"int4": "int4", "int8": "int8", "fp8": "e4m3", "mxfp8": "e4m3", "mxfp4": "e2m1"}
-MX_SCHEMES = ("mxfp8", "mxfp4")
 
 
 def code_bits(scheme: str) -> int:
@@ -30,7 +33,7 @@ def expect_weight(weight: Any) -> QuantizedWeight:
 
 def is_per_channel(weight: QuantizedWeight) -> bool:
     # A narrow int4 or MX layer may have one group by chance. It keeps the kernel of its wider neighbours.
-    by_chance = weight.scheme in ("int4", *MX_SCHEMES) and weight.group_size in (32, 64)
+    by_chance = weight.scheme in ("int4", *MX_ELEMENTS) and weight.group_size in (32, 64)
     return weight.scales.shape[1] <= 1 and not by_chance
 
 
@@ -87,12 +90,12 @@ def sample_weight(
     one_of(scheme, "scheme", SCHEMES)
     rng = np.random.default_rng(seed)
     n, k = shape
-    group_size = 32 if scheme in MX_SCHEMES else group_size
+    group_size = 32 if scheme in MX_ELEMENTS else group_size
     groups = (n, ceil_div(k, group_size) if group_size > 0 else min(k, 1))
     codes = rng.integers(0, 256, (n, ceil_div(k * code_bits(scheme), 8)), U8)
     if CODES[scheme] == "e4m3":
         codes = np.where(codes & 0x7F == 0x7F, 0, codes).view(E4M3)
-    if scheme in MX_SCHEMES:
+    if scheme in MX_ELEMENTS:
         return QuantizedWeight(shape, scheme, codes, rng.integers(114, 121, groups, U8), None, 32)
     values = rng.uniform(0.001, 0.01, groups).astype(DTYPES[one_of(scales, "scales", ("bf16", "f16", "f32"))])
     if scheme == "int8":

@@ -4,9 +4,10 @@ from typing import Any
 import numpy as np
 
 from iron.errors import IronTypeError, IronValueError
+from iron.formats.dtypes import DTYPES, F32, NAMES
 from iron.formats.minifloat import to_float64
 from iron.operators.common.accuracy import Verdict, ulps
-from iron.operators.common.arrays import DTYPES, F32, NAMES, operand, sample
+from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Run
 from iron.operators.common.streaming import launch

@@ -1,7 +1,7 @@
 import numpy as np
 
+from iron.formats.dtypes import NAMES
 from iron.formats.minifloat import encode, round_to, to_float64
-from iron.operators.common.arrays import NAMES
 
 
 def divides(given: np.dtype, wanted: np.dtype) -> bool:

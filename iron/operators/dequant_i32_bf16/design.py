@@ -1,6 +1,6 @@
 from iron.dataflow import Kernel
 from iron.dataflow.patterns.stream import Stream
-from iron.operators.common.arrays import DTYPES
+from iron.formats.dtypes import DTYPES
 from iron.operators.common.kernels import source
 from iron.operators.common.streaming import tiled
 

@@ -4,21 +4,11 @@ from typing import Any
 import numpy as np
 
 from iron.errors import IronValueError
-from iron.formats.checks import integer
+from iron.formats.checks import check_shape, integer, one_of
+from iron.formats.dtypes import BF16, DTYPES, F32, I32, NAMES
 from iron.formats.minifloat import round_to
-from iron.operators.common.arrays import (
-    BF16,
-    DTYPES,
-    F32,
-    I32,
-    NAMES,
-    expect_shape,
-    one_of,
-    operand,
-    padded,
-    records,
-    round_up,
-)
+from iron.formats.packing import ceil_div, round_up
+from iron.operators.common.arrays import operand, padded, records
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import launch
@@ -30,7 +20,7 @@ from iron.tensors import as_numpy
 class DequantI32(Operator):
     """`op(acc, scales, column_scales=None)`: int32 `[..., K]` times its scales, to bf16.
 
-    Scales are bf16 or f32: `[..., K / group_size]`, `[..., 1]` for `group_size=-1`, or one scalar.
+    Scales are bf16 or f32: `[..., K / group_size]`, `[..., 1]` for `group_size=-1`, or one in all.
     `column_scales` `[K]` multiply too. Exact for bf16 scales alone and |acc| < 2^16, else within 1 ulp.
     """
 
@@ -58,19 +48,19 @@ class DequantI32(Operator):
                 raise IronValueError(
                     f"group_size {size} must divide the last axis, but acc has shape {acc.shape}"
                 )
-            why = f"acc of shape {acc.shape} and group_size {size}"
-            expect_shape(scales, "scales", (*acc.shape[:-1], k // size if size > 0 else 1), why)
+            why = f"acc of shape {list(acc.shape)} and group_size {size}"
+            check_shape("scales", scales.shape, (*acc.shape[:-1], k // size if size > 0 else 1), why)
         has_columns = column_scales is not None
         if has_columns:
             column_scales = operand(column_scales, "column_scales", (BF16, F32))
-            expect_shape(column_scales, "column_scales", (k,), f"acc of shape {acc.shape}")
+            check_shape("column_scales", column_scales.shape, (k,), f"acc of shape {list(acc.shape)}")
 
         # The kernel takes a scale for each 1, 32, 64 or 128 values, and larger groups repeat theirs.
         group = 1 if size > 0 and size % 32 else 32 if size < 0 or has_columns else math.gcd(size, 128)
         width = round_up(k, group) if size < 0 else k
         out = Cropped(run.output(acc.shape, BF16), width)
         acc = padded(acc, width)
-        repeats = -(-acc.size // group) // max(scales.size, 1)
+        repeats = ceil_div(acc.size, group) // max(scales.size, 1)
         side = np.ascontiguousarray(scales) if repeats == 1 else np.repeat(scales, repeats)
         tiling = design(self.tile_size, group, NAMES[scales.dtype], has_columns)
         if has_columns:
@@ -102,8 +92,8 @@ class DequantI32(Operator):
 
 
 def _scales(scales: Any) -> np.ndarray:
-    """A plain number is rounded to f32."""
+    """A plain number is rounded to f32. Checkpoints store one scale for a tensor with shape [1]."""
     array = as_numpy(scales, "scales")
     if array.ndim == 0 and (array.dtype == np.float64 or array.dtype.kind in "iu"):
         return round_to(array, F32)
-    return operand(array, "scales", (BF16, F32), min_ndim=0)
+    return operand(array.reshape(()) if array.shape == (1,) else array, "scales", (BF16, F32), min_ndim=0)

@@ -2,7 +2,10 @@ from typing import Any
 
 import numpy as np
 
-from iron.operators.common.arrays import BF16, E8M0, U8, ceil_div, expect_shape, one_of, operand, padded
+from iron.formats.checks import check_shape, one_of
+from iron.formats.dtypes import BF16, E8M0, U8
+from iron.formats.packing import ceil_div
+from iron.operators.common.arrays import operand, padded
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.mx import BLOCK_BYTES, CODE_DTYPES
 from iron.operators.common.run import Cropped, Run
@@ -31,7 +34,7 @@ class DequantMX(Operator):
         if codes.shape == (*scales.shape, block_bytes):
             codes = codes.reshape(*scales.shape[:-1], scales.shape[-1] * block_bytes)
         blocks = (*codes.shape[:-1], ceil_div(codes.shape[-1], block_bytes))
-        expect_shape(scales, "scales", blocks, f"{self.element} codes of shape {codes.shape}")
+        check_shape("scales", scales.shape, blocks, f"{self.element} codes of shape {list(codes.shape)}")
         return codes, scales
 
     def _run(self, run: Run, codes: Any, scales: Any) -> np.ndarray:

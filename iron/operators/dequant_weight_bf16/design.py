@@ -1,6 +1,7 @@
 from iron.dataflow import Kernel
 from iron.dataflow.patterns.stream import Stream
-from iron.operators.common.arrays import DTYPES, round_up
+from iron.formats.dtypes import DTYPES
+from iron.formats.packing import round_up
 from iron.operators.common.kernels import source
 from iron.operators.common.streaming import tiled
 from iron.operators.common.weights import CODES, code_bits

@@ -3,7 +3,8 @@ from typing import Any
 import numpy as np
 
 from iron.formats import QuantizedWeight
-from iron.operators.common.arrays import BF16, F32, NAMES, empty, records
+from iron.formats.dtypes import BF16, F32, NAMES
+from iron.operators.common.arrays import empty, records
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import launch

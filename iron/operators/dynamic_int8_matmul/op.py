@@ -4,8 +4,8 @@ import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
+from iron.formats.dtypes import F32, I8, NAMES
 from iron.limits import MAX_K_INT8
-from iron.operators.common.arrays import F32, I8, NAMES
 from iron.operators.common.base import Case
 from iron.operators.common.run import Run
 from iron.operators.common.weights import expect_weight, is_per_channel, kernel_group
@@ -33,6 +33,7 @@ class DynamicInt8Matmul(PackedMatmul):
         Case("int4 GEMM, groups of 32, f32", variant={"group_size": 32, "rows": 128, "dtype": "f32"}),
         Case("int8 GEMV, zero points, f16", variant={"scheme": "int8", "zeros": True, "dtype": "f16"}),
     )
+    _design = staticmethod(design)
 
     @staticmethod
     def accepts(weight: QuantizedWeight) -> bool:

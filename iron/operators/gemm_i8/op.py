@@ -4,8 +4,9 @@ import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
+from iron.formats.dtypes import F32, I8, I32
 from iron.limits import MAX_ELEMENTS, MAX_K_INT8, check_limit
-from iron.operators.common.arrays import F32, I8, I32, operand
+from iron.operators.common.arrays import operand
 from iron.operators.common.run import Run
 from iron.operators.gemm_i8.design import design
 from iron.operators.gemm_i8.reference import gemm_i8

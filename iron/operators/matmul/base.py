@@ -1,30 +1,22 @@
 """Launching a matmul, and the base class of those that take a packed weight."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from iron.dataflow.patterns.matmul import Matmul, matmul_design
-from iron.errors import IronTypeError, IronValueError
+from iron.dataflow.checks import check_image
+from iron.dataflow.patterns.matmul import Matmul, matmul_design, matmul_image
+from iron.errors import DesignError, IronTypeError, IronValueError, IronWarning
 from iron.formats import QuantizedWeight
+from iron.formats.checks import check_shape
+from iron.formats.dtypes import DTYPES, F16, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to, to_float64
+from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.accuracy import Verdict, worst_ratio
-from iron.operators.common.arrays import (
-    DTYPES,
-    F16,
-    F32,
-    NAMES,
-    WIDE,
-    ceil_div,
-    empty,
-    expect_shape,
-    operand,
-    padded,
-    round_up,
-    sample,
-)
+from iron.operators.common.arrays import empty, operand, padded, sample
 from iron.operators.common.base import Operator
 from iron.operators.common.run import Run
 from iron.operators.common.weights import expect_weight, sample_weight
@@ -95,6 +87,10 @@ class PackedMatmul(MatmulOperator):
     @abstractmethod
     def _layout(self, weight: QuantizedWeight) -> Layout: ...
 
+    @staticmethod
+    @abstractmethod
+    def _design(layout: Layout, output: str, gemm: bool) -> Matmul: ...
+
     @abstractmethod
     def _multiply(self, run: Run, x: np.ndarray, packed: PackedWeight, out: np.ndarray, gemm: bool) -> None:
         """For x [M, columns of the kernel], perhaps without their padding, and out [M, N]."""
@@ -115,11 +111,12 @@ class PackedMatmul(MatmulOperator):
         weight = expect_weight(weight)
         if bias is not None:
             bias = operand(bias, "bias", (*DTYPES.values(), np.dtype(np.float64)))
-            expect_shape(bias, "bias", weight.shape[:1], f"a weight of shape {weight.shape}")
+            check_shape("bias", bias.shape, weight.shape[:1], f"a weight of shape {list(weight.shape)}")
             bias = round_to(to_float64(bias), F32)
-        return packing.pack(
-            type(self).__name__, self.target, weight, bias, self._layout(weight), self.grid.channels
-        )
+        layout = self._layout(weight)
+        if self.tile_size is not None:
+            self._check_fit(layout)
+        return packing.pack(type(self).__name__, self.target, weight, bias, layout, self.grid.channels)
 
     def can_stack(self, parts: Sequence[PackedWeight | QuantizedWeight]) -> bool:
         """Whether they agree in format, K and column order, and only the last has N % 32 != 0."""
@@ -139,6 +136,19 @@ class PackedMatmul(MatmulOperator):
     def unpack(self, packed: PackedWeight) -> tuple[np.ndarray, np.ndarray | None]:
         """The float64 weight and bias that `packed` holds."""
         return packing.unpack(self._own(packed))
+
+    def _check_fit(self, layout: Layout) -> None:
+        """Before any weight is packed. A GEMM needs more memory, so a deep tile may serve only to decode."""
+        check_image(matmul_image(self._design(layout, "bf16", False), self.grid))
+        try:
+            check_image(matmul_image(self._design(layout, "f32", True), self.grid))
+        except DesignError as error:
+            warnings.warn(
+                f"tile_size={self.tile_size} fits the GEMV, but a call with more than {GEMV_ROWS} rows may "
+                f"be refused. With f32 activations, the GEMM's {error}",
+                IronWarning,
+                stacklevel=3,
+            )
 
     def _own(self, packed: Any) -> PackedWeight:
         if not isinstance(packed, PackedWeight):

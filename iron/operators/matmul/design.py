@@ -2,7 +2,7 @@
 
 from iron.dataflow import Kernel
 from iron.dataflow.patterns.matmul import Matmul
-from iron.operators.common.arrays import DTYPES
+from iron.formats.dtypes import DTYPES
 from iron.operators.common.kernels import source
 from iron.operators.matmul.layout import BLOCK_ROWS, CHANNELS, GEMM_ROWS, PER_CHANNEL, Layout
 

@@ -5,8 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from iron.operators.common.arrays import BF16, F32, U8
-from iron.operators.common.weights import MX_SCHEMES, code_bits
+from iron.formats.dtypes import BF16, F32, U8
+from iron.formats.packing import ceil_div
+from iron.formats.weight import MX_ELEMENTS
+from iron.operators.common.weights import code_bits
 
 CHANNELS = 32  # that a core computes at once
 GEMM_ROWS = 128
@@ -31,7 +33,7 @@ class Layout:
 
     @cached_property
     def limbs(self) -> int:
-        return 0 if self.group == PER_CHANNEL else 1 if self.scheme in MX_SCHEMES else 2
+        return 0 if self.group == PER_CHANNEL else 1 if self.scheme in MX_ELEMENTS else 2
 
     @cached_property
     def span(self) -> int:
@@ -97,9 +99,9 @@ def gemm_activations(x: np.ndarray, row_scales: np.ndarray | None, depth: int) -
 def gemm_results(stream: np.ndarray, cores: int, out: np.ndarray) -> None:
     """Fill up to 128 rows of `out` from the output stream of columns that have `cores` cores."""
     rows, n = out.shape
-    eight, bands = f"V{8 * out.itemsize}", -(-rows // 8)
+    eight, bands = f"V{8 * out.itemsize}", ceil_div(rows, 8)
     tiles = stream.view(eight).reshape(-1, GEMM_ROWS // BLOCK_ROWS, cores, BLOCK_ROWS // 8, 4, 8)
-    blocks = -(-rows // BLOCK_ROWS)
+    blocks = ceil_div(rows, BLOCK_ROWS)
     live = tiles[:, :blocks, :, :bands].transpose(1, 3, 5, 0, 2, 4)
     if live.size * 8 == out.size and out.flags.c_contiguous:
         out.view(eight).reshape(live.shape)[...] = live

@@ -7,8 +7,10 @@ import numpy as np
 
 from iron.backends import Resident
 from iron.formats import QuantizedWeight
+from iron.formats.dtypes import BF16, F32, I8, U8
 from iron.formats.minifloat import decode, decode_e8m0, to_float64, unpack_nibbles
-from iron.operators.common.arrays import BF16, F32, I8, U8, ceil_div, empty
+from iron.formats.packing import ceil_div
+from iron.operators.common.arrays import empty
 from iron.operators.common.weights import CODES, Columns, code_bits
 from iron.operators.matmul.layout import CHANNELS, PER_CHANNEL, Layout, trailer_fields
 

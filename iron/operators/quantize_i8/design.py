@@ -2,7 +2,7 @@ from functools import cache
 
 from iron.dataflow import Kernel
 from iron.dataflow.patterns.rows import TwoPass
-from iron.operators.common.arrays import DTYPES
+from iron.formats.dtypes import DTYPES
 from iron.operators.common.kernels import source
 
 

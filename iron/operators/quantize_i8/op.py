@@ -3,21 +3,12 @@ from typing import Any
 import numpy as np
 
 from iron.dataflow.patterns.rows import two_pass_design
+from iron.formats.dtypes import F32, I8, NAMES, WIDE
 from iron.formats.minifloat import to_float64
+from iron.formats.packing import ceil_div, round_up
 from iron.limits import MAX_K, check_limit
 from iron.operators.common.accuracy import Verdict, ulps, worst_ratio
-from iron.operators.common.arrays import (
-    F32,
-    I8,
-    NAMES,
-    WIDE,
-    ceil_div,
-    empty,
-    operand,
-    padded,
-    round_up,
-    sample,
-)
+from iron.operators.common.arrays import empty, operand, padded, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import BUCKETS, cut

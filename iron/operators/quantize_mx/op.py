@@ -2,8 +2,11 @@ from typing import Any
 
 import numpy as np
 
+from iron.formats.checks import one_of
+from iron.formats.dtypes import NAMES, U8, WIDE
 from iron.formats.mx import SCALE_RULES
-from iron.operators.common.arrays import NAMES, U8, WIDE, ceil_div, one_of, operand, padded, sample
+from iron.formats.packing import ceil_div
+from iron.operators.common.arrays import operand, padded, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.mx import BLOCK_BYTES, CODE_DTYPES
 from iron.operators.common.run import Cropped, Run

@@ -2,7 +2,10 @@ from typing import Any
 
 import numpy as np
 
-from iron.operators.common.arrays import I8, I32, U8, one_of, operand
+from iron.formats.checks import one_of
+from iron.formats.dtypes import I8, I32, U8
+from iron.formats.packing import ceil_div
+from iron.operators.common.arrays import operand
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Run
 from iron.operators.common.streaming import launch
@@ -28,19 +31,13 @@ class UnpackInt(Operator):
         packed = operand(packed, "packed", (I32, U8, np.dtype(np.uint32)))
         fields = packed.shape[-1] * packed.itemsize * 8 // self.bits
         out = run.output((*packed.shape[:-1], fields), I8 if self.signed else U8)
-        launch(
-            run,
-            self.grid,
-            design(self.tile_size, self.bits, self.signed),
-            out.size,
-            np.ascontiguousarray(packed),
-            out,
-        )
+        tiling = design(self.tile_size, self.bits, self.signed)
+        launch(run, self.grid, tiling, out.size, np.ascontiguousarray(packed), out)
         return out
 
     def _reference(self, packed: np.ndarray) -> np.ndarray:
         return unpack_int(packed, self.bits, self.signed)
 
     def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray]:
-        words = (shape[0], -(-shape[1] * self.bits // 32))
+        words = (shape[0], ceil_div(shape[1] * self.bits, 32))
         return (np.random.default_rng(seed).integers(-(2**31), 2**31, words, np.int32),)

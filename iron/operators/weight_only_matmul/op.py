@@ -3,7 +3,7 @@ from functools import cached_property
 import numpy as np
 
 from iron.formats import QuantizedWeight
-from iron.operators.common.arrays import BF16, NAMES
+from iron.formats.dtypes import BF16, NAMES
 from iron.operators.common.base import Case
 from iron.operators.common.run import Run
 from iron.operators.common.weights import kernel_group
@@ -33,6 +33,7 @@ class WeightOnlyMatmul(PackedMatmul):
         Case("mxfp8 GEMV", variant={"scheme": "mxfp8"}),
         Case("mxfp4 GEMV", variant={"scheme": "mxfp4"}),
     )
+    _design = staticmethod(design)
 
     @cached_property
     def _to_bf16(self) -> ConvertFP8:
