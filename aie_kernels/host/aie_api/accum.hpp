@@ -144,8 +144,10 @@ AIE_INLINE vector<R, N> to_float(const vector<T, N> &v) {
     floats =
         host::add_floats(host::convert<float>(v.lanes_ & 0xffff), host::convert<float>(v.lanes_ & ~0xffff));
   auto result = accum<accfloat, N>(floats).template to_vector<R>();
-  if constexpr (__is_same(R, bfloat16) && sizeof(T) == 1)
-    result.floats_ = floats; // bf16 holds every byte
+  if constexpr (__is_same(R, bfloat16) && sizeof(T) == 1) { // bf16 holds every byte
+    result.lanes_ = host::convert<uint16>(host::reinterpret<uint32>(floats) >> 16);
+    result.floats_ = floats;
+  }
   return result;
 }
 

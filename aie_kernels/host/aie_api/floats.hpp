@@ -16,7 +16,10 @@ template <class V> AIE_INLINE lanes<uint16, kLength<V>> narrow(V v) {
 #endif
   const auto bits = reinterpret<uint32>(v);
   const auto bias = rounds_to_even() ? 0x7fff + (bits >> 16 & 1) : (bits >> 31) * 0xffff;
-  return convert<uint16>((v != v ? bits | 0x400000 : bits + bias) >> 16);
+  if constexpr (kSim)
+    return convert<uint16>((v != v ? bits | 0x400000 : bits + bias) >> 16);
+  else // all ones is a NaN too, and takes no blend
+    return convert<uint16>(((bits + bias) | reinterpret<uint32>(v != v)) >> 16);
 }
 
 template <class V> AIE_INLINE lanes<float, kLength<V>> to_floats(V v) {

@@ -130,7 +130,9 @@ template <class T, class V> AIE_INLINE lanes<T, kLength<V>> shorten(V v) {
 // ones.
 template <class V> AIE_INLINE V opaque(V v) {
 #if defined(__AVX2__) && !IRON_SIM
-  if constexpr (sizeof v <= kRegisterBytes)
+  if constexpr (sizeof v > kRegisterBytes)
+    return join(opaque(part<kLength<V> / 2>(v, 0)), opaque(part<kLength<V> / 2>(v, 1)));
+  else
     asm("" : "+v"(v));
 #endif
   return v;

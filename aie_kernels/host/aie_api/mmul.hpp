@@ -2,149 +2,16 @@
 #pragma once
 
 #include "accum.hpp"
+#include "registers.hpp"
 
 namespace aie {
 
 namespace host {
 
-template <unsigned N, class F> AIE_INLINE void for_each(F f) {
-  [&]<unsigned... Is>(Indices<unsigned, Is...>) __attribute__((always_inline)) {
-    (f.template operator()<Is>(), ...);
-  }(__make_integer_seq<Indices, unsigned, N>{});
-}
-
-#define AIE_EACH(NAME) [&]<unsigned NAME>() __attribute__((always_inline))
-
-// The widest dot-product instructions that the host has.
-constexpr unsigned kDotLanes = kRegisterBytes / 4;
-using DotInts = lanes<int32, kDotLanes>;
-using DotFloats = lanes<float, kDotLanes>;
-
-#if defined(__AVX512VNNI__)
-constexpr unsigned kInt8Depth = 4;
-// Four products a lane, of signed a and unsigned b.
-AIE_INLINE DotInts dot(DotInts sum, DotInts a, DotInts b) {
-  asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
-#else
-constexpr unsigned kInt8Depth = 2;
-// Two products a lane, of int16 values.
-AIE_INLINE DotInts dot(DotInts sum, DotInts a, DotInts b) {
-#if defined(__AVX2__)
-  DotInts products;
-  asm("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
-  return sum + products;
-#else
-  return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
-#endif
-}
-#endif
-
-#if defined(__AVX512BF16__)
-constexpr unsigned kBf16Depth = 2;
-AIE_INLINE DotFloats dot(DotFloats sum, DotInts a, DotInts b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
-#else
-constexpr unsigned kBf16Depth = 1;
-AIE_INLINE DotFloats dot(DotFloats sum, DotInts a, DotInts b) {
-  return multiply_add(sum, reinterpret<float>(a), reinterpret<float>(b));
-}
-#endif
-
-// Lanes of int8 or of bf16 bits, as wide as `dot` takes them.
-template <unsigned Depth, class V> AIE_INLINE auto operand(V v) {
-  if constexpr (sizeof v[0] * Depth == 4)
-    return reinterpret<int32>(v);
-  else if constexpr (sizeof v[0] == 1)
-    return reinterpret<int32>(convert<int16>(v));
-  else
-    return convert<int32>(v) << 16;
-}
-
-// C as host registers, each a block of rows and columns. Squarer blocks need fewer operands at a time.
-template <class Register, unsigned M> struct Registers {
-  static constexpr unsigned kRows = kDotLanes == 8 ? 1 : M < 4 ? M : 4, kColumns = kDotLanes / kRows;
-  static constexpr unsigned kDown = M / kRows, kAcross = 8 / kColumns;
-
-  Register blocks[kDown][kAcross];
-
-  template <class V> AIE_INLINE void set(V c) {
-    for_each<kDown>(AIE_EACH(I) {
-      for_each<kAcross>(AIE_EACH(J) {
-        blocks[I][J] = permute<kDotLanes, [](unsigned i) {
-          return (I * kRows + i / kColumns) * 8 + J * kColumns + i % kColumns;
-        }>(c, c);
-      });
-    });
-  }
-
-  template <unsigned First = 0, unsigned Count = kDown> AIE_INLINE auto get() const {
-    if constexpr (Count > 1)
-      return join(get<First, Count / 2>(), get<First + Count / 2, Count / 2>());
-    else
-      return permute<8 * kRows, [](unsigned i) {
-        return i % 8 / kColumns * kDotLanes + i / 8 * kColumns + i % kColumns;
-      }>(blocks[First][0], blocks[First][kAcross - 1]);
-  }
-
-  AIE_INLINE void subtract(const Registers &other) {
-    for_each<kDown>(AIE_EACH(I) { for_each<kAcross>(AIE_EACH(J) { blocks[I][J] -= other.blocks[I][J]; }); });
-  }
-
-  // Block J of B's columns, with Depth rows from row K * Depth side by side, once for each row of the block.
-  template <unsigned Depth, unsigned K, unsigned J, class B> AIE_INLINE static auto columns(B b) {
-    constexpr unsigned N = kDotLanes * Depth;
-    // With the rows taken out first, every K needs the same shuffle, which leaves the registers to C.
-    // Bytes are best left to merge with the kernel's own shuffles.
-    const auto rows = sizeof b[0] == 1 ? part<8 * Depth>(b, K) : opaque(part<8 * Depth>(b, K));
-    return permute<N, [](unsigned i) { return i % Depth * 8 + J * kColumns + i / Depth % kColumns; }>(rows,
-                                                                                                      rows);
-  }
-
-  // One instruction takes Depth values of K.
-  template <unsigned Depth, class A, class B> AIE_INLINE void add_product(A a, B b) {
-    const auto words = operand<Depth>(a);
-    if constexpr (kRows == 1 && M > 2)
-      add_in_memory<Depth>(words, b);
-    else
-      add<Depth>(words, b);
-  }
-
-  // With 16 registers, a kernel's several accumulators do not fit. As a call, C is loaded and stored once,
-  // and A is broadcast from memory, which takes no shuffle.
-  template <unsigned Depth, class A, class B>
-  __attribute__((noinline)) void add_in_memory(const A &__restrict words, const B &__restrict b) {
-    Registers sums = *this;
-    sums.template add<Depth>(words, b);
-    *this = sums;
-  }
-
-  template <unsigned Depth, class A, class B> AIE_INLINE void add(const A &words, const B &b) {
-    constexpr unsigned kSteps = 8 / Depth;
-    for_each<kSteps>(AIE_EACH(K) {
-      for_each<kAcross>(AIE_EACH(J) {
-        const DotInts right = operand<Depth>(columns<Depth, K, J>(b));
-        for_each<kDown>(AIE_EACH(I) {
-          DotInts left;
-          if constexpr (kRows == 1)
-            left = reinterpret_cast<const int32 *>(&words)[I * kSteps + K];
-          else
-            left = permute<kDotLanes, [](unsigned i) { return (I * kRows + i / kColumns) * kSteps + K; }>(
-                words, words);
-          blocks[I][J] = dot(blocks[I][J], left, right);
-        });
-      });
-    });
-  }
-};
-
 template <class T, unsigned M> struct Product;
 
 template <unsigned M> struct Product<int8, M> {
-  static_assert(M == 2 || M == 4 || M == 8, "int8 mmul is 2x8x8, 4x8x8 or 8x8x8");
+  static_assert(M == 4 || M == 8, "int8 mmul is 2x8x8, 4x8x8 or 8x8x8");
   using Accum = accum<acc32, 8 * M>;
 
   Registers<DotInts, M> c;
@@ -168,17 +35,17 @@ template <unsigned M> struct Product<int8, M> {
   AIE_INLINE auto get() const { return c.get(); }
 };
 
-#if defined(__AVX512VNNI__)
-// A GEMV uses one row of two. Each has a register to itself, with two partial sums a column, so the other
+// A GEMV uses one row of two. Each has registers to itself, with two partial sums a column, so the other
 // costs nothing. B is wanted transposed, which undoes the kernel's own transposition.
 template <> struct Product<int8, 2> {
   using Accum = accum<acc32, 16>;
+  using Sums = Accum::Lanes;
 
-  DotInts rows[2], excess[2] = {};
+  Sums rows[2], excess[2] = {};
 
-  AIE_INLINE void set(DotInts c) {
+  AIE_INLINE void set(Sums c) {
     for_each<2>(AIE_EACH(I) {
-      rows[I] = permute<16, [](unsigned i) { return i % 2 ? 16 : 8 * I + i / 2; }>(c, DotInts(0));
+      rows[I] = permute<16, [](unsigned i) { return i % 2 ? 16 : 8 * I + i / 2; }>(c, Sums(0));
     });
   }
 
@@ -187,22 +54,21 @@ template <> struct Product<int8, 2> {
     const auto columns =
         to_unsigned(permute<64, [](unsigned i) { return i % 8 * 8 + i / 8; }>(b.lanes_, b.lanes_));
     for_each<2>(AIE_EACH(I) {
-      const DotInts row = reinterpret<int32>(lanes<int64_t, 8>(reinterpret<int64_t>(a.lanes_)[I]));
-      rows[I] = dot(rows[I], row, reinterpret<int32>(columns));
-      excess[I] = dot(excess[I], row, reinterpret<int32>(lanes<uint8, 64>(0x80)));
+      const Sums row = reinterpret<int32>(lanes<int64_t, 8>(reinterpret<int64_t>(a.lanes_)[I]));
+      rows[I] = dot_bytes(rows[I], row, reinterpret<int32>(columns));
+      excess[I] = dot_bytes(excess[I], row, reinterpret<int32>(lanes<uint8, 64>(0x80)));
     });
   }
 
   AIE_INLINE auto get() const {
-    const DotInts first = rows[0] - excess[0], second = rows[1] - excess[1];
-    const auto pairs = [](DotInts v) __attribute__((always_inline)) {
+    const Sums first = rows[0] - excess[0], second = rows[1] - excess[1];
+    const auto pairs = [](Sums v) __attribute__((always_inline)) {
       return permute<8, [](unsigned i) { return 2 * i; }>(v, v) +
              permute<8, [](unsigned i) { return 2 * i + 1; }>(v, v);
     };
     return join(pairs(first), pairs(second));
   }
 };
-#endif
 
 template <unsigned M> struct Product<bfloat16, M> {
   static_assert(M == 4, "bf16 mmul is 4x8x8");
