@@ -56,3 +56,29 @@ def test_operators_work_after_a_fork_even_in_the_middle_of_a_call(host):
         print(statuses, all_right())
     """
     assert finish(start_python(code, *host), timeout=240) == "[0, 0, 0] True"
+
+
+def test_a_fork_while_another_thread_lays_out_a_weight():
+    code = """
+        import os, signal, threading
+        from iron.operators import WeightOnlyMatmul
+        from iron.operators.matmul import layout
+
+        inside, code_bits = threading.Event(), layout.code_bits
+        def stall(scheme):
+            if threading.current_thread() is not threading.main_thread():
+                inside.set()
+                threading.Event().wait()
+            return code_bits(scheme)
+        layout.code_bits = stall
+
+        pack = lambda: WeightOnlyMatmul(backend="cpu").example((32, 128))
+        threading.Thread(target=pack, daemon=True).start()
+        assert inside.wait(30)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            pack()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert finish(start_python(code), timeout=60) == "0"

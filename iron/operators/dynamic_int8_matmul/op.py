@@ -1,5 +1,3 @@
-from functools import cached_property
-
 import numpy as np
 
 from iron.errors import IronValueError
@@ -7,6 +5,7 @@ from iron.formats import QuantizedWeight
 from iron.formats.dtypes import F32, I8, NAMES
 from iron.limits import MAX_K_INT8
 from iron.operators.common.base import Case
+from iron.operators.common.lazy import cached_property
 from iron.operators.common.run import Run
 from iron.operators.common.weights import expect_weight, is_per_channel, kernel_group
 from iron.operators.dynamic_int8_matmul import reference

@@ -1,13 +1,13 @@
 """The records that a matmul's cores consume. aie_kernels/include/iron/matmul.h is the other side of this."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from iron.formats.dtypes import BF16, F32, U8
 from iron.formats.packing import ceil_div
 from iron.formats.weight import MX_ELEMENTS
+from iron.operators.common.lazy import cached_property
 from iron.operators.common.weights import code_bits
 
 CHANNELS = 32  # that a core computes at once

@@ -1,10 +1,9 @@
-from functools import cached_property
-
 import numpy as np
 
 from iron.formats import QuantizedWeight
 from iron.formats.dtypes import BF16, NAMES
 from iron.operators.common.base import Case
+from iron.operators.common.lazy import cached_property
 from iron.operators.common.run import Run
 from iron.operators.common.weights import kernel_group
 from iron.operators.convert_fp8.op import ConvertFP8
