@@ -9,7 +9,7 @@ import torch
 
 from iron.errors import CheckpointError, IronWarning
 from iron.formats import Checkpoint, load_weights
-from iron.nn import surgery
+from iron.nn import activation_scales, surgery
 from iron.nn.blueprint import Blueprint, listing
 from iron.nn.fusion import Layer, pack_layers
 from iron.nn.linear import Linear
@@ -59,7 +59,7 @@ def load_model(
         _dense_places(checkpoint, blueprint, recipe) if recipe else _quantized_places(checkpoint, blueprint)
     )
     model, unused = blueprint.build(_tensors(checkpoint, blueprint, places))
-    _check_unused(checkpoint, model, unused, strict)
+    _check_unused(checkpoint, model, activation_scales.attach(model, checkpoint, unused), strict)
     modules = {layer: model.get_submodule(place) for layer, place in places.items()}
 
     def read(layer: str) -> Layer:
@@ -181,7 +181,7 @@ def _check_unused(checkpoint: Checkpoint, model: Any, unused: Collection[str], s
     unused = [name for name in unused if name.rpartition(".")[2] not in _CACHE_SCALES]
     if not unused:
         return
-    weights = [name for name in unused if name.endswith(".weight")]
+    weights = [name for name in unused if name.endswith((".weight", ".scales"))]
     message = f"{checkpoint.folder}: {type(model).__name__} has no place for {listing(weights or unused)}"
     if strict and weights:
         raise CheckpointError(f"{message}; check config.json, or pass strict=False to leave them out")

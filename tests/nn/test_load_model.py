@@ -234,3 +234,27 @@ def test_bad_options(awq):
     ]:
         with pytest.raises(IronError, match=message):
             iron.nn.load_model(awq, **options)
+
+
+@pytest.mark.filterwarnings("error::iron.IronWarning")
+@pytest.mark.parametrize("kind", ["falcon", "gpt_neox"])
+def test_awq_activation_scales(kind, tiny, tmp_path):
+    def scale_activations(tensors):
+        for name in [name for name in tensors if name.endswith("dense_4h_to_h.weight")]:
+            scales = 2.0 ** torch.randint(-1, 2, tensors[name].shape[1:])
+            tensors[name] *= scales
+            tensors[name.replace("dense_4h_to_h.weight", "act.scales")] = scales
+
+    dense = tiny(kind)
+    dense.save_pretrained(tmp_path)
+    edit(tmp_path, scale_activations)
+    torch.testing.assert_close(iron.nn.load_model(tmp_path)(TOKENS).logits, dense(TOKENS).logits)
+    logits, expected = iron.nn.load_model(tmp_path, quantize="int8")(TOKENS).logits, dense(TOKENS).logits
+    assert (logits - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize(("name", "size"), [("mlp.act_fn", 5), ("mlp.absent", 256), ("mlp", 128)])
+def test_scales_that_fit_no_activation_are_refused(awq, name, size):
+    edit(awq, lambda tensors: tensors.update({f"model.layers.0.{name}.scales": torch.ones(size)}))
+    with pytest.raises(CheckpointError, match=rf"no place for .*{name}\.scales"):
+        iron.nn.load_model(awq)
