@@ -25,7 +25,7 @@ PROMPT = "Explain, in a few paragraphs, why the sky is blue."
 @click.option("--backend")
 def main(model: str, scheme: str, tokens: int, rounds: int, variants: bool, backend: str | None) -> None:
     checkpoint = load_weights(model)
-    tokenizer = text.load_tokenizer(checkpoint.folder)
+    tokenizer = text.load_tokenizer(checkpoint)
     prompt = text.encode(tokenizer, PROMPT)
     options: dict[str, dict] = {scheme: {}}
     if variants:

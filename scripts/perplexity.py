@@ -58,7 +58,7 @@ def main(
 ) -> None:
     checkpoint = load_weights(model)
     content = text.read_text(encoding="utf-8") if text else reference_text()
-    tokens = load_tokenizer(checkpoint.folder)(content, verbose=False)["input_ids"]
+    tokens = load_tokenizer(checkpoint)(content, verbose=False)["input_ids"]
     windows = min(windows, len(tokens) // window)
     if not windows:
         raise click.UsageError(f"the text has {len(tokens)} tokens, but one window needs {window}")

@@ -64,14 +64,14 @@ def generate(
     from iron.nn import text
 
     checkpoint = load_weights(model)
-    tokenizer = text.load_tokenizer(checkpoint.folder)
+    tokenizer = text.load_tokenizer(checkpoint)
     tokens = text.encode(tokenizer, prompt, system, chat=not raw)
     network, backend = _load(checkpoint, len(tokens), loading)
 
     room = text.room_after(network, tokens)
     settings: dict[str, Any] = {"max_new_tokens": min(max_new_tokens, room or max_new_tokens)}
     if temperature is not None:
-        settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        settings |= {"do_sample": True, "temperature": temperature}
     if seed is not None:
         torch.manual_seed(seed)
     speed = text.stream(network, tokenizer, tokens, lambda piece: click.echo(piece, nl=False), **settings)

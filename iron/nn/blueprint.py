@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from iron.errors import CheckpointError
 from iron.formats import Checkpoint
-from iron.formats.files import read_object
+from iron.nn.configs import plain_folder
 
 
 class Blueprint:
@@ -23,20 +24,13 @@ class Blueprint:
         file = self._folder / "config.json"
         if not file.exists():
             raise CheckpointError(f"{file} is missing, and a model cannot be built without it")
-        values = read_object(file)
-        _check_model_type(values, str(file))
-        try:
-            config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
-            # With these in place transformers would look for the quantizer's package.
-            for owner in (config, config.get_text_config()):
-                for section in ("quantization_config", "compression_config"):
-                    vars(owner).pop(section, None)
-            with torch.device("meta"):
-                self.skeleton = transformers.AutoModelForCausalLM.from_config(
-                    config, dtype=dtype, trust_remote_code=False
-                )
-        except Exception as error:  # a bad value can fail anywhere in a model's constructor
-            raise CheckpointError(f"{file}: transformers cannot build this model: {error}") from error
+        _check_model_type(checkpoint.config, str(file))
+        with plain_folder(checkpoint) as folder:
+            try:
+                self.skeleton = _skeleton(folder, dtype)
+            except Exception as error:  # a bad value can fail anywhere in a model's constructor
+                raise CheckpointError(f"{file}: transformers cannot build this model: {error}") from error
+            self._generation_config = self._read_generation_config(folder)
         self._tensors = self.skeleton.state_dict()
         transforms = get_model_conversion_mapping(self.skeleton)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -79,16 +73,25 @@ class Blueprint:
                 f"{self._folder} lacks {listing(missing)}, which {type(model).__name__} needs"
             )
         model.config.name_or_path = model.name_or_path = str(self._folder)
-        self._read_generation_config(model)
+        model.generation_config = self._generation_config or model.generation_config
         return model.requires_grad_(False), report["unexpected_keys"]
 
-    def _read_generation_config(self, model: Any) -> None:
+    def _read_generation_config(self, folder: Path) -> Any:
         file = self._folder / "generation_config.json"
-        if file.exists():
-            try:
-                model.generation_config = transformers.GenerationConfig.from_pretrained(self._folder)
-            except (OSError, ValueError, TypeError) as error:
-                raise CheckpointError(f"{file}: {error}") from error
+        try:
+            return transformers.GenerationConfig.from_pretrained(folder) if file.exists() else None
+        except (OSError, ValueError, TypeError) as error:
+            raise CheckpointError(f"{file}: {error}") from error
+
+
+def _skeleton(folder: Path, dtype: torch.dtype) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # With these in place transformers would look for the quantizer's package.
+    for owner in (config, config.get_text_config()):
+        for section in ("quantization_config", "compression_config"):
+            vars(owner).pop(section, None)
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def listing(names: Collection[str]) -> str:

@@ -55,12 +55,12 @@ class Linear(torch.nn.Module):
         self.out_features, self.in_features = projection.shape
         self.handle = ops.new_handle(projection)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not isinstance(x, torch.Tensor):
-            raise IronTypeError(f"x must be a torch tensor, but got {type(x).__name__}")
-        if x.requires_grad and torch.is_grad_enabled():
-            return ops.LinearWithoutGradient.apply(x, self.handle, self.out_features)
-        return ops.linear(x, self.handle, self.out_features)
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not isinstance(input, torch.Tensor):
+            raise IronTypeError(f"input must be a torch tensor, but got {type(input).__name__}")
+        if input.requires_grad and torch.is_grad_enabled():
+            return ops.LinearWithoutGradient.apply(input, self.handle, self.out_features)
+        return ops.linear(input, self.handle, self.out_features)
 
     @property
     def scheme(self) -> str:

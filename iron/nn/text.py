@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 import torch
 import transformers
 
-from iron.errors import CheckpointError, IronValueError
+from iron.errors import CheckpointError, IronError, IronValueError
+from iron.formats import Checkpoint
+from iron.nn.configs import plain_folder
 from iron.nn.linear import Linear
 
 
@@ -30,13 +31,15 @@ class Speed(NamedTuple):
         return (self.new_tokens - 1) / self.decode_seconds if self.new_tokens > 1 else None
 
 
-def load_tokenizer(folder: Path) -> Any:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise CheckpointError(f"{folder}: cannot load a tokenizer: {error}") from error
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    failure = f"{checkpoint.folder}: cannot load a tokenizer"
+    with plain_folder(checkpoint) as folder:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise CheckpointError(f"{failure}: {error}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes up from no files
-        raise CheckpointError(f"{folder}: cannot load a tokenizer: there is no vocabulary file")
+        raise CheckpointError(f"{failure}: there is no vocabulary file")
     return tokenizer
 
 
@@ -115,6 +118,16 @@ def stream(
         settings.setdefault("eos_token_id", tokenizer.eos_token_id)
     if config.pad_token_id is None:
         settings.setdefault("pad_token_id", tokenizer.eos_token_id)
-    model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=streamer, **settings)
+    if settings.get("temperature", config.temperature) == 0:  # greedy, which transformers will not infer
+        settings |= {"do_sample": False, "temperature": None}
+    try:
+        model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=streamer, **settings)
+    except IronError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise IronValueError(
+            f"cannot generate: {error}\nCheck the temperature, generation_config.json, and any warning about "
+            "the weights."
+        ) from error
     start, *times = streamer.times
     return Speed(len(prompt), times[0] - start, len(times), times[-1] - times[0])

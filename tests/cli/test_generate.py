@@ -89,6 +89,7 @@ def test_bad_input(folder, prompt):
         ((folder, prompt, "--quantize", "int4"), "quantized already"),
         ((folder, prompt, "--system", prompt), "needs a chat template"),
         ((folder, prompt, "--temperature", "nan"), "finite"),
+        ((folder, prompt, "--temperature", 1e-40), "cannot generate"),
     ]:
         result = generate(*arguments)
         assert result.exit_code and message in result.stderr and not result.stdout
@@ -111,3 +112,23 @@ def test_a_real_model_answers(smollm, scheme):
     result = generate(smollm, "What is the capital of France?", "--quantize", scheme, "-n", 12)
     assert "Paris" in result.stdout
     assert summary(result)["backend"] in ("cpu", "npu")
+
+
+@pytest.mark.parametrize(("encoding", "spell"), [("utf-8-sig", str), ("utf-16", str), ("utf-8", str.upper)])
+def test_configs_as_people_save_them(folder, prompt, encoding, spell):
+    (folder / "generation_config.json").write_text('{"do_sample": false, "repetition_penalty": 5.0}')
+    expected = generate(folder, prompt, "-n", 6).stdout
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        values = json.loads((folder / name).read_text())
+        if name == "config.json":
+            values = {spell(key): value for key, value in values.items()}
+        (folder / name).write_text(json.dumps(values), encoding)
+    result = generate(folder, prompt, "-n", 6)
+    assert summary(result) and result.stdout == expected
+
+
+def test_a_stored_temperature_of_zero_is_greedy(folder, prompt):
+    greedy = generate(folder, prompt, "-n", 4, "--temperature", 0).stdout
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.0}')
+    result = generate(folder, prompt, "-n", 4)
+    assert summary(result) and result.stdout == greedy
