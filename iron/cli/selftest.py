@@ -100,7 +100,9 @@ def _build(trial: Trial) -> None:
 
 def _run(trial: Trial) -> _Row:
     op, inputs = trial.op, trial.inputs
-    row, seconds = _Row(op.name, trial.label, trial.shape, op.backend), list[float]()
+    row, seconds = _Row(op.name, trial.label, trial.shape, op.backend, error=trial.fault), list[float]()
+    if trial.fault:
+        return row
     try:
         while len(seconds) < _RUNS and sum(seconds[1:]) < _TIMING_SECONDS:
             start = time.perf_counter()

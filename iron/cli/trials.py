@@ -33,6 +33,7 @@ class Trial(NamedTuple):
     label: str
     shape: tuple[int, ...]
     inputs: tuple[Any, ...]
+    fault: str | None = None  # found while the inputs were made
 
 
 def case_trials(operator: type[Operator], count: int | None, placement: dict[str, Any]) -> Iterator[Trial]:
@@ -74,9 +75,12 @@ def layer_trials(checkpoint: Checkpoint, name: str, placement: dict[str, Any]) -
 
     x = sample((_TOKENS, weight.shape[1]), "bf16", 0)
     weight_only, dynamic = WeightOnlyMatmul(**placement), DynamicInt8Matmul(**placement)
-    yield trial(weight_only, x[:1], weight_only.repack(weight))
-    if dynamic.accepts(weight):
-        yield trial(dynamic, x, dynamic.repack(weight))
+    for op in (weight_only, dynamic) if dynamic.accepts(weight) else (weight_only,):
+        packed = op.repack(weight)
+        # A matmul's reference reads the packed weight, so it would repeat a mistake made in packing.
+        fault = None if _holds(op.unpack(packed)[0], weight) else "repack changed the weight"
+        for rows in (1, _TOKENS):
+            yield Trial(op, name, (rows, *weight.shape), (x[:rows], packed), fault)
 
     quantize_i8, gemm = QuantizeI8(**placement), GemmI8(**placement)
     yield trial(quantize_i8, dense)
@@ -84,6 +88,13 @@ def layer_trials(checkpoint: Checkpoint, name: str, placement: dict[str, Any]) -
     yield trial(gemm, a, b)
     sums = gemm.reference(a, b)
     yield trial(DequantI32(-1, **placement), sums, row_scales, channel_scales[:, 0], shape=sums.shape)
+
+
+def _holds(unpacked: np.ndarray, weight: QuantizedWeight) -> bool:
+    """Packing keeps 17 bits of a scale, less where the lower ones would be subnormal."""
+    exact = weight.dequantize("float64")
+    finite = np.isfinite(exact)
+    return np.allclose(unpacked[finite], exact[finite], rtol=2.0**-16, atol=2.0**-100)
 
 
 def _first_rows(weight: QuantizedWeight, rows: int) -> QuantizedWeight:

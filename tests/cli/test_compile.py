@@ -75,7 +75,7 @@ def test_all_covers_the_self_test(iron, built):
 
     iron("compile", "--all", "--target", "npu1")
     for operator in OPERATORS.values():
-        for op, _, _, inputs in case_trials(operator, None, {"target": "npu1"}):
+        for op, _, _, inputs, _ in case_trials(operator, None, {"target": "npu1"}):
             assert set(op.designs(*inputs)) <= set(built)
 
 

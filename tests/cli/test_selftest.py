@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import golden
@@ -5,7 +7,7 @@ from support import golden
 from iron.cli import selftest, trials
 from iron.errors import SimulationError
 from iron.formats import load_weights
-from iron.operators import OPERATORS, UnpackInt
+from iron.operators import OPERATORS, UnpackInt, WeightOnlyMatmul
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +83,7 @@ def test_every_format_makes_valid_trials(name):
     checkpoint = load_weights(golden.checkpoint(name))
     made = list(trials.layer_trials(checkpoint, next(iter(checkpoint)), {}))
     assert len(made) >= 8
-    assert all(trial.op.designs(*trial.inputs) for trial in made)
+    assert all(trial.op.designs(*trial.inputs) and not trial.fault for trial in made)
 
 
 def test_the_stored_words_are_unpacked_and_a_huge_layer_is_cut(monkeypatch):
@@ -92,3 +94,12 @@ def test_the_stored_words_are_unpacked_and_a_huge_layer_is_cut(monkeypatch):
     k = checkpoint[name].shape[1]
     monkeypatch.setattr(trials, "_MOST_WEIGHTS", 32 * k)
     assert list(trials.layer_trials(checkpoint, name, {}))[1].inputs[0].shape == (32, k)
+
+
+def test_a_mistake_in_repack_fails(iron, monkeypatch):
+    repack = WeightOnlyMatmul.repack
+    monkeypatch.setattr(WeightOnlyMatmul, "repack", lambda op, w: repack(op, replace(w, scales=w.scales * 2)))
+    rows = iron("selftest", golden.checkpoint("gptq-4bit-g128-sym"), "--json", status=1)["results"]
+    assert {(row["operator"], row["error"]) for row in rows if not row["ok"]} == {
+        ("weight_only_matmul", "repack changed the weight")
+    }
