@@ -234,6 +234,9 @@ class QuantizedWeight:
             _check_mx_group(scheme, group_size)
             codes, scales = quantize_blocks(dense, MX_ELEMENTS[scheme])
             return cls((n, k), scheme, codes.view(CODE_DTYPES[scheme]), scales, None, BLOCK)
+        if group_size not in (32, -1):
+            message = f"group_size={group_size} is ignored: {scheme} has one scale a row"
+            warnings.warn(message, IronWarning, stacklevel=2)
         return cls((n, k), scheme, *quantize_rows(dense, scheme))
 
     @classmethod

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.testing import assert_array_equal
 from support import golden
 
-from iron.errors import IronTypeError, IronValueError
+from iron.errors import IronTypeError, IronValueError, IronWarning
 from iron.formats import SCHEMES, QuantizedWeight
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -36,7 +36,7 @@ def steps_off(weight, dense):
 )
 def test_integers_are_within_half_a_step(scheme, n, k, group_size, magnitude, offset, dtype):
     dense = ((normal(n, k).astype(np.float64) + offset) * magnitude).astype(dtype)
-    assert steps_off(quantize(dense, scheme, group_size), dense) <= 0.5001
+    assert steps_off(quantize(dense, scheme, group_size if scheme == "int4" else -1), dense) <= 0.5001
 
 
 @pytest.mark.parametrize(("group_size", "ratio"), [(32, 0.97), (128, 1.0)])
@@ -124,3 +124,9 @@ def test_bad_arguments():
         quantize(normal(2, 64), "mxfp4", 64)
     with pytest.raises(IronValueError, match="the most we take"):
         quantize(np.broadcast_to(np.float32(1), (1 << 20, 1 << 20)), "int8")
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8"])
+def test_a_group_size_that_has_no_effect_warns(scheme):
+    with pytest.warns(IronWarning, match="group_size=64 is ignored"):
+        assert quantize(normal(4, 128), scheme, 64).scales.shape == (4, 1)

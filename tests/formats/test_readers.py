@@ -267,3 +267,8 @@ def test_settings_without_quantized_layers(check):
     with pytest.raises(CheckpointError, match="none of its layers is stored quantized"):
         check(gptq_settings())
     assert check(None).dense_names == ("lm_head.weight",)
+
+
+@pytest.mark.parametrize("spelling", ["E4M3", "float8_e4m3fn", "fp8_e4m3"])
+def test_fp8_format_spellings(check, spelling):
+    check(FP8 | {"fmt": spelling}, a=fp8_layer())

@@ -11,13 +11,15 @@ from iron.formats.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts,
 from iron.formats.settings import Settings
 from iron.formats.weight import QuantizedWeight
 
+_SPELLINGS = ("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn")
+
 
 class FP8Reader(Reader):
     markers = ("weight_scale_inv", "weight_scale")
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        settings.choice("fmt", ["e4m3"], "e4m3")
+        settings.choice("fmt", _SPELLINGS, "e4m3")
         timing = settings.choice("activation_scheme", ["dynamic", "static", "none"], "dynamic")
         self.activation_scheme = None if timing == "none" else f"{timing} fp8"
 
