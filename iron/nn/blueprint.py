@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,17 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from iron.errors import CheckpointError
 from iron.formats import Checkpoint
+from iron.nn import experts
 from iron.nn.configs import plain_folder
 
 
 class Blueprint:
-    """A checkpoint's model, as a skeleton on the meta device."""
+    """A checkpoint's model, as a skeleton on the meta device.
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    Experts stay apart as linear layers where some are quantized, or with `apart` wherever they are stored so.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, apart: bool) -> None:
         self._folder, self.dtype = checkpoint.folder, dtype
         file = self._folder / "config.json"
         if not file.exists():
@@ -36,19 +41,49 @@ class Blueprint:
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
 
+        quantized = {f"{layer}.weight" for layer in checkpoint}
+        found = {key: at for key in (*quantized, *checkpoint.dense_names) if (at := self._find_expert(key))}
+        self._unstacked = {path for key, (path, _) in found.items() if apart or key in quantized}
+        self._experts = {key: ".".join(at) for key, at in found.items() if at[0] in self._unstacked}
+        for path in self._unstacked:
+            experts.unstack(self.skeleton, path)
+
     def destination(self, key: str) -> tuple[str | None, bool]:
         """The model's name for a stored tensor, if any, and whether it is rearranged on the way."""
-        prefix = self.skeleton.base_model_prefix
-        name, converter = rename_source_key(key, self._renamings, self._converters, prefix, self._tensors)
+        if key in self._experts:
+            return self._experts[key], False
+        name, pattern = self._rename(key)
         if name in self._tensors:
-            return name, converter is not None
+            return name, pattern is not None
         return (key if key in self._tensors else None), False
+
+    def _rename(self, key: str) -> tuple[str, str | None]:
+        prefix = self.skeleton.base_model_prefix
+        return rename_source_key(key, self._renamings, self._converters, prefix, self._tensors)
+
+    def _find_expert(self, key: str) -> tuple[str, str] | None:
+        """For an expert's weight, the module that transformers stacks it in, and its name in ours."""
+        index = re.search(r"\.([0-9]{1,6})\.\w+\.weight$", key)
+        name, pattern = self._rename(key)
+        path, _, stack = name.rpartition(".")
+        if not (index and pattern and name in self._tensors and stack in experts.STACKS):
+            return None
+        sources = next(each.source_patterns for each in self._converters if pattern in each.source_patterns)
+        layers = experts.STACKS[stack]
+        if len(sources) != len(layers) or not experts.can_unstack(self.skeleton.get_submodule(path)):
+            return None
+        if (count := len(self._tensors[name])) <= int(index[1]):
+            raise CheckpointError(f"{self._folder} has {key}, but config.json calls for {count} experts")
+        return path, f"{int(index[1])}.{layers[sources.index(pattern)]}.weight"
 
     def build(self, tensors: dict[str, torch.Tensor]) -> tuple[Any, Collection[str]]:
         """The model over `tensors`, which it does not copy, and the names that it had no use for.
 
         transformers does the renaming and tying, and computes the buffers that are never stored.
         """
+        apart = {name: tensors.pop(key).to(self.dtype) for key, name in self._experts.items()}
+        for name in (f"{path}.{stack}" for path in self._unstacked for stack in experts.STACKS):
+            tensors[name] = torch.zeros((), dtype=self.dtype).expand(self._tensors[name].shape)
         try:
             with _quietly():
                 model, report = type(self.skeleton).from_pretrained(
@@ -64,11 +99,21 @@ class Blueprint:
             raise CheckpointError(
                 f"{self._folder}: transformers cannot load these tensors: {error}"
             ) from error
-        for name, stored, expected in sorted(report["mismatched_keys"]):
+        mismatched, missing = set(report["mismatched_keys"]), set(report["missing_keys"])
+        for path in self._unstacked:
+            experts.unstack(model, path)
+            for name, blank in model.get_submodule(path).state_dict(prefix=f"{path}.").items():
+                if name not in apart:
+                    missing.add(name)
+                elif apart[name].shape != blank.shape:
+                    mismatched.add((name, apart[name].shape, blank.shape))
+                else:
+                    model.get_submodule(name.removesuffix(".weight")).weight = torch.nn.Parameter(apart[name])
+        for name, stored, expected in sorted(mismatched):
             raise CheckpointError(
                 f"{self._folder}: {name} has shape {list(stored)}, but config.json calls for {list(expected)}"
             )
-        if missing := report["missing_keys"]:
+        if missing:
             raise CheckpointError(
                 f"{self._folder} lacks {listing(missing)}, which {type(model).__name__} needs"
             )

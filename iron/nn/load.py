@@ -54,7 +54,7 @@ def load_model(
             f"{checkpoint.folder} is quantized already, so it cannot be quantized to {quantize}"
         )
 
-    blueprint = Blueprint(checkpoint, getattr(torch, model_dtype(checkpoint, dtype).name))
+    blueprint = Blueprint(checkpoint, getattr(torch, model_dtype(checkpoint, dtype).name), apart=bool(recipe))
     places = (
         _dense_places(checkpoint, blueprint, recipe) if recipe else _quantized_places(checkpoint, blueprint)
     )

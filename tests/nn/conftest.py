@@ -18,6 +18,8 @@ CONFIGS = {
     "zamba2": TEXT | {"layers_block_type": ["hybrid", "hybrid"], "n_mamba_heads": 2, "chunk_size": 8},
     "mamba": {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1},
 }
+EXPERTS = DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MORE_CONFIGS = {"qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64}, "qwen3_moe": EXPERTS}
 
 
 @pytest.fixture(params=CONFIGS)
@@ -33,7 +35,7 @@ def tiny():
 
     def make(kind="llama", **changes):
         tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-        config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | tokens | changes)
+        config = transformers.AutoConfig.for_model(kind, **(CONFIGS | MORE_CONFIGS)[kind] | tokens | changes)
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
         for parameter in model.parameters():

@@ -1,60 +1,15 @@
-import json
 import pickle
 import shutil
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
 from support import golden
+from support.models import TOKENS, assert_same_logits, compress, drop, edit
 
 import iron.nn
 from iron import IronError, IronWarning
 from iron.errors import CheckpointError
 from iron.formats import QuantizedWeight, load_weights
-
-TOKENS = torch.tensor([[5, 17, 60, 3, 41, 9]])
-W8A16 = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
-COMPRESSED = {
-    "quant_method": "compressed-tensors",
-    "format": "int-quantized",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": W8A16}},
-}
-
-
-def edit(folder, tensors=lambda tensors: None, **config):
-    stored = load_file(folder / "model.safetensors")
-    stored = {name: tensor.clone() for name, tensor in stored.items()}
-    tensors(stored)
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | config))
-    return folder
-
-
-def compress(folder, chosen, flip=lambda name: False):
-    """Stores the chosen weights as int8. Returns transformers' own model of their new values."""
-    codes = {}
-
-    def round_weights(tensors):
-        for name in [name for name in tensors if tensors[name].ndim == 2 and chosen(name)]:
-            turn = torch.t if flip(name) else torch.clone
-            scales = turn(tensors[name]).abs().amax(1, keepdim=True) / 127
-            steps = (turn(tensors[name]) / scales).round().contiguous()
-            codes.update({name: steps.to(torch.int8), f"{name}_scale": scales})
-            tensors[name] = turn(steps * scales).contiguous()
-
-    judge = transformers.AutoModelForCausalLM.from_pretrained(
-        shutil.copytree(edit(folder, round_weights), folder / "dense")
-    )
-    edit(folder, lambda tensors: tensors.update(codes), quantization_config=COMPRESSED)
-    return judge
-
-
-def assert_same_logits(model, judge):
-    """Within 2% of the largest logit: the kernels round their inputs to bf16."""
-    expected = judge(TOKENS).logits
-    assert (model(TOKENS).logits - expected).abs().max() < 0.02 * expected.abs().max()
 
 
 @pytest.fixture
@@ -170,10 +125,6 @@ def test_harmless_extras(awq):
     torch.testing.assert_close(model(TOKENS).logits, expected)
 
 
-def drop(part):
-    return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -204,13 +155,10 @@ def test_stray_weights_can_be_left_out(awq):
         assert iron.nn.load_model(awq, strict=False)(TOKENS).logits.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("kind", "part", "cause"), [("llama", "embed", "Embedding"), ("mixtral", "experts", "rearranges")]
-)
-def test_quantized_layers_that_are_not_linears(kind, part, cause, tiny, tmp_path):
-    tiny(kind).save_pretrained(tmp_path)
-    compress(tmp_path, lambda name: part in name)
-    with pytest.raises(CheckpointError, match=f"must be a linear layer.*{cause}"):
+def test_quantized_layers_that_are_not_linears(tiny, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    compress(tmp_path, lambda name: "embed" in name)
+    with pytest.raises(CheckpointError, match=r"must be a linear layer.*Embedding"):
         iron.nn.load_model(tmp_path)
 
 

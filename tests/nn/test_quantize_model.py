@@ -43,7 +43,8 @@ def test_in_place_and_while_loading(architecture, tiny, tmp_path):
     assert {dense.get_submodule(name) for name in linears - ours(model)} == {dense.get_output_embeddings()}
     assert_same_logits(model, rounded(dense, ours(model), "int4"))
 
-    loaded = iron.nn.load_model(tmp_path, quantize="int4")
+    skip = ["experts"] if architecture == "mixtral" else []  # stacked in memory, but apart in the file
+    loaded = iron.nn.load_model(tmp_path, quantize="int4", skip=skip)
     assert ours(loaded) == ours(model)
     torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
 
