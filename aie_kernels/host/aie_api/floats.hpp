@@ -18,7 +18,7 @@ template <class V> AIE_INLINE lanes<uint16, kLength<V>> narrow(V v) {
   const auto bias = rounds_to_even() ? 0x7fff + (bits >> 16 & 1) : (bits >> 31) * 0xffff;
   if constexpr (kSim)
     return convert<uint16>((v != v ? bits | 0x400000 : bits + bias) >> 16);
-  else // all ones is a NaN too, and takes no blend
+  else // all ones is a NaN too, and is cheaper to make
     return convert<uint16>(((bits + bias) | reinterpret<uint32>(v != v)) >> 16);
 }
 
