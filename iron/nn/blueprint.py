@@ -30,7 +30,7 @@ class Blueprint:
         if not file.exists():
             raise CheckpointError(f"{file} is missing, and a model cannot be built without it")
         _check_model_type(checkpoint.config, str(file))
-        with plain_folder(checkpoint) as folder:
+        with plain_folder(checkpoint, "config.json", "generation_config.json") as folder:
             try:
                 self.skeleton = _skeleton(folder, dtype)
             except Exception as error:  # a bad value can fail anywhere in a model's constructor
@@ -64,9 +64,11 @@ class Blueprint:
     def _find_expert(self, key: str) -> tuple[str, str] | None:
         """For an expert's weight, the module that transformers stacks it in, and its name in ours."""
         index = re.search(r"\.([0-9]{1,6})\.\w+\.weight$", key)
+        if index is None:
+            return None
         name, pattern = self._rename(key)
         path, _, stack = name.rpartition(".")
-        if not (index and pattern and name in self._tensors and stack in experts.STACKS):
+        if not (pattern and name in self._tensors and stack in experts.STACKS):
             return None
         sources = next(each.source_patterns for each in self._converters if pattern in each.source_patterns)
         layers = experts.STACKS[stack]

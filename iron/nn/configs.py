@@ -10,14 +10,12 @@ from typing import Any
 from iron.formats import Checkpoint
 from iron.formats.files import read_object
 
-_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
-
 
 @contextmanager
-def plain_folder(checkpoint: Checkpoint) -> Iterator[Path]:
-    """Its folder, or if a config has a BOM, another encoding or odd keys, a mended stand-in for it."""
+def plain_folder(checkpoint: Checkpoint, *files: str) -> Iterator[Path]:
+    """Its folder, or a mended stand-in if one of `files` has a BOM, another encoding or odd keys."""
     folder = checkpoint.folder
-    configs = {name: read_object(folder / name) for name in _FILES if (folder / name).exists()}
+    configs = {name: read_object(folder / name) for name in files if (folder / name).exists()}
     if "config.json" in configs:  # both spellings stay, since a few models have capitals in their keys
         configs["config.json"] = checkpoint.config | configs["config.json"]
     mended = {name: values for name, values in configs.items() if not _holds(folder / name, values)}

@@ -33,7 +33,9 @@ class Speed(NamedTuple):
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     failure = f"{checkpoint.folder}: cannot load a tokenizer"
-    with plain_folder(checkpoint) as folder:
+    with plain_folder(
+        checkpoint, "config.json", "tokenizer_config.json", "special_tokens_map.json"
+    ) as folder:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions

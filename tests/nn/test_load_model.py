@@ -206,3 +206,9 @@ def test_scales_that_fit_no_activation_are_refused(awq, name, size):
     edit(awq, lambda tensors: tensors.update({f"model.layers.0.{name}.scales": torch.ones(size)}))
     with pytest.raises(CheckpointError, match=rf"no place for .*{name}\.scales"):
         iron.nn.load_model(awq)
+
+
+def test_a_model_needs_no_tokenizer_config(awq):
+    expected = iron.nn.load_model(awq)(TOKENS).logits
+    (awq / "tokenizer_config.json").write_text("{")
+    assert torch.equal(iron.nn.load_model(awq)(TOKENS).logits, expected)
