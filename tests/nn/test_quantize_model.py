@@ -3,13 +3,12 @@ import copy
 import numpy as np
 import pytest
 import torch
+from support.models import TOKENS, assert_same_logits
 from transformers.pytorch_utils import Conv1D
 
 import iron.nn
 from iron import IronError, IronWarning
 from iron.formats import QuantizedWeight
-
-TOKENS = torch.tensor([[5, 17, 80, 3, 41, 9]])
 
 
 def ours(model):
@@ -25,12 +24,6 @@ def rounded(model, names, scheme):
         values = QuantizedWeight.quantize(flip(module.weight), scheme).dequantize(np.float32)
         module.weight = torch.nn.Parameter(flip(torch.from_numpy(values)), requires_grad=False)
     return model
-
-
-def assert_same_logits(model, judge):
-    """Within 2% of the largest logit: the kernels round their inputs to bf16."""
-    expected = judge(TOKENS).logits
-    assert (model(TOKENS).logits - expected).abs().max() < 0.02 * expected.abs().max()
 
 
 @pytest.mark.filterwarnings("ignore:the values of an iron.nn.Linear")  # Mamba reads dt_proj.weight
