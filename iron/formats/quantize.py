@@ -3,10 +3,10 @@
 import numpy as np
 
 from iron.errors import IronValueError
-from iron.formats.dtypes import E4M3
 from iron.formats.minifloat import ELEMENTS, encode, pack_nibbles, to_float64
 from iron.formats.mx import BLOCK, quantize_mx
 from iron.formats.packing import CHUNK_ELEMENTS, ceil_div, row_chunks
+from iron.formats.schemes import SCHEME_TABLE
 
 _TINY = float(np.finfo(np.float32).tiny)  # the operators may flush anything smaller
 _HUGE = float(np.finfo(np.float32).max)
@@ -30,15 +30,16 @@ def _finite_rows(dense: np.ndarray, rows: slice) -> np.ndarray:
 def quantize_rows(dense: np.ndarray, scheme: str) -> tuple[np.ndarray, np.ndarray]:
     """int8 or fp8 codes, and one float32 scale a row that takes its largest magnitude to the largest code."""
     n, k = dense.shape
-    largest = 127.0 if scheme == "int8" else ELEMENTS["e4m3"].largest
-    codes = np.empty((n, k), np.int8 if scheme == "int8" else E4M3)
+    spec = SCHEME_TABLE[scheme]
+    largest = ELEMENTS[spec.element].largest if spec.element else 127.0
+    codes = np.empty((n, k), spec.code_dtype)
     scales = np.empty((n, min(k, 1)), np.float32)
     for rows in row_chunks(n, k):
         x = to_float64(_finite_rows(dense, rows))
         amax = np.abs(x).max(axis=1, keepdims=True)
         scales[rows] = np.where(amax == 0, 1, np.maximum(amax / largest, _TINY))
         x = x / scales[rows]
-        codes[rows] = np.rint(x) if scheme == "int8" else encode(x, "e4m3").view(E4M3)
+        codes[rows] = encode(x, spec.element).view(codes.dtype) if spec.element else np.rint(x)
     return codes, scales
 
 

@@ -1,38 +1,45 @@
 """QuantizedWeight: the one form that every checkpoint format becomes."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from iron.errors import IronTypeError, IronValueError, IronWarning
 from iron.formats import checks, layouts
 from iron.formats.checks import SCALE_DTYPES, WORD_DTYPES
-from iron.formats.dtypes import E4M3, E8M0
+from iron.formats.dtypes import E4M3, E8M0, F32
 from iron.formats.minifloat import (
     WIDE_FLOATS,
-    decode,
     decode_e8m0,
     round_to,
-    to_float64,
     unpack_nibbles,
     wide_float,
 )
 from iron.formats.mx import BLOCK
 from iron.formats.packing import ceil_div, row_chunks, transposed
 from iron.formats.quantize import quantize_blocks, quantize_int4, quantize_rows
+from iron.formats.schemes import SCHEME_TABLE, SCHEMES, Scheme, get_scheme
 from iron.tensors import as_numpy
 
-CODE_DTYPES: dict[str, Any] = {
-    "int4": np.uint8,
-    "int8": np.int8,
-    "fp8": E4M3,
-    "mxfp8": E4M3,
-    "mxfp4": np.uint8,
-}
-SCHEMES = tuple(CODE_DTYPES)
-MX_ELEMENTS = {"mxfp8": "e4m3", "mxfp4": "e2m1"}
+CODE_DTYPES = {name: SCHEME_TABLE[name].code_dtype for name in SCHEMES}
+MX_ELEMENTS = {name: row.element for name, row in SCHEME_TABLE.items() if row.mx}
+
+Rows = slice | Sequence[int] | np.ndarray
+
+
+class Unpacked(NamedTuple):
+    """Rows of any weight, exactly: `(spec.levels(codes) - zeros) * scales + offsets`, group by group.
+
+    The arrays may be read-only views.
+    """
+
+    codes: np.ndarray  # [rows, K], one a byte: int8 if the scheme is signed, else uint8
+    scales: np.ndarray  # f32 [rows, G]
+    zeros: np.ndarray | None  # [rows, G], typed as the codes are
+    offsets: np.ndarray | None  # f32 [rows, G]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +58,8 @@ class QuantizedWeight:
 
     Nibbles come low first. All arrays are C-contiguous and read-only. The `from_*` constructors copy
     their input; calling the class itself keeps the memory that it is given where it can.
+
+    GGUF's schemes are held by the subclass BlockWeight. `spec` and `unpack` describe all schemes alike.
     """
 
     shape: tuple[int, int]
@@ -62,27 +71,26 @@ class QuantizedWeight:
     g_idx: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        scheme = _checked_scheme(self.scheme)
+        spec = get_scheme(self.scheme, SCHEMES)
         if not isinstance(self.shape, tuple | list) or len(self.shape) != 2:
             raise IronValueError(f"shape must be (N, K), but got {self.shape!r}")
         n, k = (checks.integer(size, "each size in shape") for size in self.shape)
         checks.check_size(n, k)
         size = checks.resolve_group_size(self.group_size, k)
-        if scheme in MX_ELEMENTS:
-            _check_mx_group(scheme, self.group_size)
-        why = f"an {scheme} weight of shape {[n, k]} in groups of {size}"
+        _check_group(spec, self.group_size)
+        why = f"an {spec.name} weight of shape {[n, k]} in groups of {size}"
 
-        codes = checks.typed(self.codes, "codes", [CODE_DTYPES[scheme]])
-        checks.check_shape("codes", codes.shape, (n, ceil_div(k, 2) if scheme.endswith("4") else k), why)
-        scales = checks.typed(self.scales, "scales", [np.uint8] if scheme in MX_ELEMENTS else SCALE_DTYPES)
+        codes = checks.typed(self.codes, "codes", [spec.code_dtype])
+        checks.check_shape("codes", codes.shape, (n, ceil_div(k * spec.bits, 8)), why)
+        scales = checks.typed(self.scales, "scales", [np.uint8] if spec.mx else SCALE_DTYPES)
         checks.check_shape("scales", scales.shape, (n, ceil_div(k, size)), why)
         vars(self).update(
             shape=(n, k),
             group_size=size,
-            codes=_frozen(codes),
-            scales=_frozen(scales),
-            zeros=_checked_zeros(self.zeros, scheme, scales.shape, why),
-            g_idx=_checked_g_idx(self.g_idx, scheme, k, size, why),
+            codes=frozen(codes),
+            scales=frozen(scales),
+            zeros=_checked_zeros(self.zeros, spec, scales.shape, why),
+            g_idx=_checked_g_idx(self.g_idx, spec, k, size, why),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,7 +106,7 @@ class QuantizedWeight:
         )
 
     def __repr__(self) -> str:
-        scales = "e8m0" if self.scheme in MX_ELEMENTS else self.scales.dtype
+        scales = "e8m0" if self.spec.mx else self.scales.dtype
         order = "" if self.g_idx is None else ", act-order"
         return (
             f"QuantizedWeight({self.scheme}, shape={self.shape}, group_size={self.group_size}, "
@@ -111,24 +119,105 @@ class QuantizedWeight:
             part.nbytes for part in (self.codes, self.scales, self.zeros, self.g_idx) if part is not None
         )
 
+    @property
+    def spec(self) -> Scheme:
+        """The scheme's row in the table."""
+        return SCHEME_TABLE[self.scheme]
+
+    @property
+    def groups(self) -> int:
+        """G, the number of groups in a row."""
+        return ceil_div(self.shape[1], self.group_size)
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.zeros is not None
+
+    @property
+    def offsets(self) -> np.ndarray | None:
+        """f32 [N, G], added after scaling. Only GGUF's schemes have them."""
+        return None
+
+    def unpack(self, rows: Rows = slice(None)) -> Unpacked:
+        """The codes, scales, zero points and offsets of some rows, in one form for every scheme."""
+        rows, spec = self._selection(rows), self.spec
+        codes, scales = self.codes[rows], self.scales[rows]
+        if not spec.signed:
+            codes = unpack_nibbles(codes, self.shape[1]) if spec.bits == 4 else codes.view(np.uint8)
+        with np.errstate(invalid="ignore"):
+            scales = (decode_e8m0(scales) if spec.mx else scales).astype(F32)
+        return Unpacked(codes, scales, None if self.zeros is None else self.zeros[rows], None)
+
     def dequantize(self, dtype: Any = np.float64) -> np.ndarray:
         """The exact values, rounded once to nearest even in `dtype`. Plain NumPy: the operators' judge."""
         n, k = self.shape
         out = np.empty((n, k), wide_float(dtype))
         group = np.arange(k) // self.group_size if self.g_idx is None else self.g_idx
-        widen = decode_e8m0 if self.scheme in MX_ELEMENTS else to_float64
         for rows in row_chunks(n, k):
-            codes = unpack_nibbles(self.codes[rows], k) if self.scheme.endswith("4") else self.codes[rows]
-            if self.scheme.startswith("int"):
-                values = codes.astype(np.float64)
-            else:
-                values = decode(codes, MX_ELEMENTS.get(self.scheme, "e4m3"))
-            if self.zeros is not None:
-                values -= self.zeros[rows].take(group, axis=1)
+            codes, scales, zeros, offsets = self.unpack(rows)
+            values = self.spec.levels(codes)
             with np.errstate(invalid="ignore"):
-                values *= widen(self.scales[rows]).take(group, axis=1)  # exact: at most 9 bits by 24
+                if zeros is not None:
+                    values -= zeros.take(group, axis=1)
+                values *= scales.take(group, axis=1)  # exact: at most 9 bits by 24
+                if offsets is not None:
+                    values += offsets.take(group, axis=1)  # exact: both are multiples of 2^-24, below 2^28
             out[rows] = round_to(values, out.dtype)
         return out
+
+    def take_rows(self, rows: Rows) -> Self:
+        """These rows as a weight, in the order given. A slice of step 1 copies nothing."""
+        rows = self._selection(rows)
+        codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
+        shape = len(codes), self.shape[1]
+        return replace(self, shape=shape, codes=codes, scales=self.scales[rows], zeros=zeros)
+
+    def can_concatenate(self, other: "QuantizedWeight") -> bool:
+        """Whether the two have the same scheme, K and groups."""
+        alike = (self.scheme, self.shape[1], self.group_size) == (
+            other.scheme,
+            other.shape[1],
+            other.group_size,
+        )
+        mine, theirs = (() if order is None else order for order in (self.g_idx, other.g_idx))
+        return alike and np.array_equal(mine, theirs)
+
+    @staticmethod
+    def concatenate(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """The rows of each weight in turn, with every value unchanged."""
+        if not weights:
+            raise IronValueError("there must be at least one weight to concatenate")
+        first = weights[0]
+        for other in weights:
+            if not first.can_concatenate(other):
+                raise IronValueError(
+                    f"weights must have the same scheme, K and groups to be concatenated, "
+                    f"but got {first} and {other}"
+                )
+        return first._stacked(weights)
+
+    def _stacked(self, weights: Sequence[Self]) -> Self:
+        codes = np.concatenate([w.codes for w in weights])
+        mixed = len({w.scales.dtype for w in weights}) > 1
+        scales = np.concatenate([w.scales.astype(F32) if mixed else w.scales for w in weights])
+        zeros = None
+        if any(w.has_zeros for w in weights):
+            zeros = np.concatenate(
+                [np.zeros(w.scales.shape, codes.dtype) if w.zeros is None else w.zeros for w in weights]
+            )
+        return replace(self, shape=(len(codes), self.shape[1]), codes=codes, scales=scales, zeros=zeros)
+
+    def _selection(self, rows: Rows) -> slice | np.ndarray:
+        if isinstance(rows, slice):
+            return rows
+        index, n = as_numpy(rows, "rows"), self.shape[0]
+        if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
+            raise IronTypeError(
+                f"rows must be a slice or a list of integers, but got {index.dtype} {list(index.shape)}"
+            )
+        if (outside := index[(index < 0) | (index >= n)]).size:
+            raise IronValueError(f"rows must be in 0..{n - 1}, but one is {outside[0]}")
+        return index.astype(np.intp, copy=False)
 
     @classmethod
     def from_gptq(
@@ -223,17 +312,17 @@ class QuantizedWeight:
     @classmethod
     def quantize(cls, dense: Any, scheme: str, group_size: int = 32) -> Self:
         """Quantizes a finite matrix [N, K]. `group_size` is for int4: int8 and fp8 have one scale a row."""
-        _checked_scheme(scheme)
+        spec = get_scheme(scheme, SCHEMES)
         dense = checks.matrix(dense, "dense", WIDE_FLOATS)
         n, k = dense.shape
         checks.check_size(n, k)
         size = checks.resolve_group_size(group_size, k)
-        if scheme == "int4":
+        _check_group(spec, group_size)
+        if spec.mx and spec.element:
+            codes, scales = quantize_blocks(dense, spec.element)
+            return cls((n, k), scheme, codes.view(spec.code_dtype), scales, None, BLOCK)
+        if spec.bits == 4:
             return cls((n, k), scheme, *quantize_int4(dense, size), size)
-        if scheme in MX_ELEMENTS:
-            _check_mx_group(scheme, group_size)
-            codes, scales = quantize_blocks(dense, MX_ELEMENTS[scheme])
-            return cls((n, k), scheme, codes.view(CODE_DTYPES[scheme]), scales, None, BLOCK)
         if group_size not in (32, -1):
             message = f"group_size={group_size} is ignored: {scheme} has one scale a row"
             warnings.warn(message, IronWarning, stacklevel=2)
@@ -253,15 +342,9 @@ class QuantizedWeight:
         return cls((n, k), scheme, codes.copy(), layouts.expand_rows(scales, n, k, block), None, block[1])
 
 
-def _checked_scheme(scheme: object) -> str:
-    if not isinstance(scheme, str) or scheme not in SCHEMES:
-        raise IronValueError(f"scheme must be {checks.either(SCHEMES)}, but got {scheme!r}")
-    return scheme
-
-
-def _check_mx_group(scheme: str, group_size: int) -> None:
-    if group_size != BLOCK:
-        raise IronValueError(f"group_size must be {BLOCK} for {scheme}, but got {group_size}")
+def _check_group(spec: Scheme, group_size: int) -> None:
+    if spec.group_size not in (None, group_size):
+        raise IronValueError(f"group_size must be {spec.group_size} for {spec.name}, but got {group_size}")
 
 
 def _float_scales(value: Any) -> np.ndarray:
@@ -272,25 +355,25 @@ def _float_scales(value: Any) -> np.ndarray:
     return checks.typed(scales, "scales", SCALE_DTYPES)
 
 
-def _frozen(array: np.ndarray) -> np.ndarray:
+def frozen(array: np.ndarray) -> np.ndarray:
     view = np.require(array, requirements=["C", "A"]).view()
     view.flags.writeable = False
     return view
 
 
-def _checked_zeros(value: Any, scheme: str, shape: tuple[int, ...], why: str) -> np.ndarray | None:
+def _checked_zeros(value: Any, spec: Scheme, shape: tuple[int, ...], why: str) -> np.ndarray | None:
     if value is None:
-        return _frozen(np.full(shape, 8, np.uint8)) if scheme == "int4" else None
-    if not scheme.startswith("int"):
-        raise IronValueError(f"zeros must be None for {scheme}, which has no zero points")
-    zeros = checks.typed(value, "zeros", [CODE_DTYPES[scheme]])
+        return frozen(np.full(shape, spec.zero_point, spec.code_dtype)) if spec.zero_point else None
+    if not spec.zeros:
+        raise IronValueError(f"zeros must be None for {spec.name}, which has no zero points")
+    zeros, most = checks.typed(value, "zeros", [spec.code_dtype]), (1 << spec.bits) - 1
     checks.check_shape("zeros", zeros.shape, shape, why)
-    if scheme == "int4" and zeros.max(initial=0) > 15:
-        raise IronValueError(f"int4 zeros must be in 0..15, but one is {zeros.max()}")
-    return _frozen(zeros) if scheme == "int4" or zeros.any() else None
+    if spec.bits < 8 and zeros.max(initial=0) > most:
+        raise IronValueError(f"{spec.name} zeros must be in 0..{most}, but one is {zeros.max()}")
+    return frozen(zeros) if spec.zero_point or zeros.any() else None
 
 
-def _checked_g_idx(value: Any, scheme: str, k: int, size: int, why: str) -> np.ndarray | None:
+def _checked_g_idx(value: Any, spec: Scheme, k: int, size: int, why: str) -> np.ndarray | None:
     if value is None:
         return None
     g_idx = as_numpy(value, "g_idx")
@@ -299,12 +382,12 @@ def _checked_g_idx(value: Any, scheme: str, k: int, size: int, why: str) -> np.n
     checks.check_shape("g_idx", g_idx.shape, (k,), why)
     if np.array_equal(g_idx, np.arange(k) // size):
         return None
-    if scheme in MX_ELEMENTS:
-        raise IronValueError(f"g_idx must be None for {scheme}, whose blocks are runs of {BLOCK} columns")
+    if spec.mx:
+        raise IronValueError(f"g_idx must be None for {spec.name}, whose blocks are runs of {BLOCK} columns")
     outside = np.flatnonzero((g_idx < 0) | (g_idx >= ceil_div(k, size)))
     if outside.size:
         raise IronValueError(
             f"g_idx must be in 0..{ceil_div(k, size) - 1} for {why}, "
             f"but g_idx[{outside[0]}] is {g_idx[outside[0]]}"
         )
-    return _frozen(g_idx.astype(np.int32))
+    return frozen(g_idx.astype(np.int32))

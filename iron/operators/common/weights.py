@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from iron.errors import IronTypeError
-from iron.formats import SCHEMES, QuantizedWeight
+from iron.formats import SCHEME_TABLE, SCHEMES, BlockWeight, QuantizedWeight
+from iron.formats.blocks import Block
 from iron.formats.checks import one_of
-from iron.formats.dtypes import DTYPES, E4M3, U8
+from iron.formats.dtypes import DTYPES, E4M3, F16, U8
 from iron.formats.minifloat import pack_nibbles, unpack_nibbles
 from iron.formats.packing import ceil_div, round_up
-from iron.formats.weight import MX_ELEMENTS
 from iron.operators.common.arrays import padded
 
-CODES = {"int4": "int4", "int8": "int8", "fp8": "e4m3", "mxfp8": "e4m3", "mxfp4": "e2m1"}
+CODES = {name: SCHEME_TABLE[name].element or name for name in SCHEMES}  # as kernels name them
 
 
 def code_bits(scheme: str) -> int:
-    return 4 if scheme.endswith("4") else 8
+    return SCHEME_TABLE[scheme].bits
 
 
 def expect_weight(weight: Any) -> QuantizedWeight:
@@ -33,8 +33,8 @@ def expect_weight(weight: Any) -> QuantizedWeight:
 
 def is_per_channel(weight: QuantizedWeight) -> bool:
     # A narrow int4 or MX layer may have one group by chance. It keeps the kernel of its wider neighbours.
-    by_chance = weight.scheme in ("int4", *MX_ELEMENTS) and weight.group_size in (32, 64)
-    return weight.scales.shape[1] <= 1 and not by_chance
+    by_chance = (weight.spec.bits == 4 or weight.spec.group_size) and weight.group_size in (32, 64)
+    return weight.groups <= 1 and not by_chance
 
 
 def kernel_group(weight: QuantizedWeight) -> int:
@@ -53,7 +53,7 @@ class Columns:
     @classmethod
     def plan(cls, weight: QuantizedWeight, multiple: int) -> "Columns":
         """Act-order columns are sorted by group, and odd-sized groups are padded to whole kernel groups."""
-        k, count, group = weight.shape[1], weight.scales.shape[1], kernel_group(weight)
+        k, count, group = weight.shape[1], weight.groups, kernel_group(weight)
         if weight.g_idx is None and (count <= 1 or weight.group_size % group == 0):
             width = round_up(k, multiple)
             return cls(width, np.minimum(np.arange(0, width, group) // weight.group_size, count - 1), None)
@@ -87,18 +87,20 @@ def sample_weight(
     shape: tuple[int, int], seed: int, scheme: str, group_size: int, scales: str = "f16", zeros: bool = False
 ) -> QuantizedWeight:
     """Random codes and scales for examples. `zeros` gives int8 zero points; int4 always has them."""
-    one_of(scheme, "scheme", SCHEMES)
+    spec = SCHEME_TABLE[one_of(scheme, "scheme", SCHEME_TABLE)]
     rng = np.random.default_rng(seed)
+    if spec.block:
+        return _sample_blocks(rng, shape, scheme, spec.block)
     n, k = shape
-    group_size = 32 if scheme in MX_ELEMENTS else group_size
+    group_size = spec.group_size or group_size
     groups = (n, ceil_div(k, group_size) if group_size > 0 else min(k, 1))
     codes = rng.integers(0, 256, (n, ceil_div(k * code_bits(scheme), 8)), U8)
-    if CODES[scheme] == "e4m3":
+    if spec.element == "e4m3":
         codes = np.where(codes & 0x7F == 0x7F, 0, codes).view(E4M3)
-    if scheme in MX_ELEMENTS:
+    if spec.mx:
         return QuantizedWeight(shape, scheme, codes, rng.integers(114, 121, groups, U8), None, 32)
     values = rng.uniform(0.001, 0.01, groups).astype(DTYPES[one_of(scales, "scales", ("bf16", "f16", "f32"))])
-    if scheme == "int8":
+    if spec.signed:
         points = rng.integers(-128, 128, groups, np.int8) if zeros else None
         return QuantizedWeight(shape, scheme, codes.view(np.int8), values, points, group_size)
     return QuantizedWeight(
@@ -106,6 +108,20 @@ def sample_weight(
         scheme,
         codes,
         values,
-        rng.integers(0, 16, groups, U8) if scheme == "int4" else None,
+        rng.integers(0, 16, groups, U8) if spec.zeros else None,
         group_size,
     )
+
+
+def _sample_blocks(
+    rng: np.random.Generator, shape: tuple[int, int], scheme: str, block: Block
+) -> BlockWeight:
+    """K is rounded up to whole blocks."""
+    data = rng.integers(0, 256, (shape[0], ceil_div(shape[1], block.values) * block.nbytes), U8)
+    records = data.reshape(-1).view(block.record)
+    factors = [records[name] for name in block.record.names or () if records[name].dtype == F16]
+    for factor in factors:
+        factor[:] = rng.uniform(0.03, 0.3, factor.shape) * rng.choice([-1, 1], factor.shape) / block.values
+    if not factors:
+        records["e"] = rng.integers(114, 121, records["e"].shape)
+    return BlockWeight(scheme, data)

@@ -1,5 +1,6 @@
 import numpy as np
 
+from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.dtypes import BF16, NAMES
 from iron.operators.common.base import Case
@@ -40,6 +41,8 @@ class WeightOnlyMatmul(PackedMatmul):
         return ConvertFP8(BF16, backend="cpu", target=self.target)
 
     def _layout(self, weight: QuantizedWeight) -> Layout:
+        if weight.spec.block:
+            raise IronValueError(f"WeightOnlyMatmul has no records for {weight.scheme}; use DequantWeight")
         return Layout(weight.scheme, kernel_group(weight), weight.zeros is not None, False, self._depth)
 
     def _multiply(self, run: Run, x: np.ndarray, packed: PackedWeight, out: np.ndarray, gemm: bool) -> None:

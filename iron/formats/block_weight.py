@@ -1,0 +1,100 @@
+"""BlockWeight: a QuantizedWeight that stays in GGUF's own blocks."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from iron.errors import IronValueError
+from iron.formats import checks
+from iron.formats.blocks import Block, Fields
+from iron.formats.dtypes import F32, U8
+from iron.formats.schemes import BLOCK_SCHEMES, get_scheme
+from iron.formats.weight import QuantizedWeight, Rows, Unpacked, frozen
+
+
+class BlockWeight(QuantizedWeight):
+    """`BlockWeight("q4_k", blocks)`, where `blocks` is uint8 [N, bytes of a row], as a GGUF file has them.
+
+    It keeps that memory, and nothing else. `codes` (one a byte), `scales`, `zeros` and `offsets` decode the
+    whole weight at each use, so take a large one in pieces, with `unpack(rows)`.
+    """
+
+    blocks: np.ndarray
+    _layout: Block
+
+    def __init__(self, scheme: str, blocks: Any) -> None:
+        spec, blocks = get_scheme(scheme, BLOCK_SCHEMES), checks.matrix(blocks, "blocks", [U8])
+        assert spec.block
+        count, rest = divmod(blocks.shape[1], spec.block.nbytes)
+        if rest:
+            raise IronValueError(
+                f"a row of {scheme} is whole blocks of {spec.block.nbytes} bytes, but got {blocks.shape[1]}"
+            )
+        shape = len(blocks), count * spec.block.values
+        checks.check_size(*shape)
+        vars(self).update(
+            shape=shape, scheme=scheme, group_size=spec.group_size, blocks=frozen(blocks), _layout=spec.block
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.scheme, self.blocks)
+
+    def __repr__(self) -> str:
+        return f"BlockWeight({self.scheme}, shape={self.shape}, nbytes={self.nbytes})"
+
+    @property
+    def nbytes(self) -> int:
+        return self.blocks.nbytes
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.spec.zero_point != 0
+
+    @property
+    def codes(self) -> np.ndarray:
+        return frozen(self.unpack().codes)
+
+    @property
+    def scales(self) -> np.ndarray:
+        return frozen(self.unpack().scales)
+
+    @property
+    def zeros(self) -> np.ndarray | None:
+        shape = self.shape[0], self.groups
+        return np.broadcast_to(np.uint8(self.spec.zero_point), shape) if self.has_zeros else None
+
+    @property
+    def offsets(self) -> np.ndarray | None:
+        return self.unpack().offsets
+
+    def fields(self, rows: Rows = slice(None)) -> Fields:
+        """These rows with both levels of their scales apart, each field as [rows, its count in a row]."""
+        blocks = self.blocks[self._selection(rows)]
+        count = blocks.shape[1] // self._layout.nbytes
+        fields = self._layout.decode(np.ascontiguousarray(blocks).reshape(-1).view(self._layout.record))
+        parts: list[Any] = [f if f is None else f.reshape(len(blocks), count * f.shape[1]) for f in fields]
+        return Fields(*parts)
+
+    def unpack(self, rows: Rows = slice(None)) -> Unpacked:
+        f = self.fields(rows)
+        scales = _product(f.scale, f.sub_scales)
+        zeros = np.broadcast_to(np.uint8(self.spec.zero_point), scales.shape) if self.has_zeros else None
+        return Unpacked(
+            f.codes, scales, zeros, None if f.offset is None else _product(f.offset, f.sub_offsets)
+        )
+
+    def take_rows(self, rows: Rows) -> Self:
+        return type(self)(self.scheme, self.blocks[self._selection(rows)])
+
+    def _stacked(self, weights: Sequence[Self]) -> Self:
+        return type(self)(self.scheme, np.concatenate([weight.blocks for weight in weights]))
+
+
+def _product(of_block: np.ndarray, of_group: np.ndarray | None) -> np.ndarray:
+    """Exact in f32: 11 bits by at most 8."""
+    with np.errstate(invalid="ignore"):
+        wide = of_block.astype(F32)
+        if of_group is None:
+            return wide
+        return np.repeat(wide, of_group.shape[1] // max(wide.shape[1], 1), axis=1) * of_group
