@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CXX_FILES = $(shell find aie_kernels tests -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 SAMPLE := build/golden/checkpoints/gptq-4bit-g32-actorder-asym
 
-.PHONY: run test lint format packages sanitize toolchain clean
+.PHONY: run test test-all lint format packages sanitize toolchain clean
 
 # Check every operator on the layers of a real GPTQ checkpoint.
 run: $(VENV)/.installed $(SAMPLE)
@@ -13,6 +13,10 @@ run: $(VENV)/.installed $(SAMPLE)
 # For example: make test ARGS="--backend npu -n 0"
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# With the tests marked `extensive`.
+test-all: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --dist worksteal -m "" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
