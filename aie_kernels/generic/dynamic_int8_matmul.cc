@@ -81,7 +81,8 @@ IRON_INLINE void add_group(const uint8_t *x, const uint8_t *group, uint8_t *sums
 extern "C" void grouped_int8_expand(Input w, Output tiles) {
   IRON_NO_UNROLL
   for (unsigned k = 0; k < IRON_DEPTH; k += IRON_GROUP, w += kGroupBytes, tiles += kExpandedBytes) {
-    copy<kTilesAt>(tiles, w);
+    // Zero points that are copied whole and then read in pieces become a <4 x i128>, which Peano cannot take.
+    copy<kSeparateZeros ? kTilesAt : kZerosAt>(tiles, w);
     expand_tiles<IRON_CODES, IRON_GROUP>(w + kTilesAt, tiles + kTilesAt, Zeros(w));
   }
 }
