@@ -88,6 +88,13 @@ def test_the_key_covers_target_mode_defines_and_processor(source, monkeypatch):
     assert len(entries()) == 5
 
 
+def test_the_targets_share_a_cpu_object_but_no_sim_object(source):
+    define_value(source, 1)
+    for mode, count in (("cpu", 1), ("sim", 3)):
+        assert value(source, mode, "npu1") == value(source, mode, "npu2") == 1
+        assert len(entries()) == count
+
+
 def test_flags_in_iron_cxx_win(source, monkeypatch):
     define_value(source, "__cplusplus")
     assert value(source) == 202002

@@ -55,6 +55,12 @@ def source_digest(source: KernelSource, include_dirs: Sequence[Path]) -> str:
     return hashlib.sha256(json.dumps([files, define_flags(source)]).encode()).hexdigest()
 
 
+def mentions(source: KernelSource, include_dirs: Sequence[Path], word: str) -> bool:
+    """Whether the file, a header that it reaches or a define holds `word`."""
+    texts = [text for _, text in _walk(source, include_dirs)]
+    return word.encode() in b"\n".join([*texts, *map(str.encode, define_flags(source))])
+
+
 def copy_sources(source: KernelSource, include_dirs: Sequence[Path], folder: Path) -> None:
     """Keep the file and its headers in `folder`, for whoever wonders what a binary was built from."""
     for name, text in _walk(source, include_dirs):

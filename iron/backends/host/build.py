@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from iron.backends.cache import copy_sources, define_flags, get_or_build, run_compiler, source_digest
+from iron.backends.cache.sources import mentions
 from iron.backends.host.toolchain import find_toolchain, processor
 from iron.dataflow import KernelSource
 from iron.errors import BuildError
@@ -63,8 +64,11 @@ def _load(path: Path, source: KernelSource) -> ctypes.PyDLL:
 
 def load_kernels(source: KernelSource, mode: str, target: str) -> ctypes.PyDLL:
     """`mode` is "cpu" or "sim". A library stays loaded for the life of the process."""
-    flags = (*_MODE_FLAGS[mode], f"-D__AIE_ARCH__={_AIE_ARCH[target]}")
-    label = " ".join([source.path.name, target, *(f"{name}={value}" for name, value in source.defines)])
+    # Only sim's aie_api tells the chips apart, so on cpu both share an object unless the kernel itself asks.
+    shared = mode == "cpu" and not mentions(source, (KERNELS / "include",), "__AIE_ARCH__")
+    flags = (*_MODE_FLAGS[mode], f"-D__AIE_ARCH__={_AIE_ARCH['npu2' if shared else target]}")
+    targets = () if shared else (target,)
+    label = " ".join([source.path.name, *targets, *(f"{name}={value}" for name, value in source.defines)])
     return _load(_build(mode, source, flags, label), source)
 
 
