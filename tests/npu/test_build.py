@@ -70,6 +70,31 @@ def test_another_toolchain_rebuilds(machine, tools, versions):
     assert tools.builds() == EVERYTHING
 
 
+def test_peano_flags_go_last_and_are_part_of_the_key(machine, tools):
+    for flags, expected in [
+        ("", EVERYTHING),
+        ("-mllvm '-a b' -O1", EVERYTHING),
+        (" ", []),
+        ("-Os", EVERYTHING),
+    ]:
+        machine.patch.setenv("IRON_PEANO_FLAGS", flags)
+        machine.restart()
+        design_entries(sums())
+        assert tools.builds() == expected
+    objects = [entry.path / "kernel.o" for entry in cache.entries() if entry.kind == "npu-object"]
+    assert ["-mllvm", "-a b", "-O1"] in [json.loads(path.read_text())["words"][-7:-4] for path in objects]
+    machine.patch.setenv("IRON_PEANO_FLAGS", "'-O1")
+    machine.restart()
+    with pytest.raises(BuildError, match=r"IRON_PEANO_FLAGS .*No closing quotation"):
+        design_entries(sums(3, columns=2))
+
+
+@pytest.mark.parametrize("has_it", [True, False])
+def test_unified_is_passed_where_aiecc_has_it(tools, has_it):
+    tools.sabotage("" if has_it else "no --unified")
+    assert ("--unified" in (design_entries(sums())[1] / "build.log").read_text()) == has_it
+
+
 def test_an_edited_header_is_never_served_stale(machine, tools, tmp_path):
     (tmp_path / "k.cc").write_text('#include "k.h"\n')
     for text in ("// one", "// two"):
@@ -134,6 +159,14 @@ def test_a_bundle_runs_without_a_toolchain(machine, chip):
         is_right(sums(3))
     with pytest.raises(MissingBuildError, match="no xclbin"):
         is_right(sums(1, columns=2))
+
+
+def test_a_bundle_built_with_peano_flags_runs_without_them(machine, chip):
+    machine.patch.setenv("IRON_PEANO_FLAGS", "-O1")
+    folder = bundle(machine, "bundle", [sums()])
+    machine.patch.delenv("IRON_PEANO_FLAGS")
+    cache.import_bundle(folder)
+    assert is_right(sums())
 
 
 def test_a_bundle_does_not_depend_on_where_the_sources_are(machine, tmp_path):

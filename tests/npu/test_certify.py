@@ -29,7 +29,9 @@ def test_an_image_is_tried_once(machine, chip):
 def test_a_wrong_image_stays_refused_until_the_cache_is_cleared(machine, chip):
     chip.miscompiled.add("sum_and_difference")
     for restart in (False, True, False):
-        with pytest.raises(WrongImageError, match=r"(?s)sums differ.*mlir-aie 1\.4\.4, Peano 22"):
+        with pytest.raises(
+            WrongImageError, match=r"(?s)sums differ.*-aie-disable-fold-imm.*-O1.*mlir-aie 1\.4\.4, Peano 22"
+        ):
             certify()
         chip.miscompiled.clear()
         if restart:

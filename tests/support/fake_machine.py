@@ -14,7 +14,7 @@ from iron.backends.host import build as host_build
 from iron.backends.npu import build, hardware, runtime, toolchain, xrt
 
 _DEVICE_IDS = {"npu1": "0x1502", "npu2": "0x17f0"}
-_VARIABLES = ("MLIR_AIE_INSTALL_DIR", "PEANO_INSTALL_DIR", "AIE_XCLBINUTIL", "XILINX_XRT")
+_VARIABLES = ("MLIR_AIE_INSTALL_DIR", "PEANO_INSTALL_DIR", "AIE_XCLBINUTIL", "XILINX_XRT", "IRON_PEANO_FLAGS")
 
 
 @pytest.fixture

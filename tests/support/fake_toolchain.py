@@ -1,7 +1,8 @@
 """Stand-ins for Peano and aiecc: programs that insist on the real command lines, laid out as the wheels are.
 
 What they write is JSON that names its inputs, for the stand-in pyxrt to compare. A file called `sabotage`
-beside them makes one misbehave. This module is the program too, so it imports nothing of ours.
+beside them makes one misbehave, and one called `core.elf` is what every core links to.
+This module is the program too, so it imports nothing of ours.
 """
 
 import hashlib
@@ -53,11 +54,15 @@ def _require(condition, message):
         sys.exit(f"some chatter\nerror: {message}\nmore chatter")
 
 
+def _sabotage(site):
+    path = Path(site, "sabotage")
+    return path.read_text() if path.exists() else ""
+
+
 def _begin(site, what):
     with open(Path(site, "calls"), "a") as log:
         log.write(f"{what}\n")
-    sabotage = Path(site, "sabotage")
-    how = sabotage.read_text() if sabotage.exists() else ""
+    how = _sabotage(site)
     _require(how != f"fail {what}", f"no {what} today")
     if how == f"skip {what}":
         print("xclbinutil: not found")
@@ -79,7 +84,7 @@ def clang(site, versions):
     (source,) = (word for word in words if word.endswith(".cc"))
     for header in re.findall(r'#include [<"](iron/.*)[>"]', Path(source).read_text()):
         _require(any((folder / header).is_file() for folder in includes), f"'{header}' file not found")
-    made = {"triple": triple, "defines": [word for word in words if word.startswith("-D")]}
+    made = {"triple": triple, "defines": [word for word in words if word.startswith("-D")], "words": words}
     Path(words[words.index("-o") + 1]).write_text(json.dumps(made))
 
 
@@ -87,12 +92,15 @@ def aiecc(site, versions):
     *words, design = sys.argv[1:]
     if design in ("--help", "--version"):
         print(f"aiecc (mlir-aie declarative driver)\n  git SHA:  {digest(versions)[:10]}")
+        if design == "--help" and _sabotage(site) != "no --unified":
+            print("  --unified  - Compile all cores together")
         return
     options = dict(word.partition("=")[::2] for word in words)
     wants_xclbin = "--get-xclbin" in options
     _begin(site, "xclbin" if wants_xclbin else "instructions")
     get, name = ("--get-xclbin", "--xclbin-name") if wants_xclbin else ("--get-npu-insts", "--npu-insts-name")
-    _require(set(options) == {get, name, "--peano", "--tmpdir"}, f"unknown or missing options in {words}")
+    known = {get, name, "--peano", "--tmpdir", *(["--unified"] * (_sabotage(site) != "no --unified"))}
+    _require(set(options) == known, f"unknown or missing options in {words}")
     _require(Path(options["--peano"], "bin/clang++").is_file(), "--peano directory does not exist")
     _require(not wants_xclbin or os.access(os.environ["AIE_XCLBINUTIL"], os.X_OK), "no xclbinutil")
     text = Path(design).read_text()
@@ -105,6 +113,12 @@ def aiecc(site, versions):
         )
     Path(options["--tmpdir"]).mkdir()
     Path(options["--tmpdir"], "link").symlink_to(design)
+    if wants_xclbin and (elf := Path(site, "core.elf")).exists():
+        for column, row in re.findall(r"aie\.core\(%\D*(\d+)_(\d+)\)", text):
+            folder = Path(options["--tmpdir"], f"elfs_main_core_{column}_{row}")
+            folder.mkdir()
+            (folder / f"{folder.name}.elf").write_bytes(elf.read_bytes())
+        _require(_sabotage(site) != "refuse the ELF", "XAIE_INVALID_ELF")
     made = {"mlir": digest(text), "versions": versions}
     if wants_xclbin:
         made["uuid"] = os.urandom(16).hex()  # as with the real one, no two xclbins are alike

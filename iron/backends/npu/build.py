@@ -14,9 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from iron.backends import cache
+from iron.backends.cache.compiler import LOG
 from iron.backends.npu.errors import MissingBuildError
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.toolchain import Toolchain, find_toolchain
+from iron.backends.npu.linked import check_cores
+from iron.backends.npu.toolchain import Toolchain, find_toolchain, has_flag
 from iron.dataflow import (
     ARCHITECTURES,
     Design,
@@ -151,6 +153,7 @@ def _object(toolchain: Toolchain, source: KernelSource, image: Image) -> Path:
             *PEANO_FLAGS,
             *(f"-I{include}" for include in (*_INCLUDES, toolchain.mlir_aie.root / "include")),
             *cache.define_flags(source),
+            *toolchain.user_flags,
             *("-c", str(source.path.absolute()), "-o", _OBJECT),
         ]
         _make(command, folder / _OBJECT)
@@ -163,7 +166,9 @@ def _object(toolchain: Toolchain, source: KernelSource, image: Image) -> Path:
 
 def aiecc_command(mlir_aie: Path, peano: Path, flags: Sequence[str]) -> list[str | Path]:
     """Without --peano, aiecc would take the host's `opt` from PATH."""
-    return [mlir_aie / "bin/aiecc", *flags, f"--peano={peano}", f"--tmpdir={_SCRATCH}", _MLIR]
+    aiecc = mlir_aie / "bin/aiecc"
+    unified = ["--unified"] if has_flag(aiecc, "--unified") else []  # lowers the cores once, not one by one
+    return [aiecc, *flags, *unified, f"--peano={peano}", f"--tmpdir={_SCRATCH}", _MLIR]
 
 
 def _aiecc(toolchain: Toolchain, image: Image, text: str, flags: Sequence[str], output: Path) -> None:
@@ -174,7 +179,14 @@ def _aiecc(toolchain: Toolchain, image: Image, text: str, flags: Sequence[str], 
     for copy, original in objects.items():
         shutil.copyfile(original, copy)
     command = aiecc_command(toolchain.mlir_aie.root, toolchain.peano.root, flags)
-    _make(command, output, {"AIE_XCLBINUTIL": str(toolchain.xclbinutil)})
+    try:
+        _make(command, output, {"AIE_XCLBINUTIL": str(toolchain.xclbinutil)})
+    except BuildError as error:
+        check_cores(image, folder / _SCRATCH)  # which says more than aiecc does
+        raise BuildError(f"cannot build {_label(image)}: {error}") from None
+    if output.name == XCLBIN:
+        with (folder / LOG).open("a", encoding="utf-8") as log:
+            log.write(check_cores(image, folder / _SCRATCH))
     shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
     for copy in objects:
         copy.unlink()

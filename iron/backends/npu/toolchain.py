@@ -6,11 +6,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from iron.backends.cache import run_compiler
 from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.xrt import find_program
 
@@ -38,11 +40,13 @@ class Toolchain:
     mlir_aie: Installation
     peano: Installation
     xclbinutil: Path
+    user_flags: tuple[str, ...] = ()  # for Peano. They go last, so that they win
 
     @property
     def identity(self) -> str:
         """All that a binary depends on. xclbinutil only wraps what the other two made."""
-        return f"mlir-aie {self.mlir_aie.version}, Peano {self.peano.version}"
+        flags = f" with {shlex.join(self.user_flags)}" if self.user_flags else ""
+        return f"mlir-aie {self.mlir_aie.version}, Peano {self.peano.version}{flags}"
 
 
 def _candidates(wheel: str) -> Iterator[Path]:
@@ -136,6 +140,20 @@ def find_xclbinutil(mlir_aie: Installation | Obstacle) -> Path | Obstacle:
     return Absent("xclbinutil is not installed", INSTALL_XCLBINUTIL)
 
 
+def find_peano_flags() -> tuple[str, ...] | Obstacle:
+    setting = os.environ.get("IRON_PEANO_FLAGS", "")
+    try:
+        return tuple(shlex.split(setting))
+    except ValueError as error:
+        return Obstacle(f"IRON_PEANO_FLAGS is {setting!r} ({error})", "correct its quotes, or unset it")
+
+
+@cache
+def has_flag(aiecc: Path, flag: str) -> bool:
+    with tempfile.TemporaryDirectory() as folder:  # as a compiler, so that Ctrl-C stops it in any thread
+        return flag in run_compiler([aiecc, "--help"], Path(folder)).split()
+
+
 @cache
 def find_toolchain() -> Toolchain | Obstacle:
     """The whole toolchain, or the first thing that is wrong with it."""
@@ -145,4 +163,6 @@ def find_toolchain() -> Toolchain | Obstacle:
         return peano
     if isinstance(xclbinutil := find_xclbinutil(mlir_aie), Obstacle):
         return xclbinutil
-    return Toolchain(mlir_aie, peano, xclbinutil)
+    if isinstance(flags := find_peano_flags(), Obstacle):
+        return flags
+    return Toolchain(mlir_aie, peano, xclbinutil, flags)

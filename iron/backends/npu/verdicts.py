@@ -12,6 +12,10 @@ from iron.errors import CacheError, DeviceError
 _KIND = "npu-verdict"
 _PASSED = "passed"
 _FAILED = "failed.txt"
+_ADVICE = (
+    "Two settings are known to avoid miscompiles, and each builds a new image with a trial of its own: try "
+    "IRON_PEANO_FLAGS='-mllvm -aie-disable-fold-imm' first, and then IRON_PEANO_FLAGS=-O1."
+)
 
 
 def find_fault(name: str, xclbin: Binary, device: tuple[str, ...], trial: Callable[[], None]) -> str | None:
@@ -28,7 +32,7 @@ def find_fault(name: str, xclbin: Binary, device: tuple[str, ...], trial: Callab
     except DispatchError:
         raise
     except DeviceError as error:
-        fault = str(error)
+        fault = f"{error}\n{_ADVICE}"
 
     def record(folder: Path) -> None:
         (folder / (_PASSED if fault is None else _FAILED)).write_text(fault or "", "utf-8")
