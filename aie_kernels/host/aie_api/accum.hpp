@@ -110,6 +110,35 @@ AIE_INLINE accum<Tag, N> sub(const accum<Tag, N> &a, const accum<Tag, N> &b) {
   return add(a, accum<Tag, N>(-b.lanes_));
 }
 
+template <class Tag, unsigned N> AIE_INLINE accum<Tag, N> neg(const accum<Tag, N> &a) {
+  return a.computed(-a.lanes_);
+}
+
+template <class Tag, unsigned N>
+AIE_INLINE accum<Tag, 2 * N> concat(const accum<Tag, N> &a, const accum<Tag, N> &b) {
+  return accum<Tag, 2 * N>(host::join(a.lanes_, b.lanes_));
+}
+
+// Floats are added in an accumulator, whatever holds them.
+#define AIE_FLOAT_SUM(NAME)                                                                                  \
+  template <host::OneOf<bfloat16, float> T, unsigned N>                                                      \
+  AIE_INLINE accum<accfloat, N> NAME(const accum<accfloat, N> &a, const vector<T, N> &b) {                   \
+    return NAME(a, accum<accfloat, N>(b));                                                                   \
+  }                                                                                                          \
+  template <host::OneOf<bfloat16, float> T, unsigned N>                                                      \
+  AIE_INLINE vector<T, N> NAME(const vector<T, N> &a, const vector<T, N> &b) {                               \
+    return NAME(accum<accfloat, N>(a), b).template to_vector<T>();                                           \
+  }                                                                                                          \
+  template <host::OneOf<bfloat16, float> T, unsigned N>                                                      \
+  AIE_INLINE vector<T, N> NAME(const vector<T, N> &a, T b) {                                                 \
+    return NAME(a, host::constant<T, N>(b));                                                                 \
+  }
+
+AIE_FLOAT_SUM(add)
+AIE_FLOAT_SUM(sub)
+
+#undef AIE_FLOAT_SUM
+
 template <unsigned N>
 AIE_INLINE accum<accfloat, N> mul(const vector<bfloat16, N> &a, const vector<bfloat16, N> &b) {
   return accum<accfloat, N>::computed(host::multiply(a.floats_, b.floats_));
@@ -129,6 +158,24 @@ template <unsigned N>
 AIE_INLINE accum<accfloat, N> msc(const accum<accfloat, N> &sum, const vector<bfloat16, N> &a,
                                   const vector<bfloat16, N> &b) {
   return sum.computed(host::multiply_add(sum.lanes_, -a.floats_, b.floats_));
+}
+
+template <host::OneOf<bfloat16, int16> T, unsigned N> AIE_INLINE auto mul(const vector<T, N> &a, T b) {
+  return mul(a, host::constant<T, N>(b));
+}
+
+template <host::OneOf<bfloat16> T, unsigned N>
+AIE_INLINE accum<accfloat, N> mac(const accum<accfloat, N> &sum, const vector<T, N> &a, T b) {
+  return mac(sum, a, host::constant<T, N>(b));
+}
+
+template <host::OneOf<bfloat16, int16> T, unsigned N> AIE_INLINE auto mul_square(const vector<T, N> &v) {
+  return mul(v, v);
+}
+
+template <unsigned N>
+AIE_INLINE accum<accfloat, N> mac_square(const accum<accfloat, N> &sum, const vector<bfloat16, N> &v) {
+  return mac(sum, v, v);
 }
 
 // The chip adds a magic exponent and subtracts it again; for int32 it does so for each half, and adds the

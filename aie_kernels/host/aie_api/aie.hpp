@@ -8,6 +8,8 @@
 #include "accum.hpp"
 #include "core.hpp"
 #include "elementwise.hpp"
+#include "iterator.hpp"
 #include "mmul.hpp"
+#include "reduce.hpp"
 #include "shuffle.hpp"
 #include "vector.hpp"

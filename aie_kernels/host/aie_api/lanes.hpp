@@ -38,6 +38,8 @@ concept OneOf = (__is_same(T, Us) || ...);
 template <class T>
 concept Integer = OneOf<T, int8, uint8, int16, uint16, int32, uint32>;
 template <class T>
+concept Real = Integer<T> || OneOf<T, bfloat16, float>;
+template <class T>
 concept Nibble = OneOf<T, int4, uint4>;
 
 template <class T> constexpr unsigned kBits = Nibble<T> ? 4 : 8 * sizeof(T);
@@ -77,6 +79,12 @@ template <unsigned N, auto Pick, class V> AIE_INLINE auto permute(V a, V b) {
 
 template <class V> AIE_INLINE auto join(V a, V b) {
   return permute<2 * kLength<V>, [](unsigned i) { return i; }>(a, b);
+}
+
+// `v` with part `index` replaced.
+template <class V, class P> AIE_INLINE V replaced(V v, unsigned index, P piece) {
+  __builtin_memcpy(reinterpret_cast<char *>(&v) + index * sizeof piece, &piece, sizeof piece);
+  return v;
 }
 
 // Part `index` of `v`, in parts of N lanes.

@@ -67,8 +67,28 @@ AIE_INLINE host::Pair<vector<T, N>> interleave_unzip(const vector<T, N> &a, cons
 }
 
 template <class T, unsigned N>
+AIE_INLINE vector<T, N / 2> filter_even(const vector<T, N> &v, unsigned step = 1) {
+  return host::chunks<0>(v.template extract<N / 2>(0), v.template extract<N / 2>(1), step);
+}
+
+template <class T, unsigned N>
 AIE_INLINE vector<T, N / 2> filter_odd(const vector<T, N> &v, unsigned step = 1) {
   return host::chunks<1>(v.template extract<N / 2>(0), v.template extract<N / 2>(1), step);
+}
+
+// Lanes n and up of v, and then the first n of `fill`.
+template <host::Real T, unsigned N>
+AIE_INLINE vector<T, N> shuffle_down_fill(const vector<T, N> &v, const vector<T, N> &fill, unsigned n) {
+  host::count_moves(v.bits());
+  const typename vector<T, N>::Lanes both[] = {v.lanes_, fill.lanes_};
+  typename vector<T, N>::Lanes lanes;
+  __builtin_memcpy(&lanes, reinterpret_cast<const char *>(both) + n * sizeof(T), sizeof lanes);
+  return vector<T, N>(lanes);
+}
+
+template <host::Real T, unsigned N>
+AIE_INLINE vector<T, N> shuffle_down_rotate(const vector<T, N> &v, unsigned n) {
+  return shuffle_down_fill(v, v, n);
 }
 
 template <class T, unsigned N>

@@ -32,6 +32,19 @@ public:
     return result;
   }
 
+  template <unsigned M> AIE_INLINE vector &insert(unsigned index, const vector<T, M> &piece) {
+    host::count_moves(piece.bits());
+    return *this = vector(host::replaced(lanes_, index, piece.lanes_));
+  }
+
+  AIE_INLINE T get(unsigned index) const
+    requires host::Real<T>
+  {
+    host::count(host::kSlotM, 1);
+    return __builtin_bit_cast(T, lane(lanes_[index]));
+  }
+  AIE_INLINE const T operator[](unsigned index) const { return get(index); }
+
   template <unsigned M>
   AIE_INLINE vector<T, M> grow_replicate() const
     requires(M >= N && !host::Nibble<T>)
@@ -72,6 +85,23 @@ public:
       : lanes_(lanes), origin_(origin) {
     if constexpr (kBf16)
       floats_ = host::widen(lanes, origin);
+  }
+
+  // The lanes as numbers, and back. For bf16 they are floats, whose low halves must be zero.
+  AIE_INLINE auto values() const {
+    if constexpr (kBf16)
+      return floats_;
+    else
+      return lanes_;
+  }
+  template <class V> AIE_INLINE static vector from_values(V values) {
+    if constexpr (kBf16) {
+      vector result(host::convert<uint16>(host::reinterpret<uint32>(values) >> 16));
+      result.floats_ = values;
+      return result;
+    } else {
+      return vector(values);
+    }
   }
 
   Lanes lanes_;
