@@ -21,7 +21,7 @@ class BlockWeight(QuantizedWeight):
     """
 
     blocks: np.ndarray
-    _layout: Block
+    block: Block
 
     def __init__(self, scheme: str, blocks: Any) -> None:
         spec, blocks = get_scheme(scheme, BLOCK_SCHEMES), checks.matrix(blocks, "blocks", [U8])
@@ -34,7 +34,7 @@ class BlockWeight(QuantizedWeight):
         shape = len(blocks), count * spec.block.values
         checks.check_size(*shape)
         vars(self).update(
-            shape=shape, scheme=scheme, group_size=spec.group_size, blocks=frozen(blocks), _layout=spec.block
+            shape=shape, scheme=scheme, group_size=spec.group_size, blocks=frozen(blocks), block=spec.block
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,12 +68,15 @@ class BlockWeight(QuantizedWeight):
     def offsets(self) -> np.ndarray | None:
         return self.unpack().offsets
 
+    def records(self, rows: Rows = slice(None)) -> np.ndarray:
+        """These rows as [rows, blocks of a row], with the named parts of `block.record`."""
+        return np.ascontiguousarray(self.blocks[self._selection(rows)]).view(self.block.record)
+
     def fields(self, rows: Rows = slice(None)) -> Fields:
         """These rows with both levels of their scales apart, each field as [rows, its count in a row]."""
-        blocks = self.blocks[self._selection(rows)]
-        count = blocks.shape[1] // self._layout.nbytes
-        fields = self._layout.decode(np.ascontiguousarray(blocks).reshape(-1).view(self._layout.record))
-        parts: list[Any] = [f if f is None else f.reshape(len(blocks), count * f.shape[1]) for f in fields]
+        records = self.records(rows)
+        fields, (n, count) = self.block.decode(records.reshape(-1)), records.shape
+        parts: list[Any] = [f if f is None else f.reshape(n, count * f.shape[1]) for f in fields]
         return Fields(*parts)
 
     def unpack(self, rows: Rows = slice(None)) -> Unpacked:

@@ -1,4 +1,4 @@
-"""The bit layouts of GGUF's blocks. Each decoder takes blocks as records, one a row of its results."""
+"""The bit layouts of GGUF's blocks. Each function takes blocks as records, and gives a row for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,117 +9,118 @@ import numpy as np
 from iron.formats.dtypes import F16, F32, I8, U8
 
 
-class Fields(NamedTuple):
-    """What blocks hold. A group's scale is `scale * sub_scales`, and its offset `offset * sub_offsets`."""
+class Factors(NamedTuple):
+    """A group's scale is `scale * sub_scales`, and its offset `offset * sub_offsets`."""
 
-    codes: np.ndarray  # one a byte
     scale: np.ndarray  # one a block: f16, but f32 for MXFP4
     sub_scales: np.ndarray | None = None  # int8, one a group; None where a block is one group
     offset: np.ndarray | None = None  # f16, one a block, with the sign that makes it an addend
     sub_offsets: np.ndarray | None = None
 
 
+class Fields(NamedTuple):
+    """All that blocks hold: their codes, one a byte, and their Factors."""
+
+    codes: np.ndarray
+    scale: np.ndarray
+    sub_scales: np.ndarray | None = None
+    offset: np.ndarray | None = None
+    sub_offsets: np.ndarray | None = None
+
+
+class Plane(NamedTuple):
+    """Fields in runs of bytes: value i of a run is field i // run, from the lowest, of byte i % run."""
+
+    bits: int
+    run: int
+
+    def unpack(self, data: np.ndarray) -> np.ndarray:
+        if self == (1, 1):
+            return np.unpackbits(data, axis=1, bitorder="little")
+        count, size = data.shape
+        runs = data.reshape(count, size // self.run, 1, self.run)
+        fields = runs >> np.arange(0, 8, self.bits, dtype=U8)[:, None]
+        fields &= (1 << self.bits) - 1
+        return fields.reshape(count, size * 8 // self.bits)
+
+
 @dataclass(frozen=True)
 class Block:
+    """The low bits of the codes are the record's field `q`, and any high ones its field `h`."""
+
     values: int
     record: np.dtype
-    decode: Callable[[np.ndarray], Fields]
+    low: Plane
+    high: Plane | None
+    factors: Callable[[np.ndarray], Factors]
 
     @property
     def nbytes(self) -> int:
         return self.record.itemsize
 
+    @property
+    def has_power(self) -> bool:
+        """Whether the scale is a power of two, whose exponent is the record's byte `e`."""
+        return self.factors is _power
 
-def _block(values: int, **parts: Any) -> Callable[[Callable[[np.ndarray], Fields]], Block]:
-    """`parts` come in the order of the file: an f16, or a number of bytes."""
-    record = np.dtype([(name, F16, 1) if size is F16 else (name, U8, size) for name, size in parts.items()])
-    return lambda decode: Block(values, record, decode)
-
-
-def _bits(data: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Fields in runs of bytes: value i of a run is field i // run, from the lowest, of byte i % run."""
-    count, size = data.shape
-    runs = data.reshape(count, size // run, 1, run)
-    fields = runs >> np.arange(0, 8, bits, dtype=U8)[:, None]
-    fields &= (1 << bits) - 1
-    return fields.reshape(count, size * 8 // bits)
+    def decode(self, records: np.ndarray) -> Fields:
+        if self.low.bits == 8:
+            return Fields(records["q"].view(I8), *self.factors(records))
+        codes = self.low.unpack(records["q"])
+        if self.high:
+            codes |= self.high.unpack(records["h"]) * np.uint8(1 << self.low.bits)
+        return Fields(codes, *self.factors(records))
 
 
-def _fifth_bits(data: np.ndarray) -> np.ndarray:
-    return np.unpackbits(data, axis=1, bitorder="little") * np.uint8(16)
+def _block(values: int, factors: Callable[[np.ndarray], Factors], **parts: Any) -> Block:
+    """`parts` come in the order of the file: an f16, a plane of codes, or a number of bytes."""
+    sizes = {name: values * p.bits // 8 if isinstance(p, Plane) else p for name, p in parts.items()}
+    record = np.dtype([(name, F16, 1) if size is F16 else (name, U8, size) for name, size in sizes.items()])
+    return Block(values, record, parts["q"], parts.get("h"), factors)
 
 
-def _k_fields(b: np.ndarray, codes: np.ndarray) -> Fields:
-    """Q4_K and Q5_K keep eight scales and eight minima of 6 bits in 12 bytes."""
-    scales, minima, rest = np.split(b["s"], 3, axis=1)
+def _scale(b: np.ndarray) -> Factors:
+    return Factors(b["d"])
+
+
+def _scale_and_offset(b: np.ndarray) -> Factors:
+    return Factors(b["d"], offset=b["e"])
+
+
+def _power(b: np.ndarray) -> Factors:
+    # llama.cpp doubles the e2m1 values to make them integers, and halves the scale. It has no NaN scale.
+    return Factors(np.ldexp(1.0, b["e"].astype(np.int32) - 128).astype(F32))
+
+
+def _nibble_pairs(b: np.ndarray) -> Factors:
+    return Factors(b["d"], (b["s"] & 15).view(I8), -b["e"], (b["s"] >> 4).view(I8))
+
+
+def _six_bit_pairs(b: np.ndarray) -> Factors:
+    """Eight scales and eight minima in 12 bytes."""
+    scales, minima, rest = b["s"][:, :4], b["s"][:, 4:8], b["s"][:, 8:]
     scales = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])
     minima = np.hstack([minima & 63, rest >> 4 | minima >> 6 << 4])
-    return Fields(codes, b["d"], scales.view(I8), -b["e"], minima.view(I8))
+    return Factors(b["d"], scales.view(I8), -b["e"], minima.view(I8))
 
 
-def _six_bit_scales(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return (low | high << 4).view(I8) - np.int8(32)
+def _six_bit_scales(low: Plane, high: Plane) -> Callable[[np.ndarray], Factors]:
+    return lambda b: Factors(b["d"], (low.unpack(b["a"]) | high.unpack(b["b"]) << 4).view(I8) - np.int8(32))
 
 
-@_block(32, d=F16, q=16)
-def q4_0(b: np.ndarray) -> Fields:
-    return Fields(_bits(b["q"], 4, 16), b["d"])
+def _byte_scales(b: np.ndarray) -> Factors:
+    return Factors(b["d"], b["s"].view(I8))
 
 
-@_block(32, d=F16, e=F16, q=16)
-def q4_1(b: np.ndarray) -> Fields:
-    return Fields(_bits(b["q"], 4, 16), b["d"], offset=b["e"])
-
-
-@_block(32, d=F16, h=4, q=16)
-def q5_0(b: np.ndarray) -> Fields:
-    return Fields(_bits(b["q"], 4, 16) | _fifth_bits(b["h"]), b["d"])
-
-
-@_block(32, d=F16, e=F16, h=4, q=16)
-def q5_1(b: np.ndarray) -> Fields:
-    return Fields(_bits(b["q"], 4, 16) | _fifth_bits(b["h"]), b["d"], offset=b["e"])
-
-
-@_block(32, d=F16, q=32)
-def q8_0(b: np.ndarray) -> Fields:
-    return Fields(b["q"].view(I8), b["d"])
-
-
-@_block(256, s=16, q=64, d=F16, e=F16)
-def q2_k(b: np.ndarray) -> Fields:
-    return Fields(_bits(b["q"], 2, 32), b["d"], (b["s"] & 15).view(I8), -b["e"], (b["s"] >> 4).view(I8))
-
-
-@_block(256, h=32, q=64, low=8, high=4, d=F16)
-def q3_k(b: np.ndarray) -> Fields:
-    codes = _bits(b["q"], 2, 32) | _bits(b["h"], 1, 32) * np.uint8(4)
-    return Fields(codes, b["d"], _six_bit_scales(_bits(b["low"], 4, 8), _bits(b["high"], 2, 4)))
-
-
-@_block(256, d=F16, e=F16, s=12, q=128)
-def q4_k(b: np.ndarray) -> Fields:
-    return _k_fields(b, _bits(b["q"], 4, 32))
-
-
-@_block(256, d=F16, e=F16, s=12, h=32, q=128)
-def q5_k(b: np.ndarray) -> Fields:
-    return _k_fields(b, _bits(b["q"], 4, 32) | _bits(b["h"], 1, 32) * np.uint8(16))
-
-
-@_block(256, q=128, h=64, s=16, d=F16)
-def q6_k(b: np.ndarray) -> Fields:
-    return Fields(_bits(b["q"], 4, 64) | _bits(b["h"], 2, 32) * np.uint8(16), b["d"], b["s"].view(I8))
-
-
-@_block(256, d=F16, high=2, low=4, q=128)
-def iq4_xs(b: np.ndarray) -> Fields:
-    return Fields(
-        _bits(b["q"], 4, 16), b["d"], _six_bit_scales(_bits(b["low"], 4, 1), _bits(b["high"], 2, 1))
-    )
-
-
-@_block(32, e=1, q=16)
-def mxfp4(b: np.ndarray) -> Fields:
-    # llama.cpp doubles the e2m1 values to make them integers, and halves the scale. It has no NaN scale.
-    return Fields(_bits(b["q"], 4, 16), np.ldexp(1.0, b["e"].astype(np.int32) - 128).astype(F32))
+q4_0 = _block(32, _scale, d=F16, q=Plane(4, 16))
+q4_1 = _block(32, _scale_and_offset, d=F16, e=F16, q=Plane(4, 16))
+q5_0 = _block(32, _scale, d=F16, h=Plane(1, 1), q=Plane(4, 16))
+q5_1 = _block(32, _scale_and_offset, d=F16, e=F16, h=Plane(1, 1), q=Plane(4, 16))
+q8_0 = _block(32, _scale, d=F16, q=Plane(8, 32))
+q2_k = _block(256, _nibble_pairs, s=16, q=Plane(2, 32), d=F16, e=F16)
+q3_k = _block(256, _six_bit_scales(Plane(4, 8), Plane(2, 4)), h=Plane(1, 32), q=Plane(2, 32), a=8, b=4, d=F16)
+q4_k = _block(256, _six_bit_pairs, d=F16, e=F16, s=12, q=Plane(4, 32))
+q5_k = _block(256, _six_bit_pairs, d=F16, e=F16, s=12, h=Plane(1, 32), q=Plane(4, 32))
+q6_k = _block(256, _byte_scales, q=Plane(4, 64), h=Plane(2, 32), s=16, d=F16)
+iq4_xs = _block(256, _six_bit_scales(Plane(4, 1), Plane(2, 1)), d=F16, b=2, a=4, q=Plane(4, 16))
+mxfp4 = _block(32, _power, e=1, q=Plane(4, 16))

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import golden
+from support.gguf_blocks import judged, random_blocks
 from support.numerics import (
     BF16,
     E4M3,
@@ -23,7 +24,7 @@ from support.weights import FORMATS, LAYERS, random_weight
 
 from iron import QuantizedWeight, load_weights
 from iron.errors import IronTypeError
-from iron.formats import SCHEMES
+from iron.formats import BLOCK_SCHEMES, SCHEMES, BlockWeight
 from iron.formats.minifloat import round_to
 from iron.operators import DequantWeight
 
@@ -107,6 +108,43 @@ def test_any_group_size_and_order(scheme, order, place):
         for k in (1, 50, 255, 384, 517):
             weight = random_weight((5, k), scheme, group_size, zeros=True, order=order)
             assert_dequantizes(DequantWeight(**place), weight)
+
+
+def assert_dequantizes_blocks(op, scheme, blocks):
+    """Against the gguf package, whose f32 result is rounded already where there is an offset."""
+    exact = judged(scheme, blocks).astype(np.float64)
+    y = op(BlockWeight(scheme, blocks))
+    allowed = int(scheme not in ("q4_0", "q5_0", "q8_0", "iq4_nl", "mxfp4_gguf"))
+    assert_ulps(y, round_to(exact, BF16), allowed, unless_flushed(y, exact))
+
+
+@pytest.mark.parametrize("scheme", BLOCK_SCHEMES)
+def test_gguf_blocks_of_arbitrary_bytes(scheme, place):
+    """So scales of every size and sign, subnormal, infinite and NaN ones too."""
+    op = DequantWeight(**place)
+    for rows, count in ((1, 1), (3, 5), (61, 37)):
+        assert_dequantizes_blocks(op, scheme, random_blocks(scheme, rows, count))
+    weight = BlockWeight(scheme, random_blocks(scheme, 64, 1))
+    if not weight.block.has_power:
+        records = weight.records().copy()
+        records["d"][:, 0, 0] = np.tile([0, -0.0, np.inf, -np.inf, np.nan, 2**-24, 65504, -65504], 8)
+        assert_dequantizes_blocks(op, scheme, records.view(np.uint8))
+    for empty in (weight.take_rows([]), BlockWeight(scheme, weight.blocks[:, :0])):
+        assert op(empty).shape == empty.shape
+
+
+@pytest.mark.parametrize("scheme", ["q4_1", "q5_1", "q2_k", "q4_k", "q5_k"])
+def test_an_offset_that_cancels_loses_nothing(scheme, place):
+    """Each block's offset is the f16 nearest to what takes one of its weights to zero."""
+    (weight,) = DequantWeight().example((2000, 32), scheme=scheme)
+    records, parts = weight.records().copy(), weight.fields()
+    product = weight.scales[:, 0].astype(np.float64) * parts.codes[:, 0]
+    records["e"][:, 0, 0] = (
+        -product if parts.sub_offsets is None else product / parts.sub_offsets[:, 0].clip(1)
+    )
+    blocks = records.view(np.uint8)
+    assert np.median(np.abs(judged(scheme, blocks)[:, 0]) / np.abs(product).clip(1e-30)) < 2**-10
+    assert_dequantizes_blocks(DequantWeight(**place), scheme, blocks)
 
 
 def test_a_dense_matrix_is_refused():

@@ -53,22 +53,24 @@ template <unsigned N, bool Truncate = false> IRON_INLINE Limbs<N> split(Sum v) {
   return limbs;
 }
 
-// A weight's scale, in one limb for bf16 and else two. Those hold an f16 exactly, and an f32 to 17 bits.
-// An infinite or NaN scale is all in the first limb.
+// Two limbs hold an f16 exactly, and an f32 to 17 bits. An infinite or NaN value is all in the first.
+template <Format F> IRON_INLINE Limbs<2> split_decoded(const Decoded &d) {
+  const Bits kind = sticky<F>(d);
+  const auto special = is_special(kind);
+  const Sum value = magnitude<F>(d);
+  const Bits rounded = aie::min(as_bits(narrow(value)), i16(kInfinity - 1));
+  const Bits rest = as_bits(narrow(aie::msc(value, as_bf16(rounded), constant<kOne>())));
+  const Bits sign = aie::bit_and(kSign, d.sign);
+  return {as_bf16(aie::bit_or(aie::select(rounded, kind, special), sign)),
+          as_bf16(aie::select(aie::add(rest, sign), i16(0), special))};
+}
+
+// A weight's scale, in one limb for bf16 and else two.
 template <Format F> IRON_INLINE auto split_scale(const uint8_t *from) {
-  if constexpr (F == kBf16) {
+  if constexpr (F == kBf16)
     return Limbs<1>{load<bfloat16>(from)};
-  } else {
-    const Decoded d = decode<F>(from);
-    const Bits kind = sticky<F>(d);
-    const auto special = is_special(kind);
-    const Sum value = magnitude<F>(d);
-    const Bits rounded = aie::min(as_bits(narrow(value)), i16(kInfinity - 1));
-    const Bits rest = as_bits(narrow(aie::msc(value, as_bf16(rounded), constant<kOne>())));
-    const Bits sign = aie::bit_and(kSign, d.sign);
-    return Limbs<2>{as_bf16(aie::bit_or(aie::select(rounded, kind, special), sign)),
-                    as_bf16(aie::select(aie::add(rest, sign), i16(0), special))};
-  }
+  else
+    return split_decoded<F>(decode<F>(from));
 }
 
 // Adds the products of limbs i and j with i + j <= Depth, smallest first.

@@ -119,9 +119,8 @@ def _sample_blocks(
     """K is rounded up to whole blocks."""
     data = rng.integers(0, 256, (shape[0], ceil_div(shape[1], block.values) * block.nbytes), U8)
     records = data.reshape(-1).view(block.record)
-    factors = [records[name] for name in block.record.names or () if records[name].dtype == F16]
-    for factor in factors:
+    for factor in (records[name] for name in block.record.names or () if records[name].dtype == F16):
         factor[:] = rng.uniform(0.03, 0.3, factor.shape) * rng.choice([-1, 1], factor.shape) / block.values
-    if not factors:
+    if block.has_power:
         records["e"] = rng.integers(114, 121, records["e"].shape)
     return BlockWeight(scheme, data)

@@ -2,19 +2,23 @@ from typing import Any
 
 import numpy as np
 
-from iron.formats import QuantizedWeight
+from iron.formats import BLOCK_SCHEMES, BlockWeight, QuantizedWeight
 from iron.formats.dtypes import BF16, F32, NAMES
 from iron.operators.common.arrays import empty, records
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import launch
 from iron.operators.common.weights import Columns, expect_weight, kernel_group, sample_weight
+from iron.operators.dequant_weight_bf16.blocks import block_design, block_inputs
 from iron.operators.dequant_weight_bf16.design import design
 from iron.operators.dequant_weight_bf16.reference import dequant_weight
 
 
 class DequantWeight(Operator):
-    """`op(weight)`: any QuantizedWeight to bf16 `[N, K]`. Exact; within 1 ulp with f32 scales."""
+    """`op(weight)`: any QuantizedWeight to bf16 `[N, K]`.
+
+    Exact; within 1 ulp with f32 scales, with offsets, and with GGUF's two levels of scales.
+    """
 
     name = "dequant_weight_bf16"
     cases = (
@@ -25,11 +29,16 @@ class DequantWeight(Operator):
         Case("fp8", variant={"scheme": "fp8", "scales": "f32"}),
         Case("mxfp8", variant={"scheme": "mxfp8"}),
         Case("mxfp4", variant={"scheme": "mxfp4"}),
+        *(Case(scheme, variant={"scheme": scheme}) for scheme in BLOCK_SCHEMES),
     )
 
     def _run(self, run: Run, weight: Any) -> np.ndarray:
         weight = expect_weight(weight)
         out = run.output(weight.shape, BF16)
+        if isinstance(weight, BlockWeight):
+            tiling = block_design(self.tile_size, weight.scheme)
+            launch(run, self.grid, tiling, out.size, *block_inputs(weight, tiling), out)
+            return out
         group, has_zeros = kernel_group(weight), weight.zeros is not None
         tiling = design(
             self.tile_size, group, weight.scheme, NAMES.get(weight.scales.dtype, "e8m0"), has_zeros
@@ -52,9 +61,13 @@ class DequantWeight(Operator):
         return dequant_weight(weight)
 
     def _allowed_ulps(self, weight: QuantizedWeight) -> int:
+        if isinstance(weight, BlockWeight):
+            return int(weight.spec.offsets or weight.block.values > weight.group_size)
         return int(weight.scales.dtype == F32)
 
     def variant(self, weight: QuantizedWeight) -> dict[str, Any]:
+        if isinstance(weight, BlockWeight):
+            return {"scheme": weight.scheme}
         scales, zeros = NAMES.get(weight.scales.dtype, "f16"), weight.zeros is not None
         return {"scheme": weight.scheme, "group_size": kernel_group(weight), "scales": scales, "zeros": zeros}
 
