@@ -8,7 +8,8 @@ from iron.errors import IronError, IronWarning
 if TYPE_CHECKING:
     from iron import nn as nn
     from iron import operators
-    from iron.formats import QuantizedWeight, load_weights
+    from iron.checkpoints import load_weights
+    from iron.formats import QuantizedWeight
 
 __version__ = "0.1.0"
 __all__ = ["IronError", "IronWarning", "QuantizedWeight", "load_weights", "operators"]
@@ -16,9 +17,11 @@ __all__ = ["IronError", "IronWarning", "QuantizedWeight", "load_weights", "opera
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `iron --help` does not wait for NumPy, nor `import iron` for torch.
-    if name in ("QuantizedWeight", "load_weights"):
-        return getattr(importlib.import_module("iron.formats"), name)
-    if name in ("backends", "dataflow", "formats", "nn", "operators"):
+    if name == "QuantizedWeight":
+        return importlib.import_module("iron.formats").QuantizedWeight
+    if name == "load_weights":
+        return importlib.import_module("iron.checkpoints").load_weights
+    if name in ("backends", "checkpoints", "dataflow", "formats", "nn", "operators"):
         return importlib.import_module(f"iron.{name}")
     raise AttributeError(f"module 'iron' has no attribute {name!r}")
 

@@ -10,7 +10,8 @@ import click
 import torch
 import transformers
 
-from iron.formats import SCHEMES, load_weights
+from iron.checkpoints import load_weights
+from iron.formats import SCHEMES
 from iron.nn import load_model, text
 
 PROMPT = "Explain, in a few paragraphs, why the sky is blue."

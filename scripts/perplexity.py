@@ -14,7 +14,8 @@ from typing import Any
 import click
 import torch
 
-from iron.formats import SCHEMES, load_weights
+from iron.checkpoints import load_weights
+from iron.formats import SCHEMES
 from iron.nn import load_model
 from iron.nn.text import load_tokenizer
 

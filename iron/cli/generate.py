@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from iron.backends import get_backend
+from iron.checkpoints import Checkpoint, load_weights
 from iron.cli.options import MODEL_OPTIONS, backend_option, target_option
 from iron.cli.output import progress_bar
-from iron.formats import Checkpoint, load_weights
 from iron.nn.extra import require
 
 if TYPE_CHECKING:

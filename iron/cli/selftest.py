@@ -12,13 +12,13 @@ from rich.text import Text
 
 from iron.backends import default_target, get_backend
 from iron.backends.npu import MissingBuildError
+from iron.checkpoints import load_weights
 from iron.cli.operators import shape_text
 from iron.cli.options import backend_option, json_option, target_option
 from iron.cli.output import counted, print_json, print_table, progress_bar
 from iron.cli.parallel import build_all
 from iron.cli.trials import Trial, case_trials, distinct_layers, layer_trials
 from iron.errors import DeviceError, SimulationError
-from iron.formats import load_weights
 from iron.operators import OPERATORS
 
 _QUICK_CASES = 2
@@ -51,8 +51,8 @@ def selftest(
 ) -> None:
     """Check every operator against its reference. Exits with 1 on a mismatch.
 
-    With CHECKPOINT, a folder or a Hugging Face id, the inputs are that model's own layers: one of each shape
-    and format.
+    With CHECKPOINT, a folder, a GGUF file or a Hugging Face id, the inputs are that model's own layers: one
+    of each shape and format.
     """
     placement = {"backend": get_backend(backend, target).name, "target": target or default_target()}
     rows: list[_Row] = []

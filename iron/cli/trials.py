@@ -1,14 +1,14 @@
 """What the self-test runs: the operators' own cases, and the layers of a checkpoint."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from iron.checkpoints import Checkpoint, LayerInfo
 from iron.cli.operators import DEFAULT_SHAPE
 from iron.errors import CheckpointError
-from iron.formats import Checkpoint, LayerInfo, QuantizedWeight
+from iron.formats import QuantizedWeight
 from iron.operators import (
     ConvertFP8,
     DequantI32,
@@ -49,20 +49,20 @@ def distinct_layers(checkpoint: Checkpoint) -> list[str]:
     for name in checkpoint:
         first.setdefault(checkpoint.describe(name), name)
     if not first:
-        raise CheckpointError(f"expected quantized layers in {checkpoint.folder}, but it has only dense ones")
+        raise CheckpointError(f"expected quantized layers in {checkpoint.path}, but it has only dense ones")
     return list(first.values())
 
 
 def layer_trials(checkpoint: Checkpoint, name: str, placement: dict[str, Any]) -> Iterator[Trial]:
     """Each step takes the reference result of the one before, so a wrong operator fails only its own row."""
     whole = checkpoint[name]
-    weight = _first_rows(whole, max(1, _MOST_WEIGHTS // max(whole.shape[1], 1)))
+    weight = whole.take_rows(slice(max(1, _MOST_WEIGHTS // max(whole.shape[1], 1))))
 
     def trial(op: Operator, *inputs: Any, shape: tuple[int, ...] = weight.shape) -> Trial:
         return Trial(op, name, shape, inputs)
 
-    if weight.scheme in ("int4", "int8", "mxfp4"):
-        bits = 8 if weight.scheme == "int8" else 4
+    spec, bits = weight.spec, weight.spec.bits
+    if not spec.block and (spec.kind == "integer" or bits < 8):  # its codes are plain packed fields
         words = _packed_words(checkpoint, name, whole, bits)
         words = words[: max(1, len(words) * weight.shape[0] // max(whole.shape[0], 1))]
         yield trial(UnpackInt(bits, **placement), words, shape=words.shape)
@@ -74,8 +74,9 @@ def layer_trials(checkpoint: Checkpoint, name: str, placement: dict[str, Any]) -
     yield trial(ConvertFP8("e4m3", **placement), dense, 2.0**-8)
 
     x = sample((_TOKENS, weight.shape[1]), "bf16", 0)
-    weight_only, dynamic = WeightOnlyMatmul(**placement), DynamicInt8Matmul(**placement)
-    for op in (weight_only, dynamic) if dynamic.accepts(weight) else (weight_only,):
+    for op in (WeightOnlyMatmul(**placement), DynamicInt8Matmul(**placement)):
+        if not op.accepts(weight):
+            continue
         packed = op.repack(weight)
         # A matmul's reference reads the packed weight, so it would repeat a mistake made in packing.
         fault = None if _holds(op.unpack(packed)[0], weight) else "repack changed the weight"
@@ -95,12 +96,6 @@ def _holds(unpacked: np.ndarray, weight: QuantizedWeight) -> bool:
     exact = weight.dequantize("float64")
     finite = np.isfinite(exact)
     return np.allclose(unpacked[finite], exact[finite], rtol=2.0**-16, atol=2.0**-100)
-
-
-def _first_rows(weight: QuantizedWeight, rows: int) -> QuantizedWeight:
-    codes, zeros = weight.codes[:rows], None if weight.zeros is None else weight.zeros[:rows]
-    shape = len(codes), weight.shape[1]
-    return replace(weight, shape=shape, codes=codes, scales=weight.scales[:rows], zeros=zeros)
 
 
 def _packed_words(checkpoint: Checkpoint, name: str, weight: QuantizedWeight, bits: int) -> np.ndarray:

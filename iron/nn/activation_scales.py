@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from iron.formats import Checkpoint
+from iron.checkpoints import Checkpoint
 from iron.tensors import to_torch
 
 

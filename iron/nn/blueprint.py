@@ -12,8 +12,8 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from iron.checkpoints import Checkpoint
 from iron.errors import CheckpointError
-from iron.formats import Checkpoint
 from iron.nn import experts
 from iron.nn.configs import plain_folder
 

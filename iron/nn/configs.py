@@ -7,13 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from iron.formats import Checkpoint
-from iron.formats.files import read_object
+from iron.checkpoints import Checkpoint
+from iron.checkpoints.files import read_object
+from iron.errors import CheckpointError
 
 
 @contextmanager
 def plain_folder(checkpoint: Checkpoint, *files: str) -> Iterator[Path]:
     """Its folder, or a mended stand-in if one of `files` has a BOM, another encoding or odd keys."""
+    if checkpoint.gguf:
+        raise CheckpointError(
+            f"{checkpoint.gguf} is a GGUF file, but a transformers model needs a folder of safetensors"
+        )
     folder = checkpoint.folder
     configs = {name: read_object(folder / name) for name in files if (folder / name).exists()}
     if "config.json" in configs:  # both spellings stay, since a few models have capitals in their keys

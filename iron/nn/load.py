@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from iron.checkpoints import Checkpoint, load_weights
 from iron.errors import CheckpointError, IronWarning
-from iron.formats import Checkpoint, load_weights
 from iron.nn import activation_scales, surgery
 from iron.nn.blueprint import Blueprint, listing
 from iron.nn.fusion import Layer, pack_layers

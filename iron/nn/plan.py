@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from iron.checkpoints import Checkpoint, load_weights
 from iron.dataflow import Design
 from iron.errors import CheckpointError
-from iron.formats import Checkpoint, load_weights
 from iron.nn.extra import require
 from iron.nn.fusion import Layer, pack_layers
 from iron.nn.stack import Matmuls, Stack

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from iron.checkpoints import Checkpoint
 from iron.errors import CheckpointError, IronValueError
-from iron.formats import Checkpoint
 from iron.formats.dtypes import F32, WIDE
 from iron.tensors import as_dtype
 

@@ -8,8 +8,8 @@ import jinja2
 import torch
 import transformers
 
+from iron.checkpoints import Checkpoint
 from iron.errors import CheckpointError, IronError, IronValueError
-from iron.formats import Checkpoint
 from iron.nn.configs import plain_folder
 from iron.nn.linear import Linear
 
@@ -42,6 +42,11 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             raise CheckpointError(f"{failure}: {error}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes up from no files
         raise CheckpointError(f"{failure}: there is no vocabulary file")
+    template = tokenizer.chat_template  # transformers keeps a file's BOM, which would become a token
+    if isinstance(template, dict):
+        tokenizer.chat_template = {name: text.removeprefix("\ufeff") for name, text in template.items()}
+    elif isinstance(template, str):
+        tokenizer.chat_template = template.removeprefix("\ufeff")
     return tokenizer
 
 

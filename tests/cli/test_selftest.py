@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support import golden
 
+from iron.checkpoints import load_weights
 from iron.cli import selftest, trials
 from iron.errors import SimulationError
-from iron.formats import load_weights
 from iron.operators import OPERATORS, UnpackInt, WeightOnlyMatmul
 
 

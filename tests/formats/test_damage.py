@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 from support import checkpoints
 from support.checkpoints import compressed_group, compressed_settings, read_raw, write_checkpoint, write_raw
 
+from iron.checkpoints import load_weights
 from iron.errors import CheckpointError, IronError
-from iron.formats import load_weights
 from iron.limits import MAX_HEADER_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore::iron.errors.IronWarning", "error::RuntimeWarning")

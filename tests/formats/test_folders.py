@@ -17,8 +17,8 @@ from support.checkpoints import (
     write_safetensors,
 )
 
+from iron.checkpoints import load_weights
 from iron.errors import CheckpointError, IronTypeError, IronWarning
-from iron.formats import load_weights
 
 pytestmark = pytest.mark.filterwarnings("error::iron.errors.IronWarning")
 TENSORS, DENSE = gptq_layer(v2=True)
@@ -126,7 +126,7 @@ def test_a_side_file_fills_gaps_and_loses_disputes(tmp_path):
         assert_reads(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     "case", [str.upper, str.title, lambda key: re.sub("_(.)", lambda m: m[1].upper(), key)]
 )

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import golden
 
+from iron.checkpoints import load_weights
 from iron.errors import MissingLayerError
-from iron.formats import load_weights
 
 pytestmark = pytest.mark.filterwarnings("error")
 LAYERS = ["model.layers.0.self_attn.k_proj", "model.layers.0.mlp.down_proj"]

@@ -17,8 +17,8 @@ from support.checkpoints import (
     write_checkpoint,
 )
 
+from iron.checkpoints import load_weights
 from iron.errors import CheckpointError, IronWarning
-from iron.formats import load_weights
 
 pytestmark = pytest.mark.filterwarnings("error")
 DENSE = {"weight": np.ones((4, 4), np.float16)}

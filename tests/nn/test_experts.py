@@ -5,8 +5,8 @@ import torch
 from support.models import TOKENS, assert_same_logits, compress, drop, edit
 
 import iron.nn
+from iron.checkpoints import load_weights
 from iron.errors import CheckpointError
-from iron.formats import load_weights
 
 each_kind = pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe"])
 

@@ -8,8 +8,9 @@ from support.models import TOKENS, assert_same_logits, compress, drop, edit
 
 import iron.nn
 from iron import IronError, IronWarning
+from iron.checkpoints import load_weights
 from iron.errors import CheckpointError
-from iron.formats import QuantizedWeight, load_weights
+from iron.formats import QuantizedWeight
 
 
 @pytest.fixture

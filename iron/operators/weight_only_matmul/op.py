@@ -40,8 +40,12 @@ class WeightOnlyMatmul(PackedMatmul):
         # On the NPU this would be a second image, and cost two switches a layer.
         return ConvertFP8(BF16, backend="cpu", target=self.target)
 
+    @staticmethod
+    def accepts(weight: QuantizedWeight) -> bool:
+        return not weight.spec.block
+
     def _layout(self, weight: QuantizedWeight) -> Layout:
-        if weight.spec.block:
+        if not self.accepts(weight):
             raise IronValueError(f"WeightOnlyMatmul has no records for {weight.scheme}; use DequantWeight")
         return Layout(weight.scheme, kernel_group(weight), weight.zeros is not None, False, self._depth)
 

@@ -1,11 +1,11 @@
 """AWQ in AutoAWQ's GEMM layout."""
 
+from iron.checkpoints.readers.base import Layer, LayerInfo, Parts
+from iron.checkpoints.readers.gptq import GroupedReader
+from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
 from iron.formats import layouts
 from iron.formats.checks import SCALE_DTYPES, WORD_DTYPES
-from iron.formats.readers.base import Layer, LayerInfo, Parts
-from iron.formats.readers.gptq import GroupedReader
-from iron.formats.settings import Settings
 from iron.formats.weight import QuantizedWeight
 
 

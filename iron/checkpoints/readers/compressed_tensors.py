@@ -2,16 +2,17 @@
 
 import numpy as np
 
+from iron.checkpoints.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader
+from iron.checkpoints.safetensors import StoredTensor
+from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
 from iron.formats import layouts
 from iron.formats.checks import SCALE_DTYPES, WORD_DTYPES, check_shape, check_size, resolve_group_size
 from iron.formats.dtypes import E4M3, E8M0
 from iron.formats.mx import BLOCK
 from iron.formats.packing import ceil_div, codes_from_stream, transposed, unpack_fields
-from iron.formats.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader
-from iron.formats.safetensors import StoredTensor
-from iron.formats.settings import Settings
-from iron.formats.weight import SCHEMES, QuantizedWeight
+from iron.formats.schemes import SCHEME_TABLE, SCHEMES, Scheme
+from iron.formats.weight import QuantizedWeight
 
 # Each format, and the schemes that it may hold. A label alone does not fix the scheme.
 _FORMATS = {
@@ -108,18 +109,20 @@ class CompressedLayer(Layer):
             raise IronValueError(
                 f"weight_scale has shape {list(self.scales.shape)}, but no group or block size is set"
             )
-        mx = scheme.startswith("mx")
-        if mx and self.block != (1, BLOCK):
+        spec = SCHEME_TABLE[scheme]
+        if spec.mx and self.block != (1, BLOCK):
             raise IronValueError(f"{scheme} has one scale for {BLOCK} columns, but the settings say {size}")
-        self.zeros = self._check_zeros(scheme)
+        self.zeros = self._check_zeros(spec)
 
         ordered = str(args.get("actorder")).lower() in ("group", "dynamic", "true") and size < k
         self.g_idx = None
         if ordered or "weight_g_idx" in parts:
             self.g_idx = parts.need("weight_g_idx", [np.int32, np.int64])
             check_shape("weight_g_idx", self.g_idx.shape, (k,), f"a weight of shape {[n, k]}")
-        dtype = np.dtype(np.uint8) if mx else self.scales.dtype
-        self.info = LayerInfo((n, k), scheme, size, dtype, scheme == "int4" or not self.symmetric, ordered)
+        dtype = np.dtype(np.uint8) if spec.mx else self.scales.dtype
+        self.info = LayerInfo(
+            (n, k), scheme, size, dtype, spec.zero_point != 0 or not self.symmetric, ordered
+        )
 
     def _check_integers(self) -> tuple[str, tuple[int, int]]:
         parts, bits = self.parts, self.bits
@@ -152,10 +155,10 @@ class CompressedLayer(Layer):
         self.scales = parts.need("weight_scale", [*SCALE_DTYPES, np.uint8, E8M0])
         return "fp8" if self.scales.dtype in SCALE_DTYPES else "mxfp8", _matrix_shape(self.codes, 1)
 
-    def _check_zeros(self, scheme: str) -> StoredTensor | None:
+    def _check_zeros(self, spec: Scheme) -> StoredTensor | None:
         if self.symmetric and "weight_zero_point" not in self.parts:
             return None
-        if not scheme.startswith("int"):
+        if not spec.zeros:
             return self.parts.need("weight_zero_point")
         zeros = self.parts.need("weight_zero_point", [np.int8, *WORD_DTYPES] if self.packed else [np.int8])
         shape = self.scales.shape
@@ -171,7 +174,7 @@ class CompressedLayer(Layer):
     def read(self) -> QuantizedWeight:
         (n, k), scheme, size, scale_dtype = self.info[:4]
         codes = self.codes.read()
-        if self.packed and scheme != "mxfp4":
+        if self.packed and SCHEME_TABLE[scheme].kind == "integer":
             codes = codes_from_stream(codes, self.bits, k)
         scales = layouts.expand_rows(self.scales.read().view(scale_dtype), n, k, self.block)
         g_idx = self.g_idx.read() if self.g_idx else None
@@ -180,9 +183,9 @@ class CompressedLayer(Layer):
         return QuantizedWeight((n, k), scheme, codes, scales, self._zero_points(), size, g_idx)
 
     def _zero_points(self) -> np.ndarray | None:
-        middle = 1 << (self.bits - 1)
+        spec, middle = SCHEME_TABLE[self.info.scheme], 1 << (self.bits - 1)
         signed = self.zeros.read() if self.zeros else np.zeros(self.scales.shape, np.int8)
-        if self.info.scheme.startswith("int") and signed.dtype != np.int8:
+        if spec.zeros and signed.dtype != np.int8:
             fields = unpack_fields(transposed(signed), self.bits, self.scales.shape[0])
             signed = (transposed(fields) - np.uint8(middle)).view(np.int8)
         if self.symmetric and (signed != 0).any():
@@ -191,7 +194,7 @@ class CompressedLayer(Layer):
             return None
         if signed.size and not -middle <= int(signed.min()) <= int(signed.max()) < middle:
             raise IronValueError(f"weight_zero_point must be in {-middle}..{middle - 1} for {self.bits} bits")
-        zeros = (signed + np.int8(middle)).view(np.uint8) if self.info.scheme == "int4" else signed
+        zeros = signed if spec.signed else (signed + np.int8(middle)).view(np.uint8)
         return layouts.expand_rows(zeros, *self.info.shape, self.block)
 
 

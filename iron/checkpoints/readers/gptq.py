@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from iron.checkpoints.files import warn
+from iron.checkpoints.readers.base import Layer, LayerInfo, Parts, Reader
+from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
 from iron.formats import layouts
 from iron.formats.checks import SCALE_DTYPES, either
-from iron.formats.files import warn
 from iron.formats.packing import transposed, unpack_fields
-from iron.formats.readers.base import Layer, LayerInfo, Parts, Reader
-from iron.formats.settings import Settings
+from iron.formats.schemes import SCHEME_TABLE
 from iron.formats.weight import QuantizedWeight
 
 _FORMATS = ("gptq", "gptq_v2")
@@ -90,7 +91,7 @@ class GPTQLayer(Layer):
         if act_order and not self.g_idx:
             raise IronValueError("desc_act is set, but g_idx, which gives each column's group, is missing")
         scheme = "int8" if self.bits == 8 else "int4"
-        has_zeros = scheme == "int4" or not self.said_symmetric
+        has_zeros = SCHEME_TABLE[scheme].zero_point != 0 or not self.said_symmetric
         self.info = LayerInfo((n, k), scheme, size, self.scales.dtype, has_zeros, act_order)
 
     def read(self) -> QuantizedWeight:

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from iron.checkpoints.files import warn
+from iron.checkpoints.safetensors import StoredTensor
+from iron.checkpoints.settings import Settings
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import either
-from iron.formats.files import warn
-from iron.formats.safetensors import StoredTensor
-from iron.formats.settings import Settings
 from iron.formats.weight import QuantizedWeight
 
 ACTIVATION_PARTS = ("input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point")
@@ -23,7 +23,7 @@ class LayerInfo(NamedTuple):
     scheme: str
     group_size: int
     scale_dtype: np.dtype
-    has_zeros: bool  # always for int4; for int8, when the settings say asymmetric
+    has_zeros: bool  # always if the scheme has a zero point; for int8, when the settings say asymmetric
     act_order: bool
 
 

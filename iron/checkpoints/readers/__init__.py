@@ -2,18 +2,18 @@
 
 import numpy as np
 
+from iron.checkpoints.files import blaming, brief, warn
+from iron.checkpoints.readers.autoround import AutoRoundReader
+from iron.checkpoints.readers.awq import AWQReader
+from iron.checkpoints.readers.base import Layer, Parts, Reader
+from iron.checkpoints.readers.compressed_tensors import CompressedTensorsReader
+from iron.checkpoints.readers.fp8 import FP8Reader
+from iron.checkpoints.readers.gptq import GPTQReader
+from iron.checkpoints.safetensors import StoredTensor
+from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
 from iron.formats.checks import either
-from iron.formats.files import blaming, brief, warn
 from iron.formats.minifloat import WIDE_FLOATS
-from iron.formats.readers.autoround import AutoRoundReader
-from iron.formats.readers.awq import AWQReader
-from iron.formats.readers.base import Layer, Parts, Reader
-from iron.formats.readers.compressed_tensors import CompressedTensorsReader
-from iron.formats.readers.fp8 import FP8Reader
-from iron.formats.readers.gptq import GPTQReader
-from iron.formats.safetensors import StoredTensor
-from iron.formats.settings import Settings
 
 READERS: dict[str, type[Reader] | None] = {
     "gptq": GPTQReader,

@@ -2,11 +2,11 @@
 
 import re
 
+from iron.checkpoints.readers.awq import AWQLayer
+from iron.checkpoints.readers.base import Layer, Parts
+from iron.checkpoints.readers.gptq import GPTQLayer, GroupedReader
+from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
-from iron.formats.readers.awq import AWQLayer
-from iron.formats.readers.base import Layer, Parts
-from iron.formats.readers.gptq import GPTQLayer, GroupedReader
-from iron.formats.settings import Settings
 
 _LAYOUTS = {
     "auto_round:auto_gptq": "v1",

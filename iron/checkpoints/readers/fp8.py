@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from iron.checkpoints.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader
+from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
 from iron.formats import layouts
 from iron.formats.checks import SCALE_DTYPES, check_size, resolve_group_size
 from iron.formats.dtypes import E4M3, E8M0
 from iron.formats.minifloat import decode_e8m0
-from iron.formats.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader
-from iron.formats.settings import Settings
 from iron.formats.weight import QuantizedWeight
 
 _SPELLINGS = ("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn")

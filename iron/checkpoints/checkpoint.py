@@ -1,0 +1,119 @@
+"""load_weights: a model's quantized layers, read one at a time."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from iron.checkpoints.files import blaming
+from iron.checkpoints.folder import find_gguf, locate, stored_tensors
+from iron.checkpoints.gguf import read_gguf
+from iron.checkpoints.readers import choose_reader, find_layers
+from iron.checkpoints.readers.base import Layer, LayerInfo
+from iron.checkpoints.settings import read_config
+from iron.errors import MissingLayerError
+from iron.formats.minifloat import decode_e8m0
+from iron.formats.weight import QuantizedWeight
+
+
+class Checkpoint(Mapping[str, QuantizedWeight]):
+    """Maps each quantized layer's name, without ".weight", to its QuantizedWeight.
+
+    Opening one checks every header. Each look-up reads its layer afresh, and nothing is kept; a GGUF
+    layer is a view of the file, and is read only as it is used.
+    """
+
+    folder: Path
+    gguf: Path | None = None  # the GGUF file, or the first part of a split one
+    config: dict[str, Any]  # config.json, with its keys in snake case; or GGUF's metadata, as stored
+    activation_scheme: str | None  # how the model expects its activations quantized, if at all
+    tensor_names: tuple[str, ...]  # everything stored
+    dense_names: tuple[str, ...]  # what is no part of a quantized weight, biases included
+
+    def __init__(self, path: Path) -> None:
+        self.folder = path if path.is_dir() else path.parent
+        if file := find_gguf(path):
+            self.gguf, self.config, self._tensors, self._layers = read_gguf(file)
+            self.activation_scheme = None
+        else:
+            self.config, settings = read_config(self.folder)
+            reader = choose_reader(settings)
+            self.activation_scheme = reader.activation_scheme if reader else None
+            tensors = stored_tensors(path, settings.get("model_file_base_name"))
+            self._tensors = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
+            self._layers = find_layers(self._tensors, reader, settings)
+        used = {tensor.name for layer in self._layers.values() for tensor in layer.parts.tensors.values()}
+        self.tensor_names = tuple(self._tensors)
+        self.dense_names = tuple(name for name in self._tensors if name not in used)
+
+    def __getitem__(self, name: str) -> QuantizedWeight:
+        layer = self._layer(name)
+        with blaming(layer.parts):
+            weight = layer.read()
+        if weight.spec.block:  # its scales lie among its codes, so checking them would read it all
+            return weight
+        scales = decode_e8m0(weight.scales.max(initial=0)) if weight.spec.mx else weight.scales
+        with np.errstate(invalid="ignore"):
+            if not np.isfinite(scales).all():
+                layer.parts.warn(
+                    "some scales are NaN or Inf; reading them as stored, so their weights are too"
+                )
+        return weight
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    # Mapping's own versions of these would read the weights.
+    def __contains__(self, name: object) -> bool:
+        return name in self._layers
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r}, {len(self)} quantized layers)"
+
+    @property
+    def path(self) -> Path:
+        """What messages call it: the GGUF file, or else the folder."""
+        return self.gguf or self.folder
+
+    def describe(self, name: str) -> LayerInfo:
+        """A layer's shape and format, without reading its weights."""
+        return self._layer(name).info
+
+    def tensor(self, name: str) -> np.ndarray:
+        """Any stored tensor, by its full name, as a fresh and writable array. GGUF's blocks come as bytes."""
+        if name in self._tensors:
+            return self._tensors[name].read()
+        layer = str(name).removesuffix(".weight")
+        hint = f"; that layer is quantized, so use [{layer!r}]" if layer in self else ""
+        raise MissingLayerError(f"{self.path} has no tensor {name!r}{hint}")
+
+    def _layer(self, name: str) -> Layer:
+        if name in self._layers:
+            return self._layers[name]
+        layer, hint = str(name).removesuffix(".weight"), ""
+        if layer in self:
+            hint = f"; did you mean {layer!r}?"
+        elif f"{layer}.weight" in self._tensors:
+            hint = f"; it is stored unquantized, so use .tensor({layer + '.weight'!r})"
+        elif self._layers:
+            hint = f"; its layers have names like {next(iter(self))!r}"
+        raise MissingLayerError(f"{self.path} has no quantized layer {name!r}{hint}")
+
+
+def load_weights(source: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
+    """Opens a folder, a safetensors file beside its config, a GGUF file or a Hub id. It reads no weights."""
+    return Checkpoint(locate(source, revision))
+
+
+def _natural_order(name: str) -> str:
+    """Puts layer 2 before layer 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name)
