@@ -17,16 +17,6 @@ template <unsigned N> struct mask {
         __builtin_convertvector(__builtin_bit_cast(Flags, bits), host::lanes<int8, 32>) & 1, 0)};
   }
 
-  // Lane i is bit i.
-  AIE_INLINE static mask from_uint32(uint32 word)
-    requires(N == 32)
-  {
-    const auto bytes = host::reinterpret<uint8>(host::lanes<uint32, 8>(word));
-    const auto spread = host::permute<N, [](unsigned i) { return i / 16 * 16 + i / 8; }>(bytes, bytes);
-    return {host::convert<int8>(
-        (spread & host::reinterpret<uint8>(host::lanes<uint64_t, 4>(0x8040201008040201))) != 0)};
-  }
-
   AIE_INLINE mask operator&(const mask &other) const { return {lanes_ & other.lanes_}; }
   AIE_INLINE mask operator|(const mask &other) const { return {lanes_ | other.lanes_}; }
   AIE_INLINE mask operator~() const { return {~lanes_}; }
