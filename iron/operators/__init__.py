@@ -3,6 +3,7 @@
 from iron.operators.combine_backward_mx.op import CombineBackwardMX
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.base import Case, Operator
+from iron.operators.common.trials import Trial
 from iron.operators.convert_fp8.op import ConvertFP8
 from iron.operators.dequant_i32_bf16.op import DequantI32
 from iron.operators.dequant_mx_bf16.op import DequantMX
@@ -44,6 +45,7 @@ __all__ = [
     "PackedWeight",
     "QuantizeI8",
     "QuantizeMX",
+    "Trial",
     "UnpackInt",
     "Verdict",
     "WeightOnlyMatmul",

@@ -1,6 +1,7 @@
 import shlex
 
 import pytest
+from support.registry import trial_designs
 
 from iron.cli import compile as compile_module
 from iron.dataflow import to_mlir
@@ -48,5 +49,5 @@ def test_the_command_in_an_error_builds_what_the_call_needs(iron, monkeypatch, n
         inputs = op.example((200, 1152), **case.variant)
         built.clear()
         iron(*shlex.split(op.compile_command(*inputs))[1:])
-        needed = op.designs(*inputs) + op.designs(*op.trial_inputs(*inputs))
+        needed = op.designs(*inputs) + trial_designs(op, *inputs)
         assert set(map(to_mlir, needed)) <= set(map(to_mlir, built)), case.label

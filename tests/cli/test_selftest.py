@@ -46,6 +46,16 @@ def test_a_mismatch_fails(iron, only):
     assert "1 of 2 checks FAILED" in output
 
 
+def test_a_matmul_that_is_3_percent_off_fails(iron, only, monkeypatch):
+    class Low(WeightOnlyMatmul):
+        def __call__(self, x, packed):
+            return (super().__call__(x, packed) * 0.97).astype(x.dtype)
+
+    monkeypatch.setattr(trials, "DEFAULT_SHAPE", (64, 4096))
+    only(Low)
+    assert "2 of 2 checks FAILED" in iron("selftest", status=1).stdout
+
+
 def test_a_fault_fails_its_row_alone(iron, only):
     class Faulty(UnpackInt):
         def __call__(self, packed):

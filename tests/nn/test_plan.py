@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from support import golden
+from support.registry import trial_designs
 
 import iron.nn
 from iron.errors import CheckpointError
@@ -17,7 +18,7 @@ def designs_run(model, dispatches):
     designs = set()
     for op, x, packed in dispatches:
         npu = type(op)(backend="npu", target="npu1")
-        designs.update(npu.designs(x, packed), npu.designs(*npu.trial_inputs(x, packed)))
+        designs.update(npu.designs(x, packed), trial_designs(npu, x, packed))
     return designs
 
 

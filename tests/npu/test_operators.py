@@ -5,6 +5,7 @@ import shlex
 import pytest
 from click.testing import CliRunner
 from support.fake_pyxrt import Flags
+from support.registry import trial_designs
 
 from iron.backends import cache
 from iron.backends.npu import MissingBuildError, WrongImageError
@@ -33,7 +34,7 @@ def test_results_are_right_after_a_trial(machine, tools, operator, device):
     tools.builds()
     assert op.check(op(*inputs), *inputs).ok
     assert (op.backend, op.target, tools.builds()) == ("npu", device, [])
-    assert chip.counts["runs"] == len(op.designs(*inputs)) + len(op.designs(*op.trial_inputs(*inputs)))
+    assert chip.counts["runs"] == len(op.designs(*inputs)) + len(trial_designs(op, *inputs))
 
 
 @each_operator
@@ -52,7 +53,7 @@ def test_shapes_and_trials_differ_only_in_the_runtime_sequence(operator, device)
     for case in operator.cases:
         op = operator(**case.options, backend="npu", target=device)
         small, large = (op.example(shape, **case.variant) for shape in (SHAPE, (1100, 1024)))
-        designs = [*op.designs(*small), *op.designs(*large), *op.designs(*op.trial_inputs(*small))]
+        designs = [*op.designs(*small), *op.designs(*large), *trial_designs(op, *small)]
         assert len({image_mlir(design.image) for design in designs}) == 1, case.label
         assert len({to_mlir(design) for design in designs}) > 1, case.label
 

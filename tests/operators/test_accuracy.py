@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 from support.numerics import BF16, E4M3, E5M2, F16, F32, cast
 
-from iron.operators import ConvertFP8, DequantI32, DequantWeight, QuantizeI8, Verdict
-from iron.operators.common.accuracy import ulps, worst_ratio
+from iron.formats import QuantizedWeight
+from iron.operators import (
+    ConvertFP8,
+    DequantI32,
+    DequantWeight,
+    DynamicInt8Matmul,
+    QuantizeI8,
+    Verdict,
+    WeightOnlyMatmul,
+)
+from iron.operators.common.accuracy import lean, ulps, worst_ratio
 
 INF, NAN = np.inf, np.nan
 
@@ -74,3 +83,42 @@ def test_quantize_i8_is_held_to_0_51_of_a_step():
     scales, codes = np.ones(1, F32), np.array([127, 1], np.int8)
     for value, ok in [(0.495, True), (0.48, False)]:
         assert QuantizeI8().check((codes, scales), np.array([127, value], F32)).ok == ok
+
+
+@pytest.mark.parametrize("operator", [WeightOnlyMatmul, DynamicInt8Matmul])
+@pytest.mark.parametrize("k", [128, 14336, 53248])
+def test_a_matmul_check_refuses_3_percent_at_any_depth(operator, k):
+    op = operator()
+    x, packed = op.example((32, k))
+    y = op(x, packed)
+    assert op.check(y, x, packed).ok
+    assert not op.check(cast(y.astype(F32) * 0.97, BF16), x, packed).ok
+
+
+@pytest.mark.parametrize("operator", [WeightOnlyMatmul, DynamicInt8Matmul])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_matmul_check_accepts_roundings_that_all_fall_one_way(operator, rows):
+    """Every x is just short of a tie, and the sums cancel, so the error dwarfs the result."""
+    op, half = operator(), 2048
+    x = np.tile(np.repeat(cast([1 + 2**-8 - 2**-20, 1], F32), half), (rows, 1))
+    dense = np.repeat(cast([1, -1], F32), half) * np.linspace(1, 2, 32, dtype=F32)[:, None]
+    packed = op.repack(QuantizedWeight.quantize(dense, "int8"))
+    assert op.check(op(x, packed), x, packed).ok
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+def test_fp8_from_a_scale_that_is_3_percent_off_is_refused(dtype):
+    op = ConvertFP8(dtype)
+    x, scale = op.example((4, 64))
+    assert not op.check(op.reference(x, scale * 1.03), x, scale).ok
+
+
+def test_lean_counts_errors_to_one_side():
+    exact = np.resize([1.0, -1.0], 1024)
+    step = np.resize([2**-7, 2**-7, 0, 0], 1024)
+    assert lean(cast(exact - step, BF16), cast(exact, BF16)) == 0.5
+    assert lean(cast(exact * (1 - step), BF16), cast(exact, BF16)) == 0.5
+    assert (
+        lean(cast(exact + np.resize([2**-7, 2**-7, -(2**-7), -(2**-7)], 1024), BF16), cast(exact, BF16)) == 0
+    )
+    assert lean(cast(exact - 2**-23, F32), cast(exact, F32)) == 0

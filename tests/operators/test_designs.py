@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.numerics import BF16, F32, normal
 from support.processes import finish, start_python
-from support.registry import each_case, each_operator, example
+from support.registry import each_case, each_operator, example, trial_designs
 from support.weights import FORMATS, INTEGER_FORMATS, random_weight
 
 from iron.backends import get_backend
@@ -50,7 +50,7 @@ def test_two_shapes_differ_only_in_the_runtime_sequence(operator, case, target):
 @each_case
 def test_a_trial_runs_on_the_same_image(operator, case):
     op, inputs = example(operator, case=case)
-    assert {d.image for d in op.designs(*op.trial_inputs(*inputs))} == {d.image for d in op.designs(*inputs)}
+    assert {d.image for d in trial_designs(op, *inputs)} == {d.image for d in op.designs(*inputs)}
 
 
 @each_operator

@@ -143,6 +143,25 @@ def test_check_tells_right_from_wrong(operator, case):
     assert not op.check((*right, right[0]), *inputs).ok
 
 
+@each_case
+def test_check_refuses_results_that_are_3_percent_off(operator, case):
+    op, inputs = example(operator, (32, 4096), case)
+    right = as_tuple(op.reference(*inputs))
+    for factor in (0.97, 1.03):
+        for i, part in enumerate(right):
+            wrong = cast(wide(part) * factor, part.dtype)
+            # An fp8 value that is 3% off rounds back to its own code.
+            if not np.array_equal(wide(wrong), wide(part), equal_nan=True):
+                assert not op.check(as_out([*right[:i], wrong, *right[i + 1 :]]), *inputs).ok, (i, factor)
+
+
+@each_case
+def test_every_case_passes_its_trials(operator, case, place):
+    op, inputs = example(operator, case=case, **place)
+    for trial in op.trials(*inputs):
+        assert trial.fault(op, op(*trial.inputs)) is None, trial.label
+
+
 @each_operator
 def test_an_operator_can_be_copied_after_use(operator, place):
     op, inputs = example(operator, **place)

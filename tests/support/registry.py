@@ -23,6 +23,11 @@ def example(operator, shape=(37, 384), case=None, seed=0, **placement):
     return op, op.example(shape, seed, **case.variant)
 
 
+def trial_designs(op, *inputs):
+    """The dispatches that certify the image of this call."""
+    return [design for trial in op.trials(*inputs) for design in op.designs(*trial.inputs)]
+
+
 def map_arrays(change, inputs):
     return tuple(change(each) if isinstance(each, np.ndarray) else each for each in inputs)
 

@@ -10,6 +10,7 @@ from iron.backends.npu.errors import DispatchError
 from iron.errors import CacheError, DeviceError
 
 _KIND = "npu-verdict"
+_TRIALS = 2  # goes up when the trials get stricter, so that no earlier pass counts
 _PASSED = "passed"
 _FAILED = "failed.txt"
 _ADVICE = (
@@ -23,7 +24,7 @@ def find_fault(name: str, xclbin: Binary, device: tuple[str, ...], trial: Callab
 
     A trial that did not get as far as comparing results raises its error, and leaves no verdict.
     """
-    key = (xclbin.digest, device)
+    key = (xclbin.digest, device, _TRIALS)
     if folder := cache.lookup(_KIND, key):
         return None if (folder / _PASSED).exists() else (folder / _FAILED).read_text("utf-8")
     fault = None

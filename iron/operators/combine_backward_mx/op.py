@@ -14,6 +14,7 @@ from iron.operators.common.arrays import empty, operand, records, sample
 from iron.operators.common.base import Operator
 from iron.operators.common.run import Run
 from iron.operators.common.streaming import launch
+from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_mx.reference import quantize_mx
 from iron.tensors import as_bytes
 
@@ -77,6 +78,10 @@ class CombineBackwardMX(Operator):
         out, *quantized = results
         exact = not any(map(ulps, quantized, quantize_mx(out, "e4m3", "amax")))
         return Verdict(ulps(out, self._reference(*inputs, **keywords)[0]) if exact else np.inf, 1, "ulp")
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        (plain,) = super().trials(*inputs, **keywords)
+        return [plain, with_extremes(plain.inputs)]
 
     def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray, ...]:
         rng, (slots, hidden) = np.random.default_rng(seed), shape

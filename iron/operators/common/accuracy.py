@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iron.formats.dtypes import BF16, F16, F32
+from iron.formats.minifloat import to_float64
 
 
 @dataclass(frozen=True)
@@ -54,3 +55,20 @@ def ulps(actual: np.ndarray, expected: np.ndarray) -> float:
 def worst_ratio(error: np.ndarray, allowed: np.ndarray | float) -> float:
     """The largest error as a share of what is allowed. A NaN error is infinitely bad."""
     return float(np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf).max(initial=0))
+
+
+def lean(actual: np.ndarray, expected: np.ndarray, noise: float = 0) -> float:
+    """By what share of the floats the errors to one side outnumber the rest, in value or in magnitude.
+
+    The last bits of an f32 do not count, since the chip's adder is not IEEE's, nor do errors up to `noise`.
+    Without `noise`, neither do results that should be zero.
+    """
+    if expected.dtype.kind in "iub":
+        return 0.0
+    a, e = to_float64(actual), to_float64(expected)
+    counted = np.isfinite(a) & np.isfinite(e) & ((e != 0) | (noise > 0))
+    a, e = a[counted], e[counted]
+    sides = np.sign(a - e) * (np.abs(a - e) > 2.0**-20 * np.abs(e) + noise)
+    # In magnitude a steady error of the arithmetic looks the same, so an f32 is too fine to tell.
+    inward = 0 if expected.dtype == F32 else abs((sides * np.sign(e)).sum())
+    return float(max(abs(sides.sum()), inward) / max(e.size, 256))

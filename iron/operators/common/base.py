@@ -14,11 +14,12 @@ from iron.backends import Backend, HostBuffer, backend_name, default_target, get
 from iron.backends.npu.errors import MissingBuildError
 from iron.dataflow import COLUMNS, TARGETS, Design, check, to_mlir
 from iron.dataflow.patterns.wiring import Grid
-from iron.errors import DeviceError, IronTypeError, IronValueError
+from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import integer, one_of
 from iron.operators.common.accuracy import Verdict, ulps
 from iron.operators.common.arrays import plain
 from iron.operators.common.run import Run
+from iron.operators.common.trials import Trial, covering_shape, run_trials
 from iron.tensors import as_numpy, is_torch, to_torch
 
 _MAX_TILE = 1 << 17  # even nibbles would fill a core's memory
@@ -129,13 +130,18 @@ class Operator(ABC):
     def all_designs(self, *inputs: Any, **keywords: Any) -> list[Design]:
         """Every design that inputs of this kind can need on the NPU, whatever their length or row count."""
         own = self._noted(inputs, keywords, every_design=True)
-        trials = self._noted(self.trial_inputs(*inputs, **keywords), {}, every_design=True)
-        return list(dict.fromkeys(own + trials))
+        for trial in self.trials(*inputs, **keywords):
+            own += self._noted(trial.inputs, {}, every_design=True)
+        return list(dict.fromkeys(own))
 
     def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
         """A small case on the same image."""
         arrays, named = _plain(inputs, keywords)
-        return self.example(self.trial_shape, **self.variant(*arrays, **named))
+        return self.example(covering_shape(self), **self.variant(*arrays, **named))
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        """Calls on the same image that between them reach each of its kernels and branches."""
+        return [Trial("random values", self.trial_inputs(*inputs, **keywords))]
 
     def mlir(self, *inputs: Any, **keywords: Any) -> str:
         """The design of the first dispatch, as mlir-aie text."""
@@ -148,7 +154,7 @@ class Operator(ABC):
         builder = get_builder(self._backend_name, self.target)
         designs = self.designs(*inputs, **keywords)
         if builder.name == "npu":
-            designs += self.designs(*self.trial_inputs(*inputs, **keywords))
+            designs += (d for trial in self.trials(*inputs, **keywords) for d in self.designs(*trial.inputs))
         for design in dict.fromkeys(designs):
             builder.compile(design)
 
@@ -230,10 +236,7 @@ class Operator(ABC):
             ) from None
 
     def _trial(self, backend: Backend, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        small = self.trial_inputs(*inputs, **keywords)
-        verdict = self.check(self._run(Run(backend.run), *small), *small)
-        if not verdict.ok:
-            raise DeviceError(f"{self!r} differs from its reference by {verdict}")
+        run_trials(self, self.trials(*inputs, **keywords), partial(self._run, Run(backend.run)))
 
 
 def _count(value: int | None, name: str, most: int) -> int | None:

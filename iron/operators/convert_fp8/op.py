@@ -11,11 +11,13 @@ from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Run
 from iron.operators.common.streaming import launch
+from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.convert_fp8.design import design, factor_record
 from iron.operators.convert_fp8.reference import convert_fp8, divides
 from iron.tensors import as_dtype, as_numpy
 
 _ALL = tuple(DTYPES.values())
+_TIE = 2.0**-16
 _TINY = 2.0**-100  # below this, the smaller limbs of a product flush
 
 
@@ -62,13 +64,26 @@ class ConvertFP8(Operator):
     def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, scale: Any = 1.0) -> Verdict:
         (y,), expected = results, self._reference(x, scale)
         exempt = _is_tiny(x) | (_is_tiny(expected) & (np.abs(to_float64(y)) <= 2 * _TINY))
-        return Verdict(ulps(y[~exempt], expected[~exempt]), self._allowed_ulps(x, scale), "ulp")
+        x, y, expected = x[~exempt], y[~exempt], expected[~exempt]
+        verdict = Verdict(ulps(y, expected), self._allowed_ulps(x, scale), "ulp")
+        if verdict.ok and verdict.worst and y.dtype != F32:
+            # One ulp of fp8 is up to 25%, and only a value next to a tie may round the other way.
+            below, above = (
+                to_float64(convert_fp8(x, _scale(scale) * (1 + nudge), y.dtype)) for nudge in (-_TIE, _TIE)
+            )
+            if np.any((to_float64(y) != below) & (to_float64(y) != above) & ~np.isnan(below)):
+                return Verdict(verdict.worst, 0, "ulp, and not at a tie")
+        return verdict
 
     def _allowed_ulps(self, x: np.ndarray, scale: Any = 1.0) -> int:
         return 0 if abs(math.frexp(_scale(scale))[0]) == 0.5 else 2 if self.dtype == "f32" else 1
 
     def variant(self, x: np.ndarray, scale: Any = 1.0) -> dict[str, Any]:
         return {"source": NAMES[x.dtype]}
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        (plain,) = super().trials(*inputs, **keywords)
+        return [plain, with_extremes(plain.inputs)]
 
     def example(
         self, shape: tuple[int, int], seed: int = 0, source: str = "bf16"

@@ -10,6 +10,7 @@ from iron.operators.common.base import Case, Operator
 from iron.operators.common.mx import BLOCK_BYTES, CODE_DTYPES
 from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import launch
+from iron.operators.common.trials import Trial
 from iron.operators.dequant_mx_bf16.design import design
 from iron.operators.dequant_mx_bf16.reference import dequant_mx
 
@@ -47,6 +48,11 @@ class DequantMX(Operator):
 
     def _reference(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
         return dequant_mx(*self._operands(codes, scales), self.element)
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        (plain,) = super().trials(*inputs, **keywords)
+        codes, scales = plain.inputs
+        return [plain, Trial("every scale", (codes, np.arange(scales.size).astype(U8).reshape(scales.shape)))]
 
     def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         rng, (rows, k) = np.random.default_rng(seed), shape

@@ -67,8 +67,11 @@ class DynamicInt8Matmul(PackedMatmul):
             stream[spec.x_bytes :] = codes[row]
             self._gemv(run, spec, stream, packed, out[row])
 
-    def _reference(self, x: np.ndarray, packed: PackedWeight) -> np.ndarray:
-        return reference.dynamic_int8_linear(x, *self.unpack(packed))
+    def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        return reference.dynamic_int8_linear(x, weight, bias)
+
+    def _moved(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return reference.moved(x, weight)
 
     def _bound(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
         return reference.bound(x, weight, bias)

@@ -16,3 +16,11 @@ def bound(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     quantization = 0.51 * step * np.abs(weight).sum(axis=1)
     rounding = 2.0**-8 + 2.0**-13 + x.shape[-1] * 2.0**-26
     return quantization + rounding * (np.abs(x) @ np.abs(weight).T + quantization + np.abs(bias))
+
+
+def moved(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """What quantizing x does to each element. A value next to a tie may take either code."""
+    codes, scales = quantize_i8(x)
+    step = scales.astype(np.float64)
+    near_tie = 0.5 - np.abs(x / step - codes) <= 2.0**-14 * np.abs(x / step)
+    return np.abs((codes * step - x) @ weight.T) + (near_tie * step) @ np.abs(weight).T

@@ -8,11 +8,13 @@ from iron.formats.dtypes import F32, I8, I32
 from iron.limits import MAX_ELEMENTS, MAX_K_INT8, check_limit
 from iron.operators.common.arrays import operand
 from iron.operators.common.run import Run
+from iron.operators.common.trials import Trial
 from iron.operators.gemm_i8.design import design
 from iron.operators.gemm_i8.reference import gemm_i8
 from iron.operators.matmul.base import MatmulOperator
 from iron.operators.matmul.layout import PER_CHANNEL, Layout
 from iron.operators.matmul.packed import pack
+from iron.operators.matmul.trials import FEW_ROWS, MANY_ROWS
 
 
 class GemmI8(MatmulOperator):
@@ -47,6 +49,10 @@ class GemmI8(MatmulOperator):
 
     def elements(self, a: Any, b: Any) -> int:
         return operand(a, "a", (I8,)).size * len(b)
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        shape = self._covering_shape
+        return [Trial(f"{rows} rows", self.example(shape, rows, rows)) for rows in (MANY_ROWS, FEW_ROWS)]
 
     def example(
         self, shape: tuple[int, int], seed: int = 0, rows: int = 128

@@ -12,17 +12,20 @@ from iron.dataflow.patterns.matmul import Matmul, matmul_design, matmul_image
 from iron.errors import DesignError, IronTypeError, IronValueError, IronWarning
 from iron.formats import QuantizedWeight
 from iron.formats.checks import check_shape
-from iron.formats.dtypes import DTYPES, F16, F32, NAMES, WIDE
+from iron.formats.dtypes import DTYPES, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to, to_float64
 from iron.formats.packing import ceil_div, round_up
-from iron.operators.common.accuracy import Verdict, worst_ratio
+from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import empty, operand, padded, sample
 from iron.operators.common.base import Operator
 from iron.operators.common.run import Run
+from iron.operators.common.trials import Trial
 from iron.operators.common.weights import expect_weight, sample_weight
 from iron.operators.matmul import packed as packing
+from iron.operators.matmul.accuracy import check_product
 from iron.operators.matmul.layout import CHANNELS, GEMM_ROWS, Layout, gemm_activations, gemm_results
 from iron.operators.matmul.packed import PackedWeight
+from iron.operators.matmul.trials import matmul_trials
 
 # Beyond this, reading the weights again for each row costs more than expanding them once.
 GEMV_ROWS = 2
@@ -33,11 +36,20 @@ class MatmulOperator(Operator):
 
     default_channels = 4
     max_channels = 4
-    trial_shape = (1024, 256)
+    trial_shape = (512, 256)
 
     @property
     def _depth(self) -> int:
         return round_up(ceil_div(self.tile_size or 1, CHANNELS), 128)
+
+    @property
+    def _covering_shape(self) -> tuple[int, int]:
+        """Every core gets channels, and two chunks of K at least."""
+        n, k = self.trial_shape
+        return max(n, self.grid.cores * CHANNELS), max(k, 2 * self._depth)
+
+    def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
+        return self.trials(*inputs, **keywords)[0].inputs
 
     def _gemv(
         self, run: Run, spec: Matmul, stream: np.ndarray, packed: PackedWeight, out: np.ndarray
@@ -98,6 +110,14 @@ class PackedMatmul(MatmulOperator):
     @abstractmethod
     def _bound(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
         """The promised error of each element, from float64 operands."""
+
+    @abstractmethod
+    def _moved(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """How far the operator's rounding of these float64 operands moves each element."""
+
+    @abstractmethod
+    def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        """The reference, for a float64 weight."""
 
     def repack(self, weight: QuantizedWeight | Sequence[QuantizedWeight], bias: Any = None) -> PackedWeight:
         """Lay a weight out for the cores. A list of weights, with a list of biases, is stacked along N."""
@@ -186,12 +206,16 @@ class PackedMatmul(MatmulOperator):
     def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, packed: PackedWeight) -> Verdict:
         (y,), (weight, bias) = results, self.unpack(packed)
         wide, bias = to_float64(x), np.zeros(len(weight)) if bias is None else bias
-        floor = 2.0**-24 if x.dtype == F16 else 2.0**-100  # f16 subnormals; flushed products
         with np.errstate(invalid="ignore", over="ignore"):
-            exact, bound = wide @ weight.T + bias, self._bound(wide, weight, bias) + floor
-            may_overflow = ~np.isfinite(round_to(np.abs(exact) + bound, x.dtype)) & ~np.isfinite(y)
-            error = np.where(may_overflow, 0, np.abs(to_float64(y) - exact) / bound)
-        return Verdict(worst_ratio(error, 1), 1, "of the bound")
+            promised, moved = self._bound(wide, weight, bias), self._moved(wide, weight)
+            return check_product(y, wide, weight, bias, promised, moved)
+
+    def _reference(self, x: np.ndarray, packed: PackedWeight) -> np.ndarray:
+        return self._linear(x, *self.unpack(packed))
+
+    def trials(self, x: Any, packed: PackedWeight) -> list[Trial]:
+        variant = self.variant(operand(x, "x", WIDE), self._own(packed))
+        return matmul_trials(self, self._covering_shape, variant, self._linear)
 
     def _shape(self, x: np.ndarray, packed: PackedWeight) -> tuple[int, int]:
         return max(packed.shape[0], 1), max(packed.chunks * packed.layout.depth, 1)

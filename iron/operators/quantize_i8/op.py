@@ -12,6 +12,7 @@ from iron.operators.common.arrays import empty, operand, padded, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import BUCKETS, cut
+from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_i8.design import design
 from iron.operators.quantize_i8.reference import quantize_i8
 
@@ -79,6 +80,10 @@ class QuantizeI8(Operator):
 
     def variant(self, x: np.ndarray) -> dict[str, Any]:
         return {"dtype": NAMES[x.dtype]}
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        (plain,) = super().trials(*inputs, **keywords)
+        return [plain, with_extremes(plain.inputs)]
 
     def example(self, shape: tuple[int, int], seed: int = 0, dtype: str = "bf16") -> tuple[np.ndarray]:
         return (sample(shape, dtype, seed),)

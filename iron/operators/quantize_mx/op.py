@@ -11,6 +11,7 @@ from iron.operators.common.base import Case, Operator
 from iron.operators.common.mx import BLOCK_BYTES, CODE_DTYPES
 from iron.operators.common.run import Cropped, Run
 from iron.operators.common.streaming import launch
+from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_mx.design import design
 from iron.operators.quantize_mx.reference import quantize_mx
 
@@ -55,6 +56,10 @@ class QuantizeMX(Operator):
 
     def variant(self, x: np.ndarray) -> dict[str, Any]:
         return {"dtype": NAMES[x.dtype]}
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        (plain,) = super().trials(*inputs, **keywords)
+        return [plain, with_extremes(plain.inputs)]
 
     def example(self, shape: tuple[int, int], seed: int = 0, dtype: str = "bf16") -> tuple[np.ndarray]:
         return (sample(shape, dtype, seed),)

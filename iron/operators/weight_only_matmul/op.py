@@ -58,8 +58,11 @@ class WeightOnlyMatmul(PackedMatmul):
             for row in range(len(x)):
                 self._gemv(run, spec, x[row], packed, out[row])
 
-    def _reference(self, x: np.ndarray, packed: PackedWeight) -> np.ndarray:
-        return reference.linear(x, *self.unpack(packed), x.dtype)
+    def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        return reference.linear(x, weight, bias, x.dtype)
+
+    def _moved(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return reference.moved(x, weight)
 
     def _bound(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
         return reference.bound(x, weight, bias)

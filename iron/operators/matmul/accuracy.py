@@ -1,0 +1,31 @@
+"""How far from the exact product a matmul's result may be.
+
+The promised bounds hold for the worst inputs, and at K = 4096 reach a third of a typical result. So `check`
+also works out what rounding can do to the inputs at hand, and holds each element to the smaller of the two.
+"""
+
+import numpy as np
+
+from iron.formats.dtypes import F16
+from iron.formats.minifloat import round_to, to_float64
+from iron.operators.common.accuracy import Verdict, worst_ratio
+
+
+def check_product(
+    y: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    promised: np.ndarray,
+    moved: np.ndarray,
+) -> Verdict:
+    """Operands are float64. `moved` is what the operator's own rounding of x and the weight does to y."""
+    exact = x @ weight.T + bias
+    sums = (2.0**-16 + x.shape[-1] ** 0.5 * 2.0**-23) * (np.abs(x) @ np.abs(weight).T + np.abs(bias))
+    stray = 2.0**-7 * np.sqrt(x**2 @ (weight**2).T)  # a few operands that round the other way
+    expected = (moved + sums + stray) * (1 + 2.0**-8) + 2.0**-8 * np.abs(exact)
+    floor = 2.0**-24 if y.dtype == F16 else 2.0**-100  # f16 subnormals; flushed products
+    bound = np.fmin(promised, expected) + floor
+    may_overflow = ~np.isfinite(round_to(np.abs(exact) + bound, y.dtype)) & ~np.isfinite(y)
+    error = np.where(may_overflow, 0, np.abs(to_float64(y) - exact) / bound)
+    return Verdict(worst_ratio(error, 1), 1, "of the bound")

@@ -1,0 +1,77 @@
+"""The first-run trials of a matmul. What they expect comes from the weight as it was before `repack`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from iron.formats import QuantizedWeight
+from iron.formats.dtypes import DTYPES, E4M3, U8
+from iron.operators.common.arrays import sample
+from iron.operators.common.trials import Trial
+from iron.operators.common.weights import sample_weight
+
+if TYPE_CHECKING:
+    from iron.operators.matmul.base import PackedMatmul
+
+# A GEMM works in blocks of 32 rows. Between them these have full, partial and empty ones.
+MANY_ROWS, FEW_ROWS = 100, 9
+
+Reference = Callable[[np.ndarray, np.ndarray, np.ndarray | None], np.ndarray]
+
+
+def matmul_trials(
+    op: "PackedMatmul", shape: tuple[int, int], variant: dict[str, Any], reference: Reference
+) -> list[Trial]:
+    """The first has a bias. The others have none, so that they also show one that was left behind."""
+
+    def trial(label: str, x: np.ndarray, weight: QuantizedWeight, bias: np.ndarray | None) -> Trial:
+        x = x.astype(DTYPES[variant["dtype"]])
+        return Trial(
+            label,
+            (x, op.repack(weight, bias)),
+            lambda: reference(x, weight.dequantize("float64"), bias),
+            exact=bias is not None,
+        )
+
+    rng, (n, k) = np.random.default_rng(0), shape
+    many, few = (1, 1) if variant["rows"] == 1 else (MANY_ROWS, FEW_ROWS)
+    weight = sample_weight(shape, 0, variant["scheme"], variant["group_size"], zeros=variant["zeros"])
+    bias = rng.integers(-(2**14), 2**14, n) * 2.0**-10
+    # With no negative x, whatever is rounded down on the way lowers the result.
+    x = np.abs(sample((few, k), "bf16", 0))
+    # Here all cancels but what is rounded down, however fine that is beside the sums.
+    half = x[:, : k // 2]
+    noise = 2.0**-21 * float(np.abs(weight.dequantize("float64")).mean()) * k**0.5
+    cancelling = trial("sums that cancel", np.hstack([half, -half]), _first_half_twice(weight), None)
+    return [
+        trial("exact sums", _whole_steps(rng, many, k), _short_weights(rng, weight), bias),
+        trial("sums that are rounded", x, weight, None),
+        replace(cancelling, noise=noise),
+    ]
+
+
+def _whole_steps(rng: np.random.Generator, rows: int, k: int) -> np.ndarray:
+    """Rows that int8 holds exactly, each with a scale of its own. A group's sum stays below 2^17 steps."""
+    steps = rng.integers(-3, 4, (rows, k))
+    steps[:, 0::64], steps[:, 45::64] = 127, -127
+    return steps * 2.0 ** rng.integers(-4, -1, (rows, 1))
+
+
+def _first_half_twice(weight: QuantizedWeight) -> QuantizedWeight:
+    def twice(part: np.ndarray) -> np.ndarray:
+        return part if part.shape[1] == 1 else np.tile(part[:, : part.shape[1] // 2], 2)
+
+    zeros = None if weight.zeros is None else twice(weight.zeros)
+    return replace(weight, codes=twice(weight.codes), scales=twice(weight.scales), zeros=zeros)
+
+
+def _short_weights(rng: np.random.Generator, weight: QuantizedWeight) -> QuantizedWeight:
+    """Weights that bf16 holds exactly, within a few powers of two of each other."""
+    powers = rng.integers(-8, -5, weight.scales.shape)
+    scales = (127 + powers if weight.spec.mx else 2.0**powers).astype(weight.scales.dtype)
+    codes = weight.codes
+    if codes.dtype == E4M3:
+        codes = (codes.view(U8) & 0x9F | 0x20).view(E4M3)  # from 1/8 to 2
+    return replace(weight, codes=codes, scales=scales)
