@@ -12,6 +12,7 @@ from support import golden
 
 import iron.nn
 from iron.cli import main
+from iron.nn.text import load_tokenizer
 
 SUMMARY = re.compile(
     r"backend: (?P<backend>.+) \| prefill: (?P<prompt>\d+) tokens, [\d.]+ tokens/s"
@@ -62,6 +63,11 @@ def test_chat_template(folder, prompt):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     for options, tokens in [([], "6"), (["--system", prompt], "12"), (["--raw"], "3")]:
         assert summary(generate(folder, prompt, "-n", 1, *options))["prompt"] == tokens
+
+
+def test_a_bom_is_no_part_of_a_template(folder):
+    (folder / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
+    assert load_tokenizer(iron.load_weights(folder)).chat_template == TEMPLATE
 
 
 def test_a_seed_repeats_a_sample(folder, prompt):

@@ -3,11 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import golden
+from support.gguf_blocks import write_gguf
 
 from iron.checkpoints import load_weights
 from iron.cli import selftest, trials
 from iron.errors import SimulationError
-from iron.operators import OPERATORS, UnpackInt, WeightOnlyMatmul
+from iron.operators import OPERATORS, DequantWeight, UnpackInt, WeightOnlyMatmul
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +87,18 @@ def test_a_checkpoint_gives_one_layer_of_each_shape(iron):
     tested = [(row["case"], tuple(row["shape"])) for row in rows if row["operator"] == "dequant_weight_bf16"]
     assert all(weights[name].shape == shape for name, shape in tested)
     assert sorted(shape for _, shape in tested) == sorted({weight.shape for weight in weights.values()})
+
+
+def test_a_gguf_file(iron, only, tmp_path):
+    only(DequantWeight)
+    weights = {name: DequantWeight().example((40, 256), scheme=name)[0] for name in ("q4_k", "q6_k")}
+    (file,) = write_gguf(tmp_path / "m.gguf", {f"{n}.weight": (n, w.blocks) for n, w in weights.items()})
+    report = iron("selftest", file, "--json")
+    ran = {(row["operator"], row["case"]) for row in report["results"]}
+    assert report["ok"]
+    for name, weight in weights.items():
+        assert ("dequant_weight_bf16", name) in ran
+        assert (("weight_only_matmul", name) in ran) == WeightOnlyMatmul.accepts(weight)
 
 
 @pytest.mark.parametrize("name", golden.CHECKPOINTS)

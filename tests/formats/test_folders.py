@@ -139,6 +139,23 @@ def test_encodings_and_letter_cases(folder, encoding, case):
     assert config["model_type"] == "é" and config["label2id"] == {"Yes": 1}
 
 
+@pytest.mark.parametrize("encoding", ["cp1251", "shift_jis"])
+def test_an_encoding_is_never_guessed(folder, encoding):
+    (folder / "config.json").write_text('{"name": "Да"}', encoding=encoding)
+    with pytest.raises(
+        CheckpointError, match=r"config\.json: the file is damaged, or was not saved as UTF-8"
+    ):
+        load_weights(folder)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-8-sig"])
+def test_a_safetensors_header_is_plain_utf_8(tmp_path, encoding):
+    header = '{"é": {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}}'.encode(encoding)
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(CheckpointError, match=r"model\.safetensors: the safetensors header.*(?i:utf-8)"):
+        load_weights(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
