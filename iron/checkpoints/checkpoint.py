@@ -13,6 +13,7 @@ from iron.checkpoints.folder import find_gguf, locate, stored_tensors
 from iron.checkpoints.gguf import read_gguf
 from iron.checkpoints.readers import choose_reader, find_layers
 from iron.checkpoints.readers.base import Layer, LayerInfo
+from iron.checkpoints.safetensors import StoredTensor
 from iron.checkpoints.settings import read_config
 from iron.errors import MissingLayerError
 from iron.formats.minifloat import decode_e8m0
@@ -90,8 +91,15 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
 
     def tensor(self, name: str) -> np.ndarray:
         """Any stored tensor, by its full name, as a fresh and writable array. GGUF's blocks come as bytes."""
+        return self._stored(name).read()
+
+    def tensor_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of what `tensor` gives, without reading it."""
+        return self._stored(name).shape
+
+    def _stored(self, name: str) -> StoredTensor:
         if name in self._tensors:
-            return self._tensors[name].read()
+            return self._tensors[name]
         layer = str(name).removesuffix(".weight")
         hint = f"; that layer is quantized, so use [{layer!r}]" if layer in self else ""
         raise MissingLayerError(f"{self.path} has no tensor {name!r}{hint}")

@@ -44,10 +44,14 @@ def case_trials(operator: type[Operator], count: int | None, placement: dict[str
 
 
 def distinct_layers(checkpoint: Checkpoint) -> list[str]:
-    """The first layer of each shape and format."""
-    first: dict[LayerInfo, str] = {}
+    """The first layer of each shape and format; of a GGUF file in floats, the first matrix of each shape."""
+    first: dict[LayerInfo | tuple[int, ...], str] = {}
     for name in checkpoint:
         first.setdefault(checkpoint.describe(name), name)
+    if checkpoint.gguf and not first:
+        for name in checkpoint.dense_names:
+            if len(shape := checkpoint.tensor_shape(name)) == 2:
+                first.setdefault(shape, name)
     if not first:
         raise CheckpointError(f"expected quantized layers in {checkpoint.path}, but it has only dense ones")
     return list(first.values())
@@ -55,8 +59,12 @@ def distinct_layers(checkpoint: Checkpoint) -> list[str]:
 
 def layer_trials(checkpoint: Checkpoint, name: str, placement: dict[str, Any]) -> Iterator[Trial]:
     """Each step takes the reference result of the one before, so a wrong operator fails only its own row."""
-    whole = checkpoint[name]
-    weight = whole.take_rows(slice(max(1, _MOST_WEIGHTS // max(whole.shape[1], 1))))
+    if name in checkpoint:
+        whole = checkpoint[name]
+    else:
+        matrix = checkpoint.tensor(name)
+        whole = QuantizedWeight.quantize(matrix[_first_rows(matrix.shape[1])], "int8")
+    weight = whole.take_rows(_first_rows(whole.shape[1]))
 
     def trial(op: Operator, *inputs: Any, shape: tuple[int, ...] = weight.shape) -> Trial:
         return Trial(op, name, shape, inputs)
@@ -96,6 +104,10 @@ def _holds(unpacked: np.ndarray, weight: QuantizedWeight) -> bool:
     exact = weight.dequantize("float64")
     finite = np.isfinite(exact)
     return np.allclose(unpacked[finite], exact[finite], rtol=2.0**-16, atol=2.0**-100)
+
+
+def _first_rows(k: int) -> slice:
+    return slice(max(1, _MOST_WEIGHTS // max(k, 1)))
 
 
 def _packed_words(checkpoint: Checkpoint, name: str, weight: QuantizedWeight, bits: int) -> np.ndarray:

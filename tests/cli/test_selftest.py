@@ -101,6 +101,16 @@ def test_a_gguf_file(iron, only, tmp_path):
         assert (("weight_only_matmul", name) in ran) == WeightOnlyMatmul.accepts(weight)
 
 
+def test_a_gguf_file_of_floats(iron, only, tmp_path):
+    only(DequantWeight)
+    matrix = np.linspace(-1, 1, 40 * 256, dtype=np.float16).reshape(40, 256)
+    (file,) = write_gguf(
+        tmp_path / "m.gguf", {"norm.weight": matrix[0], "a.weight": matrix, "b.weight": matrix}
+    )
+    report = iron("selftest", file, "--json")
+    assert report["ok"] and {row["case"] for row in report["results"]} == {"a.weight"}
+
+
 @pytest.mark.parametrize("name", golden.CHECKPOINTS)
 def test_every_format_makes_valid_trials(name):
     checkpoint = load_weights(golden.checkpoint(name))
