@@ -8,6 +8,7 @@ from iron.errors import IronError, IronWarning
 if TYPE_CHECKING:
     from iron import nn as nn
     from iron import operators
+    from iron import testing as testing
     from iron.checkpoints import load_weights
     from iron.formats import QuantizedWeight
 
@@ -21,7 +22,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("iron.formats").QuantizedWeight
     if name == "load_weights":
         return importlib.import_module("iron.checkpoints").load_weights
-    if name in ("backends", "checkpoints", "dataflow", "formats", "nn", "operators"):
+    if name in ("backends", "checkpoints", "dataflow", "formats", "nn", "operators", "testing"):
         return importlib.import_module(f"iron.{name}")
     raise AttributeError(f"module 'iron' has no attribute {name!r}")
 

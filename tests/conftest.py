@@ -15,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest_plugins = ["support.sweeps"]
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -34,6 +36,19 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--backend npu: {error}") from None
     # Tests that name no back end take this one.
     os.environ["IRON_BACKEND"] = chosen or "cpu"
+
+
+def pytest_report_header(config):
+    if config.getoption("--backend") == "npu":
+        return 'On npu, only tests marked `hardware` run by default. -m "" runs all, on hundreds of xclbins.'
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--backend") == "npu":
+        for item in items:
+            if not item.get_closest_marker("hardware"):
+                item.add_marker(pytest.mark.extensive)
 
 
 def pytest_generate_tests(metafunc):

@@ -1,4 +1,4 @@
-"""Our operators on `cpu`, raced against the other libraries that are installed."""
+"""Our operators on `cpu` or the NPU, raced against the other libraries that are installed."""
 
 import importlib
 import importlib.metadata
@@ -16,7 +16,7 @@ import numpy as np
 from iron.backends.host import get_num_threads
 from iron.bench.timing import Call, race
 from iron.bench.workloads import LLAMA_CPP, TORCH, TORCHAO, Job, Peer, Workload
-from iron.errors import IronWarning
+from iron.errors import DeviceError, IronWarning
 from iron.operators.common.accuracy import ulps
 from iron.operators.matmul.base import PackedMatmul
 from iron.tensors import as_numpy
@@ -84,15 +84,17 @@ def machine() -> dict[str, Any]:
     }
 
 
-def measure(workload: Workload, shape: tuple[int, int], rounds: int) -> Measurement:
-    job = workload.job(shape)
+def measure(workload: Workload, shape: tuple[int, int], rounds: int, backend: str = "cpu") -> Measurement:
+    job = workload.job(shape, backend)
+    if backend == "npu" and not (verdict := job.op.check(job(), *job.inputs)).ok:
+        raise DeviceError(f"{job.op!r} differs from its reference by {verdict}, so it is not timed")
     ways = {
         library: _checked_ways(job, library, function)
         for library, function in workload.peers.items()
         if library in installed()
     }
     calls = {f"{library} {name}": call for library in ways for name, call in ways[library].items()}
-    times = race({_OURS: job, **calls}, rounds)
+    times = race({_OURS: job, **calls}, rounds, waits=backend == "npu")
     peers = []
     for library, names in ways.items():
         if seconds := {name: times[f"{library} {name}"] for name in names}:

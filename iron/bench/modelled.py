@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from iron.bench import SHAPE
 from iron.bench.counts import busiest, extrapolate, sample_counts, slot_cycles
 from iron.bench.model import NPUS, Estimate, estimate
 from iron.operators import (
@@ -64,7 +65,9 @@ def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelle
     cycles = sum(kernel.cycles for kernel in kernels) / elements
     slots = {slot: busy / elements for slot, busy in slot_cycles(kernels).items()}
     goal, doubled = _cycles_goals(op, variant).get(target), estimate(runs, NPUS[target], compute_factor=2)
-    must_wait_for_dram = target == "npu2" and (
+    if shape != SHAPE:
+        goal = None
+    must_wait_for_dram = (target, shape) == ("npu2", SHAPE) and (
         not isinstance(op, MatmulOperator) or _is_int4_gemv(op, variant)
     )
     return Modelled(
@@ -82,6 +85,12 @@ def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelle
         cycles_met=None if goal is None else cycles <= goal,
         dram_limited_met=doubled.limit == "DRAM" if must_wait_for_dram else None,
     )
+
+
+def modelled_seconds(op: Operator, variant: Mapping[str, Any], inputs: tuple[Any, ...]) -> float:
+    """Of this call on the NPU, for `op` on `sim` and inputs that its `example` made with `variant`."""
+    sample = sample_counts(op, variant)
+    return estimate([extrapolate(sample, design) for design in op.designs(*inputs)], NPUS[op.target]).seconds
 
 
 def _is_int4_gemv(op: Operator, variant: Mapping[str, Any]) -> bool:

@@ -53,8 +53,12 @@ def measured_table(
         if not result.peers:
             rows.append([*ours, "", "", "", ""])
     peers = ", ".join(f"{name} {version}" for name, version in machine["peers"].items()) or "none installed"
+    where = f"`cpu` at {shape[0]}x{shape[1]}:"
+    if npu := machine.get("npu"):
+        tools = f"{npu['device']}, {npu['driver']}, {npu['toolchain']}"
+        where = f"`npu` at {shape[0]}x{shape[1]}: {tools}. The peers ran on"
     caption = (
-        f"Measured on `cpu` at {shape[0]}x{shape[1]}: {machine['cpu']} ({', '.join(machine['features'])}), "
+        f"Measured on {where} {machine['cpu']} ({', '.join(machine['features'])}), "
         f"threads: {machine['threads']}, load average: {machine['load']:.1f}, "
         f"Python {machine['python']}. Peers: {peers}."
     )

@@ -24,10 +24,13 @@ def keep_pages() -> bool:
     return bool(mallopt and mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, 2**31 - 1))
 
 
-def race(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
-    """The best time of each call, in seconds. They take turns, so that a busy spell hits them alike."""
+def race(calls: Mapping[str, Call], rounds: int, waits: bool = False) -> dict[str, float]:
+    """The best time of each call, in seconds. They take turns, so that a busy spell hits them alike.
+
+    `waits` says that a call sleeps while a device works, which CPU time would not count.
+    """
     # A long call is preempted more often than a short one. With one thread, CPU time leaves that out.
-    clock = time.process_time if get_num_threads() == 1 else time.perf_counter
+    clock = time.process_time if get_num_threads() == 1 and not waits else time.perf_counter
     best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for name, call in calls.items():

@@ -39,8 +39,8 @@ class Workload:
     peers: Mapping[str, str] = field(default_factory=dict)  # library: the function in its module of peers
     target: float | None = None  # speed-up over torch
 
-    def job(self, shape: tuple[int, int]) -> Job:
-        op = OPERATORS[self.operator](**self.case.options, backend="cpu")
+    def job(self, shape: tuple[int, int], backend: str = "cpu") -> Job:
+        op = OPERATORS[self.operator](**self.case.options, backend=backend)
         if isinstance(op, PackedMatmul) and self.peers:
             variant = self.case.variant
             x = sample((variant["rows"], shape[1]), variant["dtype"], 1)

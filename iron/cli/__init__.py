@@ -28,6 +28,7 @@ _COMMANDS = {
     "list": _Command("list_", "List the operators."),
     "mlir": _Command("mlir", "Print an operator's design as MLIR."),
     "selftest": _Command("selftest", "Check every operator against its reference."),
+    "sweep": _Command("sweep", "Check and time operators over sizes and grids."),
 }
 
 

@@ -1,31 +1,42 @@
-"""`iron bench`: time the operators on `cpu`, or model them on the NPU."""
+"""`iron bench`: time the operators on `cpu` or the NPU, or model them."""
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from iron.backends import default_target
 from iron.backends.host import set_num_threads
 from iron.bench import SHAPE, llama, measured, modelled, tables
 from iron.bench.model import NPUS
 from iron.bench.overheads import overheads
 from iron.bench.timing import keep_pages
 from iron.bench.workloads import workloads
+from iron.cli.operators import ShapeType, shape_text
 from iron.cli.options import json_option
-from iron.cli.output import print_json, print_table, progress_bar
+from iron.cli.output import print_json, print_table, tracked
 from iron.operators import OPERATORS
+from iron.testing.machine import describe
 
 _OVERHEADS, _LLAMA = "overheads", "llama"
-_Item = TypeVar("_Item")
 _Report = tuple[dict[str, Any], list[tables.Table]]
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice([*OPERATORS, _OVERHEADS, _LLAMA]), metavar="[NAME]...")
+@click.option(
+    "--backend", type=click.Choice(["cpu", "npu"]), default="cpu", show_default=True, help="Where ours run."
+)
+@click.option(
+    "--shape",
+    type=ShapeType(),
+    default=shape_text(SHAPE),
+    show_default=True,
+    help="Rows and columns of the input; NxK of a weight.",
+)
 @click.option("--modelled", "is_modelled", is_flag=True, help="Model the NPUs from sim's counts instead.")
 @click.option(
     "--threads",
@@ -42,6 +53,8 @@ _Report = tuple[dict[str, Any], list[tables.Table]]
 )
 def bench(
     names: tuple[str, ...],
+    backend: str,
+    shape: tuple[int, int],
     is_modelled: bool,
     threads: int | None,
     rounds: int,
@@ -49,7 +62,7 @@ def bench(
     markdown: bool,
     save: Path | None,
 ) -> None:
-    """Time the operators on cpu, beside torch, torchao and llama.cpp where those are installed.
+    """Time the operators, beside torch, torchao and llama.cpp where those are installed.
 
     A NAME is an operator from `iron list`, or "overheads", or with --modelled "llama". The default is all.
     """
@@ -59,13 +72,18 @@ def bench(
         raise click.UsageError(f"{_OVERHEADS} are measured, so leave out --modelled")
     if _LLAMA in names and not is_modelled:
         raise click.UsageError(f"{_LLAMA} is modelled, so add --modelled")
+    if backend == "npu" and is_modelled:
+        raise click.UsageError("--backend npu measures, so leave out --modelled")
+    if backend == "npu" and _OVERHEADS in names:
+        raise click.UsageError(f"{_OVERHEADS} are those of cpu, so leave out --backend npu")
     if threads:
         set_num_threads(threads)
     operators = [name for name in dict.fromkeys(names or OPERATORS) if name in OPERATORS]
     if is_modelled:
-        report, shown = _modelled(operators, with_llama=_LLAMA in names or not names)
+        report, shown = _modelled(operators, shape, with_llama=_LLAMA in names or not names)
     else:
-        report, shown = _measured(operators, rounds, with_overheads=_OVERHEADS in names or not names)
+        with_overheads = backend == "cpu" and (_OVERHEADS in names or not names)
+        report, shown = _measured(operators, backend, shape, rounds, with_overheads)
     shown = [table for table in shown if table.rows]
     if as_json:
         print_json(report)
@@ -80,47 +98,43 @@ def bench(
         save.write_text(json.dumps(report, indent=2) + "\n")
 
 
-def _measured(operators: list[str], rounds: int, with_overheads: bool) -> _Report:
+def _measured(
+    operators: list[str], backend: str, shape: tuple[int, int], rounds: int, with_overheads: bool
+) -> _Report:
+    npu = asdict(describe(backend, default_target())) if backend == "npu" else None
     if not keep_pages():
         click.echo("Warning: this C library has no mallopt, so the times include page faults.", err=True)
-    machine = measured.machine()
+    machine = measured.machine() | ({"npu": npu} if npu else {})
     chosen = [workload for name in operators for workload in workloads(name)]
-    results = [measured.measure(workload, SHAPE, rounds) for workload in _tracked(chosen, "Timing")]
-    costs = list(overheads(SHAPE, rounds)) if with_overheads else []
+    if (backend, shape) != ("cpu", SHAPE):
+        chosen = [replace(workload, target=None) for workload in chosen]
+    results = [measured.measure(workload, shape, rounds, backend) for workload in tracked(chosen, "Timing")]
+    costs = list(overheads(shape, rounds)) if with_overheads else []
     report = {
+        "backend": backend,
         "machine": machine,
-        "shape": SHAPE,
+        "shape": shape,
         "operators": [asdict(result) for result in results],
         "overheads": [asdict(cost) | {"met": cost.met} for cost in costs],
     }
-    return report, [tables.measured_table(results, machine, SHAPE), tables.overhead_table(costs)]
+    return report, [tables.measured_table(results, machine, shape), tables.overhead_table(costs)]
 
 
-def _modelled(operators: list[str], with_llama: bool) -> _Report:
+def _modelled(operators: list[str], shape: tuple[int, int], with_llama: bool) -> _Report:
     chosen = [(name, case, target) for target in NPUS for name in operators for case in modelled.cases(name)]
-    results = [modelled.model(*choice, SHAPE) for choice in _tracked(chosen, "Counting")]
+    results = [modelled.model(*choice, shape) for choice in tracked(chosen, "Counting")]
     ways = list(itertools.product(llama.MATMULS, (128, 32), NPUS)) if with_llama else []
-    tokens = [llama.token(*way) for way in _tracked(ways, "Llama 3.2 1B")]
+    tokens = [llama.token(*way) for way in tracked(ways, "Llama 3.2 1B")]
     report = {
         "modelled": True,
         "npus": {target: asdict(npu) for target, npu in NPUS.items()},
-        "shape": SHAPE,
+        "shape": shape,
         "operators": [asdict(result) for result in results],
         "llama": [asdict(token) for token in tokens],
     }
     return report, [
         tables.npu_table(NPUS),
-        *(tables.modelled_table(results, target, SHAPE) for target in reversed(NPUS)),
+        *(tables.modelled_table(results, target, shape) for target in reversed(NPUS)),
         tables.missed_table(results),
         tables.llama_table(tokens),
     ]
-
-
-def _tracked(items: Sequence[_Item], description: str) -> Iterator[_Item]:
-    bar = progress_bar()
-    bar.live.auto_refresh = False  # its thread would compete with what is timed
-    with bar:
-        task = bar.add_task(description, total=len(items))
-        for item in items:
-            yield item
-            bar.update(task, advance=1, refresh=True)

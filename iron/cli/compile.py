@@ -14,7 +14,7 @@ from iron.backends.npu import MissingBuildError
 from iron.backends.npu.build import design_entries
 from iron.backends.npu.toolchain import find_toolchain
 from iron.cli.operators import DEFAULT_SHAPE, OperatorCommand, OperatorType, flag, make_example
-from iron.cli.options import MODEL_OPTIONS, json_option, target_option
+from iron.cli.options import MODEL_OPTIONS, jobs_option, json_option, target_option
 from iron.cli.output import counted, print_json
 from iron.cli.parallel import build_all
 from iron.dataflow import Design, Image
@@ -43,7 +43,7 @@ _SOURCES = (
     type=click.Path(file_okay=False, path_type=Path),
     help="Also write a bundle for `iron cache import`.",
 )
-@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Builds at once. [default: one a CPU]")
+@jobs_option
 @json_option
 def compile_(
     operator: type[Operator] | None,

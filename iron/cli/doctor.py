@@ -26,10 +26,12 @@ def doctor(as_json: bool) -> None:
     else:
         click.echo(f"iron-quant {__version__}, Python {python}, {system}\n")
         print_table(("Check", "Status", "Detail"), map(_row, findings))
+        # Outside the table, where a long command is not folded, and so can be copied.
+        for fix in dict.fromkeys(finding.fix for finding in findings if finding.fix):
+            click.echo(f"\n{', '.join(f.name for f in findings if f.fix == fix)}\n  Fix: {fix}")
     if any(finding.status == "error" for finding in findings):
         raise SystemExit(1)
 
 
 def _row(finding: Finding) -> tuple[str, Text, str]:
-    detail = f"{finding.detail}\nFix: {finding.fix}" if finding.fix else finding.detail
-    return finding.name, Text(finding.status, _STYLES[finding.status]), detail
+    return finding.name, Text(finding.status, _STYLES[finding.status]), finding.detail

@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 
 from iron.errors import IronError
 from iron.limits import MAX_ELEMENTS
-from iron.operators import OPERATORS, Operator
+from iron.operators import OPERATORS, Operator, find_operator
 
 # `iron compile --all` and `iron selftest` share it, so that a bundle of the one can run the other.
 DEFAULT_SHAPE = (1024, 2048)
@@ -21,12 +21,6 @@ _TILING = {
     "tile_size": "Elements a kernel call.",
 }
 _NAMED = "iron.operator"
-
-
-def find_operator(name: str) -> type[Operator] | None:
-    """By registry name or class name, in any case."""
-    wanted = name.lower().replace("-", "_")
-    return next((each for each in OPERATORS.values() if wanted in (each.name, each.__name__.lower())), None)
 
 
 class OperatorType(click.ParamType):

@@ -14,6 +14,9 @@ backend_option = click.option(
 target_option = click.option(
     "--target", type=click.Choice(TARGETS), help="The NPU generation. [default: the one present, else npu2]"
 )
+jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(min=1), help="Builds at once. [default: one a CPU]"
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 # The keywords of `load_model` that decide which kernels a model runs.

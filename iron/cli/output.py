@@ -1,7 +1,8 @@
 """Reports go to standard output, and progress to standard error. No text is read as rich markup."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import click
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
+_Item = TypeVar("_Item")
 _UNWRAPPED = 1000  # in a file or a pipe, a row stays on one line
 
 
@@ -51,6 +53,17 @@ def progress_bar() -> Progress:
         redirect_stdout=False,
         disable=not terminal.is_terminal,
     )
+
+
+def tracked(items: Sequence[_Item], description: str) -> Iterator[_Item]:
+    """Like `progress_bar().track`, for items that are timed."""
+    bar = progress_bar()
+    bar.live.auto_refresh = False  # its thread would compete with what is timed
+    with bar:
+        task = bar.add_task(description, total=len(items))
+        for item in items:
+            yield item
+            bar.update(task, advance=1, refresh=True)
 
 
 def counted(number: int, singular: str, plural: str | None = None) -> str:

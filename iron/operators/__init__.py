@@ -31,6 +31,13 @@ _REGISTERED: tuple[type[Operator], ...] = (
 )
 OPERATORS = {operator.name: operator for operator in _REGISTERED}
 
+
+def find_operator(name: str) -> type[Operator] | None:
+    """By registry name or class name, in any case."""
+    wanted = name.lower().replace("-", "_")
+    return next((each for each in OPERATORS.values() if wanted in (each.name, each.__name__.lower())), None)
+
+
 __all__ = [
     "OPERATORS",
     "Case",
@@ -49,4 +56,5 @@ __all__ = [
     "UnpackInt",
     "Verdict",
     "WeightOnlyMatmul",
+    "find_operator",
 ]

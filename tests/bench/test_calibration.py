@@ -9,11 +9,14 @@ from ml_dtypes import bfloat16
 from iron.backends import get_backend
 from iron.backends.host import profile
 from iron.bench.counts import busiest, slot_cycles
+from iron.bench.model import NPUS, estimate
 from iron.dataflow import Kernel, KernelSource
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
 
 SOURCE = KernelSource(Path(__file__).parent / "kernels" / "calibration.cc")
+
+CLOCK_HZ = {"npu1": 1.03e9, "npu2": 1.8e9}
 
 # The loop, the NPU, its bound as the slots' widths give it, that slot, and the fewest cycles measured.
 CALIBRATION = [
@@ -63,4 +66,6 @@ def test_the_model_gives_the_slot_bound_and_stays_below_the_chip(loop, npu, boun
     (core,) = runs[0].cores.values()
     assert core.cycles == bound
     assert slot in busiest(slot_cycles(core.kernels.values()))
-    assert core.cycles <= measured
+    # The time that the model makes of these counts, at the chip's clock, against the chip's own.
+    share = estimate(runs, NPUS[npu]).parts["compute"] / (measured / CLOCK_HZ[npu])
+    assert 1 / 3 < share <= 1

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
+from support.fake_machine import machine as machine
 
 from iron.cli import main
 
@@ -28,6 +29,31 @@ def test_measured_json():
     assert result["bytes"] > 3 * 4096 * 4096
 
 
+def test_the_npu_is_timed_at_a_shape_once_its_result_is_checked(machine, monkeypatch):
+    monkeypatch.setattr("iron.cli.bench.keep_pages", lambda: True)
+    monkeypatch.setattr("iron.bench.measured.installed", dict)
+    arguments = "dequant_i32_bf16", "--backend", "npu", "--shape", "8x256", "--rounds", 1
+    assert "the NPU cannot be used" in bench(*arguments).stderr
+    machine.install_toolchain()
+    chip = machine.plug_in("npu1")
+    report = json.loads(bench(*arguments, "--json").stdout)
+    assert (report["backend"], report["shape"], report["machine"]["npu"]["device"]) == (
+        "npu",
+        [8, 256],
+        chip.name,
+    )
+    assert report["operators"][0]["bytes"] == 8 * 256 * 6 + 8 * 8 * 2
+    assert chip.counts["runs"] > 3
+    assert "Measured on `npu` at 8x256: RyzenAI-npu1" in bench(*arguments).stdout
+    chip.miscompiled.add("dequant_i32_bf16")
+    assert "so it is not timed" in bench(*arguments).stderr
+
+
+def test_the_model_takes_a_shape():
+    report = json.loads(bench("--modelled", "unpack_int", "--shape", "512x4096", "--json").stdout)
+    assert (report["shape"], report["operators"][0]["dram_bytes"]) == ([512, 4096], 512 * 4096 * 3 // 2)
+
+
 def test_modelled_json_and_markdown(tmp_path):
     results = json.loads(bench("--modelled", "unpack_int", "--json").stdout)["operators"]
     uint4 = next(r for r in results if (r["case"], r["target"]) == ("uint4", "npu2"))
@@ -44,6 +70,9 @@ def test_modelled_json_and_markdown(tmp_path):
         (["softmax"], "dequant_i32_bf16"),
         (["--threads", "0"], "x>=1"),
         (["--json", "--markdown"], "not both"),
+        (["--shape", "4096"], "4096x1024"),
+        (["--backend", "npu", "--modelled"], "leave out --modelled"),
+        (["--backend", "npu", "overheads"], "leave out --backend npu"),
         (["llama"], "add --modelled"),
         (["overheads", "--modelled"], "leave out --modelled"),
     ],

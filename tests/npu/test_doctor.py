@@ -1,19 +1,25 @@
 """Each fault of a machine becomes one finding, with its fix."""
 
+import functools
+import importlib.metadata
 import importlib.util
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from support.fake_toolchain import write_program
 
-from iron.backends.npu import hardware
+from iron.backends.npu import hardware, toolchain
 from iron.backends.npu.doctor import diagnose
 
 
 @pytest.fixture
 def healthy(machine, chip):
+    # Listing every installed package takes a second, and only the fake ones matter.
+    fakes = functools.partial(importlib.metadata.distributions, path=[str(machine.tools.site)])
+    machine.patch.setattr(importlib.metadata, "distributions", fakes)
     machine.patch.setattr(hardware, "memlock_limit", lambda: None)
     return machine
 
@@ -31,6 +37,13 @@ def test_a_machine_without_an_npu_has_no_errors(machine):
     findings = diagnose()
     assert {f.name for f in findings if f.status == "warning"} == {"NPU", "mlir-aie", "Peano", "xclbinutil"}
     assert all(f.status != "error" and bool(f.fix) == (f.status == "warning") for f in findings)
+
+
+def test_the_fix_installs_what_the_requirements_pin():
+    lines = (Path(__file__).parents[2] / "requirements-toolchain.txt").read_text().splitlines()
+    assert (
+        f"`pip install {' '.join(line for line in lines if not line.startswith('#'))}`" in toolchain.INSTALL
+    )
 
 
 def install_amds_iron(machine):
@@ -67,13 +80,14 @@ def limit_memlock(nbytes):
         ),
         (limit_memlock(8 << 20), "memlock", "error", "memlock unlimited"),
         (limit_memlock(4 << 30), "memlock", "warning", "memlock unlimited"),
-        (remove_xrt, "XRT", "error", "libxrt-npu2"),
+        (remove_xrt, "XRT", "error", "python3-xrt"),
         (lambda m: setattr(m.chip, "open_error", "busy"), "device", "error", "xrt-smi examine"),
         (lambda m: m.install_toolchain(mlir_aie="1.3.4"), "mlir-aie", "error", "make toolchain"),
         (lambda m: shutil.rmtree(m.tools.mlir_aie / "include"), "mlir-aie", "error", "make toolchain"),
         (lambda m: shutil.rmtree(m.tools.peano), "Peano", "warning", "make toolchain"),
         (lambda m: write_program(m.tools.xclbinutil, ""), "xclbinutil", "error", "libxrt-utils"),
         (lambda m: m.tools.xclbinutil.unlink(), "xclbinutil", "warning", "libxrt-utils"),
+        (lambda m: m.patch.setenv("IRON_PEANO_FLAGS", "'-O1"), "Peano flags", "error", "quotes"),
         (lambda m: m.patch.setenv("IRON_CXX", str(m.root / "nothing")), "host compiler", "error", "IRON_CXX"),
         (lambda m: (m.root / "cache").touch(), "cache", "error", "IRON_CACHE_DIR"),
         (install_amds_iron, "iron package", "error", "environment of its own"),

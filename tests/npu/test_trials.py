@@ -6,35 +6,15 @@ import numpy as np
 import pytest
 from support import fake_pyxrt
 from support.numerics import as_tuple, wide
-from support.registry import example
+from support.registry import each_leading_case, example, kernel_names
 
 from iron.backends import cache
 from iron.backends.host import SimBackend, program
 from iron.backends.npu import WrongImageError
 from iron.dataflow import KernelSource, kernel_sources
-from iron.dataflow.query import calls
-from iron.operators import OPERATORS
 
 SHAPE = (64, 384)
 NEVER_CALLED = {"gemm_i8": {"matmul_trailer"}}  # it is in the image, but there is no bias or scale to read
-
-
-def kernel_names(op, inputs):
-    return {call.kernel.name for design in op.designs(*inputs) for call in calls(design.image)}
-
-
-def cases():
-    """All of them, but one that brings no new kernel function is extensive."""
-    for name, operator in OPERATORS.items():
-        seen = set()
-        for case in operator.cases:
-            names = kernel_names(*example(operator, SHAPE, case, backend="sim"))
-            marks = [pytest.mark.extensive] if names <= seen else []
-            seen |= names
-            yield pytest.param(operator, case, id=f"{name}: {case.label}", marks=marks)
-
-
-each_case = pytest.mark.parametrize(("operator", "case"), list(cases()))
 
 
 class Library:
@@ -63,7 +43,7 @@ def miscompile(machine, tools, monkeypatch):
     return start
 
 
-@each_case
+@each_leading_case
 def test_an_emptied_kernel_is_refused(operator, case, miscompile, tmp_path):
     load = program.load_kernels
     (tmp_path / "nothing.cc").write_text('extern "C" void nothing() {}\n')
@@ -93,7 +73,7 @@ def left_in_floor(source, folder):
 
 
 @pytest.mark.extensive
-@each_case
+@each_leading_case
 def test_a_kernel_left_in_floor_rounding_is_refused(operator, case, miscompile, tmp_path):
     load = program.load_kernels
     op, inputs = example(operator, SHAPE, case, backend="sim", target="npu1")

@@ -162,6 +162,7 @@ def test_every_case_passes_its_trials(operator, case, place):
         assert trial.fault(op, op(*trial.inputs)) is None, trial.label
 
 
+@pytest.mark.hardware
 @each_operator
 def test_an_operator_can_be_copied_after_use(operator, place):
     op, inputs = example(operator, **place)

@@ -1,8 +1,11 @@
 """Parameters that cover whatever the registry holds."""
 
+import functools
+
 import numpy as np
 import pytest
 
+from iron.dataflow.query import calls
 from iron.operators import OPERATORS
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
@@ -23,6 +26,22 @@ def example(operator, shape=(37, 384), case=None, seed=0, **placement):
     return op, op.example(shape, seed, **case.variant)
 
 
+def kernel_names(op, inputs):
+    return {call.kernel.name for design in op.designs(*inputs) for call in calls(design.image)}
+
+
+@functools.cache
+def leading_cases(operator):
+    """The first case, and each later one that brings a kernel function of its own."""
+    seen, leading = set(), []
+    for case in operator.cases:
+        names = kernel_names(*example(operator, case=case, backend="sim"))
+        if not names <= seen:
+            leading.append(case)
+        seen |= names
+    return leading
+
+
 def trial_designs(op, *inputs):
     """The dispatches that certify the image of this call."""
     return [design for trial in op.trials(*inputs) for design in op.designs(*trial.inputs)]
@@ -35,3 +54,19 @@ def map_arrays(change, inputs):
 def as_out(arrays):
     """What `out=` takes for these results."""
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+# Every case, but only the leading ones are in the fast suite. For tests that build each case's kernels.
+each_leading_case = pytest.mark.parametrize(
+    ("operator", "case"),
+    [
+        pytest.param(
+            operator,
+            case,
+            id=f"{name}: {case.label}",
+            marks=[] if case in leading_cases(operator) else [pytest.mark.extensive],
+        )
+        for name, operator in OPERATORS.items()
+        for case in operator.cases
+    ],
+)

@@ -76,6 +76,13 @@ def design_entries(design: Design) -> list[Path]:
     return [_identity_entry(image.identity), image.folder, build_instructions(design, image)]
 
 
+def is_built(image: Image) -> bool:
+    """Whether `build_image` would find its xclbin in the cache."""
+    toolchain, portable = find_toolchain(), _portable_key(image, image_mlir(image))
+    identities = imported_identities() if isinstance(toolchain, Obstacle) else [toolchain.identity]
+    return any(cache.lookup("npu-xclbin", (*portable, identity)) for identity in identities)
+
+
 def imported_identities() -> list[str]:
     """The toolchains whose builds may be in the cache."""
     identities = []
@@ -87,8 +94,7 @@ def imported_identities() -> list[str]:
 
 def build_image(image: Image) -> ImageBuild:
     text, toolchain = image_mlir(image), find_toolchain()
-    objects = [(object_name(source), _object_key(source, image)) for source in kernel_sources(image)]
-    portable = (text, objects, XCLBIN_FLAGS)
+    portable = _portable_key(image, text)
     if isinstance(toolchain, Obstacle):
         imported = [
             ImageBuild(folder, identity, (*portable, identity))
@@ -139,6 +145,11 @@ def _identity_entry(identity: str) -> Path:
         (folder / _IDENTITY).write_text(identity, "utf-8")
 
     return cache.get_or_build("npu-toolchain", (identity,), build, identity)
+
+
+def _portable_key(image: Image, text: str) -> tuple[object, ...]:
+    objects = [(object_name(source), _object_key(source, image)) for source in kernel_sources(image)]
+    return text, objects, XCLBIN_FLAGS
 
 
 def _object_key(source: KernelSource, image: Image) -> tuple[object, ...]:

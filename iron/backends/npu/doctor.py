@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import shlex
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -122,7 +123,13 @@ def _toolchain() -> list[Finding]:
     ):
         status: Status = "warning" if isinstance(mlir_aie, toolchain.Absent) else "error"
         last = Finding("xclbinutil", status, said.cause, toolchain.INSTALL_XCLBINUTIL)
-    return [first, finding("Peano", toolchain.find_peano()), last]
+    return [first, finding("Peano", toolchain.find_peano()), *_peano_flags(), last]
+
+
+def _peano_flags() -> list[Finding]:
+    if isinstance(flags := toolchain.find_peano_flags(), Obstacle):
+        return [_blocked("Peano flags", flags)]
+    return [Finding("Peano flags", "ok", shlex.join(flags))] if flags else []
 
 
 def _host_compiler() -> Finding:

@@ -15,10 +15,19 @@ from pathlib import Path
 from iron.backends.cache import run_compiler
 from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.xrt import find_program
+from iron.paths import KERNELS
 
 # Earlier releases spell `aie.objectfifo.acquire` differently, and most of them aiecc's flags too.
 OLDEST_MLIR_AIE = (1, 4, 3)
-INSTALL = "run `make toolchain`, or `pip install -r requirements-toolchain.txt`"
+# requirements-toolchain.txt, for those who have only the wheel.
+PINS = (
+    "--find-links https://github.com/Xilinx/mlir-aie/releases/expanded_assets/v1.4.4",
+    "--find-links https://github.com/Xilinx/llvm-aie/releases/expanded_assets/nightly",
+    "mlir_aie==1.4.4",
+    "llvm-aie==22.0.0.2026092101+0006955e",
+)
+_IN_CHECKOUT = "`make toolchain`, or " if (KERNELS.parent / "requirements-toolchain.txt").is_file() else ""
+INSTALL = f"run {_IN_CHECKOUT}`pip install {' '.join(PINS)}`"
 INSTALL_XCLBINUTIL = "install libxrt-utils from ppa:amd-team/xrt"
 
 _RELEASE = re.compile(r"(\d+)\.(\d+)\.(\d+)")

@@ -12,7 +12,9 @@ from types import ModuleType
 from iron.backends.npu import hardware
 from iron.backends.npu.hardware import Obstacle
 
-INSTALL_XRT = "install libxrt2 libxrt-npu2 libxrt-dev libxrt-utils libxrt-utils-npu from ppa:amd-team/xrt"
+INSTALL_XRT = (
+    "install libxrt2 libxrt-npu2 libxrt-dev libxrt-utils libxrt-utils-npu python3-xrt from ppa:amd-team/xrt"
+)
 
 
 def _prefixes() -> list[Path]:
@@ -62,5 +64,5 @@ def import_pyxrt() -> ModuleType | Obstacle:
         )
     return Obstacle(
         "pyxrt, the Python binding of XRT, is not installed",
-        f"{INSTALL_XRT}; if pyxrt is in an unusual folder, add that to PYTHONPATH",
+        f"{INSTALL_XRT} (pyxrt is in python3-xrt); if it is in an unusual folder, add that to PYTHONPATH",
     )
