@@ -1,6 +1,7 @@
 """Passing arrays between NumPy and torch without copying, and without importing torch."""
 
 import functools
+import math
 import sys
 from typing import Any
 
@@ -20,6 +21,7 @@ _CARRIERS = {
 }
 _CARRIER_OF = {np.dtype(getattr(ml_dtypes, name)): (name, carrier) for name, carrier in _CARRIERS.items()}
 
+_LARGE = 1 << 16
 _ALIASES = {
     "bf16": "bfloat16",
     "f16": "float16",  # NumPy would read this as a 16-byte float
@@ -63,6 +65,15 @@ def as_numpy(value: object, name: str) -> np.ndarray:
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """The bytes in C order; a view if the array is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like np.empty, but a large array starts on a cache line, so that no vector straddles two."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _LARGE:
+        return np.empty(shape, dtype)
+    raw = np.empty(nbytes + 63, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 def to_torch(array: np.ndarray) -> Any:

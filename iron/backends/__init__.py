@@ -5,7 +5,8 @@ import os
 import threading
 import warnings
 
-from iron.backends.base import Backend, HostBuffer, Resident
+from iron.backends.base import Backend
+from iron.backends.buffers import HostBuffer, Resident
 from iron.dataflow import TARGETS
 from iron.errors import DeviceError, IronValueError, IronWarning
 
@@ -86,7 +87,7 @@ def _instance(name: str) -> Backend:
 
 
 def _require_npu(target: str | None) -> None:
-    from iron.backends.npu.backend import require_device
+    from iron.backends.npu.runtime import require_device
 
     require_device(target)
 

@@ -10,6 +10,7 @@ from typing import Any
 from iron.backends.host import CoreCounts, KernelCounts, RunCounts, profile
 from iron.dataflow import Design
 from iron.dataflow.model import Acquire, Call, Loop, ObjectFifo, Rtp, Statement, Transfer, WriteRtp
+from iron.dataflow.sequences import known
 from iron.errors import IronValueError
 from iron.operators import Operator
 
@@ -29,7 +30,7 @@ def extrapolate(sample: RunCounts, design: Design) -> RunCounts:
         raise IronValueError(f"expected a design on the sample's image, but got another {design.image.name}")
     # Later columns may have had only padding, and a kernel may take another branch for zeros.
     costs = sample.cores[min(sample.cores)].kernels
-    rtps = {step.rtp: step.value for step in design.sequence.steps if isinstance(step, WriteRtp)}
+    rtps = {step.rtp: known(step.value) for step in design.sequence.steps if isinstance(step, WriteRtp)}
     one_round = {worker.tile: _events(worker.body, rtps) for worker in design.image.workers}
     moved = shim_bytes(design)
     read = sum(size for fifo, size in moved.items() if fifo.producer.kind == "shim")
@@ -56,7 +57,7 @@ def shim_bytes(design: Design) -> Counter[ObjectFifo]:
     moved: Counter[ObjectFifo] = Counter()
     for step in design.sequence.steps:
         if isinstance(step, Transfer):
-            moved[step.fifo] += step.length * step.repeat
+            moved[step.fifo] += known(step.nbytes)
     return moved
 
 

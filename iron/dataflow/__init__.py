@@ -1,7 +1,9 @@
 """Dataflow designs: the model, its checks, its MLIR text and the common patterns."""
 
-from iron.dataflow.checks import check
+from iron.dataflow.checks import check, check_step
 from iron.dataflow.device import ARCHITECTURES, COLUMNS, CORES_PER_COLUMN, TARGETS, Device, Tile
+from iron.dataflow.expression import Expression, Int, maximum, minimum
+from iron.dataflow.instructions import encode
 from iron.dataflow.mlir import image_mlir, to_mlir
 from iron.dataflow.model import (
     Acquire,
@@ -36,7 +38,9 @@ __all__ = [
     "Call",
     "Design",
     "Device",
+    "Expression",
     "Image",
+    "Int",
     "Kernel",
     "KernelSource",
     "Link",
@@ -53,8 +57,12 @@ __all__ = [
     "Worker",
     "WriteRtp",
     "check",
+    "check_step",
+    "encode",
     "image_mlir",
     "kernel_sources",
+    "maximum",
+    "minimum",
     "object_name",
     "to_mlir",
 ]

@@ -25,7 +25,8 @@ from iron.dataflow.model import (
     Worker,
     WriteRtp,
 )
-from iron.dataflow.query import calls, ends, object_name, rtps
+from iron.dataflow.query import Channel, calls, ends, object_name, rtp_addresses, rtps, shim_channels
+from iron.dataflow.sequences import WORD, known, pattern
 
 _FOR_EVER = (1 << 63) - 1
 
@@ -63,6 +64,7 @@ class _Types:
 
     def __init__(self, image: Image) -> None:
         self._words = {rtp.buffer.name for worker in image.workers for rtp in rtps(worker.body)}
+        self._words |= {worker.command.name for worker in image.workers if worker.command}
 
     def of(self, value: ObjectFifo | Buffer | int) -> str:
         if not isinstance(value, ObjectFifo | Buffer):
@@ -82,21 +84,30 @@ def _image(image: Image) -> Iterator[str]:
     for name, call in {call.kernel.name: call for call in calls(image)}.items():
         link = f'link_with = "{object_name(call.kernel.source)}"'
         yield f"func.func private @{name}{types.signature(call)} attributes {{{link}}}"
-    yield from map(_fifo, image.fifos)
+    channels, addresses = shim_channels(image), rtp_addresses(image)
+    yield from (_fifo(fifo, channels.get(fifo.name)) for fifo in image.fifos)
     yield from map(_link, image.links)
     for buffer in image.buffers:
         symbol = f'sym_name = "{buffer.name}"'
+        if buffer.name in addresses:
+            symbol = f"address = {addresses[buffer.name]} : i32, {symbol}"
         yield f"%buffer_{buffer.name} = aie.buffer({_tile(buffer.tile)}) {{{symbol}}} : {types.of(buffer)}"
     for worker in image.workers:
         yield from _Core(worker, types).lines()
 
 
-def _fifo(fifo: ObjectFifo) -> str:
+def _fifo(fifo: ObjectFifo, channel: Channel | None) -> str:
     depth = f"{fifo.depth} : i32"
-    if fifo.depth > 2:  # given one number, aiecc would still give a core only two buffers
-        depth = f"[{', '.join(depth for _ in ends(fifo))}]"
+    depths = [fifo.depth_at(tile) for tile in ends(fifo)]
+    if max(depths) > 2 or len(set(depths)) > 1:  # given one number, aiecc gives a core only two buffers
+        depth = f"[{', '.join(f'{each} : i32' for each in depths)}]"
+    pin = ""
+    if channel and channel.from_host:
+        pin = f" {{prod_dma_channel = {channel.number} : i32}}"
+    elif channel:
+        pin = f" {{cons_dma_channels = array<i32: {channel.number}>}}"
     tiles = f"{_tile(fifo.producer)}, {{{', '.join(map(_tile, fifo.consumers))}}}"
-    return f"aie.objectfifo @{fifo.name}({tiles}, {depth}) : !aie.objectfifo<{_bytes(fifo.nbytes)}>"
+    return f"aie.objectfifo @{fifo.name}({tiles}, {depth}){pin} : !aie.objectfifo<{_bytes(fifo.nbytes)}>"
 
 
 def _link(link: Link) -> str:
@@ -173,20 +184,21 @@ def _sequence(sequence: RuntimeSequence) -> list[str]:
     for step in sequence.steps:
         match step:
             case WriteRtp(rtp, value):
-                operands = f"@{rtp.buffer.name}, {rtp.index}, {constant(value, 'i32')}"
+                operands = f"@{rtp.buffer.name}, {rtp.index}, {constant(known(value), 'i32')}"
                 lines.append(f"aiex.npu.rtp_write({operands}) : i32")
             case Transfer():
-                lines.append(_transfer(step, sequence.arguments[step.argument]))
+                lines.append(_transfer(step, known(sequence.arguments[step.argument])))
             case Wait(fifo):
                 lines.append(f"aiex.npu.dma_wait {{symbol = @{fifo.name}}}")
-    arguments = ", ".join(f"%arg{i}: {_bytes(nbytes)}" for i, nbytes in enumerate(sequence.arguments))
+    arguments = ", ".join(f"%arg{i}: {_bytes(known(size))}" for i, size in enumerate(sequence.arguments))
     return _block(f"aie.runtime_sequence({arguments})", (*constant.definitions.values(), *lines))
 
 
 def _transfer(transfer: Transfer, argument_bytes: int) -> str:
-    pattern = f"[0, 0, 0, {transfer.offset}][{transfer.repeat}, 1, 1, {transfer.length}][0, 0, 0, 1]"
+    sizes, strides = pattern(transfer)
+    shape = f"{[*sizes[:3], WORD * sizes[3]]}{[*(WORD * stride for stride in strides[:3]), 1]}"
     attributes = f"id = {transfer.bd} : i64, metadata = @{transfer.fifo.name}"
     if transfer.token:
         attributes += ", issue_token = true"
-    operation = f"aiex.npu.dma_memcpy_nd(%arg{transfer.argument}{pattern})"
+    operation = f"aiex.npu.dma_memcpy_nd(%arg{transfer.argument}[0, 0, 0, {transfer.offset}]{shape})"
     return f"{operation} {{{attributes}}} : {_bytes(argument_bytes)}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from iron.dataflow.device import Device, Tile
+from iron.dataflow.expression import Int
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,20 @@ class Kernel:
 
 @dataclass(frozen=True)
 class ObjectFifo:
-    """A queue of `nbytes` objects from one tile. Every consumer sees every object."""
+    """A queue of `nbytes` objects from one tile. Every consumer sees every object.
+
+    `core_depth` lets the cores hold fewer objects than the memory tile does.
+    """
 
     name: str
     producer: Tile
     consumers: tuple[Tile, ...]
     nbytes: int
     depth: int = 2
+    core_depth: int | None = None
+
+    def depth_at(self, tile: Tile) -> int:
+        return self.core_depth if self.core_depth is not None and tile.kind == "core" else self.depth
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Rtp:
-    """A run-time parameter: int32 number `index` of a buffer that the runtime sequence writes."""
+    """A run-time parameter: int32 number `index` of a buffer that the sequence or a command fills."""
 
     buffer: Buffer
     index: int
@@ -94,11 +102,15 @@ Statement = Acquire | Release | Call | Loop
 
 @dataclass(frozen=True)
 class Worker:
-    """A core that repeats `body` for ever. One pass is a round."""
+    """A core that repeats `body` for ever. One pass is a round.
+
+    With `command`, a round begins by copying the start of an input object into that buffer.
+    """
 
     tile: Tile
     body: tuple[Statement, ...]
     stack_size: int = 4096
+    command: Buffer | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,24 +128,49 @@ class Image:
 @dataclass(frozen=True)
 class WriteRtp:
     rtp: Rtp
-    value: int
+    value: Int
 
 
 @dataclass(frozen=True)
 class Transfer:
     """Queue a shim DMA between host buffer number `argument` and `fifo`, on buffer descriptor `bd`.
 
-    It moves `length` bytes from `offset`, and does so `repeat` times over (a stride-0 outer dimension).
-    With `token`, a later `Wait` can await it.
+    It moves runs of `length` bytes from `offset`, through up to two `dims` of (count, stride), innermost
+    first, and does all that `repeat` times, `stride` apart. The fifo sees one stream of bytes, which need not
+    break where its objects do. With `token`, a later `Wait` can await it.
+
+    `command` says what the host has put there, if it is one: words for all cores, or for each part.
     """
 
     fifo: ObjectFifo
     argument: int
-    offset: int
-    length: int
+    offset: Int
+    length: Int
     bd: int
-    repeat: int = 1
+    repeat: Int = 1
     token: bool = False
+    dims: tuple[tuple[Int, int], ...] = ()
+    stride: int = 0
+    command: tuple[tuple[Int, ...], ...] = ()
+
+    @property
+    def is_output(self) -> bool:
+        return self.fifo.producer.kind != "shim"
+
+    @property
+    def nbytes(self) -> Int:
+        nbytes = self.length * self.repeat
+        for count, _ in self.dims:
+            nbytes = nbytes * count
+        return nbytes
+
+    @property
+    def end(self) -> Int:
+        """The offset after the last byte that it touches."""
+        end = self.offset + self.length
+        for count, stride in (*self.dims, (self.repeat, self.stride)):
+            end = end + (count - 1) * stride
+        return end
 
 
 @dataclass(frozen=True)
@@ -148,9 +185,9 @@ Step = WriteRtp | Transfer | Wait
 
 @dataclass(frozen=True)
 class RuntimeSequence:
-    """One dispatch: the sizes of its host buffers, and the steps that become its instruction stream."""
+    """The sizes of the host buffers, and the steps that become an instruction stream."""
 
-    arguments: tuple[int, ...]
+    arguments: tuple[Int, ...]
     steps: tuple[Step, ...]
 
 

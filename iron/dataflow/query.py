@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from iron.dataflow.device import Tile
 from iron.dataflow.model import Call, Image, KernelSource, Loop, ObjectFifo, Rtp, Statement
@@ -28,6 +30,57 @@ def rtps(body: tuple[Statement, ...]) -> tuple[Rtp, ...]:
 
 def ends(fifo: ObjectFifo) -> tuple[Tile, ...]:
     return (fifo.producer, *fifo.consumers)
+
+
+class Channel(NamedTuple):
+    """A DMA channel of a shim."""
+
+    column: int
+    from_host: bool
+    number: int
+
+
+def shim_channels(image: Image) -> dict[str, Channel]:
+    """By fifo. The printer pins these, so that the encoder need not ask aiecc."""
+    used: Counter[tuple[int, bool]] = Counter()
+    channels = {}
+    for fifo in image.fifos:
+        for tile in (tile for tile in ends(fifo) if tile.kind == "shim"):
+            way = tile.column, tile == fifo.producer
+            channels[fifo.name] = Channel(*way, used[way])
+            used[way] += 1
+    return channels
+
+
+def rtp_addresses(image: Image) -> dict[str, int]:
+    """Of the buffers that a runtime sequence writes. They too are pinned, just above the stack."""
+    addresses = {}
+    for worker in image.workers:
+        address = worker.stack_size
+        for buffer in dict.fromkeys(rtp.buffer for rtp in rtps(worker.body) if rtp.buffer != worker.command):
+            addresses[buffer.name] = address
+            address += buffer.nbytes
+    return addresses
+
+
+class Route(NamedTuple):
+    """A core's objects are the part from `offset` of the objects of the fifo `shim`: one of `parts`."""
+
+    shim: ObjectFifo
+    offset: int = 0
+    part: int = 0
+    parts: int = 1
+
+
+def routes(image: Image) -> dict[str, Route]:
+    """For each fifo."""
+    found = {fifo.name: Route(fifo) for fifo in image.fifos}
+    for link in image.links:
+        inward = link.inputs[0].producer.kind == "shim"
+        (whole,), parts = (link.inputs, link.outputs) if inward else (link.outputs, link.inputs)
+        for i, part in enumerate(parts):
+            found[part.name] = Route(whole, sum(other.nbytes for other in parts[:i]), i, len(parts))
+    return found
 
 
 def kernel_sources(image: Image) -> tuple[KernelSource, ...]:

@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 from support.host_designs import OBJECT, ONE_CORE, WORDS, kernel, unary_design, words
 
 from iron import dataflow
+from iron.backends import base
 from iron.backends.host import CpuBackend, SimBackend, profile
 from iron.dataflow import Design, Loop, Rtp, Tile, Transfer, Wait, WriteRtp
 from iron.dataflow.patterns.matmul import Matmul, matmul_design
@@ -47,7 +48,8 @@ def with_steps(design, steps):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The static checks would refuse these designs first. sim is the second opinion."""
-    monkeypatch.setattr(dataflow, "check", lambda design: None)
+    for module in (dataflow, base):
+        monkeypatch.setattr(module, "check", lambda design: None)
 
 
 @pytest.mark.parametrize("chip", ["npu1", "npu2"])

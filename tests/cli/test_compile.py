@@ -48,8 +48,8 @@ def test_the_command_in_the_error_makes_a_bundle_that_runs_without_a_toolchain(i
 
 def test_each_thing_is_built_once(iron, machine):
     tools = machine.install_toolchain()
-    designs = iron("compile", *SMALL, "--jobs", 4, "--json")["designs"]
-    assert sorted(tools.builds()) == ["instructions"] * designs + ["object", "xclbin"]
+    assert iron("compile", *SMALL, "--jobs", 4, "--json")["images"] == 1
+    assert sorted(tools.builds()) == ["object", "xclbin"]
     assert "1 image and" in iron("compile", *SMALL).stdout
     assert tools.builds() == []
 
@@ -59,9 +59,9 @@ def test_a_missing_toolchain_is_named(iron, machine):
 
 
 def test_a_failed_build_shows_its_log_and_writes_no_bundle(iron, machine, tmp_path):
-    machine.install_toolchain().sabotage("fail instructions")
+    machine.install_toolchain().sabotage("fail xclbin")
     errors = iron("compile", *SMALL, "--output", tmp_path / "bundle", status=1).stderr
-    assert "no instructions today" in errors
+    assert "no xclbin today" in errors
     assert "Full log:" in errors
     assert not (tmp_path / "bundle").exists()
 

@@ -1,15 +1,19 @@
 """The printer and the checks against the real compiler, where there is one. It needs no Peano for this."""
 
+import random
 import subprocess
 from dataclasses import replace
 
 import pytest
+from support.commanded import folding, folds
 from support.designs import COPY, CORE, X, Y, crowded, drain, fill, linked, one_core
 from support.patterns import gemm, gemv, stream, two_pass
 
 from iron.backends.npu.hardware import Obstacle
+from iron.backends.npu.probe import probe
 from iron.backends.npu.toolchain import find_mlir_aie
-from iron.dataflow import COLUMNS, Buffer, Wait, check, to_mlir
+from iron.dataflow import COLUMNS, Buffer, Design, RuntimeSequence, Wait, check, encode, to_mlir
+from iron.dataflow.merge import Merged
 from iron.dataflow.patterns.wiring import Grid, apply
 from iron.errors import DesignError
 
@@ -34,7 +38,7 @@ def assert_both_accept(design, folder):
     check(design)
     result = aiecc(design, folder)
     assert result.returncode == 0, result.stderr
-    assert (folder / "insts.bin").stat().st_size > 0
+    assert (folder / "insts.bin").read_bytes() == encode(design)
 
 
 @pytest.mark.parametrize("device", COLUMNS)
@@ -43,6 +47,31 @@ def assert_both_accept(design, folder):
 def test_aiecc_accepts_the_patterns(pattern, channels, whole, device, tmp_path):
     grid = Grid(device, COLUMNS[device], channels) if whole else Grid(device, 1, 1)
     assert_both_accept(pattern(grid, rounds=130), tmp_path)
+
+
+@pytest.mark.parametrize("device", COLUMNS)
+def test_aiecc_encodes_the_probe_of_a_merged_image_as_we_do(device, tmp_path):
+    images = [pattern(Grid(device, 1, 2)).image for pattern in (two_pass, stream)]
+    design = probe(Merged([*images, folding(Grid(device, 2, 3)).image]).image)
+    assert aiecc(design, tmp_path).returncode == 0
+    assert (tmp_path / "insts.bin").read_bytes() == encode(design)
+
+
+def test_aiecc_accepts_commands_and_deep_fifos(tmp_path):
+    assert_both_accept(folds(Grid("npu1", 4, 2), [(3, 2), (1, 5)]), tmp_path)
+
+
+def test_aiecc_encodes_strided_transfers_as_we_do(tmp_path):
+    rng, steps = random.Random(0), []
+    for _ in range(300):
+        length = 64 * rng.choice([1, 2, 63])
+        counts = rng.choice([1, 2, 1023]), rng.choice([1, 3, 70, 2000])
+        dims = tuple((count, rng.choice([4, length, length * counts[0], 4 << 20])) for count in counts)
+        shape = {"dims": dims, "repeat": rng.choice([1, 2, 64]), "stride": rng.choice([0, 8, length])}
+        sent = fill(length=length, offset=4 * rng.randrange(1000), **shape)
+        if sent.nbytes < 1 << 32:
+            steps += [drain(sent.nbytes // 64), sent, Wait(Y)]
+    assert_both_accept(Design(one_core().image, RuntimeSequence(HUGE, tuple(steps))), tmp_path)
 
 
 def inputs(count):

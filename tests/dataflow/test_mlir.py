@@ -3,6 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support.commanded import folds
 from support.designs import X, Y, one_core
 from support.patterns import SOURCE, gemm, gemv, stream, two_pass
 
@@ -14,6 +15,7 @@ SNAPSHOTS = {
     "stream": stream(Grid("npu1", 1, 2)),
     "two_pass": two_pass(Grid("npu2", 1, 1)),
     "gemv": gemv(Grid("npu2", 1, 2), rounds=130),
+    "commands": folds(Grid("npu2", 1, 2), [(3, 2)]),
 }
 
 

@@ -34,10 +34,22 @@ REFUSED = {
     "no such fifo as z": one_core([drain(fifo=Z)]),
     r"shim tile \(0, 0\), fifo x: bd must be from 0 to 15, not 16": one_core([drain(), fill(bd=16), WAIT]),
     "repeat must be from 1 to 64, not 65": one_core([drain(65), fill(repeat=65), WAIT]),
-    "96 bytes is not a whole number of 64-byte objects": one_core(
-        [drain(3), fill(length=96, repeat=2), WAIT]
+    "96 bytes is not a whole number of 64-byte objects": one_core([drain(), fill(length=96), WAIT]),
+    "length must be a positive multiple of 4, not 0": one_core([drain(0), fill(0), WAIT]),
+    "length must be a positive multiple of 4, not 2": one_core([drain(), fill(length=2, repeat=32), WAIT]),
+    "3 dims, but the limit is 2": one_core([drain(), fill(length=8, dims=((2, 16),) * 3), WAIT]),
+    "count must be positive, not 0": one_core([drain(), fill(dims=((0, 64),)), WAIT]),
+    "stride must be .* not 0$": one_core([drain(2), fill(dims=((2, 0),)), WAIT]),
+    "stride must be .* not 66": one_core([drain(2), fill(dims=((2, 66),)), WAIT]),
+    "stride must be .* not -64": one_core([drain(2), fill(offset=64, repeat=2, stride=-64), WAIT]),
+    "stride must be .* not 4,194,308": one_core(
+        [drain(2), fill(repeat=2, stride=(4 << 20) + 4), WAIT], arguments=HUGE
     ),
-    "0 bytes is not a whole number": one_core([drain(0), fill(0), WAIT]),
+    "1,024 runs of 16 words": one_core([drain(1024), fill(dims=((1024, 128),)), WAIT]),
+    "2 runs of 1,024 words": one_core([drain(128), fill(64, dims=((2, 8192),)), WAIT]),
+    "ends at byte 192, past the end": one_core(
+        [drain(2), fill(dims=((2, 128),)), WAIT], arguments=(128, 128)
+    ),
     "limit is 17,179,869,180": one_core([drain(1 << 28), fill(1 << 28), WAIT], arguments=HUGE),
     "offset must be a multiple of 4 .* not 2$": one_core([drain(), fill(offset=2), WAIT]),
     "offset must be .* not -64": one_core([drain(), fill(offset=-64), WAIT]),
@@ -75,6 +87,13 @@ REFUSED = {
 }
 
 ACCEPTED = {
+    "objects that straddle transfers": one_core([drain(3), fill(length=96, repeat=2), WAIT]),
+    "dims of any size that are contiguous": one_core(
+        [drain(4096), fill(dims=((2048, 64), (2, 1 << 17))), WAIT]
+    ),
+    "an RTP written again after the wait": reducing(
+        WriteRtp(RTP, 0), drain(), fill(), WAIT, WriteRtp(RTP, 2), drain(), fill(3), WAIT
+    ),
     "a full queue": one_core([drain(4), *fills(4), WAIT]),
     "the last bd and the most repeats": one_core([drain(64), fill(bd=15, repeat=64), WAIT]),
     "five host buffers": one_core(arguments=(64,) * 5),

@@ -12,14 +12,15 @@ from support.host_designs import KERNELS, OBJECT
 
 from iron.backends import cache, get_builder
 from iron.backends.npu import MissingBuildError
-from iron.backends.npu.build import design_entries
+from iron.backends.npu.build import build_image, design_entries
+from iron.backends.npu.probe import probe
 from iron.dataflow import Kernel, KernelSource, to_mlir
 from iron.dataflow.patterns.rows import TwoPass, two_pass_design
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import BuildError, DesignError
 
-EVERYTHING = ["object", "xclbin", "instructions"]
+EVERYTHING = ["object", "xclbin"]
 
 
 def copying(path, nbytes=OBJECT):
@@ -32,8 +33,8 @@ def test_only_what_changed_is_built(machine, tools):
     for design, expected in [
         (sums(1), EVERYTHING),
         (sums(1), []),
-        (sums(2), ["instructions"]),
-        (sums(2, columns=2), ["xclbin", "instructions"]),
+        (sums(2), []),
+        (sums(2, columns=2), ["xclbin"]),
         (sums(2, "npu1"), EVERYTHING),
     ]:
         machine.restart()
@@ -42,11 +43,15 @@ def test_only_what_changed_is_built(machine, tools):
 
 
 def test_entries_keep_their_mlir_log_and_manifest(tools):
-    _, image, instructions = design_entries(sums())
-    common = {"build.log", "design.mlir", "manifest.json"}
-    assert set(os.listdir(image)) == {"image.xclbin", *common}
-    assert set(os.listdir(instructions)) == {"insts.bin", *common}
-    assert (instructions / "design.mlir").read_text() == to_mlir(sums())
+    _, image = design_entries(sums())
+    assert set(os.listdir(image)) == {
+        "image.xclbin",
+        "insts.bin",
+        "build.log",
+        "design.mlir",
+        "manifest.json",
+    }
+    assert (image / "design.mlir").read_text() == to_mlir(probe(sums().image))
     assert "--get-xclbin" in (image / "build.log").read_text()
     assert not cache.verify()
 
@@ -129,7 +134,14 @@ def test_a_failed_build_shows_the_command_the_errors_and_the_log(tools, step):
         design_entries(sums())
     assert "more chatter" in Path(re.search("Full log: (.*)", str(caught.value))[1]).read_text()
     tools.sabotage("")
-    assert len(design_entries(sums())) == 3
+    assert len(design_entries(sums())) == 2
+
+
+def test_an_aiecc_that_encodes_otherwise_is_refused(tools):
+    tools.sabotage("another format")
+    with pytest.raises(BuildError, match=r"mlir-aie 1\.4\.4.* encodes instructions differently.*word \d+ is"):
+        design_entries(sums())
+    assert "npu-xclbin" not in {entry.kind for entry in cache.entries()}
 
 
 def test_success_without_an_output_is_a_failure(tools):
@@ -150,13 +162,11 @@ def bundle(machine, name, designs, **versions):
 
 
 def test_a_bundle_runs_without_a_toolchain(machine, chip):
-    folder = bundle(machine, "bundle", [sums(1), sums(2)])
+    folder = bundle(machine, "bundle", [sums(1)])
     with pytest.raises(MissingBuildError, match=r"no xclbin .* mlir-aie is not installed.*iron cache import"):
         is_right(sums(1))
     cache.import_bundle(folder)
-    assert is_right(sums(1)) and is_right(sums(2))
-    with pytest.raises(MissingBuildError, match="no instruction stream for sum_and_difference on npu2"):
-        is_right(sums(3))
+    assert all(is_right(sums(rounds)) for rounds in (1, 2, 777))
     with pytest.raises(MissingBuildError, match="no xclbin"):
         is_right(sums(1, columns=2))
 
@@ -172,18 +182,17 @@ def test_a_bundle_built_with_peano_flags_runs_without_them(machine, chip):
 def test_a_bundle_does_not_depend_on_where_the_sources_are(machine, tmp_path):
     moved = shutil.copy(KERNELS / "patterns.cc", tmp_path)
     cache.import_bundle(bundle(machine, "bundle", [copying(KERNELS / "patterns.cc")]))
-    assert len(design_entries(copying(Path(moved)))) == 3
+    assert len(design_entries(copying(Path(moved)))) == 2
 
 
-def test_bundles_of_two_toolchains_are_never_mixed(machine, chip):
+def test_bundles_of_two_toolchains_serve_together(machine, chip):
     old = bundle(machine, "old", [sums(1), sums(1, columns=2)], mlir_aie="1.4.3")
     new = bundle(machine, "new", [sums(2)])
     for entry in cache.import_bundle(old):
         os.utime(entry.path, (0, 0))
     cache.import_bundle(new)
     assert is_right(sums(2)) and is_right(sums(1, columns=2))
-    with pytest.raises(MissingBuildError, match=r"no instruction stream .*by mlir-aie 1\.4\.4"):
-        is_right(sums(1))
+    assert "1.4.4" in build_image(sums(1).image).identity, "of two, the last to be imported"
 
 
 def test_a_toolchain_ignores_the_bundle_of_another(machine):

@@ -70,8 +70,8 @@ def test_a_timeout_is_no_verdict(chip):
 
 
 def test_a_missing_entry_is_no_verdict(machine, chip):
-    get_backend("npu").compile(sums(2))
+    get_backend("npu").compile(sums())
     machine.remove_toolchain()
     with pytest.raises(MissingBuildError):
-        certify()
+        get_backend("npu").certify(sums().image, trial_of(sums(columns=2)))
     assert not verdicts()

@@ -24,7 +24,7 @@ def test_results_are_right_and_everything_is_reused(machine, tools, device):
     made = {
         name: chip.counts[name] for name in ("opens", "contexts", "host_only buffers", "cacheable buffers")
     }
-    assert made == {"opens": 1, "contexts": 1, "host_only buffers": 4, "cacheable buffers": 2}
+    assert made == {"opens": 1, "contexts": 1, "host_only buffers": 2, "cacheable buffers": 2}
 
 
 @pytest.mark.parametrize("direction", Direction)
@@ -58,14 +58,14 @@ def test_what_a_design_does_not_write_is_left_alone(chip):
 
 def test_the_pool_grows(chip):
     assert is_right(sums(1)) and is_right(sums(3000)) and is_right(sums(1))
-    assert sum(bo.flag is Flags.host_only for bo in chip.buffers) == 4
+    assert sum(bo.flag is Flags.host_only for bo in chip.buffers) == 2
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda b: b[:3], "expected 4 buffers"),
-        (lambda b: [words(WORDS + 1), *b[1:]], "at most 64 bytes in buffer 0"),
+        (lambda b: [words(WORDS + 1), *b[1:]], "buffer 0 to be at most 64 bytes"),
         (lambda b: [words(2 * WORDS)[::2], *b[1:]], "C-contiguous"),
         (lambda b: [*b[:3], Resident(b[3])], "buffer 3 .* writable"),
         (lambda b: [*b[:3], np.frombuffer(bytes(64), np.uint8)], "buffer 3 .* writable"),
@@ -83,7 +83,8 @@ def test_weights_are_sent_once_for_all_images_and_freed_with_their_owner(chip):
     for design in (first, second, first):
         assert is_right(design, b=weights)
     assert chip.counts["contexts"] == 2
-    assert chip.counts["host_only bytes sent"] == (3 * 3 + 1) * first.sequence.arguments[0]
+    pool = 2 << 16  # flushed once, when it was made
+    assert chip.counts["host_only bytes sent"] == pool + (3 + 1) * first.sequence.arguments[0]
     held = chip.used(Flags.host_only)
     del weights
     assert chip.used(Flags.host_only) == held - 4096
@@ -121,9 +122,9 @@ def test_a_run_that_never_ends_is_kept_with_its_buffers(chip):
     with pytest.raises(DispatchError, match="timed out"):
         is_right(sums())
     gc.collect()
-    assert (len(chip.contexts), len(chip.buffers)) == (1, 5)
+    assert (len(chip.contexts), len(chip.buffers)) == (1, 3)
     assert is_right(sums())
-    assert len(chip.buffers) == 10
+    assert len(chip.buffers) == 6
 
 
 def test_an_interrupt_waits_for_the_run(chip):
@@ -199,7 +200,7 @@ def test_threads(chip, tools):
 
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(work, range(60)))
-    assert sorted(tools.builds()) == ["instructions"] * 6 + ["object"] + ["xclbin"] * 3
+    assert sorted(tools.builds()) == ["object"] + ["xclbin"] * 3
     assert chip.counts["opens"] == 1
 
 

@@ -31,17 +31,17 @@ class Machine:
     def __init__(self, root, monkeypatch):
         self.root, self.patch = root, monkeypatch
         self.pci = root / "sys/bus/pci/devices/0000:c5:00.1"
-        self.designs, self.chip, self.tools = {}, None, None
+        self.images, self.chip, self.tools = {}, None, None
         self._spare_the_host_builds()
         self._hide_what_is_installed()
-        to_mlir = build.to_mlir
+        image_mlir = build.image_mlir
 
-        def remember(design):
-            text = to_mlir(design)
-            self.designs[digest(text)] = design
+        def remember(image):
+            text = image_mlir(image)
+            self.images[digest(text)] = image
             return text
 
-        monkeypatch.setattr(build, "to_mlir", remember)
+        monkeypatch.setattr(build, "image_mlir", remember)
         monkeypatch.setattr(runtime, "_runtime", None)
         self.use_cache("cache")
 
@@ -98,7 +98,7 @@ class Machine:
             (self.pci / name).write_text(f"{text}\n")
         (self.pci / "driver").symlink_to(driver)
         (self.root / "dev/accel/accel0").touch()
-        self.chip = Chip(target, self.designs)
+        self.chip = Chip(target, self.images)
         sys.modules["pyxrt"] = self.chip.module()
         self.restart()
         return self.chip

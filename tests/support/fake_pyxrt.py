@@ -1,7 +1,8 @@
 """A strict stand-in for pyxrt, with the signatures of XRT's src/python/pybind11/src/pyxrt.cpp.
 
-Host and device memory are apart, and only `sync` copies between them. `sim` does the computing. What would
-crash a real process, or corrupt another, goes into `Chip.violations`.
+Host and device memory are apart, and only `sync` copies between them. `sim` does the computing, from the
+words of the instruction stream. What would crash a real process, or corrupt another,
+goes into `Chip.violations`.
 """
 
 import enum
@@ -13,10 +14,10 @@ from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
-from support.fake_toolchain import digest
+from support.fake_firmware import disassemble
 
 from iron.backends.host import SimBackend
-from iron.dataflow import Transfer, image_mlir
+from iron.dataflow import Design, Rtp, RuntimeSequence, Transfer, Wait, WriteRtp
 
 NAMES = {"npu1": "RyzenAI-npu1", "npu2": "NPU Strix"}
 CONTEXTS = {"npu1": 6, "npu2": 16}
@@ -41,8 +42,8 @@ def expect(*pairs):
 class Chip:
     """The device and its driver. Tests set the faults, and read the counts."""
 
-    def __init__(self, target, designs):
-        self.target, self.name, self.designs = target, NAMES[target], designs
+    def __init__(self, target, images):
+        self.target, self.name, self.images = target, NAMES[target], images
         self.pid = os.getpid()
         self.contexts, self.buffers = weakref.WeakSet(), weakref.WeakSet()
         self.counts, self.violations = Counter(), []
@@ -145,7 +146,7 @@ class Bo:
             raise RuntimeError("DRM_IOCTL_AMDXDNA_CREATE_BO IOCTL failed (err=-22): Invalid argument")
         if chip.used(flags) + size > (HEAP if flags is Flags.cacheable else chip.memlock):
             raise RuntimeError("mmap failed (err=-11): Resource temporarily unavailable")
-        self.chip, self.flag, self.group, self.flushed = chip, flags, group, 0
+        self.chip, self.flag, self.group, self.dirty = chip, flags, group, np.ones(size, bool)
         self.host, self.device = np.full(size, JUNK, np.uint8), np.full(size, JUNK ^ 0xFF, np.uint8)
         chip.counts[f"{flags.name} buffers"] += 1
         chip.buffers.add(self)
@@ -171,11 +172,11 @@ class Bo:
             return
         if direction is Direction.XCL_BO_SYNC_BO_FROM_DEVICE:
             self.host[span] = self.device[span]
+            self.chip.counts["bytes fetched"] += size
             return
         self.device[span] = self.host[span]
         self.chip.counts[f"{self.flag.name} bytes sent"] += size
-        if offset <= self.flushed:
-            self.flushed = max(self.flushed, offset + size)
+        self.dirty[span] = False
 
 
 class Run:
@@ -228,17 +229,28 @@ class Run:
         assert opcode == 3
         assert stream.flag is Flags.cacheable and stream.group == self.context.group
         assert all(bo.flag is Flags.host_only and bo.group == 0 for bo in buffers)
-        instructions, xclbin = json.loads(stream.device[:length].tobytes()), self.context.xclbin.content
-        design = chip.designs[instructions["mlir"]]
-        assert xclbin["mlir"] == digest(image_mlir(design.image)), "instructions of another image"
-        assert xclbin["versions"] == instructions["versions"], "instructions of another toolchain"
-        assert design.image.device.target == chip.target, "an image for another NPU"
-        sizes = design.sequence.arguments
-        assert all(bo.size() >= size for bo, size in zip(buffers, sizes, strict=True)), "DMA out of bounds"
-        SIM.run(design, [bo.device[:size] for bo, size in zip(buffers, sizes, strict=True)])
-        transfers = (step for step in design.sequence.steps if isinstance(step, Transfer))
-        for index in {step.argument for step in transfers if step.fifo.producer.kind != "shim"}:
-            bo = buffers[index]
-            bo.device[bo.flushed :] = bo.host[bo.flushed :]  # cache lines that were never flushed
-            if design.image.name in chip.miscompiled:
-                bo.device[: sizes[index]] ^= 0x44
+        xclbin = self.context.xclbin.content
+        image = chip.images[xclbin["mlir"]]
+        assert image.device.target == chip.target, "an image for another NPU"
+        steps = list(_steps(image, stream.device[:length].view("<u4").tolist(), xclbin["pins"]))
+        transfers = [step for step in steps if isinstance(step, Transfer)]
+        assert all(step.end <= buffers[step.argument].size() for step in transfers), "DMA out of bounds"
+        design = Design(image, RuntimeSequence(tuple(bo.size() for bo in buffers), tuple(steps)))
+        SIM.simulate(design, [bo.device for bo in buffers])
+        spoiled = {bo: np.zeros(bo.size(), bool) for bo in buffers} if image.name in chip.miscompiled else {}
+        for step in (step for step in transfers if step.is_output):
+            bo, span = buffers[step.argument], slice(step.offset, step.end)
+            np.copyto(bo.device[span], bo.host[span], where=bo.dirty[span])  # cache lines never flushed
+            if spoiled:
+                spoiled[bo][span] = True
+        for bo, where in spoiled.items():
+            bo.device[where] ^= 0x44
+
+
+def _steps(image, words, pins):
+    fifos, buffers = ({part.name: part for part in parts} for parts in (image.fifos, image.buffers))
+    for kind, name, *fields in disassemble(words, image.device.target, image.device.columns, pins):
+        if kind == "rtp":
+            yield WriteRtp(Rtp(buffers[name], fields[0]), fields[1])
+        else:
+            yield (Wait if kind == "wait" else Transfer)(fifos[name], *fields)

@@ -12,6 +12,11 @@ import re
 import sys
 from pathlib import Path
 
+try:
+    from support import fake_firmware
+except ImportError:  # as a program
+    import fake_firmware
+
 PEANO = "22.0.0.2026092101+0006955e"
 
 
@@ -42,7 +47,7 @@ class FakeToolchain:
         (self.site / "sabotage").write_text(how)
 
     def builds(self):
-        """What was built since the last call: "object", "xclbin" or "instructions" for each."""
+        """What was built since the last call: "object" or "xclbin" for each."""
         log = self.site / "calls"
         calls = log.read_text().split() if log.exists() else []
         log.unlink(missing_ok=True)
@@ -96,13 +101,12 @@ def aiecc(site, versions):
             print("  --unified  - Compile all cores together")
         return
     options = dict(word.partition("=")[::2] for word in words)
-    wants_xclbin = "--get-xclbin" in options
-    _begin(site, "xclbin" if wants_xclbin else "instructions")
-    get, name = ("--get-xclbin", "--xclbin-name") if wants_xclbin else ("--get-npu-insts", "--npu-insts-name")
-    known = {get, name, "--peano", "--tmpdir", *(["--unified"] * (_sabotage(site) != "no --unified"))}
+    _begin(site, "xclbin")
+    known = {"--get-xclbin", "--xclbin-name", "--get-npu-insts", "--npu-insts-name", "--peano", "--tmpdir"}
+    known |= {"--unified"} if _sabotage(site) != "no --unified" else set()
     _require(set(options) == known, f"unknown or missing options in {words}")
     _require(Path(options["--peano"], "bin/clang++").is_file(), "--peano directory does not exist")
-    _require(not wants_xclbin or os.access(os.environ["AIE_XCLBINUTIL"], os.X_OK), "no xclbinutil")
+    _require(os.access(os.environ["AIE_XCLBINUTIL"], os.X_OK), "no xclbinutil")
     text = Path(design).read_text()
     triple = f"--target={'aie2' if 'aie.device(npu1' in text else 'aie2p'}-none-unknown-elf"
     objects = re.findall(r'link_with = "([^"]+)"', text)
@@ -113,13 +117,16 @@ def aiecc(site, versions):
         )
     Path(options["--tmpdir"]).mkdir()
     Path(options["--tmpdir"], "link").symlink_to(design)
-    if wants_xclbin and (elf := Path(site, "core.elf")).exists():
+    if (elf := Path(site, "core.elf")).exists():
         for column, row in re.findall(r"aie\.core\(%\D*(\d+)_(\d+)\)", text):
             folder = Path(options["--tmpdir"], f"elfs_main_core_{column}_{row}")
             folder.mkdir()
             (folder / f"{folder.name}.elf").write_bytes(elf.read_bytes())
         _require(_sabotage(site) != "refuse the ELF", "XAIE_INVALID_ELF")
-    made = {"mlir": digest(text), "versions": versions}
-    if wants_xclbin:
-        made["uuid"] = os.urandom(16).hex()  # as with the real one, no two xclbins are alike
-    Path(options[name]).write_text(json.dumps(made))
+    image = re.sub(r"(?ms)^    aie.runtime_sequence.*?^    }\n", "", text)
+    uuid = os.urandom(16).hex()  # as with the real one, no two xclbins are alike
+    made = {"mlir": digest(image), "uuid": uuid, "pins": fake_firmware.pins(text)}
+    Path(options["--xclbin-name"]).write_text(json.dumps(made))
+    stream = fake_firmware.assemble(text)
+    stream[-1] += _sabotage(site) == "another format"
+    Path(options["--npu-insts-name"]).write_bytes(b"".join(word.to_bytes(4, "little") for word in stream))

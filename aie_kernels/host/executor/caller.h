@@ -60,7 +60,6 @@ private:
 };
 
 struct Argument {
-  int64_t nbytes;
   int64_t written;
 };
 
@@ -76,8 +75,7 @@ public:
         PyErr_Clear();
         return;
       }
-      if (views_[held_++].len > argument.nbytes)
-        return;
+      ++held_;
     }
     status_ = kDone;
   }

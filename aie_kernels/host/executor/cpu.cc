@@ -1,37 +1,39 @@
-// The `cpu` back end: hands a design's cores out to threads.
+// The `cpu` back end: runs a schedule's steps in turn, and hands each step's cores out to threads.
 //
 // Cores that split one stream take turns on one thread, as a gang, so that it goes through memory in order.
 // Run one after another, each would also drag in its neighbours' objects.
 #include "cpu_core.h"
+#include "moves.h"
 #include "pool.h"
 
 namespace iron_host {
 
+struct Work {
+  enum Code : int64_t { kCores, kCopy, kTake } code;
+  Span<Place> places;
+  Span<CorePlan> cores;
+  Span<Axis> axes;
+  Value nbytes;
+};
+
+// The last argument is the table that Values refer to.
 struct Plan {
   Span<Argument> arguments;
-  Span<CorePlan> cores;
+  Span<Work> steps;
 };
 
 namespace {
 
 // A thread must have this much to stream through to be worth waking.
 constexpr int64_t kBytesPerThread = 96 << 10;
-constexpr int kMaxGang = 4;
+constexpr int kMaxGang = 4, kMaxCores = 32;
 
 constinit Pool pool;
 
-int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-
 class Job {
 public:
-  Job(const Plan &plan, const HostBuffers &host, int64_t threads)
-      : host_(host), cores_(plan.cores.size), gang_starts_(plan.cores.size + 1) {
-    if (!cores_ || !gang_starts_) {
-      status_ = kOutOfMemory;
-      return;
-    }
-    for (const CorePlan &core : plan.cores)
+  Job(Span<CorePlan> cores, const Frame &frame, int64_t threads) : frame_(frame) {
+    for (const CorePlan &core : cores)
       schedule(core);
     threads_ = most(1, least(threads, bytes_ / kBytesPerThread));
     // Gangs are harder to share out evenly. They are worth at most a quarter more work on the busiest thread.
@@ -40,8 +42,7 @@ public:
       form_gangs(1);
   }
 
-  Status run() {
-    Caller caller;
+  Status run(Caller &caller) {
     work(&caller);
     if (offered_)
       pool.finish([&] { poll(&caller); });
@@ -54,12 +55,12 @@ private:
     const Program &program = *core.program;
     bool live = false;
     for (int64_t i = 0; i < program.port_count && !live; ++i)
-      live = program.variables[i].kind == Variable::kOutput && live_objects(core.ports[i], host_);
+      live = program.variables[i].kind == Variable::kOutput && live_objects(core.ports[i], frame_);
     if (!live)
       return;
     cores_[core_count_++] = &core;
     for (int64_t i = 0; i < program.port_count; ++i)
-      bytes_ += live_objects(core.ports[i], host_) * program.variables[i].value;
+      bytes_ += live_objects(core.ports[i], frame_) * program.variables[i].value;
     core_memory_ = most(core_memory_, CpuCore::footprint(program));
   }
 
@@ -111,7 +112,7 @@ private:
     CpuCore cores[kMaxGang];
     int64_t size = gang_starts_[gang + 1] - gang_starts_[gang];
     for (int64_t i = 0; i < size; ++i)
-      cores[i].start(*cores_[gang_starts_[gang] + i], host_, memory + i * core_memory_, size == 1);
+      cores[i].start(*cores_[gang_starts_[gang] + i], frame_, memory + i * core_memory_, size == 1);
     int calls_to_poll = Caller::kCallsPerPoll;
     for (int64_t i = 0; size > 0; i = i < size ? i : 0) {
       const CpuCore::Outcome outcome = cores[i].take_turn(calls_to_poll);
@@ -131,9 +132,9 @@ private:
     }
   }
 
-  const HostBuffers &host_;
-  Array<const CorePlan *> cores_;
-  Array<int64_t> gang_starts_;
+  const Frame &frame_;
+  const CorePlan *cores_[kMaxCores];
+  int64_t gang_starts_[kMaxCores + 1];
   int64_t core_count_ = 0, gang_count_ = 0, largest_gang_ = 0;
   int64_t threads_ = 1, bytes_ = 0, core_memory_ = 0;
   bool offered_ = false;
@@ -145,7 +146,20 @@ private:
 
 extern "C" Status iron_cpu_run(const Plan *plan, PyObject *buffers, int64_t threads) {
   const HostBuffers host(plan->arguments, buffers);
-  return host.status() == kDone ? Job(*plan, host, threads).run() : host.status();
+  if (host.status() != kDone)
+    return host.status();
+  const auto *table = reinterpret_cast<const int64_t *>(host.data(plan->arguments.size - 1));
+  Caller caller;
+  for (const Work &step : plan->steps) {
+    const Frame frame(step.places, host, table);
+    if (step.code == Work::kCopy)
+      copy_runs(step.axes, frame(step.nbytes), frame);
+    else if (step.code == Work::kTake)
+      take_items(step.axes, frame(step.nbytes), frame);
+    else if (const Status status = Job(step.cores, frame, threads).run(caller); status != kDone)
+      return status;
+  }
+  return kDone;
 }
 
 extern "C" void iron_forget_threads() { pool.forget_threads(); }

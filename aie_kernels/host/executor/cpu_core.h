@@ -6,12 +6,13 @@
 namespace iron_host {
 
 struct RtpValue {
-  int64_t variable, index, value;
+  int64_t variable, index;
+  Value value;
 };
 
 struct CorePlan {
   const Program *program;
-  Span<Span<Run>> ports;
+  Span<PortPlan> ports;
   Span<RtpValue> rtps;
   int64_t column; // its cores split the same streams
 };
@@ -28,7 +29,7 @@ public:
     return nbytes;
   }
 
-  void start(const CorePlan &plan, const HostBuffers &host, char *memory, bool alone) {
+  void start(const CorePlan &plan, const Frame &frame, char *memory, bool alone) {
     const Program &program = *plan.program;
     const auto take = [&](int64_t nbytes) { return (memory += aligned(nbytes)) - aligned(nbytes); };
     op_ = first_op_ = program.ops.begin();
@@ -40,13 +41,13 @@ public:
       values_[i] = variable.kind == Variable::kInteger ? variable.value : intptr_t(take(variable.value));
       if (i >= program.port_count)
         continue;
-      const bool strided = plan.ports[i].size && plan.ports[i][0].stride != variable.value;
-      ports_[i].open(variable, plan.ports[i], host, reinterpret_cast<char *>(values_[i]), strided && alone);
+      const bool strided = plan.ports[i].period != variable.value;
+      ports_[i].open(variable, plan.ports[i], frame, reinterpret_cast<char *>(values_[i]), strided && alone);
       live_outputs_ += ports_[i].is_live();
       shared_ports_ |= (strided && !alone) << i;
     }
     for (const RtpValue &rtp : plan.rtps)
-      *rtp_address(values_[rtp.variable], rtp.index) = rtp.value;
+      *rtp_address(values_[rtp.variable], rtp.index) = frame(rtp.value);
   }
 
   // Pauses when `calls` runs out, and before a second object of a port that its neighbours take turns at.

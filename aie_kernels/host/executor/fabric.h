@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "network.h"
+#include "hazards.h"
 
 namespace iron_host {
 
@@ -68,11 +68,11 @@ public:
     return nbytes;
   }
 
-  Fabric(const Network &network, const HostBuffers &host, Report &report)
-      : network_(network), host_(host), report_(report), storage_(network.rings.size),
-        queues_(network.fifos.size) {}
+  Fabric(const SimSequence &sequence, const HostBuffers &host, Report &report)
+      : network_(*sequence.network), steps_(sequence.steps), host_(host), report_(report),
+        storage_(network_.rings.size), queues_(network_.fifos.size), hazards_(sequence.arguments, host) {}
 
-  explicit operator bool() const { return storage_ && queues_; }
+  explicit operator bool() const { return storage_ && queues_ && hazards_; }
 
   void allocate(Memory &memory) {
     for (int64_t i = 0; i < network_.rings.size; ++i) {
@@ -111,11 +111,28 @@ public:
               fifo.shim_column, transfer.bd, network_.fifos[other].name);
           return false;
         }
+    int64_t byte;
+    if (const char *fault = hazards_.queued(transfer, fifo.source != kShim, byte)) {
+      say(report_, "fifo %s %s, at byte %ld of host buffer %ld", fifo.name, fault, byte, transfer.argument);
+      return false;
+    }
     queue.steps[queue.size++] = &transfer;
     return true;
   }
 
-  bool take_token(int64_t fifo) { return queues_[fifo].tokens > 0 && queues_[fifo].tokens--; }
+  bool take_token(int64_t fifo) {
+    Queue &queue = queues_[fifo];
+    if (queue.tokens == 0)
+      return false;
+    --queue.tokens;
+    // It vouches for the writes up to the oldest one with a token.
+    for (bool found = network_.fifos[fifo].source == kShim; !found;)
+      if (const Step &step = steps_[queue.awaited++]; step.code == Step::kTransfer && step.fifo == fifo) {
+        hazards_.retired(step, true);
+        found = step.token;
+      }
+    return true;
+  }
 
   // Every DMA moves what it can. False if none could.
   bool move() {
@@ -135,8 +152,7 @@ public:
       if (queue.size == 0 || (drains_only && fifo.source == kShim))
         continue;
       say(report_, "\n  shim tile (%ld, 0) waits to %s fifo %s, after %ld of %ld bytes", fifo.shim_column,
-          fifo.source == kShim ? "fill" : "drain", fifo.name, queue.moved,
-          queue.steps[0]->length * queue.steps[0]->repeat);
+          fifo.source == kShim ? "fill" : "drain", fifo.name, queue.moved, queue.steps[0]->nbytes());
       found = true;
     }
     return found;
@@ -145,10 +161,10 @@ public:
   bool report_leftovers() const {
     bool found = report_transfers(false);
     for (const Ring &ring : network_.rings) {
-      int64_t most = 0;
+      int64_t written = 0;
       for (const int64_t writer : ring.writers)
-        most = passed(writer) > most ? passed(writer) : most;
-      if (const int64_t left = most - slowest(ring.readers); left > 0) {
+        written = most(written, passed(writer));
+      if (const int64_t left = written - slowest(ring.readers); left > 0) {
         say(report_, "\n  %s still holds %ld object(s)", ring.name, left);
         found = true;
       }
@@ -169,17 +185,19 @@ private:
     const Step *steps[kQueueDepth];
     int size;
     int64_t moved; // bytes of the first transfer
+    int64_t begun; // bytes of the current object
     int64_t tokens;
+    int64_t awaited; // steps of the sequence, up to the last write that is known to be over
   };
 
   const Ring &ring_of(int64_t end) const { return network_.rings[network_.ends[end].ring]; }
   int64_t passed(int64_t end) const { return report_.objects[end]; }
 
   int64_t slowest(Span<int64_t> ends) const {
-    int64_t least = INT64_MAX;
+    int64_t objects = INT64_MAX;
     for (const int64_t end : ends)
-      least = passed(end) < least ? passed(end) : least;
-    return least;
+      objects = least(objects, passed(end));
+    return objects;
   }
 
   bool move_object(const Fifo &fifo, Queue &queue) {
@@ -189,44 +207,58 @@ private:
       if (sink == kShim ? queue.size == 0 : !can_write(sink))
         return false;
 
-    // At a shim, only the first `present` bytes of the object are in the host buffer.
-    char *dram = nullptr;
-    int64_t present = 0;
     if (queue.size) {
-      const Step &transfer = *queue.steps[0];
-      const int64_t offset = transfer.offset + queue.moved % transfer.length;
-      present = host_.present(transfer.argument, offset, fifo.nbytes);
-      dram = host_.data(transfer.argument) + (present ? offset : 0);
-      (fifo.source == kShim ? report_.dram_read : report_.dram_written) += fifo.nbytes;
-      if ((queue.moved += fifo.nbytes) >= transfer.length * transfer.repeat) {
-        queue.tokens += transfer.token;
-        queue.moved = 0;
-        memmove(queue.steps, queue.steps + 1, --queue.size * sizeof(Step *));
-      }
+      while (queue.size && queue.begun < fifo.nbytes)
+        move_run(fifo, queue);
+      if (queue.begun < fifo.nbytes)
+        return true;
+      queue.begun = 0;
     }
     for (const int64_t sink : fifo.sinks) {
-      if (sink == kShim) {
-        memcpy(dram, object(fifo.source), present);
-        continue;
-      }
-      if (fifo.source == kShim) {
-        memcpy(object(sink), dram, present);
-        memset(object(sink) + present, 0, fifo.nbytes - present);
-      } else {
+      if (sink != kShim && fifo.source != kShim)
         memcpy(object(sink), object(fifo.source), fifo.nbytes);
-      }
-      advance(sink);
+      if (sink != kShim)
+        advance(sink);
     }
     if (fifo.source != kShim)
       advance(fifo.source);
     return true;
   }
 
+  // Between DRAM and the current object, as far as both are contiguous. Padding reads as zeros.
+  void move_run(const Fifo &fifo, Queue &queue) {
+    const Step &transfer = *queue.steps[0];
+    const bool reads = fifo.source == kShim;
+    const int64_t offset = transfer.address(queue.moved);
+    const int64_t nbytes = least(transfer.length - queue.moved % transfer.length, fifo.nbytes - queue.begun);
+    const int64_t present = host_.present(transfer.argument, offset, nbytes);
+    char *dram = host_.data(transfer.argument) + (present ? offset : 0);
+    for (const int64_t sink : fifo.sinks) {
+      if (reads) {
+        memcpy(object(sink) + queue.begun, dram, present);
+        memset(object(sink) + queue.begun + present, 0, nbytes - present);
+      } else {
+        memcpy(dram, object(fifo.source) + queue.begun, present);
+      }
+    }
+    (reads ? report_.dram_read : report_.dram_written) += nbytes;
+    queue.begun += nbytes;
+    if ((queue.moved += nbytes) == transfer.nbytes()) {
+      if (reads)
+        hazards_.retired(transfer, false);
+      queue.tokens += transfer.token;
+      queue.moved = 0;
+      memmove(queue.steps, queue.steps + 1, --queue.size * sizeof(Step *));
+    }
+  }
+
   const Network &network_;
+  Span<Step> steps_;
   const HostBuffers &host_;
   Report &report_;
   Array<char *> storage_;
   Array<Queue> queues_;
+  Hazards hazards_;
 };
 
 } // namespace iron_host

@@ -43,8 +43,19 @@ struct Network {
 
 struct Step {
   enum Code : int64_t { kWriteRtp, kTransfer, kWait } code;
-  int64_t fifo, argument, offset, length, bd, repeat, token;
+  int64_t fifo, argument, offset, length, bd, token;
+  int64_t counts[3], strides[3]; // innermost first
   int64_t core, variable, index, value;
+
+  int64_t nbytes() const { return length * counts[0] * counts[1] * counts[2]; }
+
+  // Where the transfer is in its host buffer, after so many bytes.
+  int64_t address(int64_t moved) const {
+    int64_t at = offset + moved % length, run = moved / length;
+    for (int i = 0; i < 3; run /= counts[i++])
+      at += run % counts[i] * strides[i];
+    return at;
+  }
 };
 
 struct SimSequence {

@@ -1,90 +1,133 @@
 // A core's end of a fifo on `cpu`: a cursor over the host buffers.
 #pragma once
 
-#include "caller.h"
+#include "frame.h"
 
 namespace iron_host {
 
-// `count` objects of a host buffer, `stride` bytes apart, gone through `repeat` times.
-struct Run {
-  int64_t argument, offset, stride, count, repeat;
+// Runs of `length` bytes, through three dimensions, innermost first.
+struct Transfer {
+  int64_t place;
+  Value offset, length, counts[3];
+  int64_t strides[3];
 };
 
-// The number of objects up to and including the last that is not all padding.
-inline int64_t live_objects(Span<Run> runs, const HostBuffers &host) {
+// Of every `period` bytes that the transfers move, the core's object is those from `offset`.
+struct PortPlan {
+  Span<Transfer> transfers;
+  int64_t offset, period;
+};
+
+// The number of objects up to and including the last that may hold more than padding.
+inline int64_t live_objects(const PortPlan &plan, const Frame &frame) {
   int64_t before = 0, live = 0;
-  for (const Run &run : runs) {
-    if (const int64_t present = host.present(run.argument, run.offset, run.count * run.stride))
-      live = before + (run.repeat - 1) * run.count + (present + run.stride - 1) / run.stride;
-    before += run.repeat * run.count;
+  for (const Transfer &transfer : plan.transfers) {
+    const int64_t runs = frame(transfer.counts[0]) * frame(transfer.counts[1]) * frame(transfer.counts[2]);
+    const int64_t nbytes = runs * frame(transfer.length);
+    if (const int64_t rest = frame.size(transfer.place) - frame(transfer.offset); rest > 0)
+      live = before + (runs == 1 ? least(rest, nbytes) : nbytes);
+    before += nbytes;
   }
-  return live;
+  return live > plan.offset ? (live - plan.offset + plan.period - 1) / plan.period : 0;
 }
 
+// An object that lies whole in a buffer is handed out as it is. Any other goes through the scratch.
 class Port {
 public:
-  void open(const Variable &variable, Span<Run> runs, const HostBuffers &host, char *scratch, bool prefetch) {
-    host_ = &host;
-    next_run_ = runs.begin();
-    last_run_ = runs.end();
-    left_ = repeats_ = 0;
-    nbytes_ = dirty_ = variable.value;
+  void open(const Variable &variable, const PortPlan &plan, const Frame &frame, char *scratch, bool prefetch) {
+    frame_ = &frame;
+    next_ = plan.transfers.begin();
+    last_ = plan.transfers.end();
+    left_ = -plan.offset;
+    period_ = plan.period;
+    nbytes_ = variable.value;
     scratch_ = scratch;
     is_output_ = variable.kind == Variable::kOutput;
     prefetch_ = prefetch && !is_output_;
-    live_ = is_output_ ? live_objects(runs, host) : 0;
+    scatter_ = false;
+    live_ = is_output_ ? live_objects(plan, frame) : 0;
+    for (int i = 0; i < 3; ++i)
+      index_[i] = counts_[i] = 0;
   }
 
   bool is_live() const { return live_ > 0; }
 
   // The next object, or null if the sequence moves no more of them.
   char *acquire() {
-    if (left_ == 0 && !rewind())
+    if (left_ <= 0 && !next_run())
       return nullptr;
-    const int64_t offset = offset_;
-    offset_ += stride_;
-    --left_;
-    if (offset + nbytes_ > size_) [[unlikely]]
-      return pad(offset);
-    if (prefetch_ && left_ && offset_ + nbytes_ <= size_)
-      prefetch(data_ + offset_);
-    return data_ + offset;
+    if (left_ < nbytes_ || position_ + nbytes_ > size_) [[unlikely]] {
+      scatter_ = is_output_;
+      return is_output_ || exchange() ? scratch_ : nullptr;
+    }
+    char *object = data_ + position_;
+    skip(period_);
+    if (prefetch_ && left_ >= nbytes_ && position_ + nbytes_ <= size_)
+      prefetch(data_ + position_);
+    return object;
   }
 
   // Of an output. True if that was the last object that anyone will see.
   bool release() {
-    if (const int64_t offset = offset_ - stride_; offset < size_ && offset + nbytes_ > size_) [[unlikely]]
-      memcpy(data_ + offset, scratch_, size_ - offset);
+    if (scatter_) [[unlikely]] {
+      scatter_ = false;
+      exchange();
+    }
     return --live_ == 0;
   }
 
 private:
-  bool rewind() {
-    if (repeats_ == 0) {
-      if (next_run_ == last_run_)
+  void skip(int64_t nbytes) {
+    position_ += nbytes;
+    left_ -= nbytes;
+  }
+
+  // Moves on to the run that holds the next byte. Below zero, `left_` is what remains to be skipped.
+  bool next_run() {
+    do {
+      int i = 0;
+      while (i < 3 && ++index_[i] >= counts_[i])
+        index_[i++] = 0;
+      if (i == 3 && !next_transfer())
         return false;
-      repeats_ = next_run_++->repeat;
-    }
-    const Run &run = next_run_[-1];
-    --repeats_;
-    data_ = host_->data(run.argument);
-    size_ = host_->size(run.argument);
-    offset_ = run.offset;
-    stride_ = run.stride;
-    left_ = run.count;
+      const int64_t *strides = next_[-1].strides;
+      position_ = start_ + index_[0] * strides[0] + index_[1] * strides[1] + index_[2] * strides[2] - left_;
+      left_ += length_;
+    } while (left_ <= 0);
     return true;
   }
 
-  char *pad(int64_t offset) {
-    if (!is_output_) {
-      const int64_t present = offset < size_ ? size_ - offset : 0;
-      if (present)
-        memcpy(scratch_, data_ + offset, present);
-      if (dirty_ > present)
-        memset(scratch_ + present, 0, dirty_ - present);
-      dirty_ = present;
+  bool next_transfer() {
+    if (next_ == last_)
+      return false;
+    const Transfer &transfer = *next_++;
+    const Frame &frame = *frame_;
+    data_ = frame.data(transfer.place);
+    size_ = frame.size(transfer.place);
+    start_ = frame(transfer.offset);
+    length_ = frame(transfer.length);
+    for (int i = 0; i < 3; ++i)
+      counts_[i] = frame(transfer.counts[i]);
+    return true;
+  }
+
+  // Gathers the scratch from its runs, or scatters it to them. Padding reads as zeros, and is not written.
+  bool exchange() {
+    for (int64_t done = 0; done < nbytes_;) {
+      if (left_ <= 0 && !next_run())
+        return false;
+      const int64_t nbytes = least(left_, nbytes_ - done), present = most(0, least(nbytes, size_ - position_));
+      if (present && is_output_)
+        memcpy(data_ + position_, scratch_ + done, present);
+      else if (present)
+        memcpy(scratch_ + done, data_ + position_, present);
+      if (present < nbytes && !is_output_)
+        memset(scratch_ + done + present, 0, nbytes - present);
+      skip(nbytes);
+      done += nbytes;
     }
-    return scratch_;
+    skip(period_ - nbytes_);
+    return true;
   }
 
   // The processor cannot foresee the jump over the objects of cores on other threads.
@@ -94,13 +137,12 @@ private:
   }
 
   char *data_;
-  int64_t size_, offset_, stride_, left_, nbytes_, live_;
-  bool is_output_, prefetch_;
-  const HostBuffers *host_;
-  const Run *next_run_, *last_run_;
-  int64_t repeats_;
+  int64_t size_, position_, left_, period_, nbytes_, live_;
+  bool is_output_, prefetch_, scatter_;
+  const Frame *frame_;
+  const Transfer *next_, *last_;
+  int64_t start_, length_, index_[3], counts_[3];
   char *scratch_;
-  int64_t dirty_; // the scratch is zero from here on
 };
 
 } // namespace iron_host

@@ -11,6 +11,9 @@ namespace iron_host {
 
 constexpr int64_t kCacheLine = 64;
 
+inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
 enum Status { kDone, kBadBuffers, kInterrupted, kOutOfMemory, kFailed };
 
 template <typename T> struct Span {

@@ -9,9 +9,9 @@ namespace {
 
 class Simulation {
 public:
-  Simulation(const Network &network, const HostBuffers &host, Report &report)
-      : network_(network), report_(report), memory_(footprint(network)), fabric_(network, host, report),
-        cores_(network.cores.size) {}
+  Simulation(const SimSequence &sequence, const HostBuffers &host, Report &report)
+      : network_(*sequence.network), report_(report), memory_(footprint(network_)),
+        fabric_(sequence, host, report), cores_(network_.cores.size) {}
 
   Status run(Span<Step> steps) {
     if (!memory_ || !fabric_ || !cores_)
@@ -125,7 +125,7 @@ extern "C" Status iron_sim_run(const SimSequence *sequence, PyObject *buffers, R
   if (host.status() != kDone)
     return host.status();
   FloatMode mode(false); // the checked aie_api flushes where the chip does, and nowhere else
-  return Simulation(*sequence->network, host, *report).run(sequence->steps);
+  return Simulation(*sequence, host, *report).run(sequence->steps);
 }
 
 } // namespace iron_host

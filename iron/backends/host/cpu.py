@@ -2,23 +2,30 @@
 
 import ctypes
 import os
+from array import array
 from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
 from numbers import Integral
 from typing import Any
-from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from iron import dataflow
-from iron.backends.base import Backend, HostBuffer, Resident
-from iron.backends.host.arguments import refusal
+from iron.backends.base import Backend, Executable
+from iron.backends.buffers import HostBuffer, Variable, on_host
 from iron.backends.host.build import load_executor
 from iron.backends.host.cpus import default_threads
-from iron.backends.host.plan import Route, make_plan, route
-from iron.backends.host.program import CoreProgram, load_programs
+from iron.backends.host.plan import Planner, is_native, programs
 from iron.backends.host.tables import Status
-from iron.dataflow import Design, Image
+from iron.backends.schedule import BYTE, Cores, Host, Schedule
+from iron.dataflow import Design
 from iron.errors import DesignError, IronTypeError, IronValueError
+from iron.tensors import empty
 
+_KEPT_SCRATCH = 64 << 20  # fresh pages cost more than most steps, so up to this much is used again
+_spare: list[np.ndarray] = []
+_NO_VALUES = array("q", [0])
 _threads = 0  # not chosen yet
 
 
@@ -50,37 +57,61 @@ class CpuBackend(Backend):
     """Holds no lock, so a fork leaves none held. Threads that prepare the same design get equal plans."""
 
     name = "cpu"
-
-    def __init__(self) -> None:
-        self._cores: WeakKeyDictionary[Image, list[tuple[CoreProgram, list[Route]]]] = WeakKeyDictionary()
-        self._plans: WeakKeyDictionary[Design, Any] = WeakKeyDictionary()
+    dispatches = False
 
     def compile(self, design: Design) -> None:
-        if design not in self._plans:
-            self._prepare(design)
-
-    def run(self, design: Design, buffers: Sequence[HostBuffer]) -> None:
-        plan = self._plans.get(design) or self._prepare(design)
-        arrays = [buffer.data if isinstance(buffer, Resident) else buffer for buffer in buffers]
-        status = _executor()(plan, arrays, _threads or get_num_threads())
-        if not status:
-            return
-        if status == Status.BAD_BUFFERS:
-            raise refusal(design, arrays)
-        if status == Status.OUT_OF_MEMORY:
-            raise MemoryError(f"no memory for the cores of {design.image.name}")
-        raise DesignError(
-            f"a core of {design.image.name} waits for an object that never comes: run it on sim"
-        )
-
-    def _prepare(self, design: Design) -> Any:
-        dataflow.check(design)
+        dataflow.check_step(design)
         _executor()
-        image = design.image
-        if image not in self._cores:
-            self._cores[image] = [
-                (program, [route(image, fifo) for fifo in program.ports])
-                for program in load_programs(image, self.name)
-            ]
-        plan = self._plans[design] = ctypes.byref(make_plan(design, self._cores[image]))
-        return plan
+        programs(design.image)
+
+    def prepare(self, schedule: Schedule) -> Executable:
+        return _Prepared(schedule)
+
+
+class _Prepared:
+    """One native call, unless a step is in Python. Its buffers: arguments, fixed stores, scratch, table."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        others = schedule.stores()[len(schedule.arguments) :]
+        fixed, scratch = [s for s in others if s.buffer], [s for s in others if not s.buffer]
+        self._numbers = {store: i for i, store in enumerate((*schedule.arguments, *fixed, *scratch))}
+        self._fixed = [store.buffer.data for store in fixed if store.buffer]
+        self._variables = [store.buffer for store in fixed if isinstance(store.buffer, Variable)]
+        self._scratch = [store.nbytes for store in scratch]
+        images = (step.design.image.name for step in schedule.steps if isinstance(step, Cores))
+        self._name, self._run = ", ".join(dict.fromkeys(images)), _executor()
+        planner = Planner(self._numbers)
+        self._parts: list[Any] = []
+        for native, group in groupby(schedule.steps, is_native):
+            steps = list(group)
+            self._parts += [ctypes.byref(planner.plan(steps))] if native else steps
+        self._slots = planner.slots
+
+    def __call__(self, buffers: Sequence[HostBuffer], values: Sequence[int]) -> None:
+        for variable in self._variables:
+            variable.take_back()
+        scratch = [*map(_borrow, self._scratch)]
+        table = array("q", self._slots.table(values)) if values else _NO_VALUES
+        memory: list[Any] = [*map(on_host, buffers), *self._fixed, *scratch, table]
+        for part in self._parts:
+            if type(part) is Host:
+                part.function(*(view.over(memory[self._numbers[view.store]], values) for view in part.views))
+            elif status := self._run(part, memory, _threads or get_num_threads()):
+                raise self._error(status)
+        if scratch and scratch[0].nbytes <= _KEPT_SCRATCH and not _spare:
+            _spare.append(scratch[0])
+
+    def _error(self, status: int) -> Exception:
+        if status == Status.OUT_OF_MEMORY:
+            return MemoryError(f"no memory for the cores of {self._name}")
+        if status == Status.BAD_BUFFERS:
+            return IronValueError(f"{self._name}: expected arrays that expose their memory")
+        return DesignError(f"a core of {self._name} waits for an object that never comes: run it on sim")
+
+
+def _borrow(nbytes: int) -> np.ndarray:
+    try:
+        spare = _spare.pop()
+    except IndexError:
+        return empty((nbytes,), BYTE)
+    return spare if spare.nbytes >= nbytes else empty((nbytes,), BYTE)

@@ -4,10 +4,10 @@ import ctypes
 from ctypes import c_int64
 
 from iron.backends.host import tables
-from iron.backends.host.arguments import argument_table
 from iron.backends.host.program import load_programs
 from iron.backends.host.tables import SHIM, StepCode, span
 from iron.dataflow import Design, Image, Link, ObjectFifo, Step, Tile, Transfer, Wait, WriteRtp
+from iron.dataflow.sequences import written_arguments
 
 
 class Network:
@@ -36,7 +36,9 @@ class Network:
 
     def sequence(self, design: Design) -> tables.SimSequence:
         steps = span(tables.Step, [self._step(step) for step in design.sequence.steps])
-        return tables.SimSequence(ctypes.pointer(self._table), argument_table(design), steps)
+        written = written_arguments(design.sequence)
+        arguments = span(tables.Argument, [(i in written,) for i in range(len(design.sequence.arguments))])
+        return tables.SimSequence(ctypes.pointer(self._table), arguments, steps)
 
     def _add_end(self, offset: int = 0) -> int:
         """An end of the ring that is added next."""
@@ -46,7 +48,7 @@ class Network:
     def _add_ring(self, fifo: ObjectFifo, tile: Tile, writers: list[int], readers: list[int]) -> None:
         name = f"fifo {fifo.name} at {tile}".encode()
         ends = span(c_int64, writers), span(c_int64, readers)
-        self._rings.append(tables.Ring(name, fifo.nbytes, fifo.depth, *ends))
+        self._rings.append(tables.Ring(name, fifo.nbytes, fifo.depth_at(tile), *ends))
 
     def _add_port(self, fifo: ObjectFifo, tile: Tile) -> int:
         core, dma = self._add_end(), self._add_end()
@@ -80,8 +82,9 @@ class Network:
                 return tables.Step(
                     StepCode.WRITE_RTP, core=core, variable=variable, index=rtp.index, value=value
                 )
-            case Transfer(fifo, argument, offset, length, bd, repeat, token):
+            case Transfer(fifo, argument, offset, length, bd, repeat, token, dims, stride):
+                shape = zip(*(*dims, (1, 0), (1, 0))[:2], (repeat, stride), strict=True)
                 number = self._fifo_numbers[fifo.name]
-                return tables.Step(StepCode.TRANSFER, number, argument, offset, length, bd, repeat, token)
+                return tables.Step(StepCode.TRANSFER, number, argument, offset, length, bd, token, *shape)
             case Wait(fifo):
                 return tables.Step(StepCode.WAIT, self._fifo_numbers[fifo.name])

@@ -1,59 +1,104 @@
-"""Where in the host buffers each core of a design finds its objects, so that `cpu` need copy nothing."""
+"""A schedule as `cpu` runs it: where in the buffers each core finds its objects, so that few are copied."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
+from iron.backends import schedule
 from iron.backends.host import tables
-from iron.backends.host.arguments import argument_table, written_arguments
-from iron.backends.host.program import CoreProgram
-from iron.backends.host.tables import span
-from iron.dataflow import Design, Image, ObjectFifo, Rtp, Tile, Transfer, WriteRtp
+from iron.backends.host.program import CoreProgram, load_programs
+from iron.backends.host.tables import WorkCode, span
+from iron.backends.schedule import Cores, Step, Store, View
+from iron.dataflow import Design, Image, Rtp, Tile, Transfer, WriteRtp
+from iron.dataflow.expression import Int, Slots, same
+from iron.dataflow.query import Route, routes
+from iron.dataflow.sequences import is_fixed, written_arguments
 from iron.errors import DesignError
 
-
-class Route(NamedTuple):
-    """A core's objects are the part from `offset` of the objects of the fifo `shim`."""
-
-    shim: str
-    offset: int
+_programs: WeakKeyDictionary[Image, list[tuple[CoreProgram, list[Route]]]] = WeakKeyDictionary()
+_fixed_cores: WeakKeyDictionary[Design, Any] = WeakKeyDictionary()  # of designs without parameters
 
 
-def route(image: Image, fifo: ObjectFifo) -> Route:
-    for link in image.links:
-        for parts, others in ((link.inputs, link.outputs), (link.outputs, link.inputs)):
-            if fifo in parts:
-                return Route(others[0].name, sum(part.nbytes for part in parts[: parts.index(fifo)]))
-    return Route(fifo.name, 0)
+def is_native(step: Step) -> bool:
+    return isinstance(step, Cores) or step.function in (schedule.copy, schedule.take)
 
 
-def make_plan(design: Design, cores: list[tuple[CoreProgram, list[Route]]]) -> tables.Plan:
-    """Cores run in any order, so none may read what another writes."""
-    written = written_arguments(design)
-    transfers: dict[str, list[Transfer]] = defaultdict(list)
-    rtps: dict[Tile, dict[Rtp, int]] = defaultdict(dict)
-    for step in design.sequence.steps:
-        if isinstance(step, Transfer):
-            if step.fifo.producer.kind == "shim" and step.argument in written:
-                raise DesignError(
-                    f"cpu cannot both read and write host buffer {step.argument} in one dispatch"
-                )
-            transfers[step.fifo.name].append(step)
-        elif isinstance(step, WriteRtp):
-            rtps[step.rtp.buffer.tile][step.rtp] = step.value
+def programs(image: Image) -> list[tuple[CoreProgram, list[Route]]]:
+    if image not in _programs:
+        ways = routes(image)
+        _programs[image] = [(p, [ways[fifo.name] for fifo in p.ports]) for p in load_programs(image, "cpu")]
+    return _programs[image]
 
-    def runs(shim: str, offset: int) -> list[tuple[int, ...]]:
-        return [
-            (t.argument, t.offset + offset, t.fifo.nbytes, t.length // t.fifo.nbytes, t.repeat)
-            for t in transfers[shim]
-        ]
 
-    plans = []
-    for program, routes in cores:
-        ports = span(tables.span_of(tables.Run), [span(tables.Run, runs(*way)) for way in routes])
-        values = [
-            (program.variable(rtp.buffer), rtp.index, value) for rtp, value in rtps[program.tile].items()
-        ]
-        plans.append(
-            tables.CorePlan(program.table, ports, span(tables.RtpValue, values), program.tile.column)
+class Planner:
+    """`numbers` gives each store's place in the list of buffers, which ends with the table of `slots`."""
+
+    def __init__(self, numbers: Mapping[Store, int]) -> None:
+        self.slots = Slots()
+        self._numbers = numbers
+        self._cores: dict[Design, Any] = {}
+
+    def plan(self, steps: Sequence[Step]) -> tables.Plan:
+        written = {view.store for step in steps for view in step.outputs}
+        arguments = [*((store in written,) for store in self._numbers), (False,)]
+        return tables.Plan(span(tables.Argument, arguments), span(tables.Work, list(map(self._work, steps))))
+
+    def _work(self, step: Step) -> tables.Work:
+        if isinstance(step, Cores):
+            if len(step.views) > tables.MAX_PLACES:
+                raise DesignError(f"a step has {len(step.views)} arguments; cpu takes {tables.MAX_PLACES}")
+            cores = _fixed_cores if all(map(is_fixed, step.design.sequence.steps)) else self._cores
+            if step.design not in cores:
+                cores[step.design] = self._plan_cores(step.design)
+            return tables.Work(WorkCode.CORES, self._places(step.views), cores[step.design])
+        (source, *indices), (to,) = step.inputs, step.outputs
+        axes = list(zip(to.shape, to.strides, source.strides, strict=True))[: -1 if indices else None]
+        axes, run = [axis for axis in axes if not same(axis[0], 1)], to.itemsize
+        while not indices and axes and same(axes[-1][1], run) and same(axes[-1][2], run):
+            run = run * axes.pop()[0]
+        return tables.Work(
+            WorkCode.TAKE if indices else WorkCode.COPY,
+            self._places((to, source, *indices)),
+            axes=span(tables.Axis, [(self.slots.add(count), *strides) for count, *strides in axes]),
+            nbytes=self.slots.add(run),
         )
-    return tables.Plan(argument_table(design), span(tables.CorePlan, plans))
+
+    def _places(self, views: Sequence[View]) -> Any:
+        value = self.slots.add
+        return span(tables.Place, [(self._numbers[v.store], value(v.offset), value(v.span)) for v in views])
+
+    def _plan_cores(self, design: Design) -> Any:
+        """Cores run in any order, each from start to end, so none may read what another writes."""
+        written = written_arguments(design.sequence)
+        moves: dict[str, list[Any]] = defaultdict(list)
+        rtps: dict[Tile, dict[Rtp, Int]] = defaultdict(dict)
+        for step in design.sequence.steps:
+            if isinstance(step, Transfer):
+                if not step.is_output and step.argument in written:
+                    raise DesignError(
+                        f"cpu cannot both read and write host buffer {step.argument} in one step"
+                    )
+                moves[step.fifo.name].append(self._transfer(step))
+            elif isinstance(step, WriteRtp):
+                if moves:
+                    raise DesignError("cpu cannot write an RTP in the middle of a step; make it two steps")
+                rtps[step.rtp.buffer.tile][step.rtp] = step.value
+        spans = {name: span(tables.Transfer, rows) for name, rows in moves.items()}
+        plans, idle = [], span(tables.Transfer, [])
+        for program, ways in programs(design.image):
+            if any(way.shim.name in spans for way in ways):
+                ports = [(spans.get(way.shim.name, idle), way.offset, way.shim.nbytes) for way in ways]
+                values = [
+                    (program.variable(rtp.buffer), rtp.index, self.slots.add(value))
+                    for rtp, value in rtps[program.tile].items()
+                ]
+                parts = span(tables.PortPlan, ports), span(tables.RtpValue, values)
+                plans.append(tables.CorePlan(program.table, *parts, program.tile.column))
+        return span(tables.CorePlan, plans)
+
+    def _transfer(self, transfer: Transfer) -> tuple[Any, ...]:
+        value = self.slots.add
+        dims = (*(*transfer.dims, (1, 0), (1, 0))[:2], (transfer.repeat, transfer.stride))
+        counts, strides = tuple(value(count) for count, _ in dims), tuple(stride for _, stride in dims)
+        return transfer.argument, value(transfer.offset), value(transfer.length), counts, strides

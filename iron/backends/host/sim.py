@@ -2,20 +2,25 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from iron import dataflow
-from iron.backends.base import Backend, HostBuffer, Resident
+from iron.backends.base import Backend, Executable
+from iron.backends.buffers import HostBuffer, check_buffers, on_host
 from iron.backends.host import tables
-from iron.backends.host.arguments import refusal
 from iron.backends.host.build import load_executor
 from iron.backends.host.counts import CoreCounts, KernelCounts, RunCounts, open_profiles
 from iron.backends.host.network import Network
 from iron.backends.host.tables import Status
+from iron.backends.layout import flatten
+from iron.backends.schedule import Cores, Schedule, Store
 from iron.dataflow import Design, Image
-from iron.errors import SimulationError
+from iron.errors import IronValueError, SimulationError
+from iron.tensors import as_bytes
 
 _MESSAGE_BYTES = 1 << 14
 
@@ -48,29 +53,29 @@ class SimBackend(Backend):
     name = "sim"
 
     def __init__(self) -> None:
+        super().__init__()
         self._networks: WeakKeyDictionary[Image, Network] = WeakKeyDictionary()
         self._prepared: WeakKeyDictionary[Design, tuple[Network, tables.SimSequence]] = WeakKeyDictionary()
 
     def compile(self, design: Design) -> None:
-        if design in self._prepared:
-            return
-        dataflow.check(design)
-        _executor()
-        if design.image not in self._networks:
-            self._networks[design.image] = Network(design.image)
-        network = self._networks[design.image]
-        self._prepared[design] = network, network.sequence(design)
+        dataflow.check_step(design)
+        self._network(design.image)
 
     def run(self, design: Design, buffers: Sequence[HostBuffer]) -> None:
-        self.compile(design)
-        network, sequence = self._prepared[design]
-        arrays = [buffer.data if isinstance(buffer, Resident) else buffer for buffer in buffers]
+        dataflow.check(design)
+        check_buffers(design, buffers)
+        self.simulate(design, buffers)
+
+    def simulate(self, design: Design, buffers: Sequence[HostBuffer]) -> None:
+        """Without the static checks, of which this is a second opinion."""
+        network, sequence = self._prepared.get(design) or self._prepare(design)
+        arrays = [*map(on_host, buffers)]
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         tallies, objects = (tables.Tally * network.tally_count)(), (ctypes.c_int64 * len(network.ends))()
         report = tables.Report(tallies, objects, message, _MESSAGE_BYTES)
         status = _executor()(sequence, arrays, report)
         if status == Status.BAD_BUFFERS:
-            raise refusal(design, arrays)
+            raise IronValueError(f"{design.image.name}: expected arrays that expose their memory")
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError(f"no memory for the tiles of {design.image.name}")
         if status != Status.DONE:
@@ -79,3 +84,44 @@ class SimBackend(Backend):
             counts = _counts(design, network, report)
             for runs in profiles:
                 runs.append(counts)
+
+    def prepare(self, schedule: Schedule) -> Executable:
+        return partial(self._run_schedule, schedule)
+
+    def _network(self, image: Image) -> Network:
+        _executor()
+        return self._networks.get(image) or self._networks.setdefault(image, Network(image))
+
+    def _prepare(self, design: Design) -> tuple[Network, tables.SimSequence]:
+        network = self._network(design.image)
+        return self._prepared.setdefault(design, (network, network.sequence(design)))
+
+    def _run_schedule(self, schedule: Schedule, buffers: Sequence[HostBuffer], values: Sequence[int]) -> None:
+        given = dict(zip(schedule.arguments, buffers, strict=True))
+        memory = {
+            store: _junk(store.nbytes)
+            if (buffer := given.get(store, store.buffer)) is None
+            else on_host(buffer)
+            for store in schedule.stores()
+        }
+        for step in schedule.steps:
+            if isinstance(step, Cores):
+                self._dispatch(step, memory, values)
+            else:
+                step.function(*(view.over(memory[view.store], values) for view in step.views))
+
+    def _dispatch(self, step: Cores, memory: dict[Store, np.ndarray], values: Sequence[int]) -> None:
+        """The sequence that the NPU would get, on buffers laid out as there. A fault changes no store."""
+        design, packing = flatten(step, values)
+        buffers = [_junk(nbytes) for nbytes in packing.sizes]
+        parts = {s: buffers[i][at : at + memory[s].nbytes] for s, (i, at) in packing.places.items()}
+        for store, part in parts.items():
+            part[:] = as_bytes(memory[store])
+        self.run(design, buffers)
+        for view in step.outputs:
+            as_bytes(memory[view.store])[:] = parts[view.store]
+
+
+def _junk(nbytes: int) -> np.ndarray:
+    """A NaN as fp16, bf16 and f32, and a huge number as an integer."""
+    return np.full(nbytes // 2 + 1, 0x7FFF, np.uint16).view(np.uint8)[:nbytes]

@@ -7,12 +7,14 @@ from functools import cache
 from typing import Any
 
 MAX_ARGUMENTS = 6
+MAX_PLACES = 16
 SHIM = -1
 SLOTS = ("A", "B", "S", "M", "V", "loads")
 
 Status = IntEnum("Status", "DONE BAD_BUFFERS INTERRUPTED OUT_OF_MEMORY FAILED", start=0)
 Kind = IntEnum("Kind", "INPUT OUTPUT BUFFER INTEGER", start=0)
 OpCode = IntEnum("OpCode", "ACQUIRE RELEASE CALL LOOP RTP_LOOP NEXT ROUND_START ROUND_END", start=0)
+WorkCode = IntEnum("WorkCode", "CORES COPY TAKE", start=0)
 StepCode = IntEnum("StepCode", "WRITE_RTP TRANSFER WAIT", start=0)
 
 
@@ -59,28 +61,60 @@ class Program(Structure):
 
 
 class Argument(Structure):
-    _fields_ = _integers("nbytes written")
+    _fields_ = _integers("written")
 
 
-class Run(Structure):
-    _fields_ = _integers("argument offset stride count repeat")
+class Value(Structure):
+    _fields_ = _integers("base slot")
+
+
+class Place(Structure):
+    _fields_ = (("buffer", c_int64), ("offset", Value), ("nbytes", Value))
+
+
+class Transfer(Structure):
+    _fields_ = (
+        ("place", c_int64),
+        ("offset", Value),
+        ("length", Value),
+        ("counts", Value * 3),
+        ("strides", c_int64 * 3),
+    )
+
+
+class PortPlan(Structure):
+    _fields_ = (("transfers", span_of(Transfer)), *_integers("offset period"))
 
 
 class RtpValue(Structure):
-    _fields_ = _integers("variable index value")
+    _fields_ = (*_integers("variable index"), ("value", Value))
 
 
 class CorePlan(Structure):
     _fields_ = (
         ("program", POINTER(Program)),
-        ("ports", span_of(span_of(Run))),
+        ("ports", span_of(PortPlan)),
         ("rtps", span_of(RtpValue)),
         ("column", c_int64),
     )
 
 
+class Axis(Structure):
+    _fields_ = (("count", Value), *_integers("to source"))
+
+
+class Work(Structure):
+    _fields_ = (
+        ("code", c_int64),
+        ("places", span_of(Place)),
+        ("cores", span_of(CorePlan)),
+        ("axes", span_of(Axis)),
+        ("nbytes", Value),
+    )
+
+
 class Plan(Structure):
-    _fields_ = (("arguments", span_of(Argument)), ("cores", span_of(CorePlan)))
+    _fields_ = (("arguments", span_of(Argument)), ("steps", span_of(Work)))
 
 
 class Ring(Structure):
@@ -114,7 +148,12 @@ class Network(Structure):
 
 
 class Step(Structure):
-    _fields_ = _integers("code fifo argument offset length bd repeat token core variable index value")
+    _fields_ = (
+        *_integers("code fifo argument offset length bd token"),
+        ("counts", c_int64 * 3),
+        ("strides", c_int64 * 3),
+        *_integers("core variable index value"),
+    )
 
 
 class SimSequence(Structure):

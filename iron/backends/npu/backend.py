@@ -1,37 +1,25 @@
 """The `npu` back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from iron.backends.base import Backend, HostBuffer
+from iron.backends.base import Backend, Executable
 from iron.backends.npu import build
 from iron.backends.npu.contexts import Binary
 from iron.backends.npu.errors import DispatchError, WrongImageError
+from iron.backends.npu.executable import Prepared
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.program import Program
-from iron.backends.npu.runtime import Runtime, open_runtime
+from iron.backends.npu.runtime import require_device
 from iron.backends.npu.toolchain import find_toolchain
 from iron.backends.npu.verdicts import find_fault
-from iron.dataflow import Design, Image, check
+from iron.backends.schedule import Cores, Schedule
+from iron.dataflow import Design, Image
 
 
 class _Loaded(NamedTuple):
     build: build.ImageBuild
     xclbin: Binary
-
-
-def require_device(target: str | None) -> Runtime:
-    """The open NPU, which must be `target` if that is given."""
-    if isinstance(runtime := open_runtime(), Obstacle):
-        raise DispatchError(f"the NPU cannot be used: {runtime}.")
-    if target not in (None, runtime.target):
-        # The hardware would not refuse the image. It may just return zeros.
-        raise DispatchError(
-            f"the NPU cannot be used: the target is {target}, but {runtime.name} is an {runtime.target}. "
-            "To fix it, leave the target out."
-        )
-    return runtime
 
 
 def require_binaries() -> None:
@@ -46,22 +34,18 @@ class NpuBackend(Backend):
     name = "npu"
 
     def __init__(self) -> None:
+        super().__init__()
         self._images: WeakKeyDictionary[Image, _Loaded] = WeakKeyDictionary()
-        self._programs: WeakKeyDictionary[Design, Program] = WeakKeyDictionary()
         self._faults: WeakKeyDictionary[Image, str | None] = WeakKeyDictionary()
 
     def compile(self, design: Design) -> None:
         build.design_entries(design)
 
-    def run(self, design: Design, buffers: Sequence[HostBuffer]) -> None:
-        runtime = require_device(design.image.device.target)
-        if (program := self._programs.get(design)) is None:
-            check(design)
-            loaded = self._load(design.image)
-            instructions = Binary.read(build.build_instructions(design, loaded.build) / build.INSTRUCTIONS)
-            program = self._programs.setdefault(design, Program.of(design, loaded.xclbin, instructions))
-        program.check(buffers)
-        runtime.dispatch(program, buffers)
+    def prepare(self, schedule: Schedule) -> Executable:
+        for step in schedule.steps:
+            if isinstance(step, Cores):
+                require_device(step.design.image.device.target)
+        return Prepared(schedule, lambda image: self._load(image).xclbin)
 
     def certify(self, image: Image, trial: Callable[[], None]) -> None:
         if image not in self._faults:

@@ -1,4 +1,4 @@
-"""Kernels to objects, an image to an xclbin, and a design to its instruction stream: a cache entry each.
+"""Kernels to objects, and an image to an xclbin: a cache entry each.
 
 Every key is a part that any machine can work out (MLIR, sources, flags) and the toolchain's identity. That
 identity has a small entry of its own, which travels in bundles, so a machine without a toolchain finds an
@@ -18,13 +18,14 @@ from iron.backends.cache.compiler import LOG
 from iron.backends.npu.errors import MissingBuildError
 from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.linked import check_cores
+from iron.backends.npu.probe import compare, probe
 from iron.backends.npu.toolchain import Toolchain, find_toolchain, has_flag
 from iron.dataflow import (
     ARCHITECTURES,
     Design,
     Image,
     KernelSource,
-    check,
+    check_step,
     image_mlir,
     kernel_sources,
     object_name,
@@ -62,18 +63,17 @@ _PROGRESS = re.compile(r"\(\d+/\d+\)")
 
 @dataclass(frozen=True)
 class ImageBuild:
-    """An xclbin's entry. Instructions hold addresses inside the image, so their key extends this one's."""
+    """An xclbin's entry, and the toolchain that built it."""
 
     folder: Path
     identity: str
-    key: tuple[object, ...]
 
 
 def design_entries(design: Design) -> list[Path]:
-    """Check and build the design. Returns the entries that running it needs, for `cache.export`."""
-    check(design)
+    """Check the design, and build its image. Returns the entries that it needs, for `cache.export`."""
+    check_step(design)
     image = build_image(design.image)
-    return [_identity_entry(image.identity), image.folder, build_instructions(design, image)]
+    return [_identity_entry(image.identity), image.folder]
 
 
 def is_built(image: Image) -> bool:
@@ -97,7 +97,7 @@ def build_image(image: Image) -> ImageBuild:
     portable = _portable_key(image, text)
     if isinstance(toolchain, Obstacle):
         imported = [
-            ImageBuild(folder, identity, (*portable, identity))
+            ImageBuild(folder, identity)
             for identity in imported_identities()
             if (folder := cache.lookup("npu-xclbin", (*portable, identity)))
         ]
@@ -106,27 +106,11 @@ def build_image(image: Image) -> ImageBuild:
         return max(imported, key=lambda build: build.folder.stat().st_mtime_ns)  # the last to be imported
 
     def build(folder: Path) -> None:
-        _aiecc(toolchain, image, text, XCLBIN_FLAGS, folder / XCLBIN)
+        _aiecc(toolchain, probe(image), folder)
 
-    key = (*portable, toolchain.identity)
-    folder = cache.get_or_build("npu-xclbin", key, build, _label(image))
+    folder = cache.get_or_build("npu-xclbin", (*portable, toolchain.identity), build, _label(image))
     _identity_entry(toolchain.identity)
-    return ImageBuild(folder, toolchain.identity, key)
-
-
-def build_instructions(design: Design, image: ImageBuild) -> Path:
-    text, toolchain = to_mlir(design), find_toolchain()
-    key = (*image.key, text, INSTRUCTION_FLAGS)
-    label = f"{_label(design.image)}, buffers of {' + '.join(map(str, design.sequence.arguments))} bytes"
-    if isinstance(toolchain, Obstacle):
-        if found := cache.lookup("npu-instructions", key):
-            return found
-        raise _missing(f"instruction stream for {label} (by {image.identity})", toolchain)
-
-    def build(folder: Path) -> None:
-        _aiecc(toolchain, design.image, text, INSTRUCTION_FLAGS, folder / INSTRUCTIONS)
-
-    return cache.get_or_build("npu-instructions", key, build, label)
+    return ImageBuild(folder, toolchain.identity)
 
 
 def _label(image: Image) -> str:
@@ -182,22 +166,22 @@ def aiecc_command(mlir_aie: Path, peano: Path, flags: Sequence[str]) -> list[str
     return [aiecc, *flags, *unified, f"--peano={peano}", f"--tmpdir={_SCRATCH}", _MLIR]
 
 
-def _aiecc(toolchain: Toolchain, image: Image, text: str, flags: Sequence[str], output: Path) -> None:
-    folder = output.parent
-    (folder / _MLIR).write_text(text, "utf-8")
-    # Instructions need the objects too: aiecc may measure the cores before it places their buffers.
+def _aiecc(toolchain: Toolchain, design: Design, folder: Path) -> None:
+    image = design.image
+    (folder / _MLIR).write_text(to_mlir(design), "utf-8")
     objects = {folder / object_name(s): _object(toolchain, s, image) for s in kernel_sources(image)}
     for copy, original in objects.items():
         shutil.copyfile(original, copy)
-    command = aiecc_command(toolchain.mlir_aie.root, toolchain.peano.root, flags)
+    command = aiecc_command(toolchain.mlir_aie.root, toolchain.peano.root, XCLBIN_FLAGS + INSTRUCTION_FLAGS)
     try:
-        _make(command, output, {"AIE_XCLBINUTIL": str(toolchain.xclbinutil)})
+        _make(command, folder / XCLBIN, {"AIE_XCLBINUTIL": str(toolchain.xclbinutil)})
     except BuildError as error:
         check_cores(image, folder / _SCRATCH)  # which says more than aiecc does
         raise BuildError(f"cannot build {_label(image)}: {error}") from None
-    if output.name == XCLBIN:
-        with (folder / LOG).open("a", encoding="utf-8") as log:
-            log.write(check_cores(image, folder / _SCRATCH))
+    with (folder / LOG).open("a", encoding="utf-8") as log:
+        log.write(check_cores(image, folder / _SCRATCH))
+    theirs = folder / INSTRUCTIONS
+    compare(design, theirs.read_bytes() if theirs.is_file() else b"", toolchain.identity)
     shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
     for copy in objects:
         copy.unlink()

@@ -21,7 +21,7 @@ _INSTRUCTIONS_ARGUMENT = 1
 
 @dataclass(frozen=True)
 class Binary:
-    """An xclbin or an instruction stream. We keep its bytes, so what passed the trial is what runs."""
+    """An xclbin. We keep its bytes, so what passed the trial is what runs."""
 
     digest: str
     data: bytes = field(compare=False, repr=False)
@@ -47,6 +47,18 @@ class _Context:
         self.handle = None
 
 
+class _Instructions:
+    def __init__(self, buffer: SharedBuffer, words: np.ndarray) -> None:
+        self.buffer, self._words = buffer, words
+        buffer.write(0, words.view(np.uint8))
+
+    def update(self, words: np.ndarray) -> None:
+        if (changed := np.flatnonzero(words != self._words)).size:
+            first, last = int(changed[0]), int(changed[-1])
+            self.buffer.write(words.itemsize * first, words[first : last + 1].view(np.uint8))
+            self._words = words
+
+
 class Contexts:
     """Both kinds are dropped in the order in which they were last used."""
 
@@ -54,7 +66,7 @@ class Contexts:
         self._pyxrt, self._device, self._target = pyxrt, device, target
         self._registered: dict[Binary, Any] = {}
         self._contexts: OrderedDict[Binary, _Context] = OrderedDict()
-        self._streams: OrderedDict[tuple[Binary, Binary], SharedBuffer] = OrderedDict()
+        self._streams: OrderedDict[tuple[Binary, object], _Instructions] = OrderedDict()
 
     def load(self, xclbin: Binary) -> None:
         if xclbin in self._contexts:
@@ -70,18 +82,22 @@ class Contexts:
     def kernel(self, xclbin: Binary) -> Any:
         return self._contexts[xclbin].kernel
 
-    def instructions(self, xclbin: Binary, stream: Binary) -> SharedBuffer:
+    def instructions(self, xclbin: Binary, stream: object, words: np.ndarray) -> SharedBuffer:
+        """Each stream has a buffer of its own, to which only the words that changed are sent."""
         key = xclbin, stream
         if key in self._streams:
             self._streams.move_to_end(key)
-            return self._streams[key]
-        nbytes = -(-len(stream.data) // _HEAP_STEP) * _HEAP_STEP
-        while self._streams and nbytes + sum(b.nbytes for b in self._streams.values()) > INSTRUCTION_BYTES:
-            self._streams.popitem(last=False)[1].close()
+            self._streams[key].update(words)
+            return self._streams[key].buffer
+        nbytes = -(-words.nbytes // _HEAP_STEP) * _HEAP_STEP
+        held = sum(each.buffer.nbytes for each in self._streams.values())
+        while self._streams and nbytes + held > INSTRUCTION_BYTES:
+            oldest = self._streams.popitem(last=False)[1].buffer
+            held -= oldest.nbytes
+            oldest.close()
         group = self.kernel(xclbin).group_id(_INSTRUCTIONS_ARGUMENT)
         buffer = SharedBuffer(self._pyxrt, self._device, nbytes, self._pyxrt.bo.cacheable, group)
-        buffer.fill(np.frombuffer(stream.data, np.uint8), len(stream.data))
-        self._streams[key] = buffer
+        self._streams[key] = _Instructions(buffer, words)
         return buffer
 
     def close(self) -> None:
@@ -90,7 +106,7 @@ class Contexts:
 
     def _drop(self, xclbin: Binary) -> None:
         for key in [key for key in self._streams if key[0] == xclbin]:
-            self._streams.pop(key).close()
+            self._streams.pop(key).buffer.close()
         self._contexts.pop(xclbin).close()
 
     def _register(self, xclbin: Binary) -> Any:

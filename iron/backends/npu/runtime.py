@@ -4,21 +4,21 @@ import atexit
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from iron.backends.base import HostBuffer
 from iron.backends.npu import hardware
-from iron.backends.npu.contexts import DRIVER_CONTEXTS, Contexts
+from iron.backends.npu.contexts import DRIVER_CONTEXTS, Binary, Contexts
 from iron.backends.npu.errors import DispatchError
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.memory import Memory, SharedBuffer
-from iron.backends.npu.program import Program
+from iron.backends.npu.homes import Homes, Needs
+from iron.backends.npu.memory import Pool, SharedBuffer
 from iron.backends.npu.xrt import INSTALL_XRT, import_pyxrt
-from iron.tensors import as_bytes
+from iron.dataflow.checks.hardware import MAX_HOST_BUFFERS
+from iron.errors import IronError
 
 # The driver resets a job that has made no progress for 2 s. This only catches a driver that does not.
 TIMEOUT_MS = 10_000
@@ -43,12 +43,14 @@ def _never_free(thing: object) -> None:
 def _attempt(what: str, advice: str) -> Iterator[None]:
     try:
         yield
+    except IronError:
+        raise
     except _XRT_ERRORS as error:
         raise DispatchError(f"XRT could not {what}: {error}. {advice}") from error
 
 
 class Runtime:
-    """Dispatches take turns: the NPU runs one of ours at a time anyway."""
+    """Calls take turns: the NPU runs one of ours at a time anyway."""
 
     def __init__(self, pyxrt: Any, device: Any, name: str, target: str) -> None:
         self.name, self.target = name, target
@@ -58,58 +60,93 @@ class Runtime:
         self._pyxrt = pyxrt
         self._final = [getattr(pyxrt.ert_cmd_state, f"ERT_CMD_STATE_{state}") for state in _FINAL_STATES]
         self._contexts = Contexts(pyxrt, device, target)
-        self._memory = Memory(pyxrt, device)
-        self._lock = threading.Lock()
+        self._pool = Pool(pyxrt, device)
+        self.homes = Homes(self._pool, self.turn)
+        self._lock = threading.RLock()  # a host step may call an operator
         # XRT aborts the process if a run is destroyed in flight, so no local variable ever owns one.
         self._run: Any = None
         self._arguments: list[Any] = []
         self._in_flight = False
 
-    def dispatch(self, program: Program, buffers: Sequence[HostBuffer]) -> None:
-        """Outputs are written only after the run has completed."""
+    @contextmanager
+    def turn(self, what: str) -> Iterator[None]:
+        """For any use of the buffers."""
+        if os.getpid() != self.pid:
+            raise DispatchError(f"cannot {what}: {_FORKED}.")
+        with self._lock, _attempt(what, "Run `iron doctor`."):
+            yield
+
+    @contextmanager
+    def call(self, name: str, sizes: Sequence[int], needs: Sequence[Needs]) -> Iterator[list[SharedBuffer]]:
+        """Buffers of these sizes for one call, with its weights and Arrays at home."""
+        frames: list[SharedBuffer] = []
+
+        def allocate() -> None:
+            try:
+                frames.extend(self._pool.borrow(kind, nbytes) for kind, nbytes in enumerate(sizes))
+                self.homes.admit(*needs)
+            except IronError:
+                raise
+            except _XRT_ERRORS as error:
+                nbytes = sum(sizes) + sum(sum(group.values()) for group in needs)
+                raise DispatchError(self._out_of_memory(name, nbytes, error)) from error
+
         with self._lock:
             try:
-                try:
-                    staged = self._start(program, buffers)
-                except DispatchError:
-                    # Nothing ran. What we hold may be what was lacking, or stale after a suspend.
-                    self._recover()
-                    staged = self._start(program, buffers)
-                self._wait(program)
-                with _attempt(f"fetch the results of {program.name}", "Run `iron doctor`."):
-                    for index, buffer in enumerate(buffers):
-                        if index in program.outputs and isinstance(buffer, np.ndarray):
-                            staged[index].read(as_bytes(buffer))
+                self._twice(allocate, frames)
+                yield frames
             except BaseException:
-                self._recover()
+                for frame in frames:
+                    frame.close()
                 raise
+            for kind, frame in enumerate(frames):
+                self._pool.give_back(kind, frame)
+
+    def dispatch(
+        self, name: str, xclbin: Binary, stream: object, words: np.ndarray, buffers: Sequence[SharedBuffer]
+    ) -> None:
+        """Within a `call`. `stream` stands for the instructions, whose words may differ from run to run."""
+        if len(buffers) > MAX_HOST_BUFFERS:
+            raise DispatchError(f"{name} needs {len(buffers)} buffers, but the NPU takes {MAX_HOST_BUFFERS}")
+        try:
+            self._twice(lambda: self._start(name, xclbin, stream, words, buffers), [])
+            self._wait(name)
+        except BaseException:
+            self._recover()
+            raise
 
     def close(self) -> None:
         if os.getpid() == self.pid:
             with self._lock:
                 self._recover()
-                self._memory.close()
+                self.homes.close()
 
-    def _start(self, program: Program, buffers: Sequence[HostBuffer]) -> list[SharedBuffer]:
+    def _twice(self, action: Callable[[], None], borrowed: list[SharedBuffer]) -> None:
+        try:
+            action()
+        except DispatchError:
+            # Nothing ran. What we hold may be what was lacking, or stale after a suspend.
+            while borrowed:
+                borrowed.pop().close()
+            self._recover()
+            action()
+
+    def _start(
+        self, name: str, xclbin: Binary, stream: object, words: np.ndarray, buffers: Sequence[SharedBuffer]
+    ) -> None:
         with _attempt(
-            f"load the image {program.name}",
+            f"load the image {name}",
             f"All programs share this NPU's {DRIVER_CONTEXTS[self.target]} hardware contexts; "
             "`xrt-smi examine --report aie-partitions` shows who holds them.",
         ):
-            self._contexts.load(program.xclbin)
+            self._contexts.load(xclbin)
         try:
-            instructions = self._contexts.instructions(program.xclbin, program.instructions)
-            staged = self._memory.stage(buffers, program.sizes, program.write_only)
+            instructions = self._contexts.instructions(xclbin, stream, words)
         except _XRT_ERRORS as error:
-            raise DispatchError(self._out_of_memory(program, error)) from error
-        with _attempt(f"start {program.name}", "`sudo dmesg | grep -i xdna` has the driver's side."):
-            self._run = self._pyxrt.run(self._contexts.kernel(program.xclbin))
-            self._arguments = [
-                _OPCODE,
-                instructions.bo,
-                len(program.instructions.data),
-                *(b.bo for b in staged),
-            ]
+            raise DispatchError(self._out_of_memory(name, words.nbytes, error)) from error
+        with _attempt(f"start {name}", "`sudo dmesg | grep -i xdna` has the driver's side."):
+            self._run = self._pyxrt.run(self._contexts.kernel(xclbin))
+            self._arguments = [_OPCODE, instructions.bo, words.nbytes, *(buffer.bo for buffer in buffers)]
             for index in range(len(self._arguments)):
                 self._run.set_arg(index, self._arguments[index])
             try:
@@ -118,16 +155,15 @@ class Runtime:
             except _XRT_ERRORS:
                 self._in_flight = False
                 raise
-        return staged
 
-    def _wait(self, program: Program) -> None:
+    def _wait(self, name: str) -> None:
         advice = "No result was returned. `sudo dmesg | grep -i xdna` has the driver's side."
-        with _attempt(f"wait for {program.name}", advice):
+        with _attempt(f"wait for {name}", advice):
             state = self._run.wait(TIMEOUT_MS)
         states = self._pyxrt.ert_cmd_state
         if state != states.ERT_CMD_STATE_COMPLETED:
             outcome = "timed out" if state == states.ERT_CMD_STATE_TIMEOUT else "failed"
-            raise DispatchError(f"{program.name} {outcome} on {self.name}, in state {state}. {advice}")
+            raise DispatchError(f"{name} {outcome} on {self.name}, in state {state}. {advice}")
         self._in_flight, self._run, self._arguments = False, None, []
 
     def _recover(self) -> None:
@@ -136,7 +172,7 @@ class Runtime:
             _never_free((self._run, self._arguments))  # the NPU may yet write to these buffers
         self._in_flight, self._run, self._arguments = False, None, []
         self._contexts.close()
-        self._memory.drop_pool()
+        self._pool.close()
 
     def _settles(self) -> bool:
         with suppress(*_XRT_ERRORS):
@@ -145,10 +181,10 @@ class Runtime:
             return self._run.state() in self._final
         return False
 
-    def _out_of_memory(self, program: Program, error: Exception) -> str:
+    def _out_of_memory(self, name: str, nbytes: int, error: Exception) -> str:
         message = (
-            f"XRT could not set up {sum(program.sizes):,} bytes of buffers for {program.name}, "
-            f"beside {self._memory.resident_bytes:,} bytes of weights: {error}."
+            f"XRT could not set up {nbytes:,} bytes of buffers for {name}, "
+            f"beside {self.homes.nbytes:,} bytes of weights and Arrays: {error}."
         )
         if (limit := hardware.memlock_limit()) is None:
             return message
@@ -168,6 +204,19 @@ def open_runtime() -> Runtime | Obstacle:
                 return opened
             _runtime = opened
         return _runtime if _runtime.pid == os.getpid() else _FORKED
+
+
+def require_device(target: str | None) -> Runtime:
+    """The open NPU, which must be `target` if that is given."""
+    if isinstance(runtime := open_runtime(), Obstacle):
+        raise DispatchError(f"the NPU cannot be used: {runtime}.")
+    if target not in (None, runtime.target):
+        # The hardware would not refuse the image. It may just return zeros.
+        raise DispatchError(
+            f"the NPU cannot be used: the target is {target}, but {runtime.name} is an {runtime.target}. "
+            "To fix it, leave the target out."
+        )
+    return runtime
 
 
 def _open() -> Runtime | Obstacle:

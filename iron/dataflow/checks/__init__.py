@@ -7,6 +7,7 @@ from iron.dataflow.checks.flow import Flow
 from iron.dataflow.checks.resources import check_resources
 from iron.dataflow.checks.sequence import check_sequence
 from iron.dataflow.checks.structure import check_structure
+from iron.dataflow.checks.transfers import check_arguments
 from iron.dataflow.model import Design, Image
 
 _flows: WeakKeyDictionary[Image, Flow] = WeakKeyDictionary()
@@ -22,10 +23,15 @@ def check_image(image: Image) -> None:
         _flows[image] = Flow(image)
 
 
+def check_step(design: Design) -> None:
+    """As `check`, for one step of a program, which may have any number of arguments."""
+    if design not in _passed:
+        check_image(design.image)
+        check_sequence(design.sequence, _flows[design.image])
+        _passed.add(design)
+
+
 def check(design: Design) -> None:
     """Raise DesignError unless the design fits the NPU and its runtime sequence can finish."""
-    if design in _passed:
-        return
-    check_image(design.image)
-    check_sequence(design.sequence, _flows[design.image])
-    _passed.add(design)
+    check_arguments(design.sequence)
+    check_step(design)

@@ -37,6 +37,7 @@ class _Body:
         self._unreported: Rtp | None = None  # an RTP read that no output has followed yet
 
     def check(self) -> None:
+        self._check_command()
         self._walk(self._worker.body, set())
         for name in self._fifos.keys() - self._used:
             raise self._error(f"fifo {name} is never acquired, so its other end would hang; use or remove it")
@@ -47,6 +48,18 @@ class _Body:
                 f"{_name(self._unreported)} is read after the round's last output, when the next run may "
                 "have overwritten it; release an output after it"
             )
+
+    def _check_command(self) -> None:
+        if (command := self._worker.command) is None:
+            return
+        match self._worker.body:
+            case (Acquire(fifo), Call(_, arguments), *_) if arguments == (fifo, command):
+                if fifo.producer == self._worker.tile or fifo.nbytes < command.nbytes:
+                    raise self._error(f"commands need an input of at least {command.nbytes} bytes an object")
+            case _:
+                raise self._error("the round does not begin by keeping its command; use `commanded`")
+        for name in self._rtp_buffers - {command.name}:
+            raise self._error(f"a loop reads {name}, but a core that takes commands can count only by them")
 
     def _walk(self, body: tuple[Statement, ...], outer: set[str]) -> None:
         """A block may use the objects held around it, but must release just what it acquires."""
@@ -99,7 +112,8 @@ class _Body:
                 f"{_name(rtp)} is read before the round has acquired an input, when it may still hold the "
                 "last run's value; acquire an input first"
             )
-        self._unreported = rtp
+        if self._worker.command is None:  # which only the core itself overwrites
+            self._unreported = rtp
 
     def _call(self, call: Call, held: set[str]) -> None:
         name, types = call.kernel.name, []

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from iron.dataflow.device import Tile
-from iron.dataflow.model import Acquire, Image, Loop, ObjectFifo, Release, Rtp, Statement
-from iron.dataflow.query import ends, rtps
+from iron.dataflow.model import Acquire, Buffer, Image, Loop, ObjectFifo, Release, Rtp, Statement
+from iron.dataflow.query import ends, routes, rtps, statements
 
 
 class _Lock(NamedTuple):
@@ -34,7 +34,8 @@ class Port(NamedTuple):
     fifo: ObjectFifo
     shim: ObjectFifo
     is_output: bool
-    is_last: bool  # does its part end the shim's object?
+    part: int  # of the shim's object
+    parts: int
     slack: int  # objects that fit between the core and the shim
 
 
@@ -44,6 +45,8 @@ class Core:
     ports: tuple[Port, ...]
     rtps: tuple[Rtp, ...]
     program: _Program
+    command: Buffer | None
+    first_port: int  # the one that brings the commands
 
     def per_round(self, values: tuple[int, ...]) -> tuple[int, ...]:
         """The objects that a round takes at each port, given the values of the core's RTPs."""
@@ -57,30 +60,28 @@ class Core:
 class Flow:
     def __init__(self, image: Image) -> None:
         self.shim_fifos = {f.name: f for f in image.fifos if any(t.kind == "shim" for t in ends(f))}
-        ports = _ports(image, self.shim_fifos)
+        ports = _ports(image)
         self.cores: list[Core] = []
         self.users: dict[str, list[tuple[Core, int]]] = defaultdict(list)  # of each shim fifo
         for worker in image.workers:
             own, parameters = tuple(ports[worker.tile]), rtps(worker.body)
             numbers = {port.fifo.name: number for number, port in enumerate(own)}
-            self.cores.append(Core(worker.tile, own, parameters, _program(worker.body, numbers, parameters)))
+            first = next(numbers[s.fifo.name] for s in statements(worker.body) if isinstance(s, Acquire))
+            program = _program(worker.body, numbers, parameters)
+            self.cores.append(Core(worker.tile, own, parameters, program, worker.command, first))
             for number, port in enumerate(own):
                 self.users[port.shim.name].append((self.cores[-1], number))
 
 
-def _ports(image: Image, shim_fifos: dict[str, ObjectFifo]) -> dict[Tile, list[Port]]:
-    routes = [(fifo, fifo, True) for fifo in shim_fifos.values()]
-    for link in image.links:
-        inward = link.inputs[0].name in shim_fifos
-        (whole,), parts = (link.inputs, link.outputs) if inward else (link.outputs, link.inputs)
-        routes += [(part, whole, part is parts[-1]) for part in parts]
-    ports = defaultdict(list)
-    for fifo, shim, is_last in routes:
-        # aiecc may give a core only two buffers of a deeper fifo.
-        slack = min(fifo.depth, 2) + (0 if fifo is shim else shim.depth)
+def _ports(image: Image) -> dict[Tile, list[Port]]:
+    ports, ways = defaultdict(list), routes(image)
+    for fifo in image.fifos:
+        shim, _, part, parts = ways[fifo.name]
         for tile in ends(fifo):
             if tile.kind == "core":
-                ports[tile].append(Port(fifo, shim, tile == fifo.producer, is_last, slack))
+                # aiecc may give a core only two buffers of a deeper fifo.
+                slack = min(fifo.depth_at(tile), 2) + (0 if fifo is shim else shim.depth)
+                ports[tile].append(Port(fifo, shim, tile == fifo.producer, part, parts, slack))
     return ports
 
 

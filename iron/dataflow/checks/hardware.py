@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
-WORD = 4
+from iron.dataflow.sequences import WORD
+
 VECTOR_BYTES = 64
 INT32 = range(-(1 << 31), 1 << 31)
 
 QUEUE_DEPTH = 4  # transfers outstanding on a shim channel
 MAX_REPEAT = 64  # of one transfer
+MAX_COUNT = 1023  # words in a run, and runs in the first of the dims, unless the transfer is contiguous
+MAX_STRIDE = WORD << 20
 MAX_OFFSET = (1 << 32) - WORD  # an instruction holds it in one word, and aiecc drops the higher bits
 MAX_HOST_BUFFERS = 5  # what every xclbin declares; XRT crashes when given more
 MAX_KERNEL_ARGUMENTS = 6

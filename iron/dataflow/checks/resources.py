@@ -21,13 +21,14 @@ class _End(NamedTuple):
     """A fifo's end on one tile: one DMA channel."""
 
     fifo: ObjectFifo
+    depth: int
     outward: bool
     pieces: int  # a linked object moves in one piece for each core
     shared: bool  # does it live in the buffers of another fifo of its link?
 
     @property
     def descriptors(self) -> int:
-        return self.fifo.depth * self.pieces
+        return self.depth * self.pieces
 
 
 def check_resources(image: Image) -> None:
@@ -54,7 +55,8 @@ def _ends(image: Image) -> dict[Tile, list[_End]]:
         for tile in ends(fifo):
             linked = tile.kind == "memory"
             count = pieces.get(fifo.name, 1) if linked else 1
-            found[tile].append(_End(fifo, tile == fifo.producer, count, linked and fifo.name not in pieces))
+            shared = linked and fifo.name not in pieces
+            found[tile].append(_End(fifo, fifo.depth_at(tile), tile == fifo.producer, count, shared))
     return found
 
 
@@ -73,8 +75,7 @@ def _check_channels(tile: Tile, tile_ends: list[_End]) -> None:
 
 
 def _check_memory(tile: Tile, tile_ends: list[_End], fixed: dict[str, int]) -> None:
-    fifos = [end.fifo for end in tile_ends if not end.shared]
-    parts = {f"fifo {fifo.name}": fifo.depth * fifo.nbytes for fifo in fifos} | fixed
+    parts = {f"fifo {e.fifo.name}": e.depth * e.fifo.nbytes for e in tile_ends if not e.shared} | fixed
     detail = ", ".join(f"{name} {nbytes:,}" for name, nbytes in parts.items())
     remedy = "lower tile_size" if tile.kind == "core" else "lower tile_size or num_channels"
     _require(tile, sum(parts.values()), f"bytes of memory ({detail})", LIMITS[tile.kind].memory, remedy)

@@ -93,8 +93,8 @@ def _check_size(tile: Tile, what: str, nbytes: int) -> None:
 
 def _check_fifo(fifo: ObjectFifo) -> None:
     where = f"{fifo.producer}: fifo {fifo.name}"
-    if fifo.depth < 1:
-        raise DesignError(f"{where} has depth {fifo.depth}; it needs at least 1")
+    if (depth := min(map(fifo.depth_at, ends(fifo)))) < 1:
+        raise DesignError(f"{where} has depth {depth}; it needs at least 1")
     if not fifo.consumers:
         raise DesignError(f"{where} has no consumer; it needs at least one")
     if len(set(fifo.consumers)) < len(fifo.consumers):

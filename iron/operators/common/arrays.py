@@ -1,6 +1,5 @@
 """Checking, padding and laying out the arrays that cross to a kernel."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,7 @@ from iron.formats.checks import one_of, typed
 from iron.formats.dtypes import DTYPES, U8
 from iron.limits import MAX_ELEMENTS, check_limit
 from iron.tensors import as_bytes, as_numpy
-
-_LARGE = 1 << 16
+from iron.tensors import empty as empty
 
 
 def plain(value: Any) -> Any:
@@ -31,15 +29,6 @@ def operand(value: Any, name: str, dtypes: Sequence[np.dtype], min_ndim: int = 1
     if array.size > MAX_ELEMENTS:
         check_limit(f"the size of {name}", array.size, MAX_ELEMENTS)
     return array
-
-
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Like np.empty, but a large array starts on a cache line, so that no vector straddles two."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _LARGE:
-        return np.empty(shape, dtype)
-    raw = np.empty(nbytes + 63, U8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 def padded(array: np.ndarray, width: int) -> np.ndarray:

@@ -29,6 +29,12 @@ void convert(const uint32_t *x, const uint32_t *state, uint32_t *y) {
     y[i] = x[i] ^ state[i];
 }
 
+// Adds the third word of a command.
+void salt(const uint32_t *state, const uint32_t *command, uint32_t *y) {
+  for (int i = 0; i < kWords; ++i)
+    y[i] = state[i] + command[2];
+}
+
 void begin(uint32_t *sums, uint32_t *side) {
   clear(sums);
   clear(sums + kWords);

@@ -8,19 +8,19 @@ module {
     func.func private @step(memref<256xi8>, memref<2176xi8>, memref<128xi8>) attributes {link_with = "example_35702a99a9bf.o"}
     func.func private @trailer(memref<2176xi8>, memref<256xi8>) attributes {link_with = "example_35702a99a9bf.o"}
     func.func private @finish(memref<128xi8>, memref<256xi8>, memref<64xi8>, i32) attributes {link_with = "example_35702a99a9bf.o"}
-    aie.objectfifo @x(%tile_0_0, {%tile_0_2, %tile_0_3}, 2 : i32) : !aie.objectfifo<memref<256xi8>>
-    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<4352xi8>>
+    aie.objectfifo @x(%tile_0_0, {%tile_0_2, %tile_0_3}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<256xi8>>
+    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<4352xi8>>
     aie.objectfifo @w_0_0(%tile_0_1, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<2176xi8>>
     aie.objectfifo @w_0_1(%tile_0_1, {%tile_0_3}, 2 : i32) : !aie.objectfifo<memref<2176xi8>>
-    aie.objectfifo @y_0(%tile_0_1, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<128xi8>>
+    aie.objectfifo @y_0(%tile_0_1, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<128xi8>>
     aie.objectfifo @y_0_0(%tile_0_2, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo @y_0_1(%tile_0_3, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo.link [@w_0] -> [@w_0_0, @w_0_1]([] [0, 2176])
     aie.objectfifo.link [@y_0_0, @y_0_1] -> [@y_0]([0, 64] [])
-    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {sym_name = "rtp_0_2"} : memref<16xi32>
+    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {address = 4096 : i32, sym_name = "rtp_0_2"} : memref<16xi32>
     %buffer_sums_0_2 = aie.buffer(%tile_0_2) {sym_name = "sums_0_2"} : memref<128xi8>
     %buffer_side_0_2 = aie.buffer(%tile_0_2) {sym_name = "side_0_2"} : memref<256xi8>
-    %buffer_rtp_0_3 = aie.buffer(%tile_0_3) {sym_name = "rtp_0_3"} : memref<16xi32>
+    %buffer_rtp_0_3 = aie.buffer(%tile_0_3) {address = 4096 : i32, sym_name = "rtp_0_3"} : memref<16xi32>
     %buffer_sums_0_3 = aie.buffer(%tile_0_3) {sym_name = "sums_0_3"} : memref<128xi8>
     %buffer_side_0_3 = aie.buffer(%tile_0_3) {sym_name = "side_0_3"} : memref<256xi8>
     aie.core(%tile_0_2) {

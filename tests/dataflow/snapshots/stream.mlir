@@ -5,16 +5,16 @@ module {
     %tile_0_2 = aie.tile(0, 2)
     %tile_0_3 = aie.tile(0, 3)
     func.func private @step(memref<4096xi8>, memref<64xi8>, memref<2048xi8>, memref<64xi8>) attributes {link_with = "example_35702a99a9bf.o"}
-    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<8192xi8>>
+    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_1}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<8192xi8>>
     aie.objectfifo @in0_0_0(%tile_0_1, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<4096xi8>>
     aie.objectfifo @in0_0_1(%tile_0_1, {%tile_0_3}, 2 : i32) : !aie.objectfifo<memref<4096xi8>>
-    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<128xi8>>
+    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_1}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<128xi8>>
     aie.objectfifo @in1_0_0(%tile_0_1, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo @in1_0_1(%tile_0_1, {%tile_0_3}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
-    aie.objectfifo @out0_0(%tile_0_1, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<4096xi8>>
+    aie.objectfifo @out0_0(%tile_0_1, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<4096xi8>>
     aie.objectfifo @out0_0_0(%tile_0_2, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<2048xi8>>
     aie.objectfifo @out0_0_1(%tile_0_3, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<2048xi8>>
-    aie.objectfifo @out1_0(%tile_0_1, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<128xi8>>
+    aie.objectfifo @out1_0(%tile_0_1, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<128xi8>>
     aie.objectfifo @out1_0_0(%tile_0_2, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo @out1_0_1(%tile_0_3, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo.link [@in0_0] -> [@in0_0_0, @in0_0_1]([] [0, 4096])

@@ -6,11 +6,11 @@ module {
     func.func private @scan(memref<2048xi8>, memref<128xi8>) attributes {link_with = "example_35702a99a9bf.o"}
     func.func private @summarize(memref<128xi8>, memref<64xi8>) attributes {link_with = "example_35702a99a9bf.o"}
     func.func private @convert(memref<2048xi8>, memref<128xi8>, memref<1024xi8>) attributes {link_with = "example_35702a99a9bf.o"}
-    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<2048xi8>>
-    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<2048xi8>>
-    aie.objectfifo @out0_0(%tile_0_2, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<1024xi8>>
-    aie.objectfifo @out1_0(%tile_0_2, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
-    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {sym_name = "rtp_0_2"} : memref<16xi32>
+    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @out0_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<1024xi8>>
+    aie.objectfifo @out1_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<64xi8>>
+    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {address = 4096 : i32, sym_name = "rtp_0_2"} : memref<16xi32>
     %buffer_state_0_2 = aie.buffer(%tile_0_2) {sym_name = "state_0_2"} : memref<128xi8>
     aie.core(%tile_0_2) {
       %c0 = arith.constant 0 : index

@@ -3,10 +3,10 @@ module {
     %tile_0_0 = aie.tile(0, 0)
     %tile_0_2 = aie.tile(0, 2)
     func.func private @combine_backward_mx(memref<8192xi8>, memref<832xi8>, memref<8192xi8>, memref<4224xi8>) attributes {link_with = "combine_backward_mx_49baec7577e4.o"}
-    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<8192xi8>>
-    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<832xi8>>
-    aie.objectfifo @out0_0(%tile_0_2, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<8192xi8>>
-    aie.objectfifo @out1_0(%tile_0_2, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<4224xi8>>
+    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<8192xi8>>
+    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<832xi8>>
+    aie.objectfifo @out0_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<8192xi8>>
+    aie.objectfifo @out1_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<4224xi8>>
     aie.core(%tile_0_2) {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index

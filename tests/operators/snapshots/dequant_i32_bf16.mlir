@@ -3,9 +3,9 @@ module {
     %tile_0_0 = aie.tile(0, 0)
     %tile_0_2 = aie.tile(0, 2)
     func.func private @dequant_i32_bf16(memref<16384xi8>, memref<256xi8>, memref<8192xi8>) attributes {link_with = "dequant_i32_bf16_12bdfce029a1.o"}
-    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<16384xi8>>
-    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<256xi8>>
-    aie.objectfifo @out0_0(%tile_0_2, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<8192xi8>>
+    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<16384xi8>>
+    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<256xi8>>
+    aie.objectfifo @out0_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<8192xi8>>
     aie.core(%tile_0_2) {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index

@@ -7,10 +7,10 @@ module {
     func.func private @int8_gemm(memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) attributes {link_with = "gemm_i8_d8aa5affcf01.o"}
     func.func private @matmul_trailer(memref<4096xi8>, memref<2368xi8>) attributes {link_with = "matmul_ends_31f43b7d67ef.o"}
     func.func private @matmul_finish(memref<16384xi8>, memref<2368xi8>, memref<2048xi8>, i32) attributes {link_with = "matmul_ends_31f43b7d67ef.o"}
-    aie.objectfifo @x(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<4096xi8>>
-    aie.objectfifo @w_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<4096xi8>>
-    aie.objectfifo @y_0(%tile_0_2, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<2048xi8>>
-    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {sym_name = "rtp_0_2"} : memref<16xi32>
+    aie.objectfifo @x(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<4096xi8>>
+    aie.objectfifo @w_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<4096xi8>>
+    aie.objectfifo @y_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
+    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {address = 4096 : i32, sym_name = "rtp_0_2"} : memref<16xi32>
     %buffer_sums_0_2 = aie.buffer(%tile_0_2) {sym_name = "sums_0_2"} : memref<16384xi8>
     %buffer_side_0_2 = aie.buffer(%tile_0_2) {sym_name = "side_0_2"} : memref<2368xi8>
     %buffer_tile_0_2 = aie.buffer(%tile_0_2) {sym_name = "tile_0_2"} : memref<4096xi8>

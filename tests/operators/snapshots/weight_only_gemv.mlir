@@ -6,10 +6,10 @@ module {
     func.func private @weight_only_gemv(memref<256xi8>, memref<2240xi8>, memref<128xi8>) attributes {link_with = "weight_only_matmul_ffd270abde90.o"}
     func.func private @matmul_trailer(memref<2240xi8>, memref<320xi8>) attributes {link_with = "matmul_ends_c614b26e31dc.o"}
     func.func private @matmul_finish(memref<128xi8>, memref<320xi8>, memref<64xi8>, i32) attributes {link_with = "matmul_ends_c614b26e31dc.o"}
-    aie.objectfifo @x(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<256xi8>>
-    aie.objectfifo @w_0(%tile_0_0, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<2240xi8>>
-    aie.objectfifo @y_0(%tile_0_2, {%tile_0_0}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
-    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {sym_name = "rtp_0_2"} : memref<16xi32>
+    aie.objectfifo @x(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<256xi8>>
+    aie.objectfifo @w_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2240xi8>>
+    aie.objectfifo @y_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<64xi8>>
+    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {address = 4096 : i32, sym_name = "rtp_0_2"} : memref<16xi32>
     %buffer_sums_0_2 = aie.buffer(%tile_0_2) {sym_name = "sums_0_2"} : memref<128xi8>
     %buffer_side_0_2 = aie.buffer(%tile_0_2) {sym_name = "side_0_2"} : memref<320xi8>
     aie.core(%tile_0_2) {

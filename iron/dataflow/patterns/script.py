@@ -1,0 +1,101 @@
+"""Writing the runtime sequence of one step."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from iron.dataflow.checks.hardware import MAX_COUNT, QUEUE_DEPTH
+from iron.dataflow.expression import Int, maximum, same
+from iron.dataflow.model import ObjectFifo, RuntimeSequence, Step, Transfer, Wait
+from iron.dataflow.sequences import WORD
+
+Dims = Sequence[tuple[Int, int]]
+_COMMANDS = -1  # until we know which argument comes last
+
+
+class Script:
+    """Offsets, lengths and strides are in bytes. `Transfer` says what `dims`, `repeat` and `stride` mean."""
+
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._tokens: Counter[ObjectFifo] = Counter()
+        self._commands: dict[str, int] = {}
+        self._command_bytes = 0
+
+    def command(self, fifo: ObjectFifo, *parts: Sequence[Int]) -> None:
+        """One list of words for all the fifo's cores, or one for each part into which its link splits it."""
+        command = tuple(map(tuple, parts))
+        offset = self._commands.setdefault(f"{fifo.nbytes} {command}", self._command_bytes)
+        self._command_bytes = max(self._command_bytes, offset + fifo.nbytes)
+        self._steps.append(Transfer(fifo, _COMMANDS, offset, fifo.nbytes, 0, command=command))
+
+    def send(
+        self,
+        fifo: ObjectFifo,
+        argument: int,
+        offset: Int,
+        length: Int,
+        dims: Dims = (),
+        repeat: Int = 1,
+        stride: int = 0,
+    ) -> None:
+        """Queue a transfer, in the fifo's own direction."""
+        length, dims = _fitted(length, dims)
+        token = fifo.producer.kind != "shim"
+        self._steps.append(Transfer(fifo, argument, offset, length, 0, repeat, token, dims, stride))
+        self._tokens[fifo] += token
+
+    receive = send
+
+    def wait(self, keep: int = 0) -> None:
+        """Await every output but the last `keep` of each fifo."""
+        for left in range(max(self._tokens.values(), default=0), keep, -1):
+            self._steps += [Wait(fifo) for fifo, count in self._tokens.items() if count >= left]
+        self._tokens = Counter({fifo: min(count, keep) for fifo, count in self._tokens.items()})
+
+    def sequence(self, argument_count: int) -> RuntimeSequence:
+        """It ends by awaiting all outputs. Commands, if there are any, are one further argument."""
+        self.wait()
+        steps = [
+            replace(s, argument=argument_count) if isinstance(s, Transfer) and s.command else s
+            for s in self._steps
+        ]
+        ends: list[dict[Int, None]] = [{} for _ in range(argument_count + bool(self._commands))]
+        for step in steps:
+            if isinstance(step, Transfer):
+                ends[step.argument][step.end] = None
+        return RuntimeSequence(tuple(reduce(maximum, e) if e else 0 for e in ends), tuple(numbered(steps)))
+
+
+def numbered(steps: Iterable[Step]) -> Iterator[Step]:
+    """A shim has 4 descriptors for each of its 4 channels, so one is free whenever the queue has room."""
+    firsts: dict[str, int] = {}
+    channels: Counter[int] = Counter()
+    sent: Counter[str] = Counter()
+    for step in steps:
+        if isinstance(step, Transfer):
+            fifo = step.fifo
+            if fifo.name not in firsts:
+                column = (fifo.consumers[0] if step.is_output else fifo.producer).column
+                firsts[fifo.name] = QUEUE_DEPTH * channels[column]
+                channels[column] += 1
+            bd = firsts[fifo.name] + sent[fifo.name] % QUEUE_DEPTH
+            sent[fifo.name] += 1
+            step = step if step.bd == bd else replace(step, bd=bd)
+        yield step
+
+
+def _fitted(length: Int, dims: Dims) -> tuple[Int, tuple[tuple[Int, int], ...]]:
+    """The same bytes with the fewest dims, or with a spare one used to keep each count within its field."""
+    left = [(count, stride) for count, stride in dims if not same(count, 1)]
+    while left and same(length, left[0][1]):
+        length = length * left.pop(0)[0]
+    if len(left) == 1 and isinstance(length, int):
+        words, count = length // WORD, left[0][0]
+        if words > MAX_COUNT:
+            run = WORD * next(n for n in range(MAX_COUNT, 0, -1) if words % n == 0)
+            return run, ((length // run, run), *left)
+        if not isinstance(count, int) or count > MAX_COUNT:  # the outer count has no field of its own
+            return length, ((1, 0), *left)
+    return length, tuple(left)
