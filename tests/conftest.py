@@ -45,10 +45,22 @@ def pytest_report_header(config):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--backend") == "npu":
-        for item in items:
-            if not item.get_closest_marker("hardware"):
-                item.add_marker(pytest.mark.extensive)
+    for item in items:
+        if is_extensive(item, config.getoption("--backend")):
+            item.add_marker(pytest.mark.extensive)
+
+
+def is_extensive(item, chosen):
+    """Beside the tests that say so themselves. Most of the suite's time goes into building kernels."""
+    if chosen == "npu":
+        return not item.get_closest_marker("hardware")
+    if "smollm" in item.fixturenames:
+        return True
+    params = item.callspec.params if hasattr(item, "callspec") and not chosen else {}
+    place = params.get("place", params)
+    if place.get("backend") == "sim" and item.get_closest_marker("variants"):
+        return True
+    return (place.get("backend"), place.get("target")) in (("cpu", "npu1"), ("sim", "npu2"))
 
 
 def pytest_generate_tests(metafunc):

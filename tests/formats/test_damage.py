@@ -98,6 +98,7 @@ def write(folder, model):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.extensive
 def test_every_setting_replaced_by_junk(tmp_path, model):
     _, dense = write(tmp_path, model)
     for config in every_damage({"quantization_config": MODELS[model][1]}):
@@ -106,6 +107,7 @@ def test_every_setting_replaced_by_junk(tmp_path, model):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.extensive
 def test_every_header_field_replaced_by_junk(tmp_path, model):
     file, dense = write(tmp_path, model)
     header, data = read_raw(file)
@@ -116,6 +118,7 @@ def test_every_header_field_replaced_by_junk(tmp_path, model):
 
 @settings(max_examples=300)
 @given(st.sampled_from(list(MODELS)), st.data())
+@pytest.mark.extensive
 def test_a_changed_or_lost_header_byte(tmp_path_factory, model, data):
     folder = tmp_path_factory.getbasetemp() / "damaged-header"
     file, dense = write(folder, model)

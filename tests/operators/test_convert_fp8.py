@@ -24,6 +24,8 @@ from support.numerics import (
 from iron.errors import IronTypeError, IronValueError
 from iron.operators import ConvertFP8
 
+pytestmark = pytest.mark.variants
+
 POWERS = [1.0, -1.0, 2.0**-7, -(2.0**20), 2.0**-90, 2.0**100, 2.0**-126, 2.0**126]
 OTHERS = [0.0213, -3.0, 1 + 2**-23, 2 - 2**-23, 1e-30, -7e30]
 

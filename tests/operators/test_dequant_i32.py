@@ -24,6 +24,8 @@ from iron.errors import IronTypeError, IronValueError
 from iron.formats.minifloat import round_to
 from iron.operators import DequantI32
 
+pytestmark = pytest.mark.variants
+
 EXTREMES = [0, 1, -1, 255, 257, 65535, -65535, 65537, 2**24 + 1, 16842753, 2**31 - 1, -(2**31), 1 - 2**31]
 
 

@@ -28,6 +28,8 @@ from iron.formats import BLOCK_SCHEMES, SCHEMES, BlockWeight
 from iron.formats.minifloat import round_to
 from iron.operators import DequantWeight
 
+pytestmark = pytest.mark.variants
+
 
 def assert_dequantizes(op, weight, where=True):
     y, exact = op(weight), weight.dequantize()

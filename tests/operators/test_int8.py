@@ -26,6 +26,8 @@ from iron.errors import IronTypeError, IronValueError
 from iron.limits import MAX_K, MAX_K_INT8
 from iron.operators import DequantI32, DynamicInt8Matmul, GemmI8, QuantizeI8
 
+pytestmark = pytest.mark.variants
+
 each_dtype = pytest.mark.parametrize("dtype", WIDE.values(), ids=WIDE)
 
 

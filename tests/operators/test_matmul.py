@@ -38,6 +38,8 @@ from iron.limits import MAX_K_INT8
 from iron.operators import DynamicInt8Matmul, WeightOnlyMatmul
 from iron.operators.matmul import packed as packing
 
+pytestmark = pytest.mark.variants
+
 PROMISES = {WeightOnlyMatmul: assert_weight_only, DynamicInt8Matmul: assert_dynamic_int8}
 ONE_CORE = {"num_aie_columns": 1, "num_channels": 1}  # so that `sim` computes little padding
 

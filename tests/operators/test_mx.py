@@ -27,6 +27,8 @@ from iron.errors import IronTypeError, IronValueError
 from iron.formats.mx import SCALE_RULES, dequantize_mx, quantize_mx
 from iron.operators import DequantMX, QuantizeMX
 
+pytestmark = pytest.mark.variants
+
 CODES = {"e4m3": E4M3, "e5m2": E5M2, "e2m1": np.dtype(np.uint8)}
 each_element = pytest.mark.parametrize("element", CODES)
 
