@@ -38,7 +38,7 @@ packages: $(VENV)/.installed-dev
 sanitize: $(VENV)/.installed-dev
 	IRON_CXX="-fsanitize=address,undefined -fsanitize-trap=undefined -fno-sanitize=alignment -fsanitize-address-use-after-return=never" \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-	$(BIN)/pytest -n auto --dist worksteal tests/operators $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "" tests/operators $(ARGS)
 
 # mlir-aie and Peano, for the NPU.
 toolchain: $(VENV)/.installed

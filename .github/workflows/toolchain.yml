@@ -39,7 +39,7 @@ jobs:
           name: bundle-${{ matrix.target }}
           path: build/bundle
       - name: Try the extreme tilings
-        run: pytest tests/npu/test_real.py -k "$TARGET"
+        run: pytest tests/npu/test_real.py -m "" -k "$TARGET"
       - name: Keep the logs of failed builds
         if: failure()
         uses: actions/upload-artifact@v4
