@@ -1,5 +1,6 @@
 """config.json and the quantization settings, however they were spelled and wherever they were saved."""
 
+import math
 import os
 import re
 from collections.abc import Collection
@@ -50,6 +51,19 @@ class Settings:
     def _as_integer(self, key: str, value: object) -> int:
         number = re.fullmatch(r"([+-]?[0-9]{1,18})(\.0*)?", str(value).strip())
         return int(number[1]) if number else self._wrong(key, "an integer", value)
+
+    def integers(self, key: str) -> list[int]:
+        """One integer, or a list of them."""
+        value = self.get(key, [])
+        return [self._as_integer(key, item) for item in (value if isinstance(value, list) else [value])]
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        try:
+            number = float(str(value))
+        except ValueError:
+            number = math.nan
+        return number if math.isfinite(number) else self._wrong(key, "a finite number", value)
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
