@@ -1,9 +1,14 @@
 """Options and fixtures for the whole suite."""
 
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Before NumPy and torch load. Their idle threads spin, and take the cores of the other workers.
+for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
 
 settings.register_profile(
     "seeded",
@@ -15,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["support.sweeps"]
+pytest_plugins = ["support.sweeps", "support.tiers"]
 
 
 def pytest_addoption(parser):
@@ -38,29 +43,8 @@ def pytest_configure(config):
     os.environ["IRON_BACKEND"] = chosen or "cpu"
 
 
-def pytest_report_header(config):
-    if config.getoption("--backend") == "npu":
-        return 'On npu, only tests marked `hardware` run by default. -m "" runs all, on hundreds of xclbins.'
-
-
-@pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if is_extensive(item, config.getoption("--backend")):
-            item.add_marker(pytest.mark.extensive)
-
-
-def is_extensive(item, chosen):
-    """Beside the tests that say so themselves. Most of the suite's time goes into building kernels."""
-    if chosen == "npu":
-        return not item.get_closest_marker("hardware")
-    if "smollm" in item.fixturenames:
-        return True
-    params = item.callspec.params if hasattr(item, "callspec") and not chosen else {}
-    place = params.get("place", params)
-    if place.get("backend") == "sim" and item.get_closest_marker("variants"):
-        return True
-    return (place.get("backend"), place.get("target")) in (("cpu", "npu1"), ("sim", "npu2"))
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk through all of torch
 
 
 def pytest_generate_tests(metafunc):

@@ -51,6 +51,7 @@ def value(source, mode="cpu", target="npu2"):
     return load_kernels(source, mode, target).value()
 
 
+@pytest.mark.extensive
 def test_eight_processes_build_each_entry_once_and_without_a_home(tmp_path):
     homes = [None, tmp_path / "absent"] * 4
     processes = [start_python(COPY, HOME=home, XDG_CACHE_HOME=None) for home in homes]

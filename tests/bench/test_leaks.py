@@ -13,6 +13,7 @@ from iron.operators import QuantizeI8, WeightOnlyMatmul
 scaling = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "scaling.py"))
 
 
+@pytest.mark.extensive
 def test_new_shapes_need_no_new_cache_entry(monkeypatch):
     scaling["changing_calls"](66, seed=0)
     # Counting entries would also count those of tests that run beside this one.
@@ -20,6 +21,7 @@ def test_new_shapes_need_no_new_cache_entry(monkeypatch):
     scaling["changing_calls"](110, seed=1)
 
 
+@pytest.mark.extensive
 def test_calls_keep_no_memory():
     for _ in range(2):
         scaling["changing_calls"](220, seed=2)

@@ -33,6 +33,7 @@ def torch_peers(monkeypatch):
 
 @pytest.mark.filterwarnings("error::iron.IronWarning")
 @pytest.mark.parametrize("workload", PEERS)
+@pytest.mark.first(2)
 def test_every_installed_peer_does_the_same_job(workload, torch_peers):
     result = measured.measure(workload, SMALL, rounds=1)
     assert {peer.library for peer in result.peers} == workload.peers.keys() & measured.installed().keys()

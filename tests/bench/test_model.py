@@ -25,6 +25,7 @@ from iron.operators import OPERATORS, UnpackInt
         ("dynamic_int8_matmul", {"scheme": "int8", "group_size": -1, "rows": 128}, (2048, 384), "npu2"),
     ],
 )
+@pytest.mark.first(2)
 def test_scaled_counts_equal_a_real_run(name, variant, shape, npu):
     op = OPERATORS[name](backend="sim", target=npu)
     inputs = op.example(shape, **variant)

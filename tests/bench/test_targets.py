@@ -65,6 +65,7 @@ def model(name, label, npu):
         for npu, most in zip(("npu1", "npu2"), limits, strict=True)
     ],
 )
+@pytest.mark.first(4)
 def test_cycles_per_element(name, label, npu, most):
     result = model(name, label, npu)
     assert 0 < result.cycles <= most, result.slots
@@ -72,6 +73,7 @@ def test_cycles_per_element(name, label, npu, most):
 
 
 @pytest.mark.parametrize(("name", "label"), [guard(key) for key in STREAMING + INT4_GEMV])
+@pytest.mark.first(2)
 def test_dram_still_limits_npu2_with_the_cycles_doubled(name, label):
     result = model(name, label, "npu2")
     assert result.doubled.limit == "DRAM", (result.doubled.parts, result.slots)

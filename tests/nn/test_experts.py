@@ -17,6 +17,7 @@ def layers(model):
 
 @each_kind
 @pytest.mark.parametrize("left_dense", ["nothing", "experts.1."])
+@pytest.mark.first(2)
 def test_quantized_experts(kind, left_dense, tiny, tmp_path):
     dense = tiny(kind)
     for name, parameter in dense.named_parameters():

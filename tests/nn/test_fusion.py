@@ -114,6 +114,7 @@ def test_different_row_orders_stay_apart():
     assert len({getattr(attention, name).projection.stack for name in NAMES}) == 3
 
 
+@pytest.mark.extensive
 def test_a_whole_model_compiles_to_one_graph(tiny, dispatches):
     model = iron.nn.quantize_model(tiny(), "int4")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -21,6 +21,7 @@ def awq(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*DynamicInt8Matmul does not take")
 @pytest.mark.parametrize(("activations", "allowed"), [(None, 0.25), ("int8", 0.5)])
 @pytest.mark.parametrize("name", golden.CHECKPOINTS)
+@pytest.mark.first(6)
 def test_golden_logits(name, activations, allowed, monkeypatch):
     monkeypatch.delattr(QuantizedWeight, "dequantize")
     model, expected = (

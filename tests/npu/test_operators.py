@@ -27,6 +27,7 @@ def default_case(operator, shape=SHAPE, **placement):
 
 @each_operator
 @each_device
+@pytest.mark.first(3)
 def test_results_are_right_after_a_trial(machine, tools, operator, device):
     chip = machine.plug_in(device)
     op, inputs = default_case(operator, backend="auto")
@@ -38,6 +39,7 @@ def test_results_are_right_after_a_trial(machine, tools, operator, device):
 
 
 @each_operator
+@pytest.mark.first(3)
 def test_a_wrong_image_returns_no_data(chip, operator):
     op, inputs = default_case(operator, backend="npu")
     chip.miscompiled = {design.image.name for design in op.designs(*inputs)}
@@ -59,6 +61,7 @@ def test_shapes_and_trials_differ_only_in_the_runtime_sequence(operator, device)
 
 
 @each_operator
+@pytest.mark.first(3)
 def test_the_command_in_the_error_builds_the_missing_bundle(machine, operator):
     machine.plug_in("npu1")
     op, inputs = default_case(operator, backend="npu")

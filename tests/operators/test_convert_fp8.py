@@ -43,6 +43,7 @@ def assert_converts(op, x, scale):
 
 @pytest.mark.parametrize("element", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("dtype", WIDE)
+@pytest.mark.first(3)
 def test_casts_match_cuda(element, dtype, place):
     v = golden.vectors("fp8_cast")
     x = v[f"{element}.f32.x"] if dtype == "f32" else every_value(WIDE[dtype])
@@ -53,6 +54,7 @@ def test_casts_match_cuda(element, dtype, place):
 
 @pytest.mark.parametrize("wanted", ["e4m3", *WIDE])
 @pytest.mark.parametrize("source", ["e4m3", *WIDE])
+@pytest.mark.first(3)
 def test_golden_conversions(source, wanted, place):
     v, op = golden.vectors("fp8_convert"), ConvertFP8(wanted, **place)
     x = v[f"x.{source}"].view(FLOATS[source])
@@ -64,6 +66,7 @@ def test_golden_conversions(source, wanted, place):
 
 @pytest.mark.parametrize("wanted", FLOATS)
 @pytest.mark.parametrize("source", FLOATS)
+@pytest.mark.first(3)
 def test_every_value_under_odd_scales(source, wanted, place):
     x, op = every_value(FLOATS[source]), ConvertFP8(wanted, **place)
     assert_converts(op, x, 1.0)

@@ -64,6 +64,7 @@ def test_designs_lists_what_a_call_runs(operator, monkeypatch):
 
 
 @each_operator
+@pytest.mark.variants
 def test_a_call_after_compile_builds_nothing(operator, place, monkeypatch):
     op, inputs = example(operator, tile_size=3000, **place)
     op.compile(*inputs)
@@ -75,6 +76,7 @@ def test_a_call_after_compile_builds_nothing(operator, place, monkeypatch):
     ("matmul", "kind"),
     [(WeightOnlyMatmul, kind) for kind in FORMATS] + [(DynamicInt8Matmul, kind) for kind in INTEGER_FORMATS],
 )
+@pytest.mark.first(4)
 def test_two_images_serve_every_layer_of_three_models(matmul, kind, target):
     """Each real K with a small N, and each real N with a small K, so that little is packed."""
     op, images = matmul(target=target), {1: set(), 40: set()}

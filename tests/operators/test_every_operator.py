@@ -47,6 +47,7 @@ def test_empty_inputs(operator, case, place):
 
 
 @each_operator
+@pytest.mark.variants
 def test_the_result_does_not_depend_on_the_grid(operator, on):
     op, inputs = example(operator, (300, 520), **on)
     expected = assert_right(op, inputs)
@@ -58,6 +59,7 @@ def test_the_result_does_not_depend_on_the_grid(operator, on):
 
 
 @each_operator
+@pytest.mark.variants
 def test_an_odd_tile_size_is_rounded_up(operator, place):
     op, inputs = example(operator, (70, 1000), tile_size=3000, **place)
     assert all(fifo.nbytes % 64 == 0 for fifo in op.designs(*inputs)[0].image.fifos)
@@ -65,6 +67,7 @@ def test_an_odd_tile_size_is_rounded_up(operator, place):
 
 
 @each_operator
+@pytest.mark.variants
 def test_a_long_job_on_one_core(operator, place):
     """Streams then take several dispatches, and matmuls more rounds than two batches of transfers hold."""
     one_core = {"num_aie_columns": 1, "num_channels": 1, "tile_size": 1}

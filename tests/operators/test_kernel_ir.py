@@ -52,6 +52,7 @@ def hazards(source):
 
 
 @each_leading_case
+@pytest.mark.extensive
 def test_no_kernel_has_what_peano_cannot_legalize(operator, case):
     op, inputs = example(operator, case=case)
     for source in {source for design in op.all_designs(*inputs) for source in kernel_sources(design.image)}:

@@ -113,6 +113,7 @@ def test_each_weight_meets_its_own_activation(matmul, kind, rows, place):
 
 @each_format
 @each_design
+@pytest.mark.first(3)
 def test_a_long_sum_with_outliers(matmul, kind, rows, place):
     weight, op = random_weight((32, 14336), **FORMATS[kind]), matmul(**ONE_CORE, **place)
     x = normal((rows, 14336), BF16)

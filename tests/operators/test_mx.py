@@ -51,6 +51,7 @@ def decoded(codes, scales, element):
 
 @each_element
 @pytest.mark.parametrize("rule", ["floor", "rceil", "ceil", "even"])
+@pytest.mark.first(3)
 def test_golden_vectors(element, rule, place):
     v, op = golden.vectors(f"mx_{element}"), QuantizeMX(element, rule, **place)
     plain = [not row.startswith("special") for row in golden.edge_rows(f"mx_{element}")]
@@ -76,6 +77,7 @@ def test_tiny_blocks_follow_gfloat(element, case, on):
 
 @each_element
 @pytest.mark.parametrize("dtype", WIDE)
+@pytest.mark.first(3)
 def test_encoding_every_value(element, dtype, place):
     """Among its neighbours, among values of any size, and under a largest element that fixes the scale."""
     values, op = every_value(WIDE[dtype]), QuantizeMX(element, **place)
@@ -89,6 +91,7 @@ def test_encoding_every_value(element, dtype, place):
 
 @each_element
 @pytest.mark.parametrize("rule", SCALE_RULES)
+@pytest.mark.first(3)
 def test_every_value_as_the_largest_of_a_block(element, rule, place):
     op = QuantizeMX(element, rule, **place)
     for dtype in WIDE.values() if element == "e4m3" else [F32]:

@@ -74,6 +74,7 @@ def test_a_bias_of_any_float_type(matmul, dtype):
 
 
 @each_format
+@pytest.mark.first(3)
 def test_stacked_weights_give_the_results_side_by_side(matmul, kind, place):
     op = matmul(**place, num_aie_columns=1)
     weights = [random_weight((n, 200), **FORMATS[kind], seed=n) for n in (160, 32, 45)]

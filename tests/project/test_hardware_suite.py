@@ -29,6 +29,7 @@ def test_the_default_needs_at_most_40_xclbins_and_reports_timings(tmp_path):
     assert output.count(" GB/s, modelled ") == len(rows)
 
 
+@pytest.mark.extensive
 def test_the_options_choose_the_points(tmp_path):
     options = "--sizes", "64,128", "--columns", "1,2", "--channels", "1", "-k", "unpack_int and uint8"
     xclbins, _, rows = run_on_the_fake_chip(tmp_path, "tests/operators/test_sweep.py", *options)
