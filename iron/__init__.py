@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from iron.errors import IronError, IronWarning
 
 if TYPE_CHECKING:
+    from iron import llm as llm
     from iron import nn as nn
     from iron import operators
     from iron import testing as testing
@@ -22,7 +23,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("iron.formats").QuantizedWeight
     if name == "load_weights":
         return importlib.import_module("iron.checkpoints").load_weights
-    if name in ("backends", "checkpoints", "dataflow", "formats", "nn", "operators", "testing"):
+    if name in ("backends", "checkpoints", "dataflow", "formats", "llm", "nn", "operators", "testing"):
         return importlib.import_module(f"iron.{name}")
     raise AttributeError(f"module 'iron' has no attribute {name!r}")
 

@@ -23,6 +23,22 @@ class MissingLayerError(CheckpointError, KeyError):
     __str__ = Exception.__str__  # KeyError would quote the whole message
 
 
+class UnsupportedModelError(CheckpointError):
+    """A family of models that iron.llm does not run, though torch may."""
+
+
+class UnsupportedSettingError(UnsupportedModelError):
+    """A model of a family that iron.llm runs, with a setting that it does not implement."""
+
+
+class ContextError(IronValueError):
+    """More tokens than the context holds."""
+
+
+class NonFiniteError(IronError, ArithmeticError):
+    """A model's logits hold NaN or Inf."""
+
+
 class MissingDependencyError(IronError, ImportError):
     """An optional package that is not installed."""
 

@@ -1,0 +1,1 @@
+"""Language models without torch: their settings, tensors and text."""

@@ -1,0 +1,66 @@
+"""What a decoder's tensors are called in safetensors and in GGUF."""
+
+from iron.checkpoints import Checkpoint
+from iron.errors import CheckpointError
+from iron.llm.config import Family
+
+PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+
+_PARTS = {
+    "attention_norm": ("input_layernorm", "attn_norm"),
+    "q": ("self_attn.q_proj", "attn_q"),
+    "k": ("self_attn.k_proj", "attn_k"),
+    "v": ("self_attn.v_proj", "attn_v"),
+    "o": ("self_attn.o_proj", "attn_output"),
+    "q_norm": ("self_attn.q_norm", "attn_q_norm"),
+    "k_norm": ("self_attn.k_norm", "attn_k_norm"),
+    "mlp_norm": ("post_attention_layernorm", "ffn_norm"),
+    "gate": ("mlp.gate_proj", "ffn_gate"),
+    "up": ("mlp.up_proj", "ffn_up"),
+    "down": ("mlp.down_proj", "ffn_down"),
+}
+_SANDWICH = {
+    "post_attention_norm": ("post_attention_layernorm", "post_attention_norm"),
+    "mlp_norm": ("pre_feedforward_layernorm", "ffn_norm"),
+    "post_mlp_norm": ("post_feedforward_layernorm", "post_ffw_norm"),
+}
+_FUSED = {
+    **dict.fromkeys(("q", "k", "v"), ("self_attn.qkv_proj", "attn_qkv")),
+    **dict.fromkeys(("gate", "up"), ("mlp.gate_up_proj", "ffn_up")),
+}
+# A causal model; the multimodal wrapper, in its two layouts; and a base model.
+_ROOTS = ("model.", "language_model.model.", "model.language_model.", "language_model.", "")
+
+
+class Names:
+    """Names come without ".weight", as a Checkpoint's quantized layers do."""
+
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        self.checkpoint, self.stored = checkpoint, frozenset(checkpoint.dense_names)
+        parts = _PARTS | (_SANDWICH if family.sandwich_norms else {})
+        # Some tools split the fused tensors as they quantize them.
+        is_split = any(
+            "self_attn.q_proj." in name and "vision" not in name for name in checkpoint.tensor_names
+        )
+        parts |= _FUSED if family.fused and not is_split else {}
+        self._parts = {part: pair[checkpoint.gguf is not None] for part, pair in parts.items()}
+        if checkpoint.gguf:
+            self._layers, self.embedding, self.norm, self.head = "blk", "token_embd", "output_norm", "output"
+        else:
+            root = next((root for root in _ROOTS if self.has(f"{root}norm")), _ROOTS[0])
+            self._layers, self.embedding, self.norm = f"{root}layers", f"{root}embed_tokens", f"{root}norm"
+            self.head = "language_model.lm_head" if self.has("language_model.lm_head") else "lm_head"
+
+    def of(self, layer: int, part: str) -> str:
+        """Parts that are fused have the same name."""
+        return f"{self._layers}.{layer}.{self._parts[part]}"
+
+    def has(self, name: str) -> bool:
+        return name in self.checkpoint or f"{name}.weight" in self.stored
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name in self.checkpoint:
+            return self.checkpoint.describe(name).shape
+        if not self.has(name):
+            raise CheckpointError(f"{self.checkpoint.path}: tensor {name}.weight is missing")
+        return self.checkpoint.tensor_shape(f"{name}.weight")

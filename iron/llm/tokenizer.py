@@ -1,0 +1,66 @@
+"""Between text and tokens."""
+
+import operator
+from collections.abc import Iterable
+
+from tokenizers import normalizers
+
+from iron.checkpoints import Checkpoint
+from iron.checkpoints.files import brief
+from iron.errors import IronTypeError, IronValueError
+from iron.llm import tokenizer_files
+
+# Unicode keeps this noncharacter for a program's own use. The normalizer drops it, but only after special
+# tokens have been looked for, so it hides the one that it stands in.
+_BREAK = "\ufdd0"
+
+
+class Tokenizer:
+    named: dict[str, str]  # the text of bos_token, eos_token and the like
+    prefix: list[int]  # what the model wants before a prompt that has no template: BOS, or nothing
+    special: dict[int, str]  # control tokens, which are no part of an answer's text
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._inner, self.named, self.prefix = tokenizer_files.load(checkpoint)
+        own = [self._inner.normalizer] if self._inner.normalizer else []
+        self._inner.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        added = self._inner.get_added_tokens_decoder()
+        self.special = {index: token.content for index, token in added.items() if token.special}
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens are recognized, and nothing is added."""
+        if not isinstance(text, str):
+            raise IronTypeError(f"text must be a string, but is {brief(text)}")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise IronValueError("the text must be valid UTF-8, but holds other bytes") from None
+        try:
+            return self._inner.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise IronValueError(f"the model's tokenizer cannot encode {brief(text)}: {error}") from error
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are spelled out. Those that only pad the model's vocabulary have no text."""
+        return self._inner.decode(as_ids(ids), skip_special_tokens=False)
+
+    def token_id(self, text: str) -> int | None:
+        """The token that the vocabulary spells so."""
+        return self._inner.token_to_id(text)
+
+    def literal(self, text: str) -> str:
+        """`text`, changed so that `encode` takes the special tokens in it as plain characters."""
+        for token in sorted(self.special.keys() & self.encode(text)):
+            spelled = self.special[token]
+            text = text.replace(spelled, spelled[0] + _BREAK + spelled[1:])
+        return text
+
+
+def as_ids(ids: Iterable[int]) -> list[int]:
+    try:
+        tokens = [operator.index(token) for token in ids]
+    except TypeError:
+        raise IronTypeError(f"tokens must be a flat list of integers, but are {brief(ids)}") from None
+    if outside := [token for token in tokens if not 0 <= token < 1 << 32]:
+        raise IronValueError(f"{outside[0]} is not a token")
+    return tokens

@@ -1,0 +1,199 @@
+"""Reading a tokenizer from a GGUF file's metadata, tokenizer.json, tokenizer.model or vocab.json."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers
+
+from iron.checkpoints import Checkpoint, side_files
+from iron.checkpoints.files import brief, read_object
+from iron.checkpoints.settings import Settings
+from iron.errors import CheckpointError, IronError
+from iron.llm import vocabularies
+from iron.llm.vocabularies import NORMAL, SPACE, SPLITS, USER_DEFINED
+
+_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+_CLASS_SPLITS = {"qwen2tokenizer": "qwen2", "gpt2tokenizer": "gpt-2"}
+_CLASS_TOKENS = {
+    "llamatokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "gemmatokenizer": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"},
+    "qwen2tokenizer": {"eos_token": "<|endoftext|>"},
+}
+
+
+class Loaded(NamedTuple):
+    tokenizer: Tokenizer
+    named: dict[str, str]  # bos_token, eos_token and the like
+    prefix: list[int]
+
+
+def load(checkpoint: Checkpoint) -> Loaded:
+    return _from_gguf(checkpoint) if checkpoint.gguf else _from_folder(checkpoint)
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except IronError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise CheckpointError(f"{path}: cannot be read as {what}: {error}") from error
+
+
+def _bos(tokenizer: Tokenizer, named: dict[str, str], wanted: bool) -> list[int]:
+    token = tokenizer.token_to_id(named["bos_token"]) if wanted and "bos_token" in named else None
+    return [] if token is None else [token]
+
+
+def _from_gguf(checkpoint: Checkpoint) -> Loaded:
+    metadata, named = side_files.model_settings(checkpoint), side_files.special_tokens(checkpoint)
+
+    def listed(name: str, default: list[Any] | None = None, count: int | None = None) -> list[Any]:
+        value = metadata.get(key := f"tokenizer.ggml.{name}", default)
+        if not isinstance(value, list) or count not in (None, len(value)):
+            given = "missing" if value is None else brief(value)
+            metadata.refuse(f"{key} must be a list{f' of {count} entries' if count else ''}, but is {given}")
+        return value
+
+    model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama"))
+    tokens = listed("tokens")
+    kinds = listed("token_type", [NORMAL] * len(tokens), len(tokens))
+    with _reading(metadata.file, "a tokenizer"):
+        if model == "gpt2":
+            split = SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS)]
+            merges = [tuple(merge.split(" ")) for merge in listed("merges")]
+            tokenizer = vocabularies.byte_level(vocabularies.numbered(tokens, kinds), merges, split)
+            bos = split.bos
+        else:
+            prefix = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
+            tokenizer = vocabularies.sentencepiece(tokens, listed("scores", None, len(tokens)), kinds, prefix)
+            bos = True
+            for role, index in (("bos_token", 1), ("eos_token", 2)):  # SentencePiece's own defaults
+                named.setdefault(role, tokens[index])
+        added = vocabularies.matched_first(tokens, kinds)
+        # Phi-3's special tokens swallow the space after them, which GGUF cannot say; llama.cpp goes by name.
+        if re.search("phi-?3", metadata.word("general.name")):
+            kept = ("<unk>", "<s>", "<|endoftext|>")
+            added = [
+                AddedToken(
+                    each.content, special=each.special, normalized=False, rstrip=each.content not in kept
+                )
+                for each in added
+            ]
+        tokenizer.add_tokens(added)
+    return Loaded(
+        tokenizer, named, _bos(tokenizer, named, metadata.flag("tokenizer.ggml.add_bos_token", bos))
+    )
+
+
+def _from_folder(checkpoint: Checkpoint) -> Loaded:
+    config = side_files.side_file(checkpoint, "tokenizer_config.json")
+    kind = config.word("tokenizer_class").removesuffix("fast")
+    named = _CLASS_TOKENS.get(kind, {})
+    prefix = None
+    if os.path.lexists(path := checkpoint.folder / "tokenizer.json"):
+        with _reading(path, "a tokenizer"):
+            data = side_files.read_bytes(path)
+            tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+            # As in transformers, this file outranks add_bos_token.
+            framed = tokenizer.encode(tokenizer.id_to_token(0) or "a")
+            prefix = framed.ids[: framed.special_tokens_mask.index(0)]
+        bos = False
+    elif os.path.lexists(path := checkpoint.folder / "tokenizer.model"):
+        with _reading(path, "a SentencePiece model"):
+            tokenizer, own = _from_sentencepiece(path, config)
+        named, bos = own | named, True
+    elif os.path.lexists(path := checkpoint.folder / "vocab.json"):
+        tokenizer, bos = _from_vocab(path, config, kind), False
+    else:
+        raise CheckpointError(
+            f"{checkpoint.folder}: there is no tokenizer.json, tokenizer.model or vocab.json; "
+            "copy the tokenizer's files from the original model"
+        )
+    named = {role: text for role, text in named.items() if config.values.get(role, text) is not None}
+    named |= side_files.special_tokens(checkpoint)
+    _add_tokens(tokenizer, checkpoint, config, named)
+    if prefix is None:
+        prefix = _bos(tokenizer, named, config.flag("add_bos_token", bos))
+    return Loaded(tokenizer, named, prefix)
+
+
+def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, dict[str, str]]:
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto.FromString(side_files.read_bytes(path))
+    trainer, spec = model.trainer_spec, model.normalizer_spec
+    if not model.pieces:
+        raise ValueError("it holds no pieces")
+    if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM) or trainer.treat_whitespace_as_suffix:
+        raise ValueError("only BPE and unigram models, with spaces before words, are supported")
+    kinds, scores = [piece.type for piece in model.pieces], [piece.score for piece in model.pieces]
+    # These are matched before spaces are replaced.
+    tokens = [p.piece.replace(SPACE, " ") if p.type == USER_DEFINED else p.piece for p in model.pieces]
+    prefix = "always" if config.flag("legacy", True) else "first"
+    prefix = prefix if config.flag("add_prefix_space", spec.add_dummy_prefix) else "never"
+    tokenizer = vocabularies.sentencepiece(tokens, scores, kinds, prefix, trainer.model_type != trainer.BPE)
+    steps: list[Any] = (
+        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    )
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    tokenizer.normalizer = normalizers.Sequence([*steps, tokenizer.normalizer])
+    tokenizer.add_tokens(vocabularies.matched_first(tokens, kinds))
+    roles = {"bos_token": trainer.bos_id, "eos_token": trainer.eos_id}
+    return tokenizer, {role: tokens[index] for role, index in roles.items() if 0 <= index < len(tokens)}
+
+
+def _from_vocab(path: Path, config: Settings, kind: str) -> Tokenizer:
+    if kind not in _CLASS_SPLITS:
+        config.refuse(
+            f"tokenizer_class is {brief(config.get('tokenizer_class'))}, which needs tokenizer.json"
+        )
+    ids, merges = read_object(path), path.with_name("merges.txt")
+    with _reading(merges, "the merges of vocab.json"):
+        lines = side_files.read_bytes(merges).decode("utf-8-sig").splitlines()
+        pairs: list[Any] = [
+            tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
+        ]
+        tokenizer = vocabularies.byte_level(ids, pairs, SPLITS[_CLASS_SPLITS[kind]])
+    if kind == "qwen2tokenizer":
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+def _add_tokens(
+    tokenizer: Tokenizer, checkpoint: Checkpoint, config: Settings, named: dict[str, str]
+) -> None:
+    """Those that only the files beside the vocabulary list, or call special."""
+    source, listed = config, config.section("added_tokens_decoder").values
+    if not listed:
+        source = side_files.side_file(checkpoint, "added_tokens.json")
+        listed = {str(source.integer(text)): {"content": text} for text in source.values}
+    present = {token.content: token.special for token in tokenizer.get_added_tokens_decoder().values()}
+    with _reading(source.file, "a list of added tokens"):
+        new = sorted((int(key), entry) for key, entry in listed.items() if entry["content"] not in present)
+        flags = [
+            {"normalized": False} | {key: entry[key] for key in _FLAGS if key in entry} for _, entry in new
+        ]
+        tokenizer.add_tokens([AddedToken(e["content"], **f) for (_, e), f in zip(new, flags, strict=True)])
+        for index, entry in new:
+            if (given := tokenizer.token_to_id(entry["content"])) != index:
+                source.refuse(f"it numbers {brief(entry['content'])} {index}, but the vocabulary, {given}")
+
+    texts = list(named.values())
+    for owner in (config, side_files.side_file(checkpoint, "special_tokens_map.json")):
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            with _reading(owner.file, f"a list of {key}"):
+                extra = owner.get(key, [])
+                items = extra.values() if isinstance(extra, dict) else extra
+                texts += [item if isinstance(item, str) else str(item["content"]) for item in items]
+    known = {*present, *(entry["content"] for _, entry in new if "special" in entry)}
+    tokenizer.add_special_tokens([text for text in texts if text not in known])
