@@ -33,7 +33,8 @@ _HARMLESS = rf"""_.* | architectures | auto_map | model_type | model_name | name
     | transformers\.js_config | unsloth_.* | is_llama_config | tokenizer_.* | processor_class | license
     | (torch_)?dtype | (quantization|compression)_config | use_cache | cache_implementation | torchscript
     | attn_implementation | (use_)?flash_attn.* | use_flash_attention.* | use_bfloat16 | bf16 | fp16
-    | tf_legacy_loss | chunk_size_feed_forward | return_dict.* | output_.* | pretraining_tp | .*_(tp|pp)_plan
+    | tf_legacy_loss | chunk_size_feed_forward | return_dict.* | pretraining_tp | .*_(tp|pp)_plan
+    | output_(attentions|hidden_states|logits|past|scores)
     | .*dropout.* | .*_pdrop | initializer_.* | gradient_checkpointing | loss_type
     | id2label | label2id | num_labels | problem_type | finetuning_task | task_specific_params | prefix
     | is_decoder | .*_token_(id|ids|index) | (max|min)_(length|new_tokens) | max_seq(uence)?_len(gth)?
@@ -42,12 +43,12 @@ _HARMLESS = rf"""_.* | architectures | auto_map | model_type | model_name | name
     | .*suppress_tokens | remove_invalid_values | stop_strings
     | max_window_layers | {_ORIGINAL}"""
 _NEUTRAL: dict[str, Any] = {
-    "partial_rotary_factor": 1,
+    **dict.fromkeys(("partial_rotary_factor", "full_attn_mod", "interpolate_factor"), 1),
     "pruned_heads": {},
     "is_causal": True,
     **dict.fromkeys(
         """add_cross_attention is_encoder_decoder tie_encoder_decoder rope_interleaved use_mrope
-        use_bidirectional_attention use_sliding_window""".split(),  # noqa: SIM905
+        use_bidirectional_attention use_sliding_window lm_head_bias bias""".split(),  # noqa: SIM905
         False,
     ),
 }
@@ -165,7 +166,10 @@ def _rope(config: Settings, family: Family, layer_kind: str, head_size: int, tra
     kind = own.word("rope_type", own.word("type", "default"))
     if kind == "su" or (kind == "yarn" and own.get("long_factor")):  # Phi-3's first names for it
         kind = "longrope"
-    turned = int(head_size * positive(own, "partial_rotary_factor", 1)) if family.partial_rope else head_size
+    share = positive(own, "partial_rotary_factor", 1) if family.partial_rope else 1
+    if share > 1:
+        own.refuse(f"partial_rotary_factor must be at most 1, but is {share:g}")
+    turned = int(head_size * share)
     base = own.number("rope_theta")
     check_rope(own, base, turned, head_size)
     original = size(config, _ORIGINAL, size(own, _ORIGINAL, trained))

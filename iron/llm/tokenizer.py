@@ -21,11 +21,11 @@ class Tokenizer:
     special: dict[int, str]  # control tokens, which are no part of an answer's text
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._inner, self.named, self.prefix = tokenizer_files.load(checkpoint)
+        self._inner, self.named, self.prefix, self._merges = tokenizer_files.load(checkpoint)
         own = [self._inner.normalizer] if self._inner.normalizer else []
         self._inner.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
-        added = self._inner.get_added_tokens_decoder()
-        self.special = {index: token.content for index, token in added.items() if token.special}
+        self._added = self._inner.get_added_tokens_decoder()
+        self.special = {index: token.content for index, token in self._added.items() if token.special}
 
     def encode(self, text: str) -> list[int]:
         """Special tokens are recognized, and nothing is added."""
@@ -36,7 +36,8 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise IronValueError("the text must be valid UTF-8, but holds other bytes") from None
         try:
-            return self._inner.encode(text, add_special_tokens=False).ids
+            inner = self._merges.encoder(self._inner, self._added, text) if self._merges else self._inner
+            return inner.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise IronValueError(f"the model's tokenizer cannot encode {brief(text)}: {error}") from error
 

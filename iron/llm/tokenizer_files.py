@@ -15,7 +15,7 @@ from iron.checkpoints.files import brief, read_object
 from iron.checkpoints.settings import Settings
 from iron.errors import CheckpointError, IronError
 from iron.llm import vocabularies
-from iron.llm.vocabularies import NORMAL, SPACE, SPLITS, USER_DEFINED
+from iron.llm.vocabularies import NORMAL, SPACE, SPLITS, USER_DEFINED, Merges
 
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 _CLASS_SPLITS = {"qwen2tokenizer": "qwen2", "gpt2tokenizer": "gpt-2"}
@@ -30,6 +30,7 @@ class Loaded(NamedTuple):
     tokenizer: Tokenizer
     named: dict[str, str]  # bos_token, eos_token and the like
     prefix: list[int]
+    merges: Merges | None  # which `tokenizer` lacks, and needs to encode
 
 
 def load(checkpoint: Checkpoint) -> Loaded:
@@ -67,12 +68,13 @@ def _from_gguf(checkpoint: Checkpoint) -> Loaded:
     with _reading(metadata.file, "a tokenizer"):
         if model == "gpt2":
             split = SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS)]
-            merges = [tuple(merge.split(" ")) for merge in listed("merges")]
-            tokenizer = vocabularies.byte_level(vocabularies.numbered(tokens, kinds), merges, split)
-            bos = split.bos
+            pairs = [tuple(merge.split(" ")) for merge in listed("merges")]
+            tokenizer = vocabularies.byte_level(vocabularies.numbered(tokens, kinds), pairs, split)
+            bos, merges = split.bos, None
         else:
             prefix = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
-            tokenizer = vocabularies.sentencepiece(tokens, listed("scores", None, len(tokens)), kinds, prefix)
+            scores = listed("scores", None, len(tokens))
+            tokenizer, merges = vocabularies.sentencepiece(tokens, scores, kinds, prefix)
             bos = True
             for role, index in (("bos_token", 1), ("eos_token", 2)):  # SentencePiece's own defaults
                 named.setdefault(role, tokens[index])
@@ -87,16 +89,15 @@ def _from_gguf(checkpoint: Checkpoint) -> Loaded:
                 for each in added
             ]
         tokenizer.add_tokens(added)
-    return Loaded(
-        tokenizer, named, _bos(tokenizer, named, metadata.flag("tokenizer.ggml.add_bos_token", bos))
-    )
+    bos = metadata.flag("tokenizer.ggml.add_bos_token", bos)
+    return Loaded(tokenizer, named, _bos(tokenizer, named, bos), merges)
 
 
 def _from_folder(checkpoint: Checkpoint) -> Loaded:
     config = side_files.side_file(checkpoint, "tokenizer_config.json")
     kind = config.word("tokenizer_class").removesuffix("fast")
     named = _CLASS_TOKENS.get(kind, {})
-    prefix = None
+    prefix = merges = None
     if os.path.lexists(path := checkpoint.folder / "tokenizer.json"):
         with _reading(path, "a tokenizer"):
             data = side_files.read_bytes(path)
@@ -109,7 +110,7 @@ def _from_folder(checkpoint: Checkpoint) -> Loaded:
         bos = False
     elif os.path.lexists(path := checkpoint.folder / "tokenizer.model"):
         with _reading(path, "a SentencePiece model"):
-            tokenizer, own = _from_sentencepiece(path, config)
+            tokenizer, merges, own = _from_sentencepiece(path, config)
         named, bos = own | named, True
     elif os.path.lexists(path := checkpoint.folder / "vocab.json"):
         tokenizer, bos = _from_vocab(path, config, kind), False
@@ -123,10 +124,10 @@ def _from_folder(checkpoint: Checkpoint) -> Loaded:
     _add_tokens(tokenizer, checkpoint, config, named)
     if prefix is None:
         prefix = _bos(tokenizer, named, config.flag("add_bos_token", bos))
-    return Loaded(tokenizer, named, prefix)
+    return Loaded(tokenizer, named, prefix, merges)
 
 
-def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, dict[str, str]]:
+def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, Merges | None, dict[str, str]]:
     from sentencepiece import sentencepiece_model_pb2
 
     model = sentencepiece_model_pb2.ModelProto.FromString(side_files.read_bytes(path))
@@ -140,7 +141,8 @@ def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, dict[s
     tokens = [p.piece.replace(SPACE, " ") if p.type == USER_DEFINED else p.piece for p in model.pieces]
     prefix = "always" if config.flag("legacy", True) else "first"
     prefix = prefix if config.flag("add_prefix_space", spec.add_dummy_prefix) else "never"
-    tokenizer = vocabularies.sentencepiece(tokens, scores, kinds, prefix, trainer.model_type != trainer.BPE)
+    unigram = trainer.model_type == trainer.UNIGRAM
+    tokenizer, merges = vocabularies.sentencepiece(tokens, scores, kinds, prefix, unigram)
     steps: list[Any] = (
         [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     )
@@ -149,7 +151,11 @@ def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, dict[s
     tokenizer.normalizer = normalizers.Sequence([*steps, tokenizer.normalizer])
     tokenizer.add_tokens(vocabularies.matched_first(tokens, kinds))
     roles = {"bos_token": trainer.bos_id, "eos_token": trainer.eos_id}
-    return tokenizer, {role: tokens[index] for role, index in roles.items() if 0 <= index < len(tokens)}
+    return (
+        tokenizer,
+        merges,
+        {role: tokens[index] for role, index in roles.items() if 0 <= index < len(tokens)},
+    )
 
 
 def _from_vocab(path: Path, config: Settings, kind: str) -> Tokenizer:

@@ -1,6 +1,6 @@
 """Building a tokenizer from a bare vocabulary: byte-level BPE, or SentencePiece."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -61,36 +61,69 @@ def numbered(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
 
 def sentencepiece(
     tokens: Sequence[str], scores: Sequence[float], kinds: Sequence[int], prefix: str, unigram: bool = False
-) -> Tokenizer:
+) -> "tuple[Tokenizer, Merges | None]":
     """`prefix` says when text between special tokens gets a space before it: always, first or never."""
-    unknown = kinds.index(UNKNOWN) if UNKNOWN in kinds else None
-    model: models.Model
-    if unigram:
-        model = models.Unigram(list(zip(tokens, scores, strict=True)), unknown, byte_fallback=BYTE in kinds)
+    merges = None if unigram else Merges(tokens, scores, kinds)
+    if merges:
+        tokenizer = Tokenizer(models.BPE(merges.ids, []))
     else:
-        options = {} if unknown is None else {"unk_token": tokens[unknown], "fuse_unk": True}
-        merges = _merges(tokens, scores, kinds)
-        model = models.BPE(numbered(tokens, kinds), merges, byte_fallback=True, **options)
-    tokenizer = Tokenizer(model)
+        unknown = kinds.index(UNKNOWN)
+        tokenizer = Tokenizer(models.Unigram(list(zip(tokens, scores, strict=True)), unknown, BYTE in kinds))
     spaces = [normalizers.Prepend(SPACE)] if prefix == "always" else []
     tokenizer.normalizer = normalizers.Sequence([*spaces, normalizers.Replace(" ", SPACE)])
     if prefix == "first":
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(steps if prefix == "never" else [*steps, decoders.Strip(" ", 1)])
-    return tokenizer
+    return tokenizer, merges
 
 
-def _merges(tokens: Sequence[str], scores: Sequence[float], kinds: Sequence[int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the pair whose union scores highest, so every way to cut a token is a merge."""
-    known = {token: scores[i] for i, token in enumerate(tokens) if kinds[i] in (NORMAL, USER_DEFINED)}
-    ranked = sorted(known, key=known.__getitem__, reverse=True)
-    return [
-        (token[:cut], token[cut:])
-        for token in ranked
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in known and token[cut:] in known
-    ]
+class Merges:
+    """SentencePiece joins the pair whose union scores highest, so every way to cut a token is a merge.
+
+    Listing them all takes seconds for Gemma, so the first texts get only those that occur in them.
+    """
+
+    def __init__(self, tokens: Sequence[str], scores: Sequence[float], kinds: Sequence[int]) -> None:
+        self.ids = numbered(tokens, kinds)
+        self._scores, self._kinds, self._longest = list(map(float, scores)), kinds, max(map(len, tokens))
+        self._fallbacks = [
+            token for token, kind in zip(tokens, kinds, strict=True) if kind in (UNKNOWN, BYTE)
+        ]
+        self._unknown = {"unk_token": tokens[kinds.index(UNKNOWN)]} if UNKNOWN in kinds else {}
+        self._whole: Tokenizer | None = None
+        self._budget = 32768  # characters that take about as long to search as all merges do to list
+
+    def encoder(self, bare: Tokenizer, added: Mapping[int, AddedToken], text: str) -> Tokenizer:
+        """`bare`, with the merges that `text` needs."""
+        self._budget -= len(text) + 100
+        if self._budget < 0:
+            self._whole = self._whole or self._build(bare, added, self.ids)
+            return self._whole
+        spelled = bare.normalizer.normalize_str(text)
+        runs = {spelled[at : at + n] for at in range(len(spelled)) for n in range(self._longest + 1)}
+        runs |= {SPACE + run for run in runs}  # as after a special token
+        present = {index: token for index, token in added.items() if token.content in text}
+        return self._build(bare, present, [*filter(self.ids.__contains__, runs), *self._fallbacks])
+
+    def _build(self, bare: Tokenizer, added: Mapping[int, AddedToken], pieces: Iterable[str]) -> Tokenizer:
+        ids = {piece: self.ids[piece] for piece in pieces}
+        ranks = {
+            piece: (-self._scores[index], index)
+            for piece, index in ids.items()
+            if self._kinds[index] in (NORMAL, USER_DEFINED)
+        }
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(ranks, key=ranks.__getitem__)
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in ranks and piece[cut:] in ranks
+        ]
+        ids |= {token.content: index for index, token in added.items()}
+        tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True, fuse_unk=True, **self._unknown))
+        tokenizer.normalizer, tokenizer.pre_tokenizer = bare.normalizer, bare.pre_tokenizer
+        tokenizer.add_tokens(list(added.values()))
+        return tokenizer
 
 
 def matched_first(tokens: Sequence[str], kinds: Sequence[int]) -> list[AddedToken]:

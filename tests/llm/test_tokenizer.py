@@ -50,6 +50,22 @@ def test_a_lone_tokenizer_model(tmp_path, family):
     assert_golden(folder, decoders.tokens(family))
 
 
+@pytest.mark.parametrize("model", ["gemma3-iq4_nl", "phi3-q5_1"])
+def test_a_long_text_brings_in_all_of_sentencepieces_merges(model):
+    checkpoint, cases = load_weights(decoders.locate(model)), decoders.tokens(model)["cases"]
+    tokenizer, text = Tokenizer(checkpoint), "the object's name " * 2000
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert [tokenizer.encode(case["text"]) for case in cases] == [case["ids"] for case in cases]
+
+
+def test_a_tokenizer_model_that_is_not_legacy_puts_no_space_after_special_tokens(tmp_path):
+    folder = text_folder("mistral", tmp_path)
+    (folder / "tokenizer.json").unlink()
+    edit(folder / "tokenizer_config.json", legacy=False, tokenizer_class="LlamaTokenizer")
+    judge, text = transformers.LlamaTokenizer.from_pretrained(folder), "the[INST]the name</s> is"
+    assert generator(folder).prompt(text) == [1, *judge.encode(text, add_special_tokens=False)]
+
+
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_a_tokenizer_model_with_sentencepieces_default_normalizer(tmp_path, kind):
     folder, model = text_folder("mistral", tmp_path), io.BytesIO()

@@ -193,6 +193,11 @@ def test_the_notes_of_tools_are_harmless(tmp_path):
     assert read_config(load_weights(folder)) == before
 
 
+def test_a_published_model_loads(smollm):
+    weights = Weights(load_weights(smollm))
+    assert weights.config.tied_head and weights.layer(29).k.weight.shape == (192, 576)
+
+
 def test_another_family_has_an_error_of_its_own(tmp_path):
     folder = decoders.text_folder("llama", tmp_path)
     edit(folder / "config.json", model_type="gemma2")
