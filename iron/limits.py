@@ -8,6 +8,8 @@ MAX_K_INT8 = (1 << 17) - 1  # K * 128 * 128 must fit an int32
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit; also for GGUF headers, configs and shard indexes
 MAX_GGUF_ENTRIES = 1 << 16  # keys, or tensors, of one file; Llama 3.1 405B has about 1,100 tensors
 MAX_GGUF_ITEMS = 1 << 22  # in all arrays together; a vocabulary of 262,144 tokens needs under 1.5 million
+MAX_PATTERN_SECONDS = 10  # of CPU time, to match all the regular expressions of a config
+MAX_PATTERN_REPEATS = 10_000  # the product of the counts, as in a{3}, of one expression
 
 
 def check_limit(what: str, value: int, limit: int) -> None:

@@ -97,6 +97,10 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         """The shape of what `tensor` gives, without reading it."""
         return self._stored(name).shape
 
+    def tensor_dtype(self, name: str) -> np.dtype:
+        """The dtype of what `tensor` gives, without reading it."""
+        return self._stored(name).dtype
+
     def _stored(self, name: str) -> StoredTensor:
         if name in self._tensors:
             return self._tensors[name]

@@ -10,7 +10,8 @@ from iron.checkpoints.files import blaming
 from iron.errors import CheckpointError, IronValueError, MissingDependencyError
 
 _FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]  # tokenizers too
-_COPIES = ["*/*", "consolidated*"]  # the same weights again, for other runtimes
+# The same weights again, for other runtimes. Of folders, this spares additional_chat_templates and 1_Pooling.
+_COPIES = ["consolidated*", "[!a0-9]*/*", "a[!d]*/*", "ad[!d]*/*", "[0-9][!_]*/*", "?/*"]
 
 
 def download(repo: str, tag: str | None, revision: str | None) -> Path:
@@ -22,9 +23,7 @@ def download(repo: str, tag: str | None, revision: str | None) -> Path:
     folder = None
     if tag is None:
         with _asking(repo):
-            folder = Path(
-                hub.snapshot_download(repo, revision=revision, allow_patterns=_FILES, ignore_patterns=_COPIES)
-            )
+            folder = _snapshot(hub, repo, revision)
         if any(folder.glob("*.safetensors")):
             return folder
     with _asking(repo):
@@ -40,6 +39,19 @@ def download(repo: str, tag: str | None, revision: str | None) -> Path:
     with _asking(repo):
         paths = [hub.hf_hub_download(repo, part, **options) for part in gguf_names.part_names(first)]
     return Path(paths[0])
+
+
+def _snapshot(hub: Any, repo: str, revision: str | None) -> Path:
+    """Offline, what transformers has cached will do, though it fetches only the files that it needs."""
+    try:
+        return Path(
+            hub.snapshot_download(repo, revision=revision, allow_patterns=_FILES, ignore_patterns=_COPIES)
+        )
+    except Exception as error:
+        cached = getattr(error, "snapshot_path", None)  # of IncompleteSnapshotError, which old clients lack
+        if cached and any(Path(cached).glob("*.safetensors")):
+            return Path(cached)
+        raise
 
 
 def _list_files(hub: Any, repo: str, revision: str | None) -> tuple[list[str], Exception | None]:

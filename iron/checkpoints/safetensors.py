@@ -1,9 +1,12 @@
-"""A safetensors reader that copies one tensor at a time.
+"""Reading and writing safetensors, one tensor at a time.
 
-The safetensors package maps the whole file, so every page that it has read stays resident.
+The safetensors package maps the whole file, so every page that it has read stays resident, and
+it writes only from tensors that are all in memory.
 """
 
+import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ from iron.checkpoints.files import (
 )
 from iron.errors import IronValueError
 from iron.limits import MAX_ELEMENTS, MAX_HEADER_BYTES, check_limit
+from iron.tensors import as_bytes
 
 _MAX_AXES = 32
 _DTYPES: dict[str, Any] = {
@@ -36,6 +40,8 @@ _DTYPES: dict[str, Any] = {
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
+_NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
+_ENTRY_BYTES = 160  # of a header's entry, apart from its name
 
 
 @dataclass(frozen=True)
@@ -130,3 +136,29 @@ def _check_coverage(tensors: list[StoredTensor], position: int, size: int) -> No
         raise IronValueError(
             f"the file is damaged: its tensors end at byte {position:,}, but it has {size:,}"
         )
+
+
+def write_tensors(file: Path, tensors: Iterable[tuple[str, np.ndarray]], names: Iterable[str]) -> None:
+    """Writes each tensor as it comes. `names` are all that may come, to leave room for the header."""
+    room = (sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names) + _ENTRY_BYTES) // 64 * 64 + 56
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    with file.open("wb") as stream:
+
+        def write(name: str, array: np.ndarray) -> None:
+            start = stream.tell() - 8 - room
+            offsets = [start, start + stream.write(as_bytes(np.ascontiguousarray(array)).data)]
+            header[name] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": offsets}
+
+        stream.seek(8 + room)
+        odd = []  # The format allows no gaps, so these go last, where they misalign nothing.
+        for name, array in tensors:
+            if array.nbytes % 8 and array.nbytes < 1 << 20:
+                odd.append((name, array))
+            else:
+                write(name, array)
+        for name, array in sorted(odd, key=lambda item: -item[1].itemsize):
+            write(name, array)
+        text = json.dumps(header, separators=(",", ":")).encode()
+        check_limit("the safetensors header's size in bytes", len(text), room)
+        stream.seek(0)
+        stream.write(room.to_bytes(8, "little") + text.ljust(room))

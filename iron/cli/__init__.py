@@ -27,6 +27,7 @@ _COMMANDS = {
     "generate": _Command("generate", "Generate text with a model."),
     "list": _Command("list_", "List the operators."),
     "mlir": _Command("mlir", "Print an operator's design as MLIR."),
+    "quantize": _Command("quantize", "Quantize a model, and save it."),
     "selftest": _Command("selftest", "Check every operator against its reference."),
     "sweep": _Command("sweep", "Check and time operators over sizes and grids."),
 }

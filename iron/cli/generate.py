@@ -64,12 +64,14 @@ def generate(
     from iron.nn import text
 
     checkpoint = load_weights(model)
+    text.check_generates(checkpoint)
     tokenizer = text.load_tokenizer(checkpoint)
+    settings = text.stopping(checkpoint, tokenizer)
     tokens = text.encode(tokenizer, prompt, system, chat=not raw)
     network, backend = _load(checkpoint, len(tokens), loading)
 
-    room = text.room_after(network, tokens)
-    settings: dict[str, Any] = {"max_new_tokens": min(max_new_tokens, room or max_new_tokens)}
+    room = text.room_after(network, tokens, checkpoint)
+    settings["max_new_tokens"] = min(max_new_tokens, room or max_new_tokens)
     if temperature is not None:
         settings |= {"do_sample": True, "temperature": temperature}
     if seed is not None:

@@ -1,10 +1,11 @@
 """The transformers side of loading: a checkpoint's model class, its names, and building it."""
 
 import contextlib
+import copy
+import inspect
 import logging
 import re
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from iron.checkpoints import Checkpoint
+from iron.checkpoints.side_files import generation_settings
 from iron.errors import CheckpointError
-from iron.nn import experts
-from iron.nn.configs import plain_folder
+from iron.nn import architecture, experts
 
 
 class Blueprint:
@@ -26,16 +27,9 @@ class Blueprint:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, apart: bool) -> None:
         self._folder, self.dtype = checkpoint.folder, dtype
-        file = self._folder / "config.json"
-        if not file.exists():
-            raise CheckpointError(f"{file} is missing, and a model cannot be built without it")
-        _check_model_type(checkpoint.config, str(file))
-        with plain_folder(checkpoint, "config.json", "generation_config.json") as folder:
-            try:
-                self.skeleton = _skeleton(folder, dtype)
-            except Exception as error:  # a bad value can fail anywhere in a model's constructor
-                raise CheckpointError(f"{file}: transformers cannot build this model: {error}") from error
-            self._generation_config = self._read_generation_config(folder)
+        self._config = architecture.read_config(checkpoint)
+        self.skeleton = architecture.skeleton(checkpoint, self._config, dtype)
+        self._generation_config = _generation_config(checkpoint) if self.skeleton.can_generate() else None
         self._tensors = self.skeleton.state_dict()
         transforms = get_model_conversion_mapping(self.skeleton)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -43,8 +37,13 @@ class Blueprint:
 
         quantized = {f"{layer}.weight" for layer in checkpoint}
         found = {key: at for key in (*quantized, *checkpoint.dense_names) if (at := self._find_expert(key))}
-        self._unstacked = {path for key, (path, _) in found.items() if apart or key in quantized}
+        self._unstacked: dict[str, dict[str, str]] = {
+            path: {} for key, (path, _) in found.items() if apart or key in quantized
+        }
         self._experts = {key: ".".join(at) for key, at in found.items() if at[0] in self._unstacked}
+        for key in self._experts:
+            path, name = found[key]
+            self._unstacked[path][name] = key
         for path in self._unstacked:
             experts.unstack(self.skeleton, path)
 
@@ -56,6 +55,10 @@ class Blueprint:
         if name in self._tensors:
             return name, pattern is not None
         return (key if key in self._tensors else None), False
+
+    def is_spare(self, key: str) -> bool:
+        """Whether a stored tensor belongs to a part that the model leaves out by design."""
+        return architecture.is_spare(self._config, self.skeleton, key) and not self.destination(key)[0]
 
     def _rename(self, key: str) -> tuple[str, str | None]:
         prefix = self.skeleton.base_model_prefix
@@ -87,7 +90,7 @@ class Blueprint:
         for name in (f"{path}.{stack}" for path in self._unstacked for stack in experts.STACKS):
             tensors[name] = torch.zeros((), dtype=self.dtype).expand(self._tensors[name].shape)
         try:
-            with _quietly():
+            with architecture.BUILDING, _quietly():
                 model, report = type(self.skeleton).from_pretrained(
                     None,
                     config=self.skeleton.config,
@@ -104,6 +107,7 @@ class Blueprint:
         mismatched, missing = set(report["mismatched_keys"]), set(report["missing_keys"])
         for path in self._unstacked:
             experts.unstack(model, path)
+            model.get_submodule(path).stored_names = self._unstacked[path]
             for name, blank in model.get_submodule(path).state_dict(prefix=f"{path}.").items():
                 if name not in apart:
                     missing.add(name)
@@ -115,50 +119,40 @@ class Blueprint:
             raise CheckpointError(
                 f"{self._folder}: {name} has shape {list(stored)}, but config.json calls for {list(expected)}"
             )
+        _drop_unsaved(model, missing)
         if missing:
             raise CheckpointError(
                 f"{self._folder} lacks {listing(missing)}, which {type(model).__name__} needs"
             )
         model.config.name_or_path = model.name_or_path = str(self._folder)
-        model.generation_config = self._generation_config or model.generation_config
+        if self._generation_config:
+            model.generation_config = self._generation_config
         return model.requires_grad_(False), report["unexpected_keys"]
 
-    def _read_generation_config(self, folder: Path) -> Any:
-        file = self._folder / "generation_config.json"
-        try:
-            return transformers.GenerationConfig.from_pretrained(folder) if file.exists() else None
-        except (OSError, ValueError, TypeError) as error:
-            raise CheckpointError(f"{file}: {error}") from error
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    """Without a file of their own, these settings are in config.json."""
+    settings = generation_settings(checkpoint)
+    try:
+        if settings.file.name == "config.json":
+            return transformers.GenerationConfig.from_model_config(copy.deepcopy(settings.values))
+        return transformers.GenerationConfig.from_dict(settings.values)
+    except Exception as error:  # a value of the wrong type can fail anywhere in its checks
+        raise CheckpointError(f"{settings.file}: {error}") from error
 
 
-def _skeleton(folder: Path, dtype: torch.dtype) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    # With these in place transformers would look for the quantizer's package.
-    for owner in (config, config.get_text_config()):
-        for section in ("quantization_config", "compression_config"):
-            vars(owner).pop(section, None)
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+def _drop_unsaved(model: Any, missing: set[str]) -> None:
+    """Encoders are often saved without their pooler, and without what only training uses."""
+    missing -= {name for name in missing if name.endswith("masked_spec_embed")}
+    pooler = {name for name in missing if name.startswith("pooler.")}
+    if pooler and "add_pooling_layer" in inspect.signature(type(model)).parameters:
+        model.pooler = None
+        missing -= pooler
 
 
 def listing(names: Collection[str]) -> str:
     shown = sorted(names)[:3]
     return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")
-
-
-def _check_model_type(config: dict[str, Any], file: str) -> None:
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        if "auto_map" in config:
-            raise CheckpointError(
-                f"{file}: model type {kind!r} needs remote code, shipped with the checkpoint, which we never "
-                "run; load it densely with transformers and use iron.nn.quantize_model"
-            )
-        raise CheckpointError(
-            f"{file}: model_type {kind!r} is unknown to transformers {transformers.__version__}"
-        )
-    if transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise CheckpointError(f"{file}: expected a causal language model, but {kind!r} is not one")
 
 
 @contextlib.contextmanager

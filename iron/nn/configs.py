@@ -1,43 +1,44 @@
 """Handing transformers the config files that we read and it cannot."""
 
 import json
+import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from iron.checkpoints import Checkpoint
-from iron.checkpoints.files import read_object
+from iron.checkpoints.companions import plain_bytes
 from iron.errors import CheckpointError
 
 
 @contextmanager
-def plain_folder(checkpoint: Checkpoint, *files: str) -> Iterator[Path]:
-    """Its folder, or a mended stand-in if one of `files` has a BOM, another encoding or odd keys."""
+def plain_folder(checkpoint: Checkpoint, *files: str, hidden: Collection[str] = ()) -> Iterator[Path]:
+    """Its folder, or a stand-in that lacks the `hidden` files, and has `files` in plain UTF-8 and keys."""
     if checkpoint.gguf:
         raise CheckpointError(
             f"{checkpoint.gguf} is a GGUF file, but a transformers model needs a folder of safetensors"
         )
     folder = checkpoint.folder
-    configs = {name: read_object(folder / name) for name in files if (folder / name).exists()}
-    if "config.json" in configs:  # both spellings stay, since a few models have capitals in their keys
-        configs["config.json"] = checkpoint.config | configs["config.json"]
-    mended = {name: values for name, values in configs.items() if not _holds(folder / name, values)}
-    if not mended:
+    plain = {name: _plain(checkpoint, folder / name) for name in files if os.path.lexists(folder / name)}
+    mended = {name: data for name, data in plain.items() if data != (folder / name).read_bytes()}
+    if not mended and not any(os.path.lexists(folder / name) for name in hidden):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="iron-configs-") as name:
         for path in folder.absolute().iterdir():
             if path.name in mended:
-                Path(name, path.name).write_text(json.dumps(mended[path.name]))
-            else:
+                Path(name, path.name).write_bytes(mended[path.name])
+            elif path.name not in hidden:
                 Path(name, path.name).symlink_to(path)
         yield Path(name)
 
 
-def _holds(file: Path, values: dict[str, Any]) -> bool:
-    try:
-        return json.loads(file.read_text("utf-8")).keys() == values.keys()
-    except ValueError:
-        return False
+def _plain(checkpoint: Checkpoint, path: Path) -> bytes:
+    data = plain_bytes(path)
+    if path.name != "config.json":
+        return data
+    values = json.loads(data)  # both spellings stay, since a few models have capitals in their keys
+    return (
+        data if checkpoint.config.keys() <= values.keys() else json.dumps(checkpoint.config | values).encode()
+    )

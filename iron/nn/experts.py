@@ -31,6 +31,7 @@ class Experts(torch.nn.Module):
         for name in STACKS:
             delattr(stacked, name)
         self.activation = stacked
+        self.stored_names: dict[str, str] = {}  # of each weight, in its checkpoint
         self.train(stacked.training)
 
     def forward(

@@ -1,4 +1,4 @@
-"""load_model: a transformers causal LM whose quantized layers are `iron.nn.Linear`."""
+"""load_model: a transformers model whose quantized layers are `iron.nn.Linear`."""
 
 import os
 import warnings
@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from iron.checkpoints import Checkpoint, load_weights
+from iron.checkpoints.side_files import check_no_adapter
 from iron.errors import CheckpointError, IronWarning
 from iron.nn import activation_scales, surgery
 from iron.nn.blueprint import Blueprint, listing
 from iron.nn.fusion import Layer, pack_layers
 from iron.nn.linear import Linear
+from iron.nn.overflow import warn_of_overflow
 from iron.nn.quantize import Recipe, patterns, quantize_modules
 from iron.nn.stack import Matmuls, Projection
 from iron.nn.stored import check_quantize_options, model_dtype, stored_bias
-from iron.tensors import as_numpy, to_torch
+from iron.tensors import as_dtype, as_numpy, to_torch
 
 _CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "q_scale", "k_zero_point", "v_zero_point", "q_zero_point")
 
@@ -37,7 +39,7 @@ def load_model(
     revision: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Any:
-    """A causal LM, ready for inference, that never held its quantized layers' dense weights.
+    """A model of the config's architecture, for inference, that never held its linear layers' dense weights.
 
     `quantize` names a scheme for a dense checkpoint, with `group_size`, `lm_head` and `skip` as in
     `quantize_model`. `strict=False` lets through weights that the model has no place for.
@@ -49,6 +51,7 @@ def load_model(
     checkpoint = folder_or_hub_id
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = load_weights(checkpoint, revision=revision)
+    check_no_adapter(checkpoint)
     if recipe and checkpoint:
         raise CheckpointError(
             f"{checkpoint.folder} is quantized already, so it cannot be quantized to {quantize}"
@@ -85,11 +88,13 @@ def load_model(
     surgery.replace(model, layers | _tied_layers(checkpoint, model, layers))
     if recipe:  # what is left has no tensor of its own: it is tied, or cut from a larger one
         quantize_modules(model, recipe.select(model), recipe, matmuls, fuse)
+    if blueprint.dtype == torch.float16:
+        model.register_forward_hook(warn_of_overflow)
     return model
 
 
 def _quantized_places(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str, str]:
-    """The module that each quantized layer belongs in."""
+    """The module of each quantized layer that transformers uses as a linear layer of its own."""
     places = {}
     for layer in checkpoint:
         name, converted = blueprint.destination(f"{layer}.weight")
@@ -98,11 +103,7 @@ def _quantized_places(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str,
         place = name.rpartition(".")[0]
         module = blueprint.skeleton.get_submodule(place)
         if converted or not surgery.is_linear(module):
-            raise CheckpointError(
-                f"{checkpoint.folder}: {layer} is quantized, so it must be a linear layer of its own, but "
-                f"transformers {'rearranges it into' if converted else 'uses it as'} {name}, "
-                f"in a {type(module).__name__}"
-            )
+            continue
         expected = module.weight.shape[::-1] if surgery.is_transposed(module) else module.weight.shape
         _check_shape(checkpoint, layer, checkpoint.describe(layer).shape, expected)
         places[layer] = place
@@ -126,7 +127,7 @@ def _dense_places(checkpoint: Checkpoint, blueprint: Blueprint, recipe: Recipe) 
 def _tensors(checkpoint: Checkpoint, blueprint: Blueprint, places: dict[str, str]) -> dict[str, torch.Tensor]:
     """What transformers loads: the dense tensors, and for each layer of ours a blank that takes no memory."""
     zero = torch.zeros((), dtype=blueprint.dtype)
-    tensors = {f"{layer}.weight": zero for layer in checkpoint if layer not in places}
+    tensors = _unplaced(checkpoint, blueprint, [layer for layer in checkpoint if layer not in places])
     left_out = set()
     for layer, place in places.items():
         module = blueprint.skeleton.get_submodule(place)
@@ -134,12 +135,32 @@ def _tensors(checkpoint: Checkpoint, blueprint: Blueprint, places: dict[str, str
         if module.bias is None:  # AutoGPTQ stores a bias for every layer
             left_out.add(f"{layer}.bias")
     for key in checkpoint.dense_names:
-        if key in tensors or key in left_out:
+        if key in tensors or key in left_out or blueprint.is_spare(key):
             continue
         array = checkpoint.tensor(key)
         if array.dtype.itemsize == 1 and array.ndim >= 2 and array.dtype != bool:
             _refuse_codes(checkpoint, blueprint, key)
         tensors[key] = to_torch(array)
+    return tensors
+
+
+def _unplaced(checkpoint: Checkpoint, blueprint: Blueprint, layers: list[str]) -> dict[str, torch.Tensor]:
+    """Quantized routers, embeddings and the like become dense. A stray one is only a name."""
+    tensors, rearranged = {}, []
+    for layer in layers:
+        name, converted = blueprint.destination(key := f"{layer}.weight")
+        if name is not None:
+            dtype = blueprint.skeleton.get_parameter_or_buffer(name).dtype
+            tensors[key] = to_torch(checkpoint[layer].dequantize(as_dtype(dtype)))
+            rearranged += [layer] if converted else []
+        elif not blueprint.is_spare(key):
+            tensors[key] = torch.zeros(())
+    if rearranged:
+        warnings.warn(
+            f"{checkpoint.folder}: transformers joins or splits {listing(rearranged)}, so they run dense",
+            IronWarning,
+            stacklevel=4,
+        )
     return tensors
 
 
@@ -184,5 +205,9 @@ def _check_unused(checkpoint: Checkpoint, model: Any, unused: Collection[str], s
     weights = [name for name in unused if name.endswith((".weight", ".scales"))]
     message = f"{checkpoint.folder}: {type(model).__name__} has no place for {listing(weights or unused)}"
     if strict and weights:
-        raise CheckpointError(f"{message}; check config.json, or pass strict=False to leave them out")
+        error = CheckpointError(f"{message}; check the architecture and the sizes in config.json")
+        error.add_note(
+            "If the model does not need them, strict=False leaves them out."
+        )  # no command shows it
+        raise error
     warnings.warn(f"{message}; leaving them out", IronWarning, stacklevel=3)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from iron.checkpoints import Checkpoint, load_weights
+from iron.checkpoints.side_files import check_no_adapter
 from iron.dataflow import Design
 from iron.errors import CheckpointError
 from iron.nn.extra import require
@@ -31,6 +32,7 @@ def model_designs(
     matmuls = Matmuls(activations, "npu", target)
     check_quantize_options(quantize, group_size, lm_head)
     checkpoint = load_weights(folder_or_hub_id, revision=revision)
+    check_no_adapter(checkpoint)
     dtype = model_dtype(checkpoint, dtype)
     if quantize is None:
         stacks = _stored_stacks(checkpoint, matmuls)

@@ -10,6 +10,7 @@ import numpy as np
 from iron.dataflow import Design
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
+from iron.nn.scaling import Scaling
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 
 Matmul = WeightOnlyMatmul | DynamicInt8Matmul
@@ -38,11 +39,13 @@ class Part(NamedTuple):
     packed: PackedWeight
     bias: np.ndarray | None
     group_size: int
+    scaling: Scaling | None = None
 
     @classmethod
     def pack(cls, op: Matmul, weight: QuantizedWeight, bias: np.ndarray | None) -> "Part":
         packed = op.repack(weight, bias)
-        return cls(op, packed, None if bias is None else bias.astype(np.float32), weight.group_size)
+        bias = None if bias is None else bias.astype(np.float32)
+        return cls(op, packed, bias, weight.group_size, Scaling.of(weight))
 
 
 class _Pending(threading.local):
@@ -63,13 +66,14 @@ class Stack:
         self.rows = [slice(*pair) for pair in itertools.pairwise(ends)]
         self.biases = [part.bias for part in parts]
         self.group_sizes = [part.group_size for part in parts]
+        self.scalings = [part.scaling for part in parts]
         self._pending = _Pending()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_pending"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _pending=_Pending())
+        vars(self).update({"scalings": [None] * len(state["rows"])} | state, _pending=_Pending())
 
     def run(self, x: np.ndarray, index: int) -> np.ndarray:
         """The product of `x` with weight `index`, as a fresh array.

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -83,11 +84,15 @@ def _adapt_pretrained(model: Any, replaced: set[str]) -> None:
     for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
         if isinstance(ties := getattr(model, attribute, None), Mapping):
             setattr(model, attribute, untied(ties))
-    model.save_pretrained = _refuse_to_save
+    model.save_pretrained = partial(_save_pretrained, model)
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    from iron.nn.save import save_pretrained  # it needs transformers, which this module does not
+
+    save_pretrained(model, *args, **kwargs)
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise IronError(
-        "save_pretrained cannot write the packed weights of iron.nn.Linear; "
-        "load the original checkpoint again, or use torch.save"
-    )
+    """Pickles of models that have no original scales refer to this by name."""
+    raise IronError("this pickled model lacks its original scales; load or quantize it again, and save that")

@@ -1,17 +1,31 @@
-"""From a prompt to streamed, timed text."""
+"""From a prompt's tokens to streamed, timed text."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-import jinja2
 import torch
 import transformers
 
-from iron.checkpoints import Checkpoint
+from iron.checkpoints import Checkpoint, side_files
 from iron.errors import CheckpointError, IronError, IronValueError
-from iron.nn.configs import plain_folder
+from iron.nn import architecture
 from iron.nn.linear import Linear
+from iron.nn.overflow import OVERFLOW, is_spoilt
+from iron.nn.prompt import encode as encode
+from iron.nn.prompt import load_tokenizer as load_tokenizer
+from iron.nn.surgery import output_heads
+
+# These overrule what a generation_config.json may ask for: several sequences, or code from the Hub.
+_ONE_STREAM = {
+    "use_cache": True,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "token_healing": False,
+    "return_dict_in_generate": False,
+    **dict.fromkeys(["penalty_alpha", "dola_layers", "force_words_ids", "prompt_lookup_num_tokens"]),
+    **dict.fromkeys(["cache_implementation", "max_length"]),
+}
 
 
 class Speed(NamedTuple):
@@ -31,54 +45,31 @@ class Speed(NamedTuple):
         return (self.new_tokens - 1) / self.decode_seconds if self.new_tokens > 1 else None
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    failure = f"{checkpoint.folder}: cannot load a tokenizer"
-    with plain_folder(
-        checkpoint, "config.json", "tokenizer_config.json", "special_tokens_map.json"
-    ) as folder:
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises plain Exceptions
-            raise CheckpointError(f"{failure}: {error}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes up from no files
-        raise CheckpointError(f"{failure}: there is no vocabulary file")
-    template = tokenizer.chat_template  # transformers keeps a file's BOM, which would become a token
-    if isinstance(template, dict):
-        tokenizer.chat_template = {name: text.removeprefix("\ufeff") for name, text in template.items()}
-    elif isinstance(template, str):
-        tokenizer.chat_template = template.removeprefix("\ufeff")
-    return tokenizer
+def check_generates(checkpoint: Checkpoint) -> None:
+    """Refuses, before any weight is read, a model that does not continue text."""
+    side_files.check_no_adapter(checkpoint)
+    model = architecture.skeleton(checkpoint, architecture.read_config(checkpoint), torch.float32)
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise CheckpointError(
+            f"{checkpoint.folder} holds a {type(model).__name__}, which does not make text from text"
+        )
 
 
-def encode(tokenizer: Any, prompt: str, system: str | None = None, chat: bool = True) -> list[int]:
-    """The prompt's tokens, inside the chat template if `chat` is set and the model has one."""
-    try:
-        (prompt + (system or "")).encode()
-    except UnicodeEncodeError:
-        raise IronValueError("the prompt must be valid UTF-8 text, but holds other bytes") from None
-    if chat and tokenizer.chat_template:
-        messages = [{"role": "system", "content": system}] if system is not None else []
-        messages.append({"role": "user", "content": prompt})
-        try:
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise IronValueError(f"the model's chat template refuses this conversation: {error}") from error
-        tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
-    elif system is not None:
-        raise IronValueError("a system message needs a chat template, but none is in use")
-    else:
-        tokens = tokenizer(prompt)["input_ids"]
-    if not tokens:
-        raise IronValueError(f"the prompt must make at least one token, but {prompt!r} makes none")
-    return tokens
+def stopping(checkpoint: Checkpoint, tokenizer: Any) -> dict[str, Any]:
+    """Settings for `stream`: every end token and stop string that the model's files name."""
+    ends = side_files.end_tokens(checkpoint, tokenizer.get_vocab().get) | {tokenizer.eos_token_id}
+    return {"eos_token_id": sorted(ends - {None}), "stop_strings": side_files.stop_strings(checkpoint)}
 
 
-def room_after(model: Any, prompt: list[int]) -> int | None:
-    """How many tokens fit after `prompt`, if the model's context has a limit."""
+def room_after(model: Any, prompt: list[int], checkpoint: Checkpoint | None = None) -> int | None:
+    """How many tokens fit after `prompt`, if the context has a limit. `checkpoint` tells of RoPE scaling."""
     vocabulary = model.get_input_embeddings().num_embeddings
     if max(prompt) >= vocabulary:
         raise CheckpointError(f"the tokenizer gave token {max(prompt)}, but the model has only {vocabulary}")
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if checkpoint is not None:
+        context = side_files.context_length(checkpoint, context)
     if not context or context < 0:
         return None
     if len(prompt) >= context:
@@ -94,23 +85,53 @@ def warm_up(model: Any, rows: int) -> None:
         for layer in model.modules()
         if isinstance(layer, Linear)
     }
+    heads = output_heads(model)  # generating needs only the last row of logits
     for layer in kinds.values():
-        for count in (rows, 1):
+        for count in (1,) if layer in heads else (rows, 1):
             layer(torch.zeros(count, layer.in_features, dtype=layer.dtype))
 
 
 class _Streamer(transformers.TextStreamer):
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._write = write
+    """It writes neither an end token nor a stop string, and is the criterion that stops at the latter."""
+
+    def __init__(
+        self, tokenizer: Any, write: Callable[[str], None], ends: Collection[int], stops: Collection[str]
+    ) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._write, self._ends, self._stops = write, ends, stops
+        self._held, self._stopped = "", False
         self.times: list[float] = []  # of the prompt, then of each new token
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
-        super().put(value)
+        if len(self.times) > 1 and int(value) not in self._ends:
+            super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write(text)
+        if self._stopped:
+            return
+        text = self._held + text
+        places = [text.find(stop) for stop in self._stops if stop in text]
+        self._stopped = bool(places)
+        held = 0 if stream_end else max(map(len, self._stops), default=1) - 1  # it may begin a stop string
+        end = min(places, default=max(len(text) - held, 0))
+        self._write(text[:end])
+        self._held = text[end:]
+
+    def __call__(self, tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        if not self._stopped and self._stops:  # the parent holds a word back until the next begins
+            pending = self.tokenizer.decode(self.token_cache, skip_special_tokens=True)[self.print_len :]
+            if any(stop in self._held + pending for stop in self._stops):
+                self.on_finalized_text(pending)
+        return torch.tensor([self._stopped])
+
+
+def _check_logits(model: Any, inputs: Any, output: Any) -> None:
+    if not is_spoilt(output):
+        return
+    if model.dtype == torch.float16:
+        raise IronValueError(f"{OVERFLOW}; try --dtype bf16")
+    raise IronValueError(f"the logits are not finite in {model.dtype}: check the weights and config.json")
 
 
 @torch.inference_mode()
@@ -118,23 +139,26 @@ def stream(
     model: Any, tokenizer: Any, prompt: list[int], write: Callable[[str], None], **settings: Any
 ) -> Speed:
     """Continues `prompt`, passing the text to `write` as it comes. `settings` go to `model.generate`."""
-    streamer, tokens = _Streamer(tokenizer, write), torch.tensor([prompt])
-    config = model.generation_config
-    settings = {"use_cache": True, "num_beams": 1, "num_return_sequences": 1, **settings}
-    if config.eos_token_id is None:
-        settings.setdefault("eos_token_id", tokenizer.eos_token_id)
-    if config.pad_token_id is None:
-        settings.setdefault("pad_token_id", tokenizer.eos_token_id)
+    config, tokens = model.generation_config, torch.tensor([prompt])
+    settings = _ONE_STREAM | settings
+    ends = settings.get("eos_token_id", config.eos_token_id)
+    ends = tokenizer.eos_token_id if ends is None else ends
+    ends = [ends] if isinstance(ends, int) else list(ends or [])
+    stops = side_files.as_stop_strings(settings.get("stop_strings", config.stop_strings), "stop_strings")
+    streamer = _Streamer(tokenizer, write, ends, stops)
+    # One sequence is never padded. transformers would match stop strings itself, given a tokenizer.
+    settings |= {"eos_token_id": ends or None, "pad_token_id": 0, "stop_strings": None}
+    settings["stopping_criteria"] = [*settings.get("stopping_criteria", ()), streamer]
     if settings.get("temperature", config.temperature) == 0:  # greedy, which transformers will not infer
         settings |= {"do_sample": False, "temperature": None}
     try:
-        model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=streamer, **settings)
-    except IronError:
+        with model.register_forward_hook(_check_logits, prepend=True):
+            model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=streamer, **settings)
+    except (IronError, OSError, MemoryError):
         raise
-    except (RuntimeError, ValueError) as error:
+    except Exception as error:  # a setting of the wrong type can fail anywhere
         raise IronValueError(
-            f"cannot generate: {error}\nCheck the temperature, generation_config.json, and any warning about "
-            "the weights."
+            f"cannot generate: {error}\nCheck the temperature, generation_config.json and config.json."
         ) from error
     start, *times = streamer.times
     return Speed(len(prompt), times[0] - start, len(times), times[-1] - times[0])

@@ -2,14 +2,19 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from iron.errors import IronWarning
 
-if TYPE_CHECKING:
-    from iron.nn.linear import Linear
+
+class Layer(Protocol):
+    in_features: int
+    out_features: int
+    dtype: torch.dtype
+
+    def dequantize(self) -> torch.Tensor: ...
 
 
 class WeightView:
@@ -22,7 +27,7 @@ class WeightView:
     requires_grad = False
     ndim = 2
 
-    def __init__(self, layer: "Linear") -> None:
+    def __init__(self, layer: Layer) -> None:
         self._layer = layer
 
     @property

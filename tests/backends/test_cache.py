@@ -314,3 +314,19 @@ def test_the_digest_follows_includes_and_not_locations(tmp_path):
             digest("here", define)
     with pytest.raises(BuildError, match="cannot read the kernel source"):
         digest("nowhere")
+
+
+@pytest.mark.parametrize("ending", ["fails", "writes", "seems to succeed"])
+def test_a_cache_that_is_removed_during_a_build_is_named(root, ending):
+    def build(folder):
+        (folder / "first").write_text("lost")
+        shutil.rmtree(root)
+        if ending == "fails":
+            run_compiler([sys.executable, "-c", "pass"], folder)
+        if ending == "seems to succeed":
+            folder.mkdir(parents=True)
+        (folder / "second").write_text("kept")
+
+    with pytest.raises(CacheError, match=f"{re.escape(str(root))} was removed"):
+        get_or_build("test", [1], build)
+    assert (get_or_build("test", [1], Builder()) / "binary").exists()

@@ -134,13 +134,13 @@ def test_harmless_extras(awq):
         ({"tensors": drop("k_proj")}, r"lacks model\.layers\.0\.self_attn\.k_proj\.weight"),
         ({"mlp_bias": True}, r"lacks .*down_proj\.bias"),
         ({"num_hidden_layers": 2}, r"lacks model\.layers\.1\..* and 6 more"),
-        ({"num_hidden_layers": 0}, r"no place for model\.layers\.0\..*strict=False"),
+        ({"num_hidden_layers": 0}, r"(?s)no place for model\.layers\.0\..*strict=False"),
         (
             {"intermediate_size": 64},
             r"down_proj has shape \[128, 256\], but config.json calls for \[128, 64\]",
         ),
         ({"vocab_size": 65}, r"has shape \[64, 128\], but config.json calls for \[65, 128\]"),
-        ({"model_type": "vit"}, "expected a causal language model"),
+        ({"model_type": "vit"}, r"lacks .*which ViTModel needs"),
         ({"model_type": "novel"}, "'novel' is unknown to transformers"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}, "needs remote code"),
         ({"hidden_size": "wide"}, "cannot build this model"),
@@ -157,11 +157,10 @@ def test_stray_weights_can_be_left_out(awq):
         assert iron.nn.load_model(awq, strict=False)(TOKENS).logits.isfinite().all()
 
 
-def test_quantized_layers_that_are_not_linears(tiny, tmp_path):
-    tiny().save_pretrained(tmp_path)
-    compress(tmp_path, lambda name: "embed" in name)
-    with pytest.raises(CheckpointError, match=r"must be a linear layer.*Embedding"):
-        iron.nn.load_model(tmp_path)
+def test_a_quantized_embedding_becomes_dense(tiny, tmp_path):
+    tiny("qwen2").save_pretrained(tmp_path)
+    judge = compress(tmp_path, lambda name: "embed" in name)
+    torch.testing.assert_close(iron.nn.load_model(tmp_path)(TOKENS).logits, judge(TOKENS).logits)
 
 
 def test_stacked_expert_codes_do_not_pass_for_values(tiny, tmp_path):

@@ -101,9 +101,3 @@ def test_nothing_to_replace():
     ]:
         with pytest.raises(IronError, match=message):
             iron.nn.quantize_model(model, "int4")
-
-
-def test_save_pretrained_does_not_drop_weights_silently(tiny, tmp_path):
-    with pytest.raises(IronError, match="packed weights"):
-        iron.nn.quantize_model(tiny(), "int8").save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())

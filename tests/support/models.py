@@ -26,7 +26,7 @@ def edit(folder, tensors=lambda tensors: None, **config):
     return folder
 
 
-def compress(folder, chosen, flip=lambda name: False):
+def compress(folder, chosen, flip=lambda name: False, kind=transformers.AutoModelForCausalLM):
     """Stores the chosen weights as int8. Returns transformers' own model of their new values."""
     codes = {}
 
@@ -38,9 +38,7 @@ def compress(folder, chosen, flip=lambda name: False):
             codes.update({name: steps.to(torch.int8), f"{name}_scale": scales})
             tensors[name] = turn(steps * scales).contiguous()
 
-    judge = transformers.AutoModelForCausalLM.from_pretrained(
-        shutil.copytree(edit(folder, round_weights), folder / "dense")
-    )
+    judge = kind.from_pretrained(shutil.copytree(edit(folder, round_weights), folder / "dense"))
     edit(folder, lambda tensors: tensors.update(codes), quantization_config=COMPRESSED)
     return judge
 

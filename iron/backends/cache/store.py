@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from iron.backends.cache.entry import NAME, Entry, damage, describe, entry_folders, entry_name, seal
@@ -38,6 +39,11 @@ def unusable(root: Path, reason: object) -> CacheError:
     )
 
 
+def _removed(root: Path) -> CacheError:
+    kind = "cache folder" if root == cache_dir() else "folder"
+    return CacheError(f"the {kind} {root} was removed or emptied during a build; try again")
+
+
 @contextmanager
 def _writing(root: Path) -> Iterator[None]:
     try:
@@ -47,8 +53,11 @@ def _writing(root: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(entry: Path) -> Iterator[None]:
-    """Excludes threads and processes alike. The kernel drops the lock of a process that is killed."""
+def _locked(entry: Path) -> Iterator[Callable[[], bool]]:
+    """Excludes threads and processes alike. The kernel drops the lock of a process that is killed.
+
+    It gives a function that says whether the lock's file is still there.
+    """
     path = entry.with_suffix(".lock")
     while True:
         with _writing(entry.parent):
@@ -60,7 +69,7 @@ def _locked(entry: Path) -> Iterator[None]:
             if not _is_linked(descriptor, path):
                 continue
             try:
-                yield
+                yield partial(_is_linked, descriptor, path)
                 return
             finally:
                 with suppress(OSError):
@@ -90,7 +99,7 @@ def install(entry: Path, fill: Callable[[Path], None]) -> None:
     root = entry.parent
     with _writing(root):
         root.mkdir(parents=True, exist_ok=True)
-    with _locked(entry):
+    with _locked(entry) as is_held:
         if damage(entry, entry.name) is None:
             return
         for abandoned in root.glob(f"{entry.name}.*.tmp"):
@@ -102,10 +111,14 @@ def install(entry: Path, fill: Callable[[Path], None]) -> None:
                 staging.mkdir()
             try:
                 fill(staging)
-            except OSError as error:
-                if error.errno in _STORAGE_ERRORS:
+            except Exception as error:
+                if not (is_held() and staging.exists()):
+                    raise _removed(root) from error
+                if isinstance(error, OSError) and error.errno in _STORAGE_ERRORS:
                     raise unusable(root, error.strerror) from error
                 raise
+            if not (is_held() and staging.exists()):  # what was sealed may be only a part of the build
+                raise _removed(root)
             with _writing(root):
                 _remove(entry)
                 staging.rename(entry)

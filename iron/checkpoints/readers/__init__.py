@@ -71,11 +71,14 @@ def find_layers(
         if module and part != "bias":
             modules.setdefault(module, {})[part] = tensor
 
+    markers = set(reader.markers if reader else ())
+    if reader:
+        reader.match_rules([name for name, found in modules.items() if markers.intersection(found)])
     layers = {}
     for name, found in modules.items():
         parts = Parts(name, found)
         with blaming(parts):
-            if reader and any(marker in parts for marker in reader.markers):
+            if reader and markers.intersection(found):
                 layers[name] = reader.layer(parts)
             else:
                 _check_dense(parts, settings)

@@ -1,9 +1,11 @@
 """AutoRound's own format: GPTQ or AWQ tensors, with per-layer settings in `extra_config`."""
 
 import re
+from collections.abc import Sequence
 
+from iron.checkpoints.patterns import first_matches
 from iron.checkpoints.readers.awq import AWQLayer
-from iron.checkpoints.readers.base import Layer, Parts
+from iron.checkpoints.readers.base import Layer, Parts, distinct
 from iron.checkpoints.readers.gptq import GPTQLayer, GroupedReader
 from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
@@ -31,25 +33,33 @@ class AutoRoundReader(GroupedReader):
             if settings.get(key):
                 settings.refuse(f"{key} is not supported: the weights need their inputs rotated")
         self._extra = settings.section("extra_config")
-        # Keys are layer names or regular expressions, and there may be thousands of names.
-        self._patterns = {
-            key: settings.pattern(key) for key in self._extra.values if not re.fullmatch(r"[\w.]+", key)
-        }
+        self._extra_keys: dict[str, str] = {}
         if (bits := settings.integer("act_bits", 16)) < 16:
             timing = "dynamic" if settings.flag("act_dynamic", True) else "static"
             self.activation_scheme = f"{timing} {bits}-bit"
 
-    def _extra_key(self, name: str) -> str | None:
-        if name in self._extra.values:
-            return name
-        found = (key for key, pattern in self._patterns.items() if pattern.search(name))
-        tails = (name.split(".", skip)[-1] for skip in range(1, name.count(".") + 1))
-        return next(found, None) or next((tail for tail in tails if tail in self._extra.values), None)
+    def match_rules(self, names: Sequence[str]) -> None:
+        """A key is a layer's name, a regular expression, or the end of a name, in order of precedence."""
+        super().match_rules(names)
+        keys = self._extra.values
+        patterns = [key for key in keys if not re.fullmatch(r"[\w.]+", key)]
+        matches = first_matches(self.settings, patterns, [name for name in names if name not in keys], True)
+        for name in names:
+            tails = (name.split(".", skip)[-1] for skip in range(name.count(".") + 1))
+            if (
+                key := patterns[matches[name]]
+                if name in matches
+                else next(filter(keys.__contains__, tails), "")
+            ):
+                self._extra_keys[name] = key
+        used = set(self._extra_keys.values())
+        self._strays += distinct(self._extra.section(key) for key in keys if key not in used)
 
-    def layer(self, parts: Parts) -> Layer:
-        settings = self.layer_settings(parts.name)
-        if key := self._extra_key(parts.name):
-            settings = settings.overridden(self._extra.section(key))
+    def layer_settings(self, name: str) -> Settings:
+        settings, key = super().layer_settings(name), self._extra_keys.get(name)
+        return settings.overridden(self._extra.section(key)) if key else settings
+
+    def _build(self, parts: Parts, settings: Settings) -> Layer:
         if settings.integer("bits") >= 16:
             raise self.left_unquantized()
         if not (kind := settings.word("data_type", "int")).startswith("int"):

@@ -17,8 +17,8 @@ class AWQReader(GroupedReader):
         if settings.word("backend").replace("_", "-") == "llm-awq":
             settings.refuse("the llm-awq layout is not supported; we read AutoAWQ's gemm")
 
-    def layer(self, parts: Parts) -> Layer:
-        return AWQLayer(parts, self.layer_settings(parts.name))
+    def _build(self, parts: Parts, settings: Settings) -> Layer:
+        return AWQLayer(parts, settings)
 
 
 class AWQLayer(Layer):

@@ -1,7 +1,9 @@
 """What every reader provides: layers that are checked from their headers and read on demand."""
 
 import abc
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -82,8 +84,29 @@ class Reader(abc.ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
+    def match_rules(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Called once, with the names of all quantized layers, before any is asked for."""
+
     @abc.abstractmethod
     def layer(self, parts: Parts) -> Layer: ...
 
     def left_unquantized(self) -> IronValueError:
         return IronValueError(f"it is stored quantized, but {self.settings.file.name} leaves it unquantized")
+
+
+def distinct(rules: Iterable[Settings]) -> list[Settings]:
+    """Without those that differ only in their targets."""
+    return list({json.dumps(rule.values | {"targets": None}): rule for rule in rules}.values())
+
+
+def fitting(build: Callable[[Settings], Layer], strays: Iterable[Settings]) -> Layer | None:
+    """The layer under those of `strays` that fit its tensors, if they agree on how to read it.
+
+    Rules name modules as the quantizer saw them, and transformers may have renamed these when saving. So a
+    rule that matches no stored name may be meant for any layer.
+    """
+    layers = []
+    for settings in strays:
+        with suppress(IronValueError, IronTypeError):
+            layers.append(build(settings))
+    return layers[0] if len({layer.info[:3] for layer in layers}) == 1 else None

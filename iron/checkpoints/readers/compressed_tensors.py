@@ -1,11 +1,15 @@
 """compressed-tensors, as llmcompressor saves it: packed and plain integers, FP8, MXFP8 and MXFP4."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 
-from iron.checkpoints.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader
+from iron.checkpoints.patterns import first_matches
+from iron.checkpoints.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader, distinct, fitting
 from iron.checkpoints.safetensors import StoredTensor
 from iron.checkpoints.settings import Settings
-from iron.errors import IronValueError
+from iron.errors import IronTypeError, IronValueError
 from iron.formats import layouts
 from iron.formats.checks import SCALE_DTYPES, WORD_DTYPES, check_shape, check_size, resolve_group_size
 from iron.formats.dtypes import E4M3, E8M0
@@ -46,37 +50,58 @@ class CompressedTensorsReader(Reader):
         self._groups = [group for group in groups if group.section("weights").values]
         self._targets = {target: group for group in self._groups for target in group.strings("targets")}
         self._ignored = set(settings.strings("ignore"))
-        self._patterns = {
-            target: settings.pattern(target[3:])
-            for target in sorted({*self._targets, *self._ignored})
-            if target.startswith("re:")
-        }
+        self._matches: dict[str, str] = {}  # the first regular expression that matches each layer
+        self._strays: list[Settings] = []
         self.expects_layers = bool(self._groups)  # it may quantize only the KV cache
         inputs = [group.section("input_activations") for group in groups]
         self.activation_scheme = (
             ", ".join(sorted({_describe(args) for args in inputs if args.values})) or None
         )
 
+    def match_rules(self, names: Sequence[str]) -> None:
+        rules = [rule for rule in (*sorted(self._ignored), *sorted(self._targets)) if rule.startswith("re:")]
+        found = first_matches(self.settings, [rule[3:] for rule in rules], names)
+        self._matches = {name: rules[index] for name, index in found.items()}
+        used = {*names, *self._matches.values(), "Linear"}
+        self._strays = distinct(group for target, group in self._targets.items() if target not in used)
+
     def layer(self, parts: Parts) -> Layer:
-        group = self._group(parts.name)
+        def suits(group: Settings) -> bool:
+            return group.section("weights").flag("symmetric", True) != ("weight_zero_point" in parts)
+
+        group, build = self._group(parts.name), partial(self._build, parts)
+        meant = partial(fitting, build, list(filter(suits, self._strays)))
+        if (group is None or not suits(group)) and (layer := meant()):
+            return layer
+        try:
+            if group is None:
+                raise IronValueError(
+                    f"it is stored quantized, but no group in {self.settings.file.name} targets it"
+                )
+            return build(group)
+        except (IronValueError, IronTypeError):
+            if layer := meant() or fitting(build, self._strays):
+                return layer
+            raise
+
+    def _build(self, parts: Parts, group: Settings) -> Layer:
         label = group.choice("format", _FORMATS, self._format)
         layer = CompressedLayer(parts, group.section("weights"))
         if layer.info.scheme not in _FORMATS[label]:
             raise IronValueError(f"its tensors hold {layer.info.scheme}, but the format is {label}")
         return layer
 
-    def _group(self, name: str) -> Settings:
+    def _group(self, name: str) -> Settings | None:
         """The most specific target wins: the name, then a pattern, then the module's class."""
-        matches = [name, *(target for target, pattern in self._patterns.items() if pattern.match(name))]
+        matches = [name, self._matches.get(name, name)]
         if self._ignored.intersection(matches):
             raise self.left_unquantized()
         classes = ["Embedding", "Linear"] if "embed" in name.rpartition(".")[2] else ["Linear"]
         for target in [*matches, *classes]:
             if target in self._targets:
                 return self._targets[target]
-        if len(self._groups) == 1:  # its targets may be classes, which a file does not record
-            return self._groups[0]
-        raise IronValueError(f"it is stored quantized, but no group in {self.settings.file.name} targets it")
+        # The targets of a lone group may be classes, which a file does not record.
+        return self._groups[0] if len(self._groups) == 1 else None
 
 
 def _describe(args: Settings) -> str:

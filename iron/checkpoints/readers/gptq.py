@@ -1,11 +1,15 @@
 """GPTQ, as AutoGPTQ, GPTQModel, Optimum and AutoRound save it."""
 
+import abc
+from collections.abc import Sequence
+
 import numpy as np
 
 from iron.checkpoints.files import warn
-from iron.checkpoints.readers.base import Layer, LayerInfo, Parts, Reader
+from iron.checkpoints.patterns import first_matches
+from iron.checkpoints.readers.base import Layer, LayerInfo, Parts, Reader, distinct, fitting
 from iron.checkpoints.settings import Settings
-from iron.errors import IronValueError
+from iron.errors import IronTypeError, IronValueError
 from iron.formats import layouts
 from iron.formats.checks import SCALE_DTYPES, either
 from iron.formats.packing import transposed, unpack_fields
@@ -23,21 +27,37 @@ class GroupedReader(Reader):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        dynamic = settings.section("dynamic")
-        self._rules = [
-            (settings.pattern(key[2:]), None)
-            if key.startswith("-:")
-            else (settings.pattern(key.removeprefix("+:")), dynamic.section(key))
-            for key in dynamic.values
-        ]
+        self._dynamic = settings.section("dynamic")
+        self._keys: dict[str, str] = {}  # the first rule that matches each layer
+        self._strays: list[Settings] = []
+
+    def match_rules(self, names: Sequence[str]) -> None:
+        keys = list(self._dynamic.values)
+        patterns = [key[2:] if key.startswith(("-:", "+:")) else key for key in keys]
+        self._keys = {name: keys[i] for name, i in first_matches(self.settings, patterns, names).items()}
+        used = set(self._keys.values())
+        self._strays = distinct(
+            self._dynamic.section(key) for key in keys if key not in used and not key.startswith("-:")
+        )
 
     def layer_settings(self, name: str) -> Settings:
-        for pattern, overrides in self._rules:  # the first that matches decides
-            if pattern.match(name):
-                if overrides is None:
-                    raise self.left_unquantized()
-                return self.settings.overridden(overrides)
-        return self.settings
+        if (key := self._keys.get(name)) is None:
+            return self.settings
+        if key.startswith("-:"):
+            raise self.left_unquantized()
+        return self.settings.overridden(self._dynamic.section(key))
+
+    def layer(self, parts: Parts) -> Layer:
+        settings = self.layer_settings(parts.name)
+        try:
+            return self._build(parts, settings)
+        except (IronValueError, IronTypeError):
+            if layer := fitting(lambda rule: self._build(parts, settings.overridden(rule)), self._strays):
+                return layer
+            raise
+
+    @abc.abstractmethod
+    def _build(self, parts: Parts, settings: Settings) -> Layer: ...
 
 
 class GPTQReader(GroupedReader):
@@ -55,8 +75,8 @@ class GPTQReader(GroupedReader):
             )
         self._v2 = stated[:1] == ["gptq_v2"]
 
-    def layer(self, parts: Parts) -> Layer:
-        return GPTQLayer(parts, self.layer_settings(parts.name), self._v2)
+    def _build(self, parts: Parts, settings: Settings) -> Layer:
+        return GPTQLayer(parts, settings, self._v2)
 
 
 class GPTQLayer(Layer):

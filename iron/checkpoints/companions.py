@@ -1,0 +1,66 @@
+"""The files that go with a model's weights, in the plain UTF-8 that other programs expect."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from iron.checkpoints.files import blaming, read_object
+from iron.checkpoints.side_files import read_bytes
+from iron.errors import IronValueError
+
+_KEPT = re.compile(r".+\.(json|jinja|model|tiktoken|txt|spm|codes|py)|(LICEN[CS]E|NOTICE|USE_POLICY).*")
+_LEFT = re.compile(
+    r"\..*|config\.json|.*\.index\.json|quant.*config\.json|adapter_.*|(trainer_.*|.*_results)\.json"
+)
+_FOLDERS = re.compile(r"additional_chat_templates|[0-9]+_\w+")  # the latter are sentence-transformers'
+# The JSON objects that transformers reads to make a tokenizer.
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "vocab.json",
+)
+_OBJECTS = (
+    *TOKENIZER_FILES,
+    "config.json",
+    "generation_config.json",
+    "chat_template.json",
+    "preprocessor_config.json",
+)
+
+
+def plain_bytes(path: Path) -> bytes:
+    """A file's bytes, with no BOM if it is a template, and as UTF-8 if it is a JSON file that we know."""
+    data = read_bytes(path)
+    if path.name in _OBJECTS:
+        values = read_object(path)
+        return data if json.detect_encoding(data) == "utf-8" else json.dumps(values, indent=2).encode()
+    if path.suffix != ".jinja":
+        return data
+    with blaming(path):
+        try:
+            return data.decode("utf-8-sig").encode()
+        except UnicodeDecodeError as error:
+            raise IronValueError(f"it is damaged, or was not saved as UTF-8: {error}") from None
+
+
+def copy_companions(source: Path, destination: Path) -> None:
+    """The tokenizer, templates, generation settings, processors and licence; not config.json."""
+    for path in _companions(source):
+        copy = destination / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_bytes(plain_bytes(path))
+
+
+def _companions(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            if _FOLDERS.fullmatch(path.name):
+                inner = (
+                    each for each in path.iterdir() if each.suffix in (".json", ".jinja", ".safetensors")
+                )
+                yield from sorted(inner)
+        elif _KEPT.fullmatch(path.name) and not _LEFT.fullmatch(path.name):
+            yield path
