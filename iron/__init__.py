@@ -12,18 +12,22 @@ if TYPE_CHECKING:
     from iron import testing as testing
     from iron.checkpoints import load_weights
     from iron.formats import QuantizedWeight
+    from iron.program import Array, Program
 
 __version__ = "0.1.0"
-__all__ = ["IronError", "IronWarning", "QuantizedWeight", "load_weights", "operators"]
+__all__ = ["Array", "IronError", "IronWarning", "Program", "QuantizedWeight", "load_weights", "operators"]
+_MODULES = ("backends", "checkpoints", "dataflow", "formats", "llm", "nn", "operators", "program", "testing")
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `iron --help` does not wait for NumPy, nor `import iron` for torch.
     if name == "QuantizedWeight":
         return importlib.import_module("iron.formats").QuantizedWeight
+    if name in ("Array", "Program"):
+        return getattr(importlib.import_module("iron.program"), name)
     if name == "load_weights":
         return importlib.import_module("iron.checkpoints").load_weights
-    if name in ("backends", "checkpoints", "dataflow", "formats", "llm", "nn", "operators", "testing"):
+    if name in _MODULES:
         return importlib.import_module(f"iron.{name}")
     raise AttributeError(f"module 'iron' has no attribute {name!r}")
 

@@ -13,6 +13,14 @@ class IronTypeError(IronError, TypeError):
     """An argument of the wrong type or dtype."""
 
 
+class IronIndexError(IronValueError, IndexError):
+    """An index or a slice beyond the end of an Array."""
+
+
+class NotAnArrayError(IronTypeError, AttributeError):
+    """Something that a NumPy array has, and an iron.Array has not."""
+
+
 class CheckpointError(IronValueError):
     """A checkpoint that is unsupported, incomplete or contradicts itself."""
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
-from iron.backends.schedule import Cores, Role, Store, reach
-from iron.dataflow import Design, RuntimeSequence, Transfer
+from iron.backends.schedule import Cores, Role, Step, Store, reaches
+from iron.dataflow import Design, Image, RuntimeSequence, Transfer
 from iron.dataflow.checks.hardware import MAX_HOST_BUFFERS
 from iron.dataflow.sequences import bind
 from iron.errors import DesignError
@@ -15,6 +17,7 @@ LASTING_BUFFERS = MAX_HOST_BUFFERS - 2  # beside one that the host fills, and on
 ALIGNMENT = 64  # a cache line, so that the host and the NPU never write the same one
 
 _Key = TypeVar("_Key")
+_designs: WeakValueDictionary[tuple[Image, RuntimeSequence], Design] = WeakValueDictionary()
 
 
 def aligned(nbytes: int) -> int:
@@ -60,9 +63,23 @@ def by_writer(sizes: Mapping[Store, int], written: set[Store]) -> tuple[dict[Sto
     return groups
 
 
+def check_fit(steps: Sequence[Step]) -> None:
+    """Raises unless the NPU can address all that these dispatches use."""
+    dispatches = [step for step in steps if isinstance(step, Cores)]
+    sent, filled, *_ = by_writer(reaches(dispatches), {v.store for step in dispatches for v in step.outputs})
+    check_size("its inputs", sum(map(aligned, sent.values())))
+    check_size("its results and scratch", sum(map(aligned, filled.values())))
+
+
+@lru_cache(maxsize=16)
+def _design(image: Image, sequence: RuntimeSequence) -> Design:
+    """Equal ones are one, since designs are compared, checked and prepared by identity."""
+    return _designs.setdefault((image, sequence), Design(image, sequence))
+
+
 def flatten(step: Cores, values: Sequence[int]) -> tuple[Design, Packing[Store]]:
     """The dispatch as the NPU would get it if none of its stores had a place there yet."""
-    packing = pack(*by_writer(reach(step), {view.store for view in step.outputs}))
+    packing = pack(*by_writer(reaches([step]), {view.store for view in step.outputs}))
     places = [packing.places[view.store] for view in step.views]
     steps = tuple(
         replace(s, argument=places[s.argument][0], offset=places[s.argument][1] + s.offset)
@@ -70,4 +87,4 @@ def flatten(step: Cores, values: Sequence[int]) -> tuple[Design, Packing[Store]]
         else s
         for s in bind(step.design, values).sequence.steps
     )
-    return Design(step.design.image, RuntimeSequence(tuple(packing.sizes), steps)), packing
+    return _design(step.design.image, RuntimeSequence(tuple(packing.sizes), steps)), packing

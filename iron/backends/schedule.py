@@ -148,7 +148,10 @@ class Schedule(NamedTuple):
         return list(dict.fromkeys([*self.arguments, *(v.store for step in self.steps for v in step.views)]))
 
 
-def reach(step: Cores) -> dict[Store, int]:
-    """For a dispatch, whose views are whole stores: the bytes that each store needs, padding included."""
-    sizes = zip(step.views, step.design.sequence.arguments, strict=True)
-    return {view.store: max(view.store.nbytes, evaluate(size, ())) for view, size in sizes}
+def reaches(dispatches: Sequence[Cores]) -> dict[Store, int]:
+    """The bytes that each store needs, padding included. The views of a dispatch are whole stores."""
+    sizes: dict[Store, int] = {}
+    for design, views in dispatches:
+        for view, nbytes in zip(views, design.sequence.arguments, strict=True):
+            sizes[view.store] = max(sizes.get(view.store, view.store.nbytes), evaluate(nbytes, ()))
+    return sizes

@@ -4,25 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iron.backends.host import RunCounts
-from iron.bench.counts import shim_bytes
-
-
-@dataclass(frozen=True)
-class Npu:
-    clock_hz: float
-    stream_bytes_per_cycle: int  # of one DMA channel
-    dram_bytes_per_second: float  # reads and writes together
-    dispatch_seconds: float
-    switch_seconds: float  # from one image to another
-    assumed: tuple[str, ...] = ()  # the fields that nobody has published, and that are taken from npu2
-
-
-NPUS = {
-    "npu1": Npu(
-        1.03e9, 4, 50e9, 107e-6, 2.67e-3, ("dram_bytes_per_second", "dispatch_seconds", "switch_seconds")
-    ),
-    "npu2": Npu(1.8e9, 8, 50e9, 107e-6, 2.67e-3),
-}
+from iron.program.model import NPUS as NPUS
+from iron.program.model import Npu as Npu
+from iron.program.model import moving_seconds
 
 
 @dataclass(frozen=True)
@@ -39,9 +23,7 @@ def estimate(runs: Sequence[RunCounts], npu: Npu, compute_factor: float = 1) -> 
     for run in runs:
         overlapped = {
             "compute": compute_factor * max(core.cycles for core in run.cores.values()) / npu.clock_hz,
-            # No channel further in carries more than the one at the shim that feeds or drains it.
-            "stream": max(shim_bytes(run.design).values()) / npu.stream_bytes_per_cycle / npu.clock_hz,
-            "DRAM": (run.dram_read + run.dram_written) / npu.dram_bytes_per_second,
+            **moving_seconds(run.design, npu),
         }
         seconds += max(overlapped.values())
         for part, time in overlapped.items():

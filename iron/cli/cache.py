@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-from iron.backends.cache import cache_dir, clear, entries, import_bundle, verify
+from iron.backends.cache import cache_dir, clear, entries, export, import_bundle, verify
 from iron.cli.options import json_option
 from iron.cli.output import counted, print_json, print_table
 
@@ -64,6 +64,19 @@ def clear_(as_json: bool) -> None:
     if as_json:
         return print_json({"removed": removed})
     click.echo(f"Removed {_entries(removed)} from {cache_dir()}")
+
+
+@cache.command("export")
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@json_option
+def export_(folder: Path, as_json: bool) -> None:
+    """Write all the NPU images in the cache as a bundle, such as those of a program's `.compile`."""
+    if not (images := [entry for entry in entries() if entry.kind in ("npu-xclbin", "npu-toolchain")]):
+        raise click.ClickException(f"the cache {cache_dir()} has no NPU image; `iron compile` builds some.")
+    written = export(images, folder)
+    if as_json:
+        return print_json([asdict(entry) for entry in written])
+    click.echo(f"Wrote {_entries(len(written))} to {folder}, for `iron cache import`")
 
 
 @cache.command("import")

@@ -1,8 +1,12 @@
 """The operators. The tests, the CLI, the self-test and the benchmark all find them in `OPERATORS`."""
 
+import functools
+from typing import TYPE_CHECKING
+
 from iron.operators.combine_backward_mx.op import CombineBackwardMX
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.base import Case, Operator
+from iron.operators.common.plugins import add_installed
 from iron.operators.common.trials import Trial
 from iron.operators.convert_fp8.op import ConvertFP8
 from iron.operators.dequant_i32_bf16.op import DequantI32
@@ -29,13 +33,30 @@ _REGISTERED: tuple[type[Operator], ...] = (
     WeightOnlyMatmul,
     DynamicInt8Matmul,
 )
-OPERATORS = {operator.name: operator for operator in _REGISTERED}
+
+
+@functools.cache
+def _registry() -> dict[str, type[Operator]]:
+    registry = {operator.name: operator for operator in _REGISTERED}
+    add_installed(registry)
+    return registry
+
+
+if TYPE_CHECKING:
+    OPERATORS: dict[str, type[Operator]]
+else:
+
+    def __getattr__(name: str) -> object:
+        # Made on first use, since other packages' operators import this module, and finding them takes time.
+        if name == "OPERATORS":
+            return _registry()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def find_operator(name: str) -> type[Operator] | None:
     """By registry name or class name, in any case."""
     wanted = name.lower().replace("-", "_")
-    return next((each for each in OPERATORS.values() if wanted in (each.name, each.__name__.lower())), None)
+    return next((each for each in _registry().values() if wanted in (each.name, each.__name__.lower())), None)
 
 
 __all__ = [

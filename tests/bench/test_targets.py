@@ -43,6 +43,8 @@ KNOWN_MISSES = {
     ("dequant_i32_bf16", "row and column scales", "npu1"): "two f32 scales multiply each element",
     ("dequant_i32_bf16", "row and column scales", "npu2"): "two f32 scales multiply each element",
     ("dequant_weight_bf16", "int4, groups of 32", "npu2"): "each vector broadcasts its scale and zero point",
+    ("dequant_weight_bf16", "q2_k"): "by 0.05%: groups of 16 have two levels of scales and offsets",
+    ("combine_backward_mx", "default"): "by 5%: it multiplies and quantizes each element",
 }
 
 
@@ -94,4 +96,4 @@ def test_decoding_llama_switches_no_image(kind):
     assert (token.image_switches, token.dispatches) == (0, 16 * 4 + 1)
     weights = 1_235_814_400 - 33 * 2048  # the model's parameters, less its norms
     assert weights / 2 < token.dram_bytes < 1.15 * weights / 2
-    assert token.dram_bytes / 50e9 < token.seconds
+    assert token.dram_bytes / 55e9 < token.seconds

@@ -4,8 +4,6 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support.numerics import BF16, F32, normal
 from support.processes import finish, start_python
 from support.registry import each_case, each_operator, example, trial_designs
@@ -16,13 +14,13 @@ from iron.dataflow import check
 from iron.operators import (
     CombineBackwardMX,
     ConvertFP8,
+    DequantI32,
     DynamicInt8Matmul,
     GemmI8,
     QuantizeI8,
     QuantizeMX,
     WeightOnlyMatmul,
 )
-from iron.operators.common.streaming import BUCKETS, cut
 
 # Hidden size, the width of keys and values, the MLP's width, and the vocabulary.
 MODELS = {
@@ -123,12 +121,11 @@ def test_no_row_count_needs_a_new_gemm_i8_design():
 
 
 @pytest.mark.parametrize("operator", [QuantizeMX, QuantizeI8])
-def test_any_length_takes_one_of_a_few_designs(operator):
+def test_any_length_runs_on_one_image(operator):
     op = operator(num_aie_columns=1)
-    known = op.all_designs(np.zeros((1, 256), BF16))
-    assert len(known) <= 2 * len(BUCKETS)
-    for rows in (0, 1, 33, 100, 1000, 5000, 20001):
-        assert set(op.designs(np.zeros((rows, 256), BF16))) <= set(known)
+    (image,) = {design.image for design in op.all_designs(np.zeros((1, 256), BF16))}
+    for rows in (1, 33, 100, 1000, 5000, 20001):
+        assert {design.image for design in op.designs(np.zeros((rows, 256), BF16))} == {image}
 
 
 def test_a_scale_and_routing_are_data():
@@ -138,13 +135,12 @@ def test_a_scale_and_routing_are_data():
     assert op.designs(dout, np.int32([[0, 1, 7]]), weights) == op.designs(dout, np.int32([[-1] * 3]), weights)
 
 
-@given(st.integers(0, 2000))
-def test_dispatches_cover_the_rounds_once_with_little_padding(rounds):
-    end = 0
-    for first, bucket in cut(rounds):
-        assert first == end and bucket in BUCKETS and (first < rounds or first == 0)
-        end += bucket
-    assert rounds <= end <= 2 * rounds + 16
+@pytest.mark.parametrize("shape", [(512, 576), (1, 32), (999, 4128)])
+def test_only_the_last_object_has_padding(shape, target):
+    op = DequantI32(target=target)
+    inputs = op.example(shape)
+    cost, an_object = op.cost(*inputs), 2 * 4096 * (4 + 2 + 2 / 32)
+    assert cost.dispatches == 1 and 0 <= cost.dram_bytes - op.traffic(*inputs) < an_object
 
 
 def test_the_text_is_the_same_in_every_process():

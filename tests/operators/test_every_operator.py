@@ -191,7 +191,14 @@ def test_the_back_end_comes_from_the_environment(operator, monkeypatch):
 @each_operator
 def test_inputs_may_be_given_by_name(operator):
     op, inputs = example(operator)
-    named = dict(zip(list(inspect.signature(op._run).parameters)[1:], inputs, strict=False))
+    first = next(
+        vars(kind)[name]
+        for kind in operator.mro()
+        for name in ("_run", "_prepare", "_plan")
+        if name in vars(kind)
+    )
+    names = [name for name in inspect.signature(first).parameters if name not in ("self", "run", "plan")]
+    named = dict(zip(names, inputs, strict=False))
     assert_identical(op(**named), op(*inputs))
     assert op.check(op.reference(**named), **named).ok
     for method in (op.mlir, op.compile_command, op.all_designs, op.elements, op.traffic):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from support.numerics import as_tuple, assert_identical
@@ -40,13 +42,13 @@ def test_tensors_in_give_tensors_out(operator, case):
 @pytest.mark.parametrize("host", ["cpu", "sim"])
 def test_the_kernel_works_on_the_tensors_own_memory(host, monkeypatch):
     runner, addresses = get_backend(host), set()
-    run = runner.run
+    prepare = runner.prepare
 
-    def spy(design, buffers):
+    def spy(run, buffers, values):
         addresses.update(b.ctypes.data for b in buffers if isinstance(b, np.ndarray))
-        run(design, buffers)
+        run(buffers, values)
 
-    monkeypatch.setattr(runner, "run", spy)
+    monkeypatch.setattr(runner, "prepare", lambda schedule: partial(spy, prepare(schedule)))
     x, out = torch.ones(64, 256, dtype=torch.bfloat16), torch.empty(64, 256, dtype=torch.bfloat16)
     codes, scales = QuantizeMX(backend=host)(x)
     DequantMX(backend=host)(codes, scales.view(torch.float8_e8m0fnu), out=out)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iron.backends.buffers import HostBuffer, Variable
-from iron.backends.layout import aligned, by_writer, check_size
+from iron.backends.layout import aligned, by_writer, check_fit
 from iron.backends.npu.contexts import INSTRUCTION_BYTES, Binary
 from iron.backends.npu.memory import SharedBuffer
 from iron.backends.npu.runtime import Runtime, require_device
 from iron.backends.npu.stream import Stream
-from iron.backends.schedule import Cores, Host, Role, Schedule, Store, View, reach
+from iron.backends.schedule import Cores, Host, Role, Schedule, Store, View, reaches
 from iron.dataflow import Image
 from iron.limits import check_limit
 from iron.tensors import as_bytes
@@ -28,7 +28,10 @@ class _Dispatch(NamedTuple):
 
 class Prepared:
     def __init__(self, schedule: Schedule, xclbin: Callable[[Image], Binary]) -> None:
-        self._arguments, self._sizes = schedule.arguments, dict[Store, int]()
+        self._arguments, self._sizes = (
+            schedule.arguments,
+            reaches([s for s in schedule.steps if isinstance(s, Cores)]),
+        )
         self._steps: list[_Dispatch | Host] = []
         self._target, self._name = None, "a program"
         for step in schedule.steps:
@@ -40,7 +43,6 @@ class Prepared:
             self._steps.append(
                 _Dispatch(image.name, xclbin(image), stream, tuple(v.store for v in step.views))
             )
-            self._sizes |= {s: max(n, self._sizes.get(s, 0)) for s, n in reach(step).items()}
             self._target, self._name = image.device.target, image.name
         written = {view.store for step in schedule.steps for view in step.outputs if isinstance(step, Cores)}
         self._written = written | {view.store for step in schedule.steps for view in step.outputs}
@@ -54,8 +56,7 @@ class Prepared:
             for store, nbytes in group.items():
                 self._places[store] = kind, self._totals[kind]
                 self._totals[kind] += aligned(nbytes)
-        check_size("its inputs", self._totals[_SENT])
-        check_size("its results and scratch", self._totals[_FILLED])
+        check_fit(schedule.steps)
 
     def __call__(self, buffers: Sequence[HostBuffer], values: Sequence[int]) -> None:
         """NumPy results are written only after the last dispatch has completed."""

@@ -23,11 +23,15 @@ def check_image(image: Image) -> None:
         _flows[image] = Flow(image)
 
 
+def flow_of(image: Image) -> Flow:
+    check_image(image)
+    return _flows[image]
+
+
 def check_step(design: Design) -> None:
     """As `check`, for one step of a program, which may have any number of arguments."""
     if design not in _passed:
-        check_image(design.image)
-        check_sequence(design.sequence, _flows[design.image])
+        check_sequence(design.sequence, flow_of(design.image))
         _passed.add(design)
 
 

@@ -14,6 +14,7 @@ from iron.dataflow.model import (
     Wait,
     Worker,
 )
+from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.wiring import Grid, Port, Wiring, apply
 
 Columns = tuple[tuple[Port, ...], ...]
@@ -68,9 +69,24 @@ def _image(stream: Stream, grid: Grid) -> tuple[Image, Columns]:
     return wiring.image(stream.kernel.name), columns
 
 
+def stream_image(stream: Stream, grid: Grid) -> Image:
+    return _image(stream, grid)[0]
+
+
 @lru_cache(maxsize=1024)
+def tiles_design(stream: Stream, grid: Grid, tiles: int) -> Design:
+    """Columns take even slices of the tiles, or none. Only the last object of all may have padding."""
+    image, columns = _image(stream, grid)
+    script, first = Script(), 0
+    each, rest = divmod(-(-tiles // grid.channels), grid.columns)
+    for column, ports in enumerate(columns):
+        if count := each + (column < rest):
+            for argument, (fifo, _) in reversed(list(enumerate(ports))):  # the outputs first
+                script.send(fifo, argument, first * fifo.nbytes, count * fifo.nbytes)
+        first += count
+    return Design(image, script.sequence(len(columns[0])))
+
+
 def stream_design(stream: Stream, grid: Grid, rounds: int) -> Design:
     """Every core handles `rounds` tiles."""
-    image, columns = _image(stream, grid)
-    ports = len(columns[0])
-    return Design(image, stream_columns(columns, (rounds,) * ports, tuple(range(ports))))
+    return tiles_design(stream, grid, rounds * grid.cores)

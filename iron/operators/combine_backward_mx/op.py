@@ -6,17 +6,16 @@ from iron.errors import IronValueError
 from iron.formats.checks import integer
 from iron.formats.dtypes import BF16, E4M3, F32, I32, U8
 from iron.formats.packing import round_up
-from iron.limits import MAX_K, check_limit
+from iron.limits import MAX_ELEMENTS, MAX_K, check_limit
 from iron.operators.combine_backward_mx.design import design
 from iron.operators.combine_backward_mx.reference import combine_backward
 from iron.operators.common.accuracy import Verdict, ulps
-from iron.operators.common.arrays import empty, operand, records, sample
+from iron.operators.common.arrays import operand, records, sample
 from iron.operators.common.base import Operator
-from iron.operators.common.run import Run
-from iron.operators.common.streaming import launch
+from iron.operators.common.streaming import stream
 from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_mx.reference import quantize_mx
-from iron.tensors import as_bytes
+from iron.program import Array, Plan
 
 
 class CombineBackwardMX(Operator):
@@ -37,38 +36,36 @@ class CombineBackwardMX(Operator):
             raise IronValueError(f"pad_to must be a positive multiple of 32, but got {pad_to}")
         check_limit("pad_to", self.pad_to, MAX_K)
 
-    def _run(self, run: Run, dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, ...]:
+    def _prepare(self, dout: Any, src_row: Any, weights: Any) -> tuple[Any, ...]:
         dout, src_row, weights = _operands(dout, src_row, weights)
-        slots, hidden = src_row.size, dout.shape[2]
-        width = round_up(hidden, self.pad_to)
-        check_limit("the last axis of dout", hidden, MAX_K)
-        out, codes, scales = run.outputs(
+        check_limit("the last axis of dout", dout.shape[2], MAX_K)
+        check_limit(
+            "the size of the result", src_row.size * round_up(dout.shape[2], self.pad_to), MAX_ELEMENTS
+        )
+        if isinstance(src_row, np.ndarray):
+            _check_routing(src_row, weights)
+        return dout, src_row, weights
+
+    def _plan(self, plan: Plan, dout: Array, src_row: Array, weights: Array) -> tuple[Array, ...]:
+        slots, width = src_row.size, round_up(dout.shape[2], self.pad_to)
+        out, codes, scales = plan.outputs(
             ((slots, width), BF16), ((slots, width), E4M3), ((slots, width // 32), U8)
         )
-        _check_routing(src_row, weights.shape[1] * weights.shape[2])
-
-        group, slot = np.nonzero(src_row >= 0)
-        token, choice = np.divmod(src_row[group, slot].astype(np.int64), max(weights.shape[2], 1))
-        used = group * src_row.shape[1] + slot
-        rows, factors, counts = (
-            np.zeros(out.shape, BF16),
-            np.zeros(scales.shape, F32),
-            np.zeros(scales.shape, np.int16),
-        )
-        rows[used, :hidden] = dout[group, token]
-        factors[used] = weights[group, token, choice][:, None]
-        counts[used] = np.clip(hidden - np.arange(0, width, 32), 0, 32)
-
         tiling = design(self.tile_size)
-        tiles, blocks = tiling.tiles(out.size), tiling.tile // 32
-        lanes = np.tile(np.arange(32, dtype=np.int16), tiles)
-        side = records(
-            tiles, tiling.stream.inputs[1], (lanes, 64), (factors, 4 * blocks), (counts, 2 * blocks)
+        tiles, tile, rows = tiling.tiles(out.size), tiling.tile, plan.scratch(out.shape, BF16)
+        side, both = (
+            plan.scratch((tiles, sizes[1]), U8) for sizes in (tiling.stream.inputs, tiling.stream.outputs)
         )
-        both = empty((tiles, tiling.stream.outputs[1]), U8)
-        launch(run, self.grid, tiling, out.size, rows, side, out, both)
-        as_bytes(codes)[:] = both[:, : tiling.tile].reshape(-1)[: codes.size]
-        as_bytes(scales)[:] = both[:, tiling.tile : tiling.tile + blocks].reshape(-1)[: scales.size]
+
+        def route(*arrays: np.ndarray) -> None:
+            _route(*arrays, tile=tile)
+
+        plan.host(route, (dout, src_row, weights), (rows, side))
+        stream(plan, self, tiling, out.size, rows, side, out, both)
+        for result, field in ((codes, both[:, :tile]), (scales, both[:, tile : tile + tile // 32])):
+            flat, (whole, rest) = result.reshape(-1).view(U8), divmod(result.size, field.shape[1])
+            plan.copy(flat[: result.size - rest].reshape(whole, field.shape[1]), field[:whole])
+            plan.copy(flat[result.size - rest :], field[whole:, :rest].reshape(-1))
         return out, codes, scales
 
     def _reference(self, dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, ...]:
@@ -90,7 +87,31 @@ class CombineBackwardMX(Operator):
         return sample((1, tokens, hidden), "bf16", seed), src_row, rng.random((1, tokens, 4), np.float32)
 
 
-def _operands(dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _route(
+    dout: np.ndarray,
+    src_row: np.ndarray,
+    weights: np.ndarray,
+    rows: np.ndarray,
+    side: np.ndarray,
+    *,
+    tile: int,
+) -> None:
+    """Each slot's row of `dout`, and for each tile the weights and the live values of its blocks."""
+    _check_routing(src_row, weights)
+    hidden, (slots, width), blocks = dout.shape[2], rows.shape, tile // 32
+    group, slot = np.nonzero(src_row >= 0)
+    token, choice = np.divmod(src_row[group, slot].astype(np.int64), max(weights.shape[2], 1))
+    used = group * src_row.shape[1] + slot
+    factors, counts = (np.zeros((slots, width // 32), dtype) for dtype in (F32, np.int16))
+    rows[used, :hidden] = dout[group, token]
+    rows[src_row.reshape(-1) < 0] = rows[:, hidden:] = 0
+    factors[used] = weights[group, token, choice][:, None]
+    counts[used] = np.clip(hidden - np.arange(0, width, 32), 0, 32)
+    lanes = np.tile(np.arange(32, dtype=np.int16), len(side))
+    side[...] = records(len(side), side.shape[1], (lanes, 64), (factors, 4 * blocks), (counts, 2 * blocks))
+
+
+def _operands(dout: Any, src_row: Any, weights: Any) -> tuple[Any, Any, Any]:
     dout, weights = operand(dout, "dout", (BF16,)), operand(weights, "weights", (F32, BF16))
     src_row = operand(src_row, "src_row", (I32, np.dtype(np.int64)))
     if (
@@ -105,7 +126,8 @@ def _operands(dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, np.nda
     return (dout, src_row, weights) if dout.ndim == 3 else (dout[None], src_row[None], weights[None])
 
 
-def _check_routing(src_row: np.ndarray, choices: int) -> None:
+def _check_routing(src_row: np.ndarray, weights: Any) -> None:
+    choices = weights.shape[1] * weights.shape[2]
     outside = np.argwhere((src_row < -1) | (src_row >= choices))
     if len(outside):
         group, slot = outside[0]

@@ -1,15 +1,17 @@
 """Checking, padding and laying out the arrays that cross to a kernel."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from iron.errors import IronValueError
-from iron.formats.checks import one_of, typed
+from iron.errors import IronTypeError, IronValueError
+from iron.formats.checks import either, one_of, typed
 from iron.formats.dtypes import DTYPES, U8
 from iron.limits import MAX_ELEMENTS, check_limit
-from iron.tensors import as_bytes, as_numpy
+from iron.program import Array
+from iron.tensors import as_bytes, as_numpy, is_torch, to_torch
 from iron.tensors import empty as empty
 
 
@@ -19,14 +21,39 @@ def plain(value: Any) -> Any:
     return as_numpy(value, "an input") if is_array else value
 
 
-def operand(value: Any, name: str, dtypes: Sequence[np.dtype], min_ndim: int = 1) -> np.ndarray:
-    """`value` as an array of one of these dtypes, with any strides."""
-    array = typed(value, name, dtypes)
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def like(inputs: Sequence[Any], result: Any) -> Any:
+    """As torch tensors, if an input is one."""
+    if not any(map(is_torch, inputs)):
+        return result
+    return tuple(map(to_torch, result)) if isinstance(result, tuple) else to_torch(result)
+
+
+def check_arguments(
+    op: Any, function: Callable[..., Any], inputs: Sequence[Any], named: dict[str, Any]
+) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*inputs, **named)
+    except TypeError as error:
+        raise IronTypeError(
+            f"{type(op).__name__} takes ({', '.join(signature.parameters)}): {error}"
+        ) from None
+
+
+def operand(value: Any, name: str, dtypes: Sequence[np.dtype], min_ndim: int = 1) -> Any:
+    """`value` as a NumPy array of one of these dtypes, with any strides. An Array stays one."""
+    array = value if isinstance(value, Array) else typed(value, name, dtypes)
+    if array.dtype not in dtypes:
+        raise IronTypeError(f"{name} must be {either(dtypes)}, but got {array.dtype}")
     if array.ndim < min_ndim:
         raise IronValueError(
             f"{name} must have at least {min_ndim} dimension(s), but has shape {array.shape}"
         )
-    if array.size > MAX_ELEMENTS:
+    if isinstance(array.size, int) and array.size > MAX_ELEMENTS:
         check_limit(f"the size of {name}", array.size, MAX_ELEMENTS)
     return array
 

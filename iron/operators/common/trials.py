@@ -1,18 +1,23 @@
 """The calls that an image must get right on an NPU before it is trusted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from iron.backends.npu.errors import MissingBuildError
 from iron.errors import DeviceError
 from iron.formats.dtypes import F16, U8
 from iron.formats.minifloat import round_to, to_float64
 from iron.operators.common.accuracy import lean, ulps
+from iron.program.tasks import Probe
 
 if TYPE_CHECKING:
     from iron.operators.common.base import Operator
+    from iron.operators.common.examples import Examples
 
 # Rounding to nearest leans by about 0, and a core left rounding down by 0.5 or more.
 _MOST_LEAN = 0.25
@@ -47,11 +52,31 @@ class Trial:
 def run_trials(op: "Operator", trials: list[Trial], call: Callable[..., Any]) -> None:
     """`call(*inputs)` runs the operator on the image in question."""
     for trial in trials:
-        if fault := trial.fault(op, call(*trial.inputs)):
-            raise DeviceError(f"on {trial.label}, {op!r} differs from its reference {fault}")
+        _judge(op, trial, call(*trial.inputs))
 
 
-def covering_shape(op: "Operator") -> tuple[int, int]:
+def probes(op: "Operator", trials: list[Trial]) -> list[Probe]:
+    return [Probe(partial(op, *trial.inputs), partial(_judge, op, trial)) for trial in trials]
+
+
+def _judge(op: "Operator", trial: Trial, result: Any) -> None:
+    if fault := trial.fault(op, result):
+        raise DeviceError(f"on {trial.label}, {op!r} differs from its reference {fault}")
+
+
+@contextmanager
+def advising(op: "Operator", inputs: Sequence[Any], keywords: dict[str, Any]) -> Iterator[None]:
+    """Adds to the error for a missing image the command that builds it."""
+    try:
+        yield
+    except MissingBuildError as error:
+        raise MissingBuildError(
+            f"{error}\nRun this where the toolchain is, and then `iron cache import DIR` here:\n"
+            f"  {op.compile_command(*inputs, **keywords)} --output DIR"
+        ) from None
+
+
+def covering_shape(op: "Examples") -> tuple[int, int]:
     """Every core gets two rows, of two tiles at least."""
     rows, columns = op.trial_shape
     return max(rows, 2 * op.grid.cores), max(columns, 2 * (op.tile_size or 0))

@@ -9,11 +9,11 @@ from iron.formats.minifloat import to_float64
 from iron.operators.common.accuracy import Verdict, ulps
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
-from iron.operators.common.run import Run
-from iron.operators.common.streaming import launch
+from iron.operators.common.streaming import stream
 from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.convert_fp8.design import design, factor_record
 from iron.operators.convert_fp8.reference import convert_fp8, divides
+from iron.program import Array, Plan
 from iron.tensors import as_dtype, as_numpy
 
 _ALL = tuple(DTYPES.values())
@@ -44,7 +44,7 @@ class ConvertFP8(Operator):
         except (KeyError, IronTypeError):
             raise IronValueError(f"dtype must be one of {', '.join(DTYPES)}, but got {dtype!r}") from None
 
-    def _run(self, run: Run, x: Any, scale: Any = 1.0) -> np.ndarray:
+    def _prepare(self, x: Any, scale: Any = 1.0) -> tuple[Any, np.ndarray]:
         x, wanted, factor = operand(x, "x", _ALL, min_ndim=0), DTYPES[self.dtype], _scale(scale)
         if divides(x.dtype, wanted):
             if not 2.0**-126 <= abs(factor) <= 2.0**126:
@@ -52,10 +52,13 @@ class ConvertFP8(Operator):
                     f"to divide by scale, its size must be from 2^-126 to 2^126, but got {scale}"
                 )
             factor = 1 / factor
-        out = run.output(x.shape, wanted)
+        return x, factor_record(factor)
+
+    def _plan(self, plan: Plan, x: Array, factor: Array) -> Array:
+        out = plan.output(x.shape, DTYPES[self.dtype])
         tiling = design(self.tile_size, NAMES[x.dtype], self.dtype)
-        factors = factor_record(factor).repeat(tiling.tiles(x.size), axis=0)
-        launch(run, self.grid, tiling, x.size, np.ascontiguousarray(x), factors, out)
+        plan.copy(factors := plan.scratch((tiling.tiles(x.size), factor.size), factor.dtype), factor)
+        stream(plan, self, tiling, x.size, x, factors, out)
         return out
 
     def _reference(self, x: np.ndarray, scale: Any = 1.0) -> np.ndarray:

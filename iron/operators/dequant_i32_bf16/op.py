@@ -8,12 +8,12 @@ from iron.formats.checks import check_shape, integer, one_of
 from iron.formats.dtypes import BF16, DTYPES, F32, I32, NAMES
 from iron.formats.minifloat import round_to
 from iron.formats.packing import ceil_div, round_up
-from iron.operators.common.arrays import operand, padded, records
+from iron.operators.common.arrays import operand
 from iron.operators.common.base import Case, Operator
-from iron.operators.common.run import Cropped, Run
-from iron.operators.common.streaming import launch
+from iron.operators.common.streaming import records, stream
 from iron.operators.dequant_i32_bf16.design import design
 from iron.operators.dequant_i32_bf16.reference import dequant_i32
+from iron.program import Array, Plan
 from iron.tensors import as_numpy
 
 
@@ -40,8 +40,11 @@ class DequantI32(Operator):
                 f"group_size must be positive, or -1 for one scale a row, but got {group_size}"
             )
 
-    def _run(self, run: Run, acc: Any, scales: Any, column_scales: Any = None) -> np.ndarray:
-        acc, scales = operand(acc, "acc", (I32,)), _scales(scales)
+    def _prepare(self, acc: Any, scales: Any, column_scales: Any = None) -> tuple[Any, ...]:
+        return acc, _scales(scales), column_scales
+
+    def _plan(self, plan: Plan, acc: Any, scales: Array, column_scales: Any) -> Array:
+        acc = operand(acc, "acc", (I32,))
         k, size = acc.shape[-1], self.group_size
         if scales.ndim:
             if size > 0 and k % size:
@@ -58,17 +61,22 @@ class DequantI32(Operator):
         # The kernel takes a scale for each 1, 32, 64 or 128 values, and larger groups repeat theirs.
         group = 1 if size > 0 and size % 32 else 32 if size < 0 or has_columns else math.gcd(size, 128)
         width = round_up(k, group) if size < 0 else k
-        out = Cropped(run.output(acc.shape, BF16), width)
-        acc = padded(acc, width)
-        repeats = ceil_div(acc.size, group) // max(scales.size, 1)
-        side = np.ascontiguousarray(scales) if repeats == 1 else np.repeat(scales, repeats)
+        out, acc = plan.output(acc.shape, BF16), plan.padded(acc, width)
+        side, repeats = scales, ceil_div(acc.size, group) // max(scales.size, 1)
+        if repeats != 1:
+            plan.copy(side := plan.scratch((*scales.shape, repeats), scales.dtype), scales[..., None])
         tiling = design(self.tile_size, group, NAMES[scales.dtype], has_columns)
         if has_columns:
-            columns = np.broadcast_to(padded(column_scales.astype(F32), width), acc.shape)
+            halves = plan.scratch((k, 2), BF16) if column_scales.dtype == BF16 else None
+            if halves is not None:  # a bf16 is the upper half of an f32
+                plan.fill_with_zeros(halves[:, 0])
+                plan.copy(halves[:, 1], column_scales)
+                column_scales = halves.view(F32).reshape(k)
+            plan.copy(columns := plan.scratch(acc.shape, F32), plan.padded(column_scales, width))
             fields = (side, tiling.tile // group * side.itemsize), (columns, 4 * tiling.tile)
-            side = records(tiling.tiles(acc.size), tiling.stream.inputs[1], *fields)
-        launch(run, self.grid, tiling, acc.size, acc, side, out.buffer)
-        return out.crop()
+            side = records(plan, tiling.tiles(acc.size), tiling.stream.inputs[1], *fields)
+        stream(plan, self, tiling, acc.size, acc, side, plan.cropped(out, width))
+        return out
 
     def _reference(self, acc: np.ndarray, scales: Any, column_scales: np.ndarray | None = None) -> np.ndarray:
         return dequant_i32(acc, _scales(scales), column_scales)
@@ -91,9 +99,13 @@ class DequantI32(Operator):
         return (*inputs, rng.uniform(0.5, 2, k).astype(F32)) if column_scales else inputs
 
 
-def _scales(scales: Any) -> np.ndarray:
+def _scales(scales: Any) -> Any:
     """A plain number is rounded to f32. Checkpoints store one scale for a tensor with shape [1]."""
-    array = as_numpy(scales, "scales")
-    if array.ndim == 0 and (array.dtype == np.float64 or array.dtype.kind in "iu"):
+    array = scales if isinstance(scales, Array) else as_numpy(scales, "scales")
+    if (
+        isinstance(array, np.ndarray)
+        and array.ndim == 0
+        and (array.dtype == np.float64 or array.dtype.kind in "iu")
+    ):
         return round_to(array, F32)
     return operand(array.reshape(()) if array.shape == (1,) else array, "scales", (BF16, F32), min_ndim=0)

@@ -5,14 +5,14 @@ import numpy as np
 from iron.formats.checks import check_shape, one_of
 from iron.formats.dtypes import BF16, E8M0, U8
 from iron.formats.packing import ceil_div
-from iron.operators.common.arrays import operand, padded
+from iron.operators.common.arrays import operand
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.mx import BLOCK_BYTES, CODE_DTYPES
-from iron.operators.common.run import Cropped, Run
-from iron.operators.common.streaming import launch
+from iron.operators.common.streaming import stream
 from iron.operators.common.trials import Trial
 from iron.operators.dequant_mx_bf16.design import design
 from iron.operators.dequant_mx_bf16.reference import dequant_mx
+from iron.program import Array, Plan
 
 
 class DequantMX(Operator):
@@ -28,7 +28,7 @@ class DequantMX(Operator):
         super().__init__(**placement)
         self.element = one_of(element, "element", CODE_DTYPES)
 
-    def _operands(self, codes: Any, scales: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _operands(self, codes: Any, scales: Any) -> tuple[Any, Any]:
         codes = operand(codes, "codes", tuple(dict.fromkeys((CODE_DTYPES[self.element], U8)))).view(U8)
         scales = operand(scales, "scales", (U8, E8M0)).view(U8)
         block_bytes = BLOCK_BYTES[self.element]
@@ -38,13 +38,13 @@ class DequantMX(Operator):
         check_shape("scales", scales.shape, blocks, f"{self.element} codes of shape {list(codes.shape)}")
         return codes, scales
 
-    def _run(self, run: Run, codes: Any, scales: Any) -> np.ndarray:
+    def _plan(self, plan: Plan, codes: Any, scales: Any) -> Array:
         codes, scales = self._operands(codes, scales)
         blocks, block_bytes = scales.shape[-1], BLOCK_BYTES[self.element]
-        out = Cropped(run.output((*codes.shape[:-1], codes.shape[-1] * 32 // block_bytes), BF16), 32 * blocks)
-        inputs = padded(codes, blocks * block_bytes), np.ascontiguousarray(scales)
-        launch(run, self.grid, design(self.tile_size, self.element), 32 * scales.size, *inputs, out.buffer)
-        return out.crop()
+        out = plan.output((*codes.shape[:-1], codes.shape[-1] * 32 // block_bytes), BF16)
+        arrays = plan.padded(codes, blocks * block_bytes), scales, plan.cropped(out, 32 * blocks)
+        stream(plan, self, design(self.tile_size, self.element), 32 * scales.size, *arrays)
+        return out
 
     def _reference(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
         return dequant_mx(*self._operands(codes, scales), self.element)

@@ -3,15 +3,15 @@ from typing import Any
 import numpy as np
 
 from iron.formats import BLOCK_SCHEMES, BlockWeight, QuantizedWeight
-from iron.formats.dtypes import BF16, F32, NAMES
-from iron.operators.common.arrays import empty, records
+from iron.formats.dtypes import BF16, F32, I32, NAMES
+from iron.operators.common.arrays import records
 from iron.operators.common.base import Case, Operator
-from iron.operators.common.run import Cropped, Run
-from iron.operators.common.streaming import launch
+from iron.operators.common.streaming import Tiled, stream
 from iron.operators.common.weights import Columns, expect_weight, kernel_group, sample_weight
 from iron.operators.dequant_weight_bf16.blocks import block_design, block_inputs
 from iron.operators.dequant_weight_bf16.design import design
 from iron.operators.dequant_weight_bf16.reference import dequant_weight
+from iron.program import Array, Plan
 
 
 class DequantWeight(Operator):
@@ -32,30 +32,37 @@ class DequantWeight(Operator):
         *(Case(scheme, variant={"scheme": scheme}) for scheme in BLOCK_SCHEMES),
     )
 
-    def _run(self, run: Run, weight: Any) -> np.ndarray:
+    def _prepare(self, weight: Any) -> tuple[Any, ...]:
         weight = expect_weight(weight)
-        out = run.output(weight.shape, BF16)
+        n, k = weight.shape
         if isinstance(weight, BlockWeight):
             tiling = block_design(self.tile_size, weight.scheme)
-            launch(run, self.grid, tiling, out.size, *block_inputs(weight, tiling), out)
-            return out
+            return tiling, (n, k), k, *block_inputs(weight, tiling), None
         group, has_zeros = kernel_group(weight), weight.zeros is not None
         tiling = design(
             self.tile_size, group, weight.scheme, NAMES.get(weight.scales.dtype, "e8m0"), has_zeros
         )
         columns = Columns.plan(weight, group)
         parts = [columns.per_group(part) for part in (weight.scales, weight.zeros) if part is not None]
-        size = len(out) * columns.width
         fields = [(part, tiling.tile // group * part.itemsize) for part in parts]
-        side = records(tiling.tiles(size), tiling.stream.inputs[1], *fields)
-        if columns.order is None:
-            rows = Cropped(out, columns.width)
-            launch(run, self.grid, tiling, size, columns.codes(weight), side, rows.buffer)
-            return rows.crop()
-        by_group = empty((len(out), columns.width), BF16)
-        launch(run, self.grid, tiling, size, columns.codes(weight), side, by_group)
-        places = np.argsort(columns.order)[columns.width - weight.shape[1] :]
-        return by_group.take(places, axis=1, out=out, mode="clip")
+        side = records(tiling.tiles(n * columns.width), tiling.stream.inputs[1], *fields)
+        places = None if columns.order is None else np.argsort(columns.order)[columns.width - k :].astype(I32)
+        return tiling, (n, k), columns.width, columns.codes(weight), side, places
+
+    def _plan(
+        self,
+        plan: Plan,
+        tiling: Tiled,
+        shape: tuple[int, int],
+        width: int,
+        codes: Array,
+        side: Array,
+        places: Any,
+    ) -> Array:
+        out = plan.output(shape, BF16)
+        rows = plan.cropped(out, width) if places is None else plan.scratch((shape[0], width), BF16)
+        stream(plan, self, tiling, rows.size, codes, side, rows)
+        return out if places is None else plan.take(rows, places, out)
 
     def _reference(self, weight: QuantizedWeight) -> np.ndarray:
         return dequant_weight(weight)

@@ -6,14 +6,14 @@ from iron.formats.checks import one_of
 from iron.formats.dtypes import NAMES, U8, WIDE
 from iron.formats.mx import SCALE_RULES
 from iron.formats.packing import ceil_div
-from iron.operators.common.arrays import operand, padded, sample
+from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.mx import BLOCK_BYTES, CODE_DTYPES
-from iron.operators.common.run import Cropped, Run
-from iron.operators.common.streaming import launch
+from iron.operators.common.streaming import stream
 from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_mx.design import design
 from iron.operators.quantize_mx.reference import quantize_mx
+from iron.program import Array, Plan
 
 
 class QuantizeMX(Operator):
@@ -36,23 +36,23 @@ class QuantizeMX(Operator):
         self.element = one_of(element, "element", CODE_DTYPES)
         self.scale_rule = one_of(scale_rule, "scale_rule", SCALE_RULES)
 
-    def _run(self, run: Run, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _plan(self, plan: Plan, x: Any) -> tuple[Array, Array]:
         x = operand(x, "x", WIDE)
         *rows, k = x.shape
         blocks, block_bytes = ceil_div(k, 32), BLOCK_BYTES[self.element]
-        codes, scales = run.outputs(
+        codes, scales = plan.outputs(
             ((*rows, ceil_div(k * block_bytes, 32)), CODE_DTYPES[self.element]), ((*rows, blocks), U8)
         )
-        whole = Cropped(codes, blocks * block_bytes)
+        whole = plan.cropped(codes, blocks * block_bytes)
         tiling = design(self.tile_size, NAMES[x.dtype], self.element, self.scale_rule)
-        launch(run, self.grid, tiling, 32 * scales.size, padded(x, 32 * blocks), whole.buffer, scales)
-        return whole.crop(), scales
+        stream(plan, self, tiling, 32 * scales.size, plan.padded(x, 32 * blocks), whole, scales)
+        return codes, scales
 
     def _reference(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return quantize_mx(x, self.element, self.scale_rule)
 
     def elements(self, x: Any) -> int:
-        return operand(x, "x", WIDE).size
+        return int(operand(x, "x", WIDE).size)
 
     def variant(self, x: np.ndarray) -> dict[str, Any]:
         return {"dtype": NAMES[x.dtype]}

@@ -7,10 +7,10 @@ from iron.formats.dtypes import I8, I32, U8
 from iron.formats.packing import ceil_div
 from iron.operators.common.arrays import operand
 from iron.operators.common.base import Case, Operator
-from iron.operators.common.run import Run
-from iron.operators.common.streaming import launch
+from iron.operators.common.streaming import stream
 from iron.operators.unpack_int.design import design
 from iron.operators.unpack_int.reference import unpack_int
+from iron.program import Array, Plan
 
 
 class UnpackInt(Operator):
@@ -27,12 +27,12 @@ class UnpackInt(Operator):
         self.bits = one_of(bits, "bits", (4, 8))
         self.signed = one_of(signed, "signed", (False, True))
 
-    def _run(self, run: Run, packed: Any) -> np.ndarray:
+    def _plan(self, plan: Plan, packed: Any) -> Array:
         packed = operand(packed, "packed", (I32, U8, np.dtype(np.uint32)))
         fields = packed.shape[-1] * packed.itemsize * 8 // self.bits
-        out = run.output((*packed.shape[:-1], fields), I8 if self.signed else U8)
+        out = plan.output((*packed.shape[:-1], fields), I8 if self.signed else U8)
         tiling = design(self.tile_size, self.bits, self.signed)
-        launch(run, self.grid, tiling, out.size, np.ascontiguousarray(packed), out)
+        stream(plan, self, tiling, out.size, packed, out)
         return out
 
     def _reference(self, packed: np.ndarray) -> np.ndarray:

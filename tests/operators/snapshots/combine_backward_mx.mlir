@@ -24,13 +24,13 @@ module {
       }
       aie.end
     } {dynamic_objfifo_lowering = true, stack_size = 4096 : i32}
-    aie.runtime_sequence(%arg0: memref<32768xi8>, %arg1: memref<3328xi8>, %arg2: memref<32768xi8>, %arg3: memref<16896xi8>) {
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 2 : i64, metadata = @out0_0, issue_token = true} : memref<32768xi8>
-      aiex.npu.dma_memcpy_nd(%arg3[0, 0, 0, 0][1, 1, 1, 16896][0, 0, 0, 1]) {id = 3 : i64, metadata = @out1_0, issue_token = true} : memref<16896xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 0 : i64, metadata = @in0_0} : memref<32768xi8>
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 3328][0, 0, 0, 1]) {id = 1 : i64, metadata = @in1_0} : memref<3328xi8>
-      aiex.npu.dma_wait {symbol = @out0_0}
+    aie.runtime_sequence(%arg0: memref<85760xi8>) {
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 36096][1, 1, 1, 16896][0, 0, 0, 1]) {id = 0 : i64, metadata = @out1_0, issue_token = true} : memref<85760xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 52992][1, 1, 1, 32768][0, 0, 0, 1]) {id = 4 : i64, metadata = @out0_0, issue_token = true} : memref<85760xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 32768][1, 1, 1, 3328][0, 0, 0, 1]) {id = 8 : i64, metadata = @in1_0} : memref<85760xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 12 : i64, metadata = @in0_0} : memref<85760xi8>
       aiex.npu.dma_wait {symbol = @out1_0}
+      aiex.npu.dma_wait {symbol = @out0_0}
     }
   }
 }

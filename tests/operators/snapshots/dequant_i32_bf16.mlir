@@ -21,10 +21,10 @@ module {
       }
       aie.end
     } {dynamic_objfifo_lowering = true, stack_size = 4096 : i32}
-    aie.runtime_sequence(%arg0: memref<65536xi8>, %arg1: memref<1024xi8>, %arg2: memref<32768xi8>) {
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 2 : i64, metadata = @out0_0, issue_token = true} : memref<32768xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 65536][0, 0, 0, 1]) {id = 0 : i64, metadata = @in0_0} : memref<65536xi8>
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 1024][0, 0, 0, 1]) {id = 1 : i64, metadata = @in1_0} : memref<1024xi8>
+    aie.runtime_sequence(%arg0: memref<66560xi8>, %arg1: memref<32768xi8>) {
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 0 : i64, metadata = @out0_0, issue_token = true} : memref<32768xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 65536][1, 1, 1, 1024][0, 0, 0, 1]) {id = 4 : i64, metadata = @in1_0} : memref<66560xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 65536][0, 0, 0, 1]) {id = 8 : i64, metadata = @in0_0} : memref<66560xi8>
       aiex.npu.dma_wait {symbol = @out0_0}
     }
   }

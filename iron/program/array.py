@@ -1,0 +1,187 @@
+"""Arrays that stay on the device."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from iron.backends.buffers import Variable
+from iron.backends.schedule import BYTE, Role, Store, View
+from iron.dataflow.expression import Expression, Int
+from iron.errors import IronTypeError, IronValueError, NotAnArrayError
+from iron.limits import MAX_ELEMENTS, check_limit
+from iron.program import views
+from iron.tensors import as_dtype, as_numpy
+
+if TYPE_CHECKING:
+    from iron.program.plan import Plan
+
+recording: "ContextVar[Plan | None]" = ContextVar("recording", default=None)
+_stores: WeakValueDictionary[int, Store] = WeakValueDictionary()
+
+
+class Array:
+    """A copy of `data`, which stays on the device between calls. Operators take it, and write it as `out=`.
+
+    Slices and reshapes share its memory. Inside a program, every input and result is an Array.
+    """
+
+    __slots__ = ("__weakref__", "where")
+    where: View
+
+    def __init__(self, data: Any) -> None:
+        values = as_numpy(data, "data")
+        if plan := recording.get():  # each call makes its own
+            self.where = plan.scratch(values.shape, values.dtype).where
+        else:
+            self.where = Array.zeros(values.shape, values.dtype).where
+        self[...] = values
+
+    @staticmethod
+    def zeros(shape: int | Sequence[int], dtype: Any) -> "Array":
+        """On the host, its pages take no memory until they are written."""
+        sizes, dtype = [*map(int, np.broadcast_shapes(shape))], as_dtype(dtype)
+        if dtype.kind in "OSUTMm":
+            raise IronTypeError(f"an Array must be of numbers, but got {dtype}")
+        check_limit("the size of an Array", math.prod(sizes), MAX_ELEMENTS)
+        if recording.get():
+            return Array(np.zeros(sizes, dtype))
+        nbytes = math.prod(sizes) * dtype.itemsize
+        raw = np.zeros(nbytes + 63, BYTE)
+        store = store_of(Variable(raw[-raw.ctypes.data % 64 :][:nbytes]))
+        return Array.of(views.contiguous(store, 0, sizes, dtype))
+
+    @staticmethod
+    def of(where: View) -> "Array":
+        array = object.__new__(Array)
+        array.where = where
+        return array
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.where.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.where.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.where.ndim
+
+    @property
+    def size(self) -> Any:
+        return self.where.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.where.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.where.nbytes
+
+    def numpy(self) -> np.ndarray:
+        """A copy of what it holds now."""
+        return self.where.over(self._variable("NumPy").pull(*self.where.bounds())).copy()
+
+    def reshape(self, *shape: Any) -> "Array":
+        """In a program, a slice that has no view of this shape is copied first, by a host step."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        if where := views.reshaped(self.where, sizes):
+            return Array.of(where)
+        if plan := recording.get():
+            return plan.dense(self).reshape(sizes)
+        raise IronValueError(f"this slice has no view of shape {tuple(sizes)}; reshape its .numpy() instead")
+
+    def view(self, dtype: Any) -> "Array":
+        return Array.of(views.retyped(self.where, as_dtype(dtype)))
+
+    def swapaxes(self, a: int, b: int) -> "Array":
+        shape, strides = list(self.shape), list(self.where.strides)
+        shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
+        return Array.of(replace(self.where, shape=tuple(shape), strides=tuple(strides)))
+
+    def __getitem__(self, index: Any) -> "Array":
+        """Ints, and slices of step 1. Unlike in NumPy, a slice that is out of range is an error."""
+        return Array.of(views.sliced(self.where, index, require))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """The dtypes must agree, but for plain numbers. In a program this is a host step; `out=` is none."""
+        part = self[index]
+        if isinstance(value, int | float):
+            value = np.array(value, self.dtype)
+        source = value if isinstance(value, Array) else as_numpy(value, "the value")
+        if source.dtype != self.dtype:
+            raise IronTypeError(f"the value must be {self.dtype}, but got {source.dtype}")
+        if plan := recording.get():
+            return plan.copy(part, source)
+        values, variable = np.asarray(source), part._variable("assignment")
+        views.broadcast(replace(part.where, shape=values.shape, strides=values.strides), part.shape)
+        part.where.over(variable.pull(*part.where.bounds()))[...] = values
+        variable.push(*part.where.bounds())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise IronTypeError("an Array with no axes has no length")
+        return int(self.shape[0])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise IronValueError("NumPy can have only a copy of an Array")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype})"
+
+    def _variable(self, user: str) -> Variable:
+        buffer = self.where.store.buffer
+        if recording.get():
+            raise IronTypeError(
+                f"{user} cannot be used on an Array while a program is recorded, since it has no values "
+                "yet; use an operator, or move this out of the program"
+            )
+        if not isinstance(buffer, Variable) or isinstance(self.where.offset + self.size, Expression):
+            raise escaped()
+        return buffer
+
+    def _no_arithmetic(self, *_: object) -> NoReturn:
+        raise IronTypeError("an Array has no arithmetic; use an operator, or outside a program its .numpy()")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _no_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _no_arithmetic
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = _no_arithmetic
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = "; use an operator, or outside a program its .numpy()" * hasattr(np.ndarray, name)
+            raise NotAnArrayError(f"an Array has no {name!r}{advice}")
+
+
+def store_of(variable: Variable) -> Store:
+    """One for each, so that Arrays that share memory are seen to."""
+    return _stores.setdefault(id(variable), Store(Role.STATE, variable.data.nbytes, variable))
+
+
+def escaped() -> Exception:
+    return IronValueError("an Array made inside a program was kept beyond it; return it from the program")
+
+
+def require(chain: Sequence[Int], error: Callable[..., Exception]) -> None:
+    """Each must be at most the next: now, or if that depends on a program's parameters, on each call."""
+    gaps = [high - low for low, high in pairwise(chain)]
+    if not all(isinstance(gap, int) and gap >= 0 for gap in gaps):
+        if not any(isinstance(value, Expression) for value in chain):
+            raise error(*chain)
+        if (plan := recording.get()) is None:
+            raise escaped()
+        plan.guards.add(chain, error)
