@@ -16,7 +16,7 @@ import importlib.util, pathlib, iron
 assert importlib.util.find_spec("torch") is None, "torch was installed"
 assert (pathlib.Path(iron.__file__).parent / "py.typed").exists(), "py.typed is missing"
 assert all(point.run().ok for point in iron.testing.sweep("unpack_int", sizes=[64], cases=1))
-from iron.backends.npu.doctor import diagnose
+from iron.backends.doctor import diagnose
 fixes = " ".join(finding.fix or "" for finding in diagnose())
 assert "make " not in fixes and "requirements" not in fixes, f"a fix needs a checkout: {fixes}"
 """

@@ -43,7 +43,9 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
             self.config, settings = read_config(self.folder)
             reader = choose_reader(settings)
             self.activation_scheme = reader.activation_scheme if reader else None
-            tensors = stored_tensors(path, settings.get("model_file_base_name"))
+            tensors = stored_tensors(
+                path, settings.get("model_file_base_name"), self.config.get("transformers_weights")
+            )
             self._tensors = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
             self._layers = find_layers(self._tensors, reader, settings)
         used = {tensor.name for layer in self._layers.values() for tensor in layer.parts.tensors.values()}

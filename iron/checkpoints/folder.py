@@ -78,8 +78,11 @@ def _ambiguous(folder: Path, names: list[str]) -> CheckpointError:
     )
 
 
-def stored_tensors(path: Path, base_name: str | None) -> dict[str, StoredTensor]:
-    """Every tensor of the model at `path`. `base_name` is its file's name, if the settings give one."""
+def stored_tensors(path: Path, base_name: str | None, named: object = None) -> dict[str, StoredTensor]:
+    """Every tensor of the model at `path`.
+
+    `base_name` is its file's name in the settings, and `named` is config.json's transformers_weights.
+    """
     if not path.is_dir():
         if path.suffix.lower() in _PICKLES:
             raise CheckpointError(f"{path}: {_NO_PICKLES}")
@@ -89,6 +92,14 @@ def stored_tensors(path: Path, base_name: str | None) -> dict[str, StoredTensor]
             )
         return read_header(path)
     names = _listing(path)
+    if named is not None:
+        if named not in names:
+            raise CheckpointError(
+                f"{path / 'config.json'}: transformers_weights is {brief(named)}, which is not beside it"
+            )
+        if not str(named).endswith(_INDEX):
+            return read_header(path / str(named))
+        names = [str(named)]
     indexes = [name for name in names if name.endswith(_INDEX)]
     if indexes:
         index = path / _choose(path, indexes, base_name)

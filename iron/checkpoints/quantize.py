@@ -121,7 +121,7 @@ def _choose(
         if roles.role(layer) in wanted and layer not in left
     }
     chosen = [layer for layer, k in widths.items() if can_store(SCHEME_TABLE[scheme], k)]
-    if ragged := [layer for layer in widths if layer not in chosen]:
+    if ragged := sorted(widths.keys() - chosen):
         warn(
             f"{len(ragged)} layers, such as {ragged[0]}, stay dense: their inputs are no whole number of "
             f"{scheme} blocks"

@@ -23,7 +23,7 @@ _FORMATS = {
     "mxfp4": "mxfp4-pack-quantized",
 }
 _PARTS = ("weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
-_SECTIONS = ("quantization_config", "compression_config")
+_OUTDATED = ("quantization_config", "compression_config", "transformers_weights")
 
 
 def can_store(spec: Scheme, k: int) -> bool:
@@ -70,7 +70,7 @@ def _without_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_settings(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in _SECTIONS
+        if key not in _OUTDATED
     }
 
 

@@ -7,7 +7,8 @@ import click
 from rich.text import Text
 
 from iron import __version__
-from iron.backends.npu.doctor import Finding, diagnose
+from iron.backends.doctor import diagnose
+from iron.backends.npu.findings import Finding
 from iron.cli.options import json_option
 from iron.cli.output import print_json, print_table
 

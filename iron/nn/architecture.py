@@ -16,6 +16,7 @@ from iron.nn.configs import plain_folder
 # While it builds a model, transformers changes torch's default dtype and patches its own classes.
 BUILDING = threading.RLock()
 
+_COUNT = re.compile(r"(num|n)_(\w+_)?layers?|(en|de)coder_layers")
 _TOWER = re.compile(r"(.*\.)?(\w*(vision|visual|audio)\w*|multi_modal_projector)\.")
 _PRETRAINING = re.compile(r"(.*\.)?(pooler|cls|lm_head|quantizer|project_(q|hid))\.")
 
@@ -27,6 +28,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
         if not file.exists():
             raise CheckpointError(f"{file} is missing, and a model cannot be built without it")
         _check_model_type(checkpoint.config, str(file))
+        _check_counts(checkpoint, checkpoint.config)
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # a bad value can fail anywhere in its checks
@@ -34,6 +36,8 @@ def read_config(checkpoint: Checkpoint) -> Any:
     for owner in (config, config.get_text_config()):
         for section in ("quantization_config", "compression_config"):
             vars(owner).pop(section, None)
+        if "flash" in str(owner._attn_implementation):  # its author's GPU
+            owner._attn_implementation = None
     return config
 
 
@@ -51,6 +55,18 @@ def _check_model_type(config: dict[str, Any], file: str) -> None:
     raise CheckpointError(
         f"{file}: model_type {kind!r} is unknown to transformers {transformers.__version__}"
     )
+
+
+def _check_counts(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
+    """transformers would build every layer before any is missed. A few models share theirs."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_counts(checkpoint, value)
+        elif _COUNT.fullmatch(key) and isinstance(value, int) and value > len(checkpoint.tensor_names) + 1024:
+            raise CheckpointError(
+                f"{checkpoint.folder / 'config.json'}: {key} is {value:,}, but the model has only "
+                f"{len(checkpoint.tensor_names)} tensors"
+            )
 
 
 def skeleton(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:

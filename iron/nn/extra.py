@@ -13,5 +13,6 @@ def require(feature: str, *packages: str) -> None:
         except ImportError as error:
             raise MissingDependencyError(
                 f"{feature} needs {package}, which cannot be imported ({error}). "
-                'Install the torch extra, from the iron-quant checkout: pip install ".[torch]"'
+                f"Run `pip install {' '.join(each.removeprefix('google.') for each in packages)}`, "
+                'or install the whole extra from the iron-quant checkout: pip install ".[torch]"'
             ) from error

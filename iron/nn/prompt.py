@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from iron.checkpoints import Checkpoint, side_files
+from iron.checkpoints.files import warn
 from iron.errors import CheckpointError, IronValueError
 from iron.nn.configs import plain_folder
 from iron.nn.extra import require
@@ -25,15 +26,30 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     files = sorted(path.name for path in checkpoint.folder.iterdir() if _TOKENIZER.fullmatch(path.name))
     failure = f"{checkpoint.folder}: cannot load a tokenizer"
     side_files.special_tokens(checkpoint)  # it names the file and the key of an odd one
+    loader = transformers.AutoTokenizer
+    if _needs_remote_code(checkpoint):
+        cause = (
+            f"{checkpoint.folder / 'tokenizer_config.json'} names a tokenizer's own code, which we never run"
+        )
+        if "tokenizer.json" not in files:
+            raise CheckpointError(f"{cause}; use a copy of the model that has tokenizer.json")
+        warn(f"{cause}; using tokenizer.json alone")
+        loader = transformers.PreTrainedTokenizerFast
     with plain_folder(checkpoint, "config.json", *files, hidden=_TEMPLATES) as folder:
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise CheckpointError(_tokenizer_failure(failure, files, error)) from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what transformers makes up from no files
         raise CheckpointError(_tokenizer_failure(failure, files, "it has no vocabulary"))
     tokenizer.chat_template, tokenizer.template_file = side_files.chat_template(checkpoint) or (None, None)
     return tokenizer
+
+
+def _needs_remote_code(checkpoint: Checkpoint) -> bool:
+    settings = side_files.side_file(checkpoint, "tokenizer_config.json")
+    name, code = str(settings.get("tokenizer_class", "")), settings.get("auto_map", ())
+    return (isinstance(code, list) or "AutoTokenizer" in str(code)) and not hasattr(transformers, name)
 
 
 def _tokenizer_failure(failure: str, files: list[str], cause: object) -> str:
@@ -83,9 +99,10 @@ def _render(tokenizer: Any, turns: dict[str, str]) -> str:
             if texts[-1] == tokenizer.apply_chat_template(blank, add_generation_prompt=True, tokenize=False):
                 continue
         return texts[-1]
-    if texts:
-        return texts[0]
     file = getattr(tokenizer, "template_file", None)
-    raise IronValueError(
-        f"the model's chat template{f', in {file},' if file else ''} refuses this conversation: {errors[0]}"
-    ) from errors[0]
+    template = f"the model's chat template{f', in {file},' if file else ''}"
+    if texts:
+        if any(turns.values()):
+            warn(f"{template} leaves the prompt out; --raw uses no template")
+        return texts[0]
+    raise IronValueError(f"{template} refuses this conversation: {errors[0]}") from errors[0]

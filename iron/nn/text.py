@@ -151,6 +151,8 @@ def stream(
     settings["stopping_criteria"] = [*settings.get("stopping_criteria", ()), streamer]
     if settings.get("temperature", config.temperature) == 0:  # greedy, which transformers will not infer
         settings |= {"do_sample": False, "temperature": None}
+    if config.top_k == -1:  # vLLM's way to say "no limit"
+        settings.setdefault("top_k", 0)
     try:
         with model.register_forward_hook(_check_logits, prepend=True):
             model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=streamer, **settings)

@@ -93,6 +93,29 @@ def test_settings_for_other_ways_of_generating_are_passed_over(folder, words):
     assert words() == free
 
 
+def test_settings_meant_for_other_machines_and_servers(iron, folder, words):
+    free = words()
+    update(folder / "config.json", attn_implementation="flash_attention_2")
+    update(folder / "generation_config.json", do_sample=True, top_k=-1)
+    assert words("--temperature", 1e-4) == free
+
+
+def test_a_tokenizer_with_code_of_its_own(folder, words):
+    free = words()
+    update(
+        folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]}
+    )
+    assert words() == free
+    (folder / "tokenizer.json").unlink()
+    said = words(status=1)
+    assert "tokenizer_config.json" in said and "trust_remote_code" not in said
+
+
+def test_a_template_that_loses_the_prompt_is_warned_of(iron, folder):
+    (folder / "chat_template.jinja").write_text("t20 {{ prompt }}")
+    assert "leaves the prompt out" in iron("generate", folder, "t5", "-n", 1).stderr
+
+
 def test_an_overflow_names_the_dtype(folder, words):
     edit(folder, lambda tensors: tensors["model.layers.0.post_attention_layernorm.weight"].mul_(5000))
     assert "--dtype bf16" in words("--dtype", "f16", status=1)

@@ -203,6 +203,45 @@ def test_hub_ids(folder, monkeypatch, tmp_path):
     assert calls == [("owner/model", "v1"), ("owner/other", None)]
 
 
+def test_offline_an_incomplete_snapshot_serves_if_it_has_weights(folder, monkeypatch, tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    (tmp_path / "empty").mkdir()
+
+    def download(repo, **options):
+        cached = folder if repo == "owner/model" else tmp_path / "empty"
+        raise hub.errors.IncompleteSnapshotError("trainer_state.json is missing", snapshot_path=str(cached))
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert load_weights("owner/model").folder == folder
+    with pytest.raises(CheckpointError, match=r"trainer_state\.json is missing"):
+        load_weights("owner/other")
+
+
+def test_templates_are_downloaded_but_not_copies_of_the_weights(folder, monkeypatch):
+    hub, fetched = pytest.importorskip("huggingface_hub"), []
+    wanted = ["model.safetensors", "additional_chat_templates/default.jinja", "1_Pooling/config.json"]
+    copies = [f"{name}/model.safetensors" for name in ("original", "awq", "a", "4bit")]
+
+    def download(repo, revision, **patterns):
+        fetched.extend(hub.utils.filter_repo_objects([*wanted, *copies], **patterns))
+        return str(folder)
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    load_weights("owner/model")
+    assert fetched == wanted
+
+
+def test_the_config_may_name_the_weights(tmp_path):
+    write_checkpoint(tmp_path, {"tuned": gptq_layer()[0]}, None)
+    (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    config = {"transformers_weights": "tuned.safetensors"}
+    write_checkpoint(tmp_path, {"base": gptq_layer()[0]}, gptq_settings(), config=config)
+    assert list(load_weights(tmp_path)) == ["tuned"]
+    (tmp_path / "tuned.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"config\.json: transformers_weights"):
+        load_weights(tmp_path)
+
+
 def test_opening_reads_nothing_and_reading_keeps_nothing(tmp_path):
     layer = {
         "qweight": np.zeros((128, 2048), np.int32),

@@ -134,6 +134,7 @@ def test_harmless_extras(awq):
         ({"tensors": drop("k_proj")}, r"lacks model\.layers\.0\.self_attn\.k_proj\.weight"),
         ({"mlp_bias": True}, r"lacks .*down_proj\.bias"),
         ({"num_hidden_layers": 2}, r"lacks model\.layers\.1\..* and 6 more"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1,000,000,000, but the model has only"),
         ({"num_hidden_layers": 0}, r"(?s)no place for model\.layers\.0\..*strict=False"),
         (
             {"intermediate_size": 64},
