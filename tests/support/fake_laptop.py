@@ -1,6 +1,8 @@
 """A pytest plugin that runs the suite on the fake chip: `pytest -p support.fake_laptop --backend npu`."""
 
+import sys
 import tempfile
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ def pytest_configure(config):
     machine = Machine(Path(folder.name), patch)
     machine.install_toolchain()
     machine.plug_in("npu2")
+    sys.modules["pyxrt"].__spec__ = ModuleSpec("pyxrt", None)  # tests look for it when they are collected
     for cleanup in (folder.cleanup, patch.undo, machine.restart):
         config.add_cleanup(cleanup)
 
