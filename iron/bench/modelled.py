@@ -87,12 +87,6 @@ def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelle
     )
 
 
-def modelled_seconds(op: Operator, variant: Mapping[str, Any], inputs: tuple[Any, ...]) -> float:
-    """Of this call on the NPU, for `op` on `sim` and inputs that its `example` made with `variant`."""
-    sample = sample_counts(op, variant)
-    return estimate([extrapolate(sample, design) for design in op.designs(*inputs)], NPUS[op.target]).seconds
-
-
 def _is_int4_gemv(op: Operator, variant: Mapping[str, Any]) -> bool:
     return isinstance(op, PackedMatmul) and variant["scheme"] == "int4" and variant["rows"] == 1
 

@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from iron.bench.modelled import modelled_seconds
 from iron.errors import IronError
 from iron.formats.checks import integer
 from iron.operators import Case, Operator
@@ -61,7 +60,8 @@ class Point:
 
     def example(self) -> tuple[Operator, tuple[Any, ...]]:
         """The operator on this point's grid, and its inputs."""
-        op = self._operator(self.backend)
+        grid = {"num_aie_columns": self.columns, "num_channels": self.channels}
+        op = self.operator(**self.case.options, backend=self.backend, target=self.target, **grid)
         return op, op.example(self.shape, **self.case.variant)
 
     def run(self, repeats: int = REPEATS) -> Result:
@@ -88,7 +88,7 @@ class Point:
             unit=verdict.unit,
             latency_us=_rounded(latency * 1e6),
             gb_per_s=_rounded(op.traffic(*inputs) / latency / 1e9),
-            modelled_us=self._modelled_us(inputs),
+            modelled_us=_modelled_us(op, inputs),
         )
 
     def failed(self, error: str | None) -> Result:
@@ -96,15 +96,12 @@ class Point:
         where = self.size, self.columns, self.channels, "{}x{}".format(*self.shape), self.backend, self.target
         return Result(self.operator.name, self.case.label, *where, error=error)
 
-    def _operator(self, backend: str) -> Operator:
-        grid = {"num_aie_columns": self.columns, "num_channels": self.channels}
-        return self.operator(**self.case.options, backend=backend, target=self.target, **grid)
 
-    def _modelled_us(self, inputs: tuple[Any, ...]) -> float | None:
-        try:
-            return _rounded(modelled_seconds(self._operator("sim"), self.case.variant, inputs) * 1e6)
-        except IronError:  # a measurement stands without it
-            return None
+def _modelled_us(op: Operator, inputs: tuple[Any, ...]) -> float | None:
+    try:
+        return _rounded(op.cost(*inputs).seconds * 1e6)
+    except IronError:  # a measurement stands without it
+        return None
 
 
 def _fault(verdict: Verdict, first: Any, last: Any) -> str | None:

@@ -13,6 +13,7 @@ from support.fake_toolchain import write_program
 from support.processes import start_python, wait_until
 
 from iron import IronError, testing
+from iron.bench.model import NPUS
 from iron.operators import OPERATORS, Case, UnpackInt
 
 ONE = "sweep", "unpack_int", "--first-case"
@@ -48,7 +49,7 @@ def test_a_csv_from_the_npu(iron, machine, tmp_path):
     assert float(first["gb_per_s"]) * float(first["latency_us"]) * 1e3 == pytest.approx(
         128 * 64 * 1.5, rel=1e-3
     )
-    assert 107 < float(first["modelled_us"]) < 120
+    assert 0 < float(first["modelled_us"]) - NPUS["npu1"].dispatch_seconds * 1e6 < 13
 
 
 def test_json_has_the_points_of_the_library(iron):
