@@ -59,6 +59,9 @@ def write_model(
     asymmetric = (names for group, names in groups.items() if not json.loads(group)["weights"]["symmetric"])
     if any(".experts." in layer for names in asymmetric for layer in names):
         warn("transformers may refuse the copy, since its experts have zero points; int8 and fp8 have none")
+    dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
+    if "bfloat16" not in dtype and any("scale_dtype" in json.loads(group)["weights"] for group in groups):
+        warn(f'the model is {dtype}, but transformers runs MX only in bfloat16: give it dtype="bfloat16"')
     config = _without_settings(config)
     if groups:
         classes = ["Linear", "Conv1D"] if conv1d else ["Linear"]

@@ -1,8 +1,9 @@
 """Finding a model's dense linear layers, and putting ours in their place."""
 
+import copy
 import sys
+import weakref
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -84,13 +85,38 @@ def _adapt_pretrained(model: Any, replaced: set[str]) -> None:
     for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
         if isinstance(ties := getattr(model, attribute, None), Mapping):
             setattr(model, attribute, untied(ties))
-    model.save_pretrained = partial(_save_pretrained, model)
+    model.save_pretrained = _Saver(model)
 
 
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    from iron.nn.save import save_pretrained  # it needs transformers, which this module does not
+class _Saver:
+    """A model's `save_pretrained`. Holding the model itself would keep its weights until a full collection.
 
-    save_pretrained(model, *args, **kwargs)
+    The twin shares the model's layers, and outlives it in `load_model(a).save_pretrained(b)`.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.__setstate__((model, _twin(model)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        from iron.nn.save import save_pretrained  # it needs transformers, which this module does not
+
+        save_pretrained(self._current(), *args, **kwargs)
+
+    def _current(self) -> Any:
+        model = self._model()
+        return self._twin if model is None else model
+
+    def __getstate__(self) -> tuple[Any, Any]:
+        return self._current(), self._twin
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        self._model, self._twin = weakref.ref(state[0]), state[1]
+
+
+def _twin(model: Any) -> Any:
+    twin = copy.copy(model)
+    vars(twin).pop("save_pretrained", None)
+    return twin
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

@@ -1,7 +1,10 @@
 """Saved models, judged by transformers with the compressed-tensors package."""
 
+import copy
+import gc
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -97,7 +100,13 @@ def test_conv1d_is_saved_with_a_warning(tiny, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::iron.IronWarning")
-@pytest.mark.parametrize("name", golden.CHECKPOINTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if "actorder" in name else pytest.param(name, marks=pytest.mark.extensive)
+        for name in golden.CHECKPOINTS
+    ],
+)
 def test_every_format_is_saved_with_its_values(name, tmp_path):
     iron.nn.load_model(golden.checkpoint(name)).save_pretrained(tmp_path)
     source, saved = load_weights(golden.checkpoint(name)), load_weights(tmp_path)
@@ -132,6 +141,29 @@ def test_an_existing_model_is_replaced_only_on_request(tiny, tmp_path):
     model.save_pretrained(tmp_path, overwrite=True, safe_serialization=True)
     assert len(load_weights(tmp_path)) == 14
     assert json.loads((tmp_path / "generation_config.json").read_text())["repetition_penalty"] == 1.5
+
+
+def test_a_copy_saves_itself_and_a_dropped_model_is_freed_at_once(tiny, tmp_path):
+    model = copy.deepcopy(iron.nn.quantize_model(tiny(), "int8"))
+    model.generation_config = transformers.GenerationConfig(repetition_penalty=1.5)
+    model.save_pretrained(tmp_path)
+    assert iron.nn.load_model(tmp_path).generation_config.repetition_penalty == 1.5
+    gc.disable()
+    try:
+        model = iron.nn.load_model(tmp_path)
+        weights = weakref.ref(model.model.layers[0].mlp.up_proj.projection.stack)
+        del model
+        assert weights() is None
+    finally:
+        gc.enable()
+
+
+def test_mx_in_float32_says_how_transformers_loads_it(tiny, tmp_path):
+    with pytest.warns(IronWarning, match='dtype="bfloat16"'):
+        iron.nn.quantize_model(tiny(), "mxfp4").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
+    model(TOKENS)
+    assert_same_weights(model, tmp_path)
 
 
 @pytest.mark.extensive
