@@ -13,6 +13,7 @@ from iron.dataflow.expression import same
 from iron.dataflow.patterns.script import numbered
 from iron.dataflow.sequences import WORD, bind, written_arguments
 from iron.errors import DesignError
+from iron.program.views import may_overlap
 
 SLACK = 256 << 10  # for a step whose reach beyond its input depends on the parameters
 
@@ -30,16 +31,21 @@ def exact(step: Cores, values: Sequence[int]) -> list[Step]:
     before: list[Step] = []
     after: list[Step] = []
     written = written_arguments(step.design.sequence)
-    for i, (view, nbytes) in enumerate(zip(step.views, step.design.sequence.arguments, strict=True)):
+    spans = list(zip(step.views, step.design.sequence.arguments, strict=True))
+    reads = [
+        View.of(view.store, view.offset, size) for i, (view, size) in enumerate(spans) if i not in written
+    ]
+    for i, (view, nbytes) in enumerate(spans):
         is_aligned = same(view.offset % WORD, 0) or same(nbytes, 0)
-        stays_within = isinstance(beyond := nbytes - view.nbytes, int) and beyond <= 0
-        if is_aligned and (
-            i not in written or stays_within or same(view.offset + view.nbytes, view.store.nbytes)
-        ):
+        if is_aligned and i not in written:
             continue
-        if is_aligned and (clipped := _clipped(step, i, values)):
-            step = clipped
-            continue
+        if is_aligned and not any(may_overlap(view, read) for read in reads):
+            stays_within = isinstance(beyond := nbytes - view.nbytes, int) and beyond <= 0
+            if stays_within or same(view.offset + view.nbytes, view.store.nbytes):
+                continue
+            if clipped := _clipped(step, i, values):
+                step = clipped
+                continue
         own = Store(Role.SCRATCH, view.store.nbytes if isinstance(view.nbytes, Expression) else view.nbytes)
         between = replace(view, store=own, offset=0)
         if i in written:

@@ -126,7 +126,10 @@ def test_the_cost_is_a_table_of_the_steps():
 
 @pytest.mark.parametrize(("cores", "limit"), [(1, "compute"), (8, "DRAM")])
 def test_an_operators_cost_charges_twice_the_cycles_that_sim_counts(cores, limit):
-    op, x = QuantizeMX(backend="sim", num_aie_columns=cores, num_channels=1 + (cores > 1)), normal((64, 4096), BF16)
+    op, x = (
+        QuantizeMX(backend="sim", num_aie_columns=cores, num_channels=1 + (cores > 1)),
+        normal((64, 4096), BF16),
+    )
     with profile() as runs:
         op(x)
     (step,), cycles = op.cost(x).steps, max(core.cycles for core in runs[0].cores.values())

@@ -37,7 +37,10 @@ def test_a_call_is_one_run_and_syncs_only_what_the_host_touches(chip):
     assert each.pop("runs") == 1 and each.pop("bytes fetched") == x.nbytes
     assert each.pop("host_only bytes sent") <= 256 and each.pop("cacheable bytes sent") < 2048
     assert not each, "no buffer or context is made"
-    assert past[4000:4001].numpy().any() and chip.counts["bytes fetched"] == before["bytes fetched"] + 4 * x.nbytes
+    assert (
+        past[4000:4001].numpy().any()
+        and chip.counts["bytes fetched"] == before["bytes fetched"] + 4 * x.nbytes
+    )
 
 
 def test_a_wrong_image_is_refused_before_the_program_runs(chip):

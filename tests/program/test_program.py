@@ -39,7 +39,9 @@ def test_every_operator_gives_in_a_program_what_it_gives_alone(operator, backend
         return op(*(dict(enumerate(inputs)) | dict(zip(places, arrays, strict=True))).values())
 
     for program, arguments in [(function, [[inputs[i] for i in places]]), (lambda: op(*inputs), [])]:
-        for result, expected in zip(as_tuple(Program(program)(*arguments)), as_tuple(op(*inputs)), strict=True):
+        for result, expected in zip(
+            as_tuple(Program(program)(*arguments)), as_tuple(op(*inputs)), strict=True
+        ):
             assert_identical(result, expected)
 
 
@@ -78,7 +80,9 @@ def test_an_index_out_of_range_changes_no_array(anywhere, position, first):
         step(x, 0)
     before = cache.numpy()
     for use in (step, step.cost):
-        with pytest.raises(IronValueError, match=rf"slice {position}:{position + 1} .* size 9|position must fit"):
+        with pytest.raises(
+            IronValueError, match=rf"slice {position}:{position + 1} .* size 9|must fit an int32"
+        ):
             use(x, position)
     assert_identical(cache.numpy(), before)
     assert step(x, 8).shape == (1, WORDS)
@@ -97,6 +101,14 @@ def test_a_row_of_any_width_is_written_exactly(anywhere, width):
     assert append.cost(x, 0).host_steps == (width % 4 > 0)
 
 
+def test_a_step_may_write_just_behind_what_it_reads(anywhere):
+    op, data = SumAndDifference(**anywhere), words(4, 5)
+    array = Array(data)
+    Program(lambda: op(array[0], array[0], out=(array[1], array[3])))()
+    data[1], data[3] = op.reference(data[0], data[0])
+    assert_identical(array.numpy(), data)
+
+
 def test_slices_reshapes_and_assignments(anywhere):
     op, x = SumAndDifference(**anywhere), words(4, 3, 10)
 
@@ -109,7 +121,9 @@ def test_slices_reshapes_and_assignments(anywhere):
     for n in (0, 3):
         result, expected = program(x, n), function(x, n)
         assert (result["n"], result["nothing"]) == (2 * n, None)
-        for a, b in zip([result["rows"], *result["both"]], [expected["rows"], *expected["both"]], strict=True):
+        for a, b in zip(
+            [result["rows"], *result["both"]], [expected["rows"], *expected["both"]], strict=True
+        ):
             assert_identical(a, b)
         assert not np.shares_memory(result["both"][1], x)
     assert program.cost(x, 0).host_steps == 3
@@ -193,7 +207,11 @@ def written_first(misuse):
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
-        (lambda x, n: np.exp(x), IronTypeError, "NumPy cannot be used on an Array while a program is recorded"),
+        (
+            lambda x, n: np.exp(x),
+            IronTypeError,
+            "NumPy cannot be used on an Array while a program is recorded",
+        ),
         (lambda x, n: np.ones(WORDS) * x, IronTypeError, "NumPy cannot be used"),
         (lambda x, n: STATE.numpy(), IronTypeError, "NumPy cannot be used"),
         (lambda x, n: 2 * x, IronTypeError, "no arithmetic"),

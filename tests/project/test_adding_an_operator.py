@@ -1,4 +1,4 @@
-"""Follows docs/adding-an-operator.md in a copy of the source."""
+"""Follows docs/adding-an-operator.md, and the released version of that page."""
 
 import json
 import os
@@ -6,50 +6,95 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
-FILES = dict(
-    re.findall(
-        r"^`([\w/.]+)`\n\n```\w+\n(.*?)^```", (ROOT / "docs/adding-an-operator.md").read_text(), re.M | re.S
-    )
-)
 CHECK = """
 import numpy as np
-from iron.operators import OPERATORS
+from iron import Array, Program
+from iron.operators import OPERATORS, ConvertFP8
 codes = np.arange(-128, 128, dtype=np.int8).repeat(77)
 for backend in ("cpu", "sim"):
-    assert OPERATORS["widen_i8_bf16"](backend=backend)(codes).astype(float).tolist() == codes.tolist()
+    op, convert = OPERATORS[{name!r}](backend=backend), ConvertFP8("f32", backend=backend)
+    program = Program(lambda x: convert(op(x)))
+    for result in (op(codes), op(Array(codes)).numpy(), program(codes), op(codes, out=op(-codes))):
+        assert result.astype(float).tolist() == codes.tolist()
+    cost = program.cost(codes)
+    assert cost.seconds > op.cost(codes).seconds > 0
+print(cost.dispatches, cost.host_steps)
 """
+
+
+def files_of(page):
+    return dict(re.findall(r"^`([\w/.]+)`\n\n```\w+\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S))
+
+
+FILES = files_of("docs/adding-an-operator.md")
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.fixture
+def python(tmp_path):
+    def run(*arguments):
+        path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+        command, env = [sys.executable, *arguments], os.environ | {"PYTHONPATH": path}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+def install(folder, points):
+    """What pip leaves for a package with these entry points."""
+    lines = "".join(f"{name} = {value}\n" for name, value in points.items())
+    info = {"METADATA": "Name: widen\nVersion: 1.0\n", "entry_points.txt": f"[iron.operators]\n{lines}"}
+    write(folder / "widen-1.0.dist-info", info)
 
 
 def test_it_takes_a_kernel_and_little_python():
     python = [text for name, text in FILES.items() if name.endswith(".py")]
-    assert (len(FILES), len(python)) == (4, 3)
-    assert sum(text.count("\n") for text in python) < 80
+    assert (len(FILES), len(python)) == (5, 3)
+    assert sum(text.count("\n") for text in python) < 60
+    assert (ROOT / "iron/operators/common/base.py").read_text().count("\n") < 150
 
 
-def test_the_new_operator_works_everywhere(tmp_path):
+def test_an_installed_operator_works_everywhere(tmp_path, python):
+    write(tmp_path, FILES)
+    install(tmp_path, tomllib.loads(FILES["pyproject.toml"])["project"]["entry-points"]["iron.operators"])
+    assert python("-c", "import widen.op\n" + CHECK.format(name="widen_i8")).stdout == "1 0\n"
+    assert "func.call @widen_i8" in python("-m", "iron", "mlir", "widen_i8").stdout
+    assert "widen_i8" in python("-m", "iron", "selftest", "--json", "--backend", "cpu").stdout
+    swept = python("-m", "iron", "sweep", "widen_i8", "--sizes", "1024", "--columns", "1", "--json").stdout
+    assert '"widen_i8"' in swept and '"ok": true' in swept and '"ok": false' not in swept
+
+
+def test_a_broken_entry_point_is_left_out_with_a_warning(tmp_path, python):
+    taken = "from iron.operators import UnpackInt\nclass Again(UnpackInt): pass\n"
+    write(tmp_path, {"taken.py": taken})
+    install(tmp_path, {"a": "missing.op:Nothing", "b": "json:dumps", "c": "taken:Again"})
+    done = python("-m", "iron", "list", "--json")
+    assert "unpack_int" in json.dumps(json.loads(done.stdout))
+    for cause in ("No module named 'missing'", "no subclass", "another operator has the name 'unpack_int'"):
+        assert cause in done.stderr
+
+
+def test_the_operator_of_the_released_manual_still_works(tmp_path, python):
     for folder in ("iron", "aie_kernels"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    (tmp_path / "iron/operators/widen_i8_bf16").mkdir()
-    for name, text in {**FILES, "iron/operators/widen_i8_bf16/__init__.py": ""}.items():
-        (tmp_path / name).write_text(text)
+    write(tmp_path, files_of("tests/data/released/adding-an-operator.md"))
     registry = tmp_path / "iron/operators/__init__.py"
     start = "_REGISTERED: tuple[type[Operator], ...] = (\n"
     added = f"from iron.operators.widen_i8_bf16.op import WidenI8\n{start}    WidenI8,\n"
     registry.write_text(registry.read_text().replace(start, added))
-
-    def python(*arguments):
-        env = os.environ | {"PYTHONPATH": str(tmp_path)}
-        done = subprocess.run(
-            [sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    python("-c", CHECK)
-    assert "func.call @widen_i8_bf16" in python("-m", "iron", "mlir", "widen_i8_bf16")
-    assert "widen_i8_bf16" in json.dumps(
-        json.loads(python("-m", "iron", "selftest", "--json", "--backend", "cpu"))
-    )
+    assert python("-c", CHECK.format(name="widen_i8_bf16")).stdout == "2 1\n"
+    assert "func.call @widen_i8_bf16" in python("-m", "iron", "mlir", "widen_i8_bf16").stdout
+    assert "WidenI8" in python("-m", "iron", "bench", "--modelled", "widen_i8_bf16", "--json").stdout
