@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -74,6 +75,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
     raw = np.empty(nbytes + 63, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+
+
+def maker(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
+    """`empty`, for a shape that is made often."""
+    return functools.partial(np.empty if math.prod(shape) * dtype.itemsize < _LARGE else empty, shape, dtype)
 
 
 def to_torch(array: np.ndarray) -> Any:

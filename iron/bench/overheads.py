@@ -6,12 +6,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+
+import numpy as np
 
 from iron.bench.timing import race
 from iron.errors import IronError
-from iron.operators import DequantI32, DynamicInt8Matmul, Operator, WeightOnlyMatmul
+from iron.operators import DequantI32, DynamicInt8Matmul, Operator, UnpackInt, WeightOnlyMatmul
 from iron.operators.common.weights import sample_weight
+from iron.program import Program
 
 _SMALL = (32, 128)
 _TIMED = "import time\n{setup}\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
@@ -32,6 +35,7 @@ class Overhead:
 def overheads(shape: tuple[int, int], rounds: int) -> Iterator[Overhead]:
     for kind in (DequantI32, WeightOnlyMatmul, DynamicInt8Matmul):
         yield Overhead(f"Cached call, {kind.__name__}, {_SMALL[0]}x{_SMALL[1]}", _small(kind, rounds), 50e-6)
+    yield Overhead("A step of a program", _step(rounds), 3e-6)
     for module, target in (("iron", 0.3), ("iron.operators", None)):
         yield Overhead(f"import {module}", min(_in_new_process(f"import {module}") for _ in range(3)), target)
     for kind in (DequantI32, DynamicInt8Matmul):
@@ -48,6 +52,13 @@ def overheads(shape: tuple[int, int], rounds: int) -> Iterator[Overhead]:
 def _small(kind: type[Operator], rounds: int) -> float:
     op = kind(backend="cpu")
     return race({kind.name: partial(op, *op.example(_SMALL))}, rounds)[kind.name]
+
+
+def _step(rounds: int, steps: int = 200) -> float:
+    """With 16 cores in each, whose kernels have next to nothing to do."""
+    op = UnpackInt(8, backend="cpu", target="npu2", tile_size=128)
+    program = Program(lambda x: reduce(lambda y, _: op(y), range(steps), x))
+    return race({"step": partial(program, np.zeros(128 * op.grid.cores, np.uint8))}, rounds)["step"] / steps
 
 
 def _in_new_process(statement: str, setup: str = "", **environment: str) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,17 +27,19 @@ class Parameter(NamedTuple):
     value: int
 
 
-class Call(NamedTuple):
-    key: tuple[Any, ...]
-    buffers: list[HostBuffer]
-    values: list[int]
-    has_arrays: bool
+# What a recording depends on; its buffers; its parameters; and whether there is an Array among the arguments.
+Call = tuple[tuple[Any, ...], list[HostBuffer], list[int], bool]
+
+
+@cache
+def stands_for_array(kind: type) -> bool:
+    return hasattr(kind, "__array__") and not issubclass(kind, Array | Expression | np.generic)
 
 
 def leaf(value: Any, name: str) -> Any:
     """Torch tensors and their like become NumPy arrays."""
-    is_array = hasattr(value, "__array__") and not isinstance(value, Array | Expression | np.generic | type)
-    return as_numpy(value, name) if is_array else value
+    kind: type = type(value)
+    return as_numpy(value, name) if stands_for_array(kind) else value
 
 
 def split(leaves: Sequence[Any]) -> Call:
@@ -70,7 +73,7 @@ def split(leaves: Sequence[Any]) -> Call:
             values.append(each.value)
         else:
             key.append((kind, each))
-    return Call(tuple(key), buffers, values, bool(variables))
+    return tuple(key), buffers, values, bool(variables)
 
 
 def placeholders(plan: Plan, leaves: Sequence[Any], stores: list[Store]) -> Iterator[Any]:

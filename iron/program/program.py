@@ -49,11 +49,11 @@ class Program:
         """Results are Arrays if an input is one, else torch tensors if an input is one, else NumPy arrays."""
         if plan := recording.get():
             return self._inline(plan, inputs, keywords)
-        entry, call, given = self._find(inputs, keywords)
+        entry, (_, buffers, values, has_arrays), given = self._find(inputs, keywords)
         if (runner := entry.runner) is None:
             runner = entry.runner = self._ready(entry.recording)
-        results = runner(call.buffers, call.values)
-        if not call.has_arrays and any(map(is_torch, given)):
+        results = runner(buffers, values)
+        if not has_arrays and any(map(is_torch, given)):
             results = [to_torch(each) if isinstance(each, np.ndarray) else each for each in results]
         return trees.unflatten(runner.structure, iter(results))
 
@@ -89,16 +89,16 @@ class Program:
         return vars(self) | {"_entries": {}}
 
     def _recorded(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Recording, list[int]]:
-        entry, call, _ = self._find(inputs, keywords)
-        entry.recording.guards.check(call.values)
-        return entry.recording, call.values
+        entry, (_, _, values, _), _ = self._find(inputs, keywords)
+        entry.recording.guards.check(values)
+        return entry.recording, values
 
     def _find(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[_Entry, Call, list[Any]]:
         given: list[Any] = []
         structure = trees.flatten((inputs, keywords), given)
         call = split([_argument(each, "an argument") for each in given])
         try:
-            entry = self._entries.get((structure, call.key))
+            entry = self._entries.get(key := (structure, call[0]))
         except TypeError as error:
             raise IronTypeError(f"a program's arguments must be arrays, ints, or hashable: {error}") from None
         if entry is None:
@@ -108,9 +108,9 @@ class Program:
                 return self.function(*positional, **named)
 
             leaves = [_argument(*each) for each in zip(given, self._names(inputs, keywords), strict=True)]
-            entry = self._entries.setdefault((structure, call.key), _Entry(Recording(record, leaves)))
-            for key in list(self._entries)[:-MAX_RECORDINGS]:
-                self._entries.pop(key, None)
+            entry = self._entries.setdefault(key, _Entry(Recording(record, leaves)))
+            for old in list(self._entries)[:-MAX_RECORDINGS]:
+                self._entries.pop(old, None)
         return entry, call, given
 
     def _names(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> list[str]:

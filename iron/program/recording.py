@@ -23,7 +23,7 @@ class Recording:
     """`function` takes the plan, and a placeholder for each of `leaves`. Nothing is built or run."""
 
     def __init__(self, function: Callable[[Plan, list[Any]], Any], leaves: Sequence[Any] = ()) -> None:
-        plan, call = Plan(), split(leaves)
+        plan, (_, _, self.values, has_arrays) = Plan(), split(leaves)
         self.inputs: list[Store] = []
         token = recording.set(plan)
         try:
@@ -34,14 +34,14 @@ class Recording:
             self.results = [_result(plan, each) for each in returned]
         finally:
             recording.reset(token)
-        self.guards, self.values = plan.guards, call.values
+        self.guards = plan.guards
         self.guards.check(self.values)
         self.backend, self.target = plan.place or ("cpu", default_target())
         made = (each.store for each in self.results if isinstance(each, View))
         self.outputs = list(dict.fromkeys(store for store in made if store.role is Role.SCRATCH))
         self.steps = tidy(plan.steps, self.outputs)
         for store in self.outputs:
-            store.role = Role.STATE if call.has_arrays else Role.OUTPUT
+            store.role = Role.STATE if has_arrays else Role.OUTPUT
         self._linked: dict[bool, Linked] = {}
 
     @property

@@ -14,7 +14,7 @@ from iron.errors import IronValueError
 from iron.program.array import Array, store_of
 from iron.program.linking import Linked
 from iron.program.recording import Recording
-from iron.tensors import empty
+from iron.tensors import empty, maker
 
 
 class Runner:
@@ -30,6 +30,7 @@ class Runner:
         self._in_arrays = any(store.role is Role.STATE for store in recording.inputs)
         # Usually each result is all of an output, and is made in its own shape.
         self.is_direct = not self._in_arrays and [*map(_all_of, self.results)] == self._outputs
+        self._makers = [maker(view.shape, view.dtype) for view in self.results] if self.is_direct else []
         views = [view for step in linked.steps for view in step.views]
         self._closed = {view.store.buffer for view in views if isinstance(view.store.buffer, Variable)}
         self._execute = backend.prepare(Schedule(stores, linked.steps))
@@ -43,7 +44,7 @@ class Runner:
                 guards.check(values)
         outputs: list[Any]
         if self.is_direct:
-            outputs = into or [empty(view.shape, view.dtype) for view in self.results]
+            outputs = into or [make() for make in self._makers]
         elif self._in_arrays:
             if any(isinstance(buffer, Variable) and buffer in self._closed for buffer in buffers):
                 raise IronValueError("an Array is an argument of a program that also closes over it; do one")

@@ -29,6 +29,11 @@ def test_the_operator_snippet():
     assert np.linalg.norm(names["y"] - expected) < 0.005 * np.linalg.norm(expected)
 
 
+def test_the_programs_page(capsys):
+    run(*snippets("docs/programs.md", "python"))
+    assert "Dispatches: 1. Image switches: 0. Host steps: 0." in capsys.readouterr().out
+
+
 def test_the_model_snippet(smollm):
     logits = run(snippets("README.md", "python")[1])["logits"]
     assert logits.shape[:2] == (1, 3) and logits.isfinite().all()

@@ -90,9 +90,10 @@ class _Prepared:
     def __call__(self, buffers: Sequence[HostBuffer], values: Sequence[int]) -> None:
         for variable in self._variables:
             variable.take_back()
-        scratch = [*map(_borrow, self._scratch)]
+        scratch = [*map(_borrow, self._scratch)] if self._scratch else ()
         table = array("q", self._slots.table(values)) if values else _NO_VALUES
-        memory: list[Any] = [*map(on_host, buffers), *self._fixed, *scratch, table]
+        memory: list[Any] = [each if type(each) is np.ndarray else on_host(each) for each in buffers]
+        memory += (*self._fixed, *scratch, table)
         for part in self._parts:
             if type(part) is Host:
                 part.function(*(view.over(memory[self._numbers[view.store]], values) for view in part.views))

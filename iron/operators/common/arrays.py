@@ -1,6 +1,7 @@
 """Checking, padding and laying out the arrays that cross to a kernel."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 def like(inputs: Sequence[Any], result: Any) -> Any:
     """As torch tensors, if an input is one."""
-    if not any(map(is_torch, inputs)):
+    if "torch" not in sys.modules or not any(map(is_torch, inputs)):
         return result
     return tuple(map(to_torch, result)) if isinstance(result, tuple) else to_torch(result)
 

@@ -28,6 +28,8 @@ class Operator(Checked, Examples):
     default_channels: ClassVar[int] = 2
     max_channels: ClassVar[int] = 2
     any_length: ClassVar[bool] = False  # does it take slices whose length is a program's int argument?
+    # A method, if there is one, that turns each call's arguments into arrays and hashable values for `_plan`.
+    _prepare: ClassVar[Any] = None
 
     def __init__(
         self,
@@ -47,10 +49,6 @@ class Operator(Checked, Examples):
         self.grid = Grid(
             self.target, self.num_aie_columns or most, self.num_channels or self.default_channels
         )
-
-    def _prepare(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
-        """If written, this turns each call's arguments into arrays and hashable values for `_plan`."""
-        raise NotImplementedError
 
     def _plan(self, plan: Plan, *operands: Any, **keywords: Any) -> Any:
         """Validate the operands, take outputs from `plan`, declare the steps, and return the outputs."""

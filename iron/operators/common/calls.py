@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from iron.operators.common.arrays import as_tuple, check_arguments, like
 from iron.operators.common.out import Out, check_out, listed
 from iron.operators.common.trials import advising, probes
 from iron.program import Array, Plan
-from iron.program.arguments import leaf, split
+from iron.program.arguments import split, stands_for_array
 from iron.program.array import recording
 from iron.program.recording import Recording
 from iron.program.runner import Runner
@@ -54,31 +54,29 @@ def call(op: Any, inputs: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -
             plan.constant(each) if isinstance(each, np.ndarray | Resident) else each for each in operands
         ]
         return _declare(_Origin(op, inputs, keywords), plan, arrays, names, out)
-    given, outs = (*inputs, *keywords.values()), []
-    if out is not None and any(isinstance(each, Array) for each in listed(out)):
-        outs = listed(out)
-    made = split([*operands, *outs])
-    if not made.has_arrays and legacy.is_legacy(op):
-        return legacy.call(op, inputs, out, keywords)
-    runners, key = vars(op).setdefault(RUNNERS, {}), (made.key, names, type(out) if outs else None)
+    outs = listed(out) if out is not None and any(isinstance(each, Array) for each in listed(out)) else []
+    shapes, buffers, values, has_arrays = split(operands + outs)
+    runners, key = vars(op).setdefault(RUNNERS, {}), (shapes, names, type(out) if outs else None)
     try:
         runner = runners.get(key)
     except TypeError:  # an operand that is not hashable
         runner, runners = None, {}
         key = ()  # type: ignore[assignment]
     if runner is None:
+        if not has_arrays and legacy.is_legacy(op):
+            return legacy.call(op, inputs, out, keywords)
         runner = runners[key] = _ready(_Origin(op, inputs, keywords), operands, names, out if outs else None)
         for old in list(runners)[:-_MAX_RUNNERS]:
             runners.pop(old, None)
     if out is None:
-        results = runner(made.buffers, made.values)
+        results = runner(buffers, values)
         result = tuple(results) if runner.structure else results[0]
-        return result if made.has_arrays else like(given, result)
+        return result if has_arrays else like((*inputs, *keywords.values()), result)
     if outs:
-        runner(made.buffers, made.values)
+        runner(buffers, values)
     else:
         targets = Out(out, [(view.shape, view.dtype) for view in runner.results], operands)
-        targets.deliver(runner(made.buffers, made.values, targets.arrays))
+        targets.deliver(runner(buffers, values, targets.arrays))
     return tuple(out) if runner.structure else out
 
 
@@ -95,7 +93,7 @@ def _operands(
     op: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[list[Any], tuple[str, ...]]:
     """What `_plan` is given, and the keywords of the last of them."""
-    if _prepares(type(op)):
+    if op._prepare:
         try:
             return [*map(_operand, op._prepare(*inputs, **keywords))], ()
         except TypeError:
@@ -104,17 +102,19 @@ def _operands(
     return [*map(_operand, inputs), *map(_operand, keywords.values())], tuple(keywords)
 
 
-def _prepares(kind: type) -> bool:
-    return kind._prepare.__qualname__ != "Operator._prepare"  # type: ignore[attr-defined]
-
-
 def _operand(value: Any) -> Any:
-    if type(value) is np.ndarray and value.dtype.isnative:
+    kind: type = type(value)
+    if value.dtype.isnative if kind is np.ndarray else not _holds_values(kind):
         return value
     with suppress(IronError):  # the operator will refuse it, by its name
-        is_values = isinstance(value, Sequence) and not isinstance(value, tuple)  # a tuple may be a shape
-        return as_numpy(value, "an input") if is_values else leaf(value, "an input")
+        return as_numpy(value, "an input")
     return value
+
+
+@cache
+def _holds_values(kind: type) -> bool:
+    """A tuple does not, since it may be a shape."""
+    return stands_for_array(kind) or (issubclass(kind, Sequence) and not issubclass(kind, tuple))
 
 
 def _ready(origin: _Origin, operands: list[Any], names: tuple[str, ...], out: Any) -> Runner:
