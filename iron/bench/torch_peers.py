@@ -137,3 +137,20 @@ def int4_matmul(job: Job) -> dict[str, Call]:
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
     multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
     return {"_weight_int4pack_mm_for_cpu": partial(multiply, to_torch(x), packed, weight.group_size, side)}
+
+
+def attention(job: Job) -> dict[str, Call]:
+    """Torch gets the cache head by head, as it likes it. Folding a group's heads into the rows is faster."""
+    q, k, v = (to_torch(x).transpose(0, 1).contiguous()[None] for x in job.plain)
+    (_, heads, tokens, size), (_, kv_heads, positions, _) = q.shape, k.shape
+    seen = torch.ones(tokens, positions, dtype=torch.bool).tril(positions - tokens)
+    masks = (None, None) if tokens == 1 else (seen, seen.repeat(heads // kv_heads, 1))
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def grouped() -> Tensor:
+        return sdpa(q, k, v, masks[0], enable_gqa=True)[0].transpose(0, 1)
+
+    def folded() -> Tensor:
+        return sdpa(q.view(1, kv_heads, -1, size), k, v, masks[1]).reshape(q.shape[1:]).transpose(0, 1)
+
+    return {"SDPA": grouped, "SDPA, folded": folded, "compiled": torch.compile(folded, dynamic=False)}

@@ -62,6 +62,7 @@ def _int4_matmul(rows: int, group_size: int, dtype: str) -> Case:
     return Case(label, variant={"rows": rows, "group_size": group_size, "dtype": dtype})
 
 
+_LLAMA_HEADS = {"heads": 32, "kv_heads": 8, "head_size": 64}
 _COMPARED = (
     Workload("dequant_i32_bf16", Case("groups of 32"), {TORCH: "dequant_i32"}, 1.5),
     Workload("unpack_int", Case("uint4"), {TORCH: "unpack_uint4"}),
@@ -85,6 +86,10 @@ _COMPARED = (
         Workload("dynamic_int8_matmul", _int4_matmul(rows, group_size, "f32"), {LLAMA_CPP: "q4_0_matmul"})
         for rows in (1, 128)
         for group_size in (32, 128)
+    ),
+    *(
+        Workload("attention", Case(label, variant=_LLAMA_HEADS | {"tokens": tokens}), {TORCH: "attention"}, 1)
+        for label, tokens in (("one token", 1), ("32 tokens", 32))
     ),
 )
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import click
 from click.shell_completion import CompletionItem
@@ -77,10 +77,18 @@ def variant_options(operator: type[Operator]) -> dict[str, Any]:
     return _defaults(operator.example, operator.cases[0].variant, "self", "shape", "seed")
 
 
+def _optional_type(operator: type[Operator], name: str) -> type:
+    """A number where the annotation is such as `int | None`, and else text."""
+    functions = (operator, operator.example)
+    parameters = (inspect.signature(f).parameters.get(name) for f in functions)
+    kinds = [kind for p in parameters if p for kind in get_args(p.annotation)]
+    return next((kind for kind in (float, int) if kind in kinds), str)
+
+
 def _options(operator: type[Operator]) -> list[click.Parameter]:
     def option(name: str, default: Any, about: str) -> click.Option:
         # With its type given, a bool takes true or false rather than being a flag.
-        kind = str if default is None else type(default)
+        kind = _optional_type(operator, name) if default is None else type(default)
         return click.Option([flag(name)], type=kind, default=default, show_default=True, help=about)
 
     constructor, variant = constructor_options(operator), variant_options(operator)

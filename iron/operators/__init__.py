@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
+from iron.operators.attention.op import Attention
 from iron.operators.combine_backward_mx.op import CombineBackwardMX
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.base import Case, Operator
@@ -32,6 +33,7 @@ _REGISTERED: tuple[type[Operator], ...] = (
     GemmI8,
     WeightOnlyMatmul,
     DynamicInt8Matmul,
+    Attention,
 )
 
 
@@ -61,6 +63,7 @@ def find_operator(name: str) -> type[Operator] | None:
 
 __all__ = [
     "OPERATORS",
+    "Attention",
     "Case",
     "CombineBackwardMX",
     "ConvertFP8",

@@ -16,6 +16,10 @@ class Guards:
             if isinstance(gap := high - low, Expression) or gap < 0:
                 self._gaps.setdefault(gap, (chain, error))
 
+    def bounds(self, value: Int) -> list[int]:
+        """Numbers that it is known not to exceed."""
+        return [bound for gap in self._gaps if isinstance(bound := gap + value, int)]
+
     def check(self, values: Sequence[int]) -> None:
         for gap, (chain, error) in self._gaps.items():
             if evaluate(gap, values) < 0:

@@ -152,17 +152,24 @@ class Plan:
     def dense(self, x: Operand) -> Array:
         if (x := self.constant(x)).where.is_contiguous:
             return x
-        # The first axis of a slice may be of a size that is not known, and that its store bounds.
-        most = x.shape[0] if isinstance(x.shape[0], int) else x.where.store.nbytes // x.where.strides[0] + 1
-        whole = self.scratch((most, *x.shape[1:]), x.dtype)
-        self.copy(result := Array.of(replace(whole.where, shape=x.shape)), x)
+        self.copy(result := self._rows_like(x, x.shape[1:]), x)
         return result
+
+    def most_rows(self, x: Array) -> int:
+        """The most that the first axis can have, whatever the program's int arguments."""
+        if isinstance(rows := x.shape[0], int):
+            return rows
+        return min([x.where.store.nbytes // max(x.where.strides[0], 1) + 1, *self.guards.bounds(rows)])
+
+    def _rows_like(self, x: Array, row: tuple[int, ...]) -> Array:
+        whole = self.scratch((self.most_rows(x), *row), x.dtype)
+        return Array.of(replace(whole.where, shape=(x.shape[0], *row)))
 
     def padded(self, x: Operand, width: int) -> Array:
         """With zeros after the last axis, up to `width`."""
         if (x := self.constant(x)).shape[-1] == width:
             return x
-        wider = self.scratch((*x.shape[:-1], width), x.dtype)
+        wider = self._rows_like(x, (*x.shape[1:-1], width)) if x.ndim > 1 else self.scratch((width,), x.dtype)
         self.copy(wider[..., : x.shape[-1]], x)
         self.fill_with_zeros(wider[..., x.shape[-1] :])
         return wider

@@ -4,7 +4,6 @@ import pytest
 from support.registry import trial_designs
 
 from iron.cli import compile as compile_module
-from iron.dataflow import to_mlir
 from iron.operators import OPERATORS, QuantizeMX, UnpackInt
 
 
@@ -50,4 +49,4 @@ def test_the_command_in_an_error_builds_what_the_call_needs(iron, monkeypatch, n
         built.clear()
         iron(*shlex.split(op.compile_command(*inputs))[1:])
         needed = op.designs(*inputs) + trial_designs(op, *inputs)
-        assert set(map(to_mlir, needed)) <= set(map(to_mlir, built)), case.label
+        assert {design.image for design in needed} <= {design.image for design in built}, case.label

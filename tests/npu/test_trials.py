@@ -12,9 +12,11 @@ from iron.backends import cache
 from iron.backends.host import SimBackend, program
 from iron.backends.npu import WrongImageError
 from iron.dataflow import KernelSource, kernel_sources
+from iron.errors import SimulationError
 
 SHAPE = (64, 384)
 NEVER_CALLED = {"gemm_i8": {"matmul_trailer"}}  # it is in the image, but there is no bias or scale to read
+STEERING = ("command_", "attention_begin")
 
 
 class Library:
@@ -60,9 +62,11 @@ def test_an_emptied_kernel_is_refused(operator, case, miscompile, tmp_path):
     assert op.check(op(*inputs), *inputs).ok
     for name in sorted(kernel_names(op, inputs) - NEVER_CALLED.get(op.name, set())):
         op, inputs = emptied(name)
-        with pytest.raises(WrongImageError, match="differs from its reference"):
+        # Without the kernel that reads its command, a core goes astray, which the fake chip reports.
+        with pytest.raises((WrongImageError, SimulationError)) as caught:
             op(*inputs)
             pytest.fail(f"the trials passed with {name} emptied")
+        assert "differs from its reference" in str(caught.value) or name.startswith(STEERING), name
 
 
 def left_in_floor(source, folder):

@@ -14,7 +14,14 @@ from support.registry import example
 from iron.backends.npu import build
 from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.toolchain import find_mlir_aie
-from iron.operators import CombineBackwardMX, DequantI32, DynamicInt8Matmul, QuantizeI8, WeightOnlyMatmul
+from iron.operators import (
+    Attention,
+    CombineBackwardMX,
+    DequantI32,
+    DynamicInt8Matmul,
+    QuantizeI8,
+    WeightOnlyMatmul,
+)
 
 FOLDER = Path(__file__).parent / "snapshots"
 MLIR_AIE = find_mlir_aie()
@@ -24,6 +31,7 @@ SNAPSHOTS = {
     "quantize_i8": (QuantizeI8, "npu1"),
     "weight_only_gemv": (WeightOnlyMatmul, "npu2"),
     "int8_gemm": (DynamicInt8Matmul, "npu2"),
+    "attention": (Attention, "npu1"),
 }
 
 

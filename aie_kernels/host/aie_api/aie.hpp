@@ -6,6 +6,7 @@
 #pragma once
 
 #include "accum.hpp"
+#include "accumulate.hpp"
 #include "core.hpp"
 #include "elementwise.hpp"
 #include "iterator.hpp"

@@ -34,7 +34,8 @@ inline int64_t live_objects(const PortPlan &plan, const Frame &frame) {
 // An object that lies whole in a buffer is handed out as it is. Any other goes through the scratch.
 class Port {
 public:
-  void open(const Variable &variable, const PortPlan &plan, const Frame &frame, char *scratch, bool prefetch) {
+  void open(const Variable &variable, const PortPlan &plan, const Frame &frame, char *scratch,
+            bool prefetch) {
     frame_ = &frame;
     next_ = plan.transfers.begin();
     last_ = plan.transfers.end();
@@ -116,7 +117,12 @@ private:
     for (int64_t done = 0; done < nbytes_;) {
       if (left_ <= 0 && !next_run())
         return false;
-      const int64_t nbytes = least(left_, nbytes_ - done), present = most(0, least(nbytes, size_ - position_));
+      if (const int64_t gathered = is_output_ ? 0 : gather_runs(done)) {
+        done += gathered;
+        continue;
+      }
+      const int64_t nbytes = least(left_, nbytes_ - done),
+                    present = most(0, least(nbytes, size_ - position_));
       if (present && is_output_)
         memcpy(data_ + position_, scratch_ + done, present);
       else if (present)
@@ -128,6 +134,28 @@ private:
     }
     skip(period_ - nbytes_);
     return true;
+  }
+
+  // Runs of whole cache lines, which are too short to pay for a call each. Those of the next object are
+  // fetched meanwhile. Gives the bytes that it took, if any.
+  int64_t gather_runs(int64_t done) {
+    if (left_ != length_ || length_ % kCacheLine)
+      return 0;
+    const int64_t length = length_, stride = next_[-1].strides[0];
+    const int64_t runs = least(counts_[0] - index_[0], (nbytes_ - done) / length), last = (runs - 1) * stride;
+    if (runs < 2 || position_ + last + length > size_)
+      return 0;
+    const char *from = data_ + position_;
+    for (char *to = scratch_ + done, *end = to + runs * length; to < end; to += length, from += stride) {
+      for (int64_t i = 0; i < length; i += kCacheLine) {
+        __builtin_memcpy(to + i, from + i, kCacheLine);
+        __builtin_prefetch(from + last + stride + i, 0, 2);
+      }
+    }
+    index_[0] += runs - 1;
+    position_ += last;
+    skip(length);
+    return runs * length;
   }
 
   // The processor cannot foresee the jump over the objects of cores on other threads.

@@ -99,6 +99,7 @@ class Planner:
 
     def _transfer(self, transfer: Transfer) -> tuple[Any, ...]:
         value = self.slots.add
-        dims = (*(*transfer.dims, (1, 0), (1, 0))[:2], (transfer.repeat, transfer.stride))
+        used = [(count, stride) for count, stride in transfer.dims if not same(count, 1)]
+        dims = (*(*used, (1, 0), (1, 0))[:2], (transfer.repeat, transfer.stride))
         counts, strides = tuple(value(count) for count, _ in dims), tuple(stride for _, stride in dims)
         return transfer.argument, value(transfer.offset), value(transfer.length), counts, strides

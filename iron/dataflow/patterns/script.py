@@ -39,10 +39,11 @@ class Script:
         dims: Dims = (),
         repeat: Int = 1,
         stride: int = 0,
+        token: bool = False,
     ) -> None:
-        """Queue a transfer, in the fifo's own direction."""
+        """Queue a transfer, in the fifo's own direction. With `token`, `wait` awaits an input too."""
         length, dims = _fitted(length, dims)
-        token = fifo.producer.kind != "shim"
+        token = token or fifo.producer.kind != "shim"
         self._steps.append(Transfer(fifo, argument, offset, length, 0, repeat, token, dims, stride))
         self._tokens[fifo] += token
 

@@ -1,0 +1,111 @@
+"""The runtime sequences for one token."""
+
+import math
+
+from iron.dataflow.expression import Int, maximum, minimum
+from iron.dataflow.patterns.wiring import Grid
+from iron.formats.packing import ceil_div, round_up
+from iron.operators.attention.layout import Job
+from iron.operators.attention.unit import AttentionUnit, Team
+from iron.operators.attention.writer import NO_WINDOW, OUT, Problem, Q, Writer, covering
+from iron.operators.common.lazy import cached_property
+
+_LEAST_RANGE = 64  # fewer positions are not worth a further team
+
+
+class TokenWriter(Writer):
+    """Partial results lie slab by slab, range by range, and then way by way if columns share positions."""
+
+    def __init__(self, unit: AttentionUnit, grid: Grid, problem: Problem) -> None:
+        super().__init__(unit, grid, problem)
+        layout = self.layout
+        self.slabs, self.ways = problem.kv_heads // layout.slab, layout.block // layout.share
+        self.queries = layout.slab * layout.group
+        self.most_keys = min(problem.most_positions, problem.window)
+        even = self.team_count // math.gcd(self.team_count, self.slabs)
+        self.ranges = min(even, ceil_div(self.most_keys, _LEAST_RANGE))
+        self.slab_bytes = self.ranges * self.ways * layout.part_bytes
+        self.partial_bytes = self.slabs * self.slab_bytes
+
+    @cached_property
+    def keys(self) -> Int:
+        positions, window = self.problem.positions, self.problem.window
+        return positions if window == NO_WINDOW else minimum(positions, window)
+
+    @cached_property
+    def range_keys(self) -> Int:
+        return (
+            covering(maximum(covering(self.keys, self.ranges), _LEAST_RANGE), self.layout.block)
+            * self.layout.block
+        )
+
+    def attend(self) -> None:
+        for number in range(self.slabs * self.ranges):
+            self._job(self.team(number), number % self.slabs, number // self.slabs)
+
+    def _job(self, team: Team, slab: int, number: int) -> None:
+        problem, layout, script = self.problem, self.layout, self.script
+        # No transfer may be empty, so a team whose range lies past the end gets a block that it ignores.
+        before = minimum(number * self.range_keys, self.keys - 1) if number else 0
+        keys = (
+            self.keys
+            if self.ranges == 1
+            else minimum(maximum(self.keys - number * self.range_keys, 0), self.range_keys)
+        )
+        blocks, first = maximum(covering(keys, layout.block), 1), problem.positions - self.keys + before
+        query_bytes = self.queries * layout.of.query_bytes
+        spans = ceil_div(ceil_div(self.most_keys, layout.block), layout.span) if layout.fifos == 1 else 1
+        junk = 2 * layout.position_bytes * (spans - covering(blocks, layout.span)) if spans > 1 else 0
+        job = Job(
+            query_objects=ceil_div(query_bytes, layout.object_bytes),
+            spans=blocks // layout.span,
+            tail=blocks % layout.span,
+            junk=junk // layout.object_bytes + 1 if spans > 1 else 0,
+            reports=1,
+            keys=keys,
+            distance=self.keys - 1 - before,
+            window=NO_WINDOW,
+            oldest=-NO_WINDOW,
+            queries=self.queries * minimum(keys, 1),
+            queries_a_token=self.queries,
+        )
+        script.command(team.keys, (*job, *problem.constants(1)))
+        script.send(
+            team.values, Q, slab * query_bytes, round_up(query_bytes, layout.object_bytes), token=spans > 1
+        )
+        if spans == 1:
+            self.send_cache(team, slab * layout.slab, first, blocks * layout.block)
+        else:
+            self._send_spans(team, slab, first, blocks, spans)
+            script.send(team.keys, Q, 0, job.junk * layout.object_bytes - junk)
+            script.wait()
+        for column, results in enumerate(team.results):
+            way, place = (column, 0) if self.ways > 1 else (0, column * results.nbytes)
+            start = slab * self.slab_bytes + (number * self.ways + way) * layout.part_bytes + place
+            for offset in (start, start + layout.sharers * layout.result_bytes):
+                script.receive(results, OUT, offset, results.nbytes)
+
+    def _send_spans(self, team: Team, slab: int, first: Int, blocks: Int, spans: int) -> None:
+        """On one fifo, keys and values take turns. A span past the end is one position of junk."""
+        block, span = self.layout.block, self.layout.span
+        for done in range(0, spans * span, span):
+            count = maximum(minimum(blocks - done, span) * block, 1)
+            self.send_cache(
+                team, slab * self.layout.slab, first + minimum(done, blocks - 1) * block, count, True
+            )
+
+    def merge(self) -> None:
+        layout, script, size = self.layout, self.script, 2 * self.layout.of.depth * self.queries
+        parts = self.ways * (covering(self.keys, self.range_keys) if self.ranges > 1 else 1)
+        objects = layout.part_bytes // layout.object_bytes
+        job = Job(parts=parts, part_objects=objects, queries=self.queries, queries_a_token=self.queries)
+        for slab in range(self.slabs):
+            team = self.team(slab)
+            script.command(team.keys, (*job, *self.problem.constants(self.problem.value_scale)))
+            script.send(team.keys, 0, slab * self.slab_bytes, parts * layout.part_bytes)
+            for column, results in enumerate(team.results):
+                start = column * results.nbytes
+                real = 0 if column and self.ways > 1 else min(max(size - start, 0), results.nbytes)
+                if real:
+                    script.receive(results, 1, slab * size + start, real)
+                self.drop(results, 1, results.nbytes - real)
