@@ -5,6 +5,7 @@ from iron.errors import IronValueError
 MAX_ELEMENTS = 1 << 33  # Llama 3.1 405B's lm_head has 2^31
 MAX_K = 1 << 20  # its down_proj has 53,248
 MAX_K_INT8 = (1 << 17) - 1  # K * 128 * 128 must fit an int32
+MAX_HEAD = 512  # values of a head; Gemma has 256
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit; also for GGUF headers, configs and shard indexes
 MAX_GGUF_ENTRIES = 1 << 16  # keys, or tensors, of one file; Llama 3.1 405B has about 1,100 tensors
 MAX_GGUF_ITEMS = 1 << 22  # in all arrays together; a vocabulary of 262,144 tokens needs under 1.5 million

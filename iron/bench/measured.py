@@ -17,13 +17,14 @@ from iron.backends.host import get_num_threads
 from iron.bench.timing import Call, race
 from iron.bench.workloads import LLAMA_CPP, TORCH, TORCHAO, Job, Peer, Workload
 from iron.errors import DeviceError, IronWarning
+from iron.operators import GLU, RMSNorm, RoPE
 from iron.operators.common.accuracy import ulps
 from iron.operators.matmul.base import PackedMatmul
 from iron.tensors import as_numpy
 
 _OURS = "ours"
 # Of a matmul's result, in the 2-norm. Rounding x to int8 moves each side by about 1%.
-_MATMUL_DIFFERENCE = 0.03
+_DIFFERENCE = 0.03
 
 
 class _Library(NamedTuple):
@@ -114,9 +115,9 @@ def same_job(job: Job, ours: Any, theirs: Any) -> bool:
         actual = as_numpy(result, "a peer's result")
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return False
-        if isinstance(job.op, PackedMatmul):
+        if isinstance(job.op, PackedMatmul | RMSNorm | GLU | RoPE):  # these round more than once
             a, e = actual.astype(np.float64), expected.astype(np.float64)
-            if not np.linalg.norm(a - e) <= _MATMUL_DIFFERENCE * np.linalg.norm(e):
+            if not np.linalg.norm(a - e) <= _DIFFERENCE * np.linalg.norm(e):
                 return False
         elif ulps(actual, expected) > 1 or np.mean(actual.view(np.uint8) != expected.view(np.uint8)) > 0.1:
             return False

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from iron.bench.timing import Call
 from iron.bench.workloads import Job
@@ -121,6 +122,52 @@ def quantize_i8(job: Job) -> dict[str, Call]:
         return (x * (1 / scales)).round().to(torch.int8), scales
 
     return _both_ways(run, *job.plain)
+
+
+def quantize_groups(job: Job) -> dict[str, Call]:
+    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+        groups = x.view(-1, 32).float()
+        scales = groups.abs().amax(-1, keepdim=True) / 127
+        scales = (scales.view(torch.int32) + 0x8000 & -0x10000).view(torch.float32)  # Inductor drops a cast
+        return (groups * (1 / scales)).round().to(torch.int8).view(x.shape), scales.view(len(x), -1)
+
+    return _both_ways(run, *job.plain)
+
+
+def _normalized(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight.to(x.dtype), 1e-6).bfloat16()
+
+
+def rms_norm(job: Job) -> dict[str, Call]:
+    return _both_ways(_normalized, *job.plain)
+
+
+def add_rms_norm(job: Job) -> dict[str, Call]:
+    def run(x: Tensor, weight: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return _normalized(total, weight), total
+
+    return _both_ways(run, *job.plain)
+
+
+def silu_glu(job: Job) -> dict[str, Call]:
+    return _both_ways(lambda gate, up: functional.silu(gate) * up, *job.plain)
+
+
+def gelu_glu(job: Job) -> dict[str, Call]:
+    return _both_ways(lambda gate, up: functional.gelu(gate, approximate="tanh") * up, *job.plain)
+
+
+def rope(job: Job) -> dict[str, Call]:
+    def run(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        (a, b), c, s = x.chunk(2, -1), cos[:, None], sin[:, None]
+        return torch.cat(((a * c - b * s).bfloat16(), (b * c + a * s).bfloat16()), -1)
+
+    return _both_ways(run, *job.plain)
+
+
+def add(job: Job) -> dict[str, Call]:
+    return _both_ways(lambda a, b: a + b, *job.plain)
 
 
 def gemm_i8(job: Job) -> dict[str, Call]:

@@ -3,7 +3,9 @@
 import functools
 from typing import TYPE_CHECKING
 
+from iron.operators.add.op import Add
 from iron.operators.attention.op import Attention
+from iron.operators.cast.op import Cast
 from iron.operators.combine_backward_mx.op import CombineBackwardMX
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.base import Case, Operator
@@ -15,9 +17,12 @@ from iron.operators.dequant_mx_bf16.op import DequantMX
 from iron.operators.dequant_weight_bf16.op import DequantWeight
 from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
 from iron.operators.gemm_i8.op import GemmI8
+from iron.operators.glu.op import GLU
 from iron.operators.matmul.packed import PackedWeight
 from iron.operators.quantize_i8.op import QuantizeI8
 from iron.operators.quantize_mx.op import QuantizeMX
+from iron.operators.rms_norm.op import RMSNorm
+from iron.operators.rope.op import RoPE
 from iron.operators.unpack_int.op import UnpackInt
 from iron.operators.weight_only_matmul.op import WeightOnlyMatmul
 
@@ -34,6 +39,11 @@ _REGISTERED: tuple[type[Operator], ...] = (
     WeightOnlyMatmul,
     DynamicInt8Matmul,
     Attention,
+    RMSNorm,
+    GLU,
+    RoPE,
+    Add,
+    Cast,
 )
 
 
@@ -62,9 +72,12 @@ def find_operator(name: str) -> type[Operator] | None:
 
 
 __all__ = [
+    "GLU",
     "OPERATORS",
+    "Add",
     "Attention",
     "Case",
+    "Cast",
     "CombineBackwardMX",
     "ConvertFP8",
     "DequantI32",
@@ -76,6 +89,8 @@ __all__ = [
     "PackedWeight",
     "QuantizeI8",
     "QuantizeMX",
+    "RMSNorm",
+    "RoPE",
     "Trial",
     "UnpackInt",
     "Verdict",

@@ -4,9 +4,11 @@ import random
 import subprocess
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support.commanded import folding, folds
 from support.designs import COPY, CORE, X, Y, crowded, drain, fill, linked, one_core
+from support.numerics import BF16, F32
 from support.patterns import gemm, gemv, stream, two_pass
 
 from iron.backends.npu.hardware import Obstacle
@@ -16,6 +18,8 @@ from iron.dataflow import COLUMNS, Buffer, Design, RuntimeSequence, Wait, check,
 from iron.dataflow.merge import Merged
 from iron.dataflow.patterns.wiring import Grid, apply
 from iron.errors import DesignError
+from iron.operators import GLU, QuantizeI8, RMSNorm
+from iron.program import Program
 
 MLIR_AIE = find_mlir_aie()
 pytestmark = pytest.mark.skipif(isinstance(MLIR_AIE, Obstacle), reason="needs mlir-aie")
@@ -23,7 +27,7 @@ HUGE = (1 << 35, 1 << 35)
 
 
 def aiecc(design, folder):
-    (folder / "a.mlir").write_text(to_mlir(design))
+    (folder / "a.mlir").write_text(design if isinstance(design, str) else to_mlir(design))
     command = [
         MLIR_AIE.root / "bin/aiecc",
         "--get-npu-insts",
@@ -123,3 +127,13 @@ def test_large_offsets_and_lengths_reach_the_instructions(tmp_path):
     words = memoryview((tmp_path / "insts.bin").read_bytes()).cast("I").tolist()
     assert offset in words
     assert objects * 16 in words
+
+
+def test_aiecc_accepts_the_rows_unit(target, tmp_path):
+    """It fills a core's memory to the last KiB."""
+    norm, glu, quantize = RMSNorm(target=target), GLU(target=target), QuantizeI8(32, target=target)
+    x, weight = np.ones((70, 1152), BF16), np.ones(576, F32)
+    program = Program(lambda x: quantize(glu(norm(x[:, :576], weight, x[:, 576:])[0], x[:, 576:])))
+    (text,) = program.mlir(x)
+    result = aiecc(text, tmp_path)
+    assert result.returncode == 0, result.stderr

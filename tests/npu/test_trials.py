@@ -16,7 +16,7 @@ from iron.errors import SimulationError
 
 SHAPE = (64, 384)
 NEVER_CALLED = {"gemm_i8": {"matmul_trailer"}}  # it is in the image, but there is no bias or scale to read
-STEERING = ("command_", "attention_begin")
+STEERING = ("command_", "attention_begin", "rows_begin", "rows_next")
 
 
 class Library:

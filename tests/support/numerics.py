@@ -89,3 +89,9 @@ def as_tuple(result):
 
 def relative_l2(actual, exact):
     return np.linalg.norm(wide(actual) - exact) / np.linalg.norm(exact)
+
+
+def bf16_ulps(actual, exact):
+    """How far each bf16 is from a float64 value, in units of bf16's spacing at that value."""
+    assert (actual.dtype, actual.shape) == (BF16, exact.shape)
+    return np.abs(wide(actual) - exact) / 2.0 ** (np.floor(np.log2(np.maximum(np.abs(exact), 2.0**-126))) - 7)

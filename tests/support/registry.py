@@ -1,6 +1,7 @@
 """Parameters that cover whatever the registry holds."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -36,6 +37,7 @@ def leading_cases(operator):
     seen, leading = set(), []
     for case in operator.cases:
         names = kernel_names(*example(operator, case=case, backend="sim"))
+        names = {re.sub(r"^(rows_[a-z]+)_.*", r"\1", name) for name in names}  # without its dtypes
         if not names <= seen:
             leading.append(case)
         seen |= names

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "encode.h"
+#include "maxima.h"
 
 namespace iron {
 
@@ -17,20 +18,6 @@ template <Format In, Format Element, ScaleRule Rule> class MxQuantizer {
                                 : Rule == kEven  ? 0x40 >> kFormat.mantissa_bits
                                                  : 0;
 
-  // Halves the lanes of each block, so that one vector holds twice the blocks. That is cheaper than reducing
-  // each.
-  template <unsigned Count, unsigned Stride, class Read>
-  IRON_INLINE static Bits fold(const uint8_t *from, Read read) {
-    if constexpr (Count == 1) {
-      return read(from);
-    } else {
-      const Bits a = fold<Count / 2, Stride>(from, read),
-                 b = fold<Count / 2, Stride>(from + Count / 2 * Stride, read);
-      const auto [even, odd] = aie::interleave_unzip(a, b, 1);
-      return aie::max(even, odd);
-    }
-  }
-
   // Each block's largest magnitude, as a sticky bf16 pattern. f16 codes are compared as they are, and decoded
   // last.
   template <bool SkipNan> IRON_INLINE static Bits maxima(const uint8_t *x) {
@@ -40,12 +27,7 @@ template <Format In, Format Element, ScaleRule Rule> class MxQuantizer {
       return SkipNan ? aie::select(value, i16(0), aie::lt(i16(In == kF16 ? 0x7c00 : kInfinity), value))
                      : value;
     };
-    alignas(64) uint8_t partial[8 * 64];
-    IRON_NO_UNROLL
-    for (unsigned i = 0; i < 8; ++i, x += 4 * vector_bytes(In))
-      store(partial + 64 * i, fold<4, vector_bytes(In)>(x, key));
-    const Bits peak =
-        fold<8, 64>(partial, [](const uint8_t *from) IRON_ALWAYS { return load<int16_t>(from); });
+    const Bits peak = block_maxima<vector_bytes(In)>(x, key);
     return In == kF16 ? sticky<In>(decode_f16(peak)) : peak;
   }
 

@@ -1,5 +1,5 @@
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class ConvertFP8(Operator):
     """
 
     name = "convert_fp8"
-    cases = (
+    cases: ClassVar[tuple[Case, ...]] = (
         Case("bf16 to e4m3", {"dtype": "e4m3"}),
         Case("e4m3 to bf16", {"dtype": "bf16"}, {"source": "e4m3"}),
         Case("f32 to e5m2", {"dtype": "e5m2"}, {"source": "f32"}),
@@ -44,7 +44,11 @@ class ConvertFP8(Operator):
         except (KeyError, IronTypeError):
             raise IronValueError(f"dtype must be one of {', '.join(DTYPES)}, but got {dtype!r}") from None
 
-    def _prepare(self, x: Any, scale: Any = 1.0) -> tuple[Any, np.ndarray]:
+    def _prepare(self, x: Any, scale: Any = 1.0) -> tuple[Any, Any]:
+        x, factor = self._with_factor(x, scale)
+        return x, factor_record(factor)
+
+    def _with_factor(self, x: Any, scale: Any) -> tuple[Any, float]:
         x, wanted, factor = operand(x, "x", _ALL, min_ndim=0), DTYPES[self.dtype], _scale(scale)
         if divides(x.dtype, wanted):
             if not 2.0**-126 <= abs(factor) <= 2.0**126:
@@ -52,7 +56,7 @@ class ConvertFP8(Operator):
                     f"to divide by scale, its size must be from 2^-126 to 2^126, but got {scale}"
                 )
             factor = 1 / factor
-        return x, factor_record(factor)
+        return x, factor
 
     def _plan(self, plan: Plan, x: Array, factor: Array) -> Array:
         out = plan.output(x.shape, DTYPES[self.dtype])

@@ -1,25 +1,13 @@
-from functools import cache
-
-from iron.dataflow import Kernel
-from iron.dataflow.patterns.rows import TwoPass
-from iron.formats.dtypes import DTYPES
-from iron.operators.common.kernels import source
+from iron.formats.dtypes import NAMES
+from iron.operators.rows.routine import routine
+from iron.operators.rows.work import Stream, Work
+from iron.program import Array
 
 
-@cache
-def design(tile: int, dtype: str) -> TwoPass:
-    """The first pass finds the row's scale, and the second applies it."""
-    defines = source("quantize_i8", tile=tile, input=dtype)
-    begin, scan, summarize, convert = (
-        Kernel(f"quantize_i8_{step}", defines) for step in ("begin", "scan", "summarize", "convert")
-    )
-    return TwoPass(
-        "quantize_i8",
-        begin,
-        scan,
-        summarize,
-        convert,
-        x_bytes=tile * DTYPES[dtype].itemsize,
-        y_bytes=tile,
-        state_bytes=320,
-    )
+def design(x: Array, streams: tuple[Stream, ...], group_size: int | None, records: bool) -> Work:
+    """A row's scale takes a scan, so a row need not fit the core. `records` are what the matmuls take."""
+    convert = routine("groups" if group_size else "codes", x=NAMES[x.dtype], records=int(records))
+    scan = None if group_size else routine("peaks", x=NAMES[x.dtype])
+    if records:
+        return Work.over(x.shape, streams, outputs=("records",), scan=scan, quantize=convert)
+    return Work.over(x.shape, streams, outputs=("y", "scales"), scan=scan, main=convert, y_itemsize=1)

@@ -2,81 +2,70 @@ from typing import Any
 
 import numpy as np
 
-from iron.dataflow.patterns.rows import two_pass_design
+from iron.errors import IronValueError
+from iron.formats.checks import integer
 from iron.formats.dtypes import F32, I8, NAMES, WIDE
-from iron.formats.minifloat import to_float64
-from iron.formats.packing import ceil_div, round_up
+from iron.formats.packing import ceil_div
 from iron.limits import MAX_K, check_limit
-from iron.operators.common.accuracy import Verdict, ulps, worst_ratio
-from iron.operators.common.arrays import empty, operand, padded, sample
-from iron.operators.common.base import Case, Operator
-from iron.operators.common.run import Cropped, Run
-from iron.operators.common.streaming import BUCKETS, cut
+from iron.operators.common.accuracy import Verdict
+from iron.operators.common.arrays import operand, sample
+from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
+from iron.operators.quantize_i8.accuracy import check_codes
 from iron.operators.quantize_i8.design import design
 from iron.operators.quantize_i8.reference import quantize_i8
+from iron.operators.rows.forms import in_groups
+from iron.operators.rows.steps import RowsOperator, declare, streamed
+from iron.operators.rows.work import GROUP
+from iron.program import Array, Plan
 
-_DISPATCH_ELEMENTS = 1 << 24
 
+class QuantizeI8(RowsOperator):
+    """`op(x)`: bf16, f16 or f32 to `(int8 codes, f32 scales)`, within 0.51 of a step.
 
-class QuantizeI8(Operator):
-    """`op(x)`: bf16, f16 or f32 to `(int8 codes, f32 scales [..., 1])`, within 0.51 of a step.
-
-    A row's scale is amax / 127, and at least 2^-126. With Inf or NaN, that is its scale and its codes are 0.
+    There is a scale for each row, or with `group_size=32` one that bf16 holds for each 32 values. It is
+    amax / 127, and at least 2^-126. With Inf or NaN, that is the scale and the codes are 0.
     """
 
     name = "quantize_i8"
-    cases = tuple(Case(dtype, variant={"dtype": dtype}) for dtype in ("bf16", "f16", "f32"))
-    default_channels = 1  # a second core would have the host interleave rows, and one already outruns DRAM
+    cases = (
+        *(Case(dtype, variant={"dtype": dtype}) for dtype in ("bf16", "f16", "f32")),
+        *(
+            Case(f"{dtype}, groups of 32", {"group_size": 32}, {"dtype": dtype})
+            for dtype in ("bf16", "f16", "f32")
+        ),
+    )
 
-    def _run(self, run: Run, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    def __init__(self, group_size: int | None = None, **placement: Any) -> None:
+        if placement.get("num_channels") == 2:  # accepted, but one core outruns its column's DRAM
+            placement["num_channels"] = 1
+        super().__init__(**placement)
+        if group_size is not None and integer(group_size, "group_size") != GROUP:
+            raise IronValueError(
+                f"group_size must be {GROUP}, or None for a scale a row, but got {group_size}"
+            )
+        self.group_size = group_size and GROUP
+
+    def _plan(self, plan: Plan, x: Array) -> tuple[Array, Array]:
         x = operand(x, "x", WIDE)
         check_limit("the last axis of x", x.shape[-1], MAX_K)
-        codes, scales = run.outputs((x.shape, I8), ((*x.shape[:-1], 1), F32))
-        tile, channels, cores = round_up(self.tile_size or 256, 64), self.grid.channels, self.grid.cores
-        spec, rows, tiles = design(tile, NAMES[x.dtype]), scales.size, ceil_div(x.shape[-1], tile) or 1
-        whole = Cropped(codes, tiles * tile)
-        source, target = (
-            padded(x, tiles * tile).reshape(rows, tiles, tile),
-            whole.buffer.reshape(rows, tiles, tile),
-        )
-        given, written = source, target
-        if channels > 1:
-            given = np.zeros((round_up(rows, channels), tiles, tile), x.dtype)
-            given[:rows] = source
-            given = given.reshape(-1, channels, tiles, tile).swapaxes(1, 2).copy().reshape(given.shape)
-            written = empty(given.shape, I8)
-        summary = np.empty((len(given), 16), F32)
-
-        buckets = [b for b in BUCKETS if b == 1 or b * cores * tiles * tile <= _DISPATCH_ELEMENTS]
-        for first, bucket in (
-            [(0, b) for b in buckets] if run.every_design else cut(ceil_div(rows, cores), buckets)
-        ):
-            part = slice(first * cores, (first + bucket) * cores)
-            run.launch(
-                two_pass_design(spec, self.grid, bucket, tiles), (given[part], written[part], summary[part])
-            )
-
-        if channels > 1:
-            target[:] = (
-                written.reshape(-1, tiles, channels, tile).swapaxes(1, 2).reshape(written.shape)[:rows]
-            )
-        scales.reshape(-1)[:] = summary[:rows, 0]
-        return whole.crop(), scales
+        groups = ceil_div(x.shape[-1], GROUP) if self.group_size else 1
+        codes, scales = plan.outputs((x.shape, I8), ((*x.shape[:-1], groups), F32))
+        if scales.size:
+            whole = in_groups(plan, x)
+            for as_they_lie in (True, False):  # the scales of a few very long rows may not fit a core
+                sources, streams = streamed(plan, whole, as_they_lie=as_they_lie)
+                if (work := design(whole, streams, self.group_size, records=False)).flattened().most_lines:
+                    break
+            declare(plan, self, work, sources, (plan.cropped(codes, work.line), scales))
+        return codes, scales
 
     def _reference(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return quantize_i8(x)
+        return quantize_i8(x, self.group_size)
 
     def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray) -> Verdict:
         codes, scales = results
-        if ulps(scales, quantize_i8(x)[1]) > 1:
-            return Verdict(np.inf, 0.51, "steps")
-        with np.errstate(invalid="ignore"):
-            steps = np.where(np.isfinite(scales), to_float64(x) / scales, 0)
-        return Verdict(worst_ratio(np.abs(codes - steps), 1), 0.51, "steps")
-
-    def _shape(self, x: np.ndarray) -> tuple[int, int]:
-        return 1, max(x.shape[-1], 1)
+        return check_codes(codes, scales, x, self.group_size)
 
     def variant(self, x: np.ndarray) -> dict[str, Any]:
         return {"dtype": NAMES[x.dtype]}

@@ -2,58 +2,132 @@ module {
   aie.device(npu1_1col) {
     %tile_0_0 = aie.tile(0, 0)
     %tile_0_2 = aie.tile(0, 2)
-    func.func private @quantize_i8_begin(memref<320xi8>) attributes {link_with = "quantize_i8_08867ab95606.o"}
-    func.func private @quantize_i8_scan(memref<512xi8>, memref<320xi8>) attributes {link_with = "quantize_i8_08867ab95606.o"}
-    func.func private @quantize_i8_summarize(memref<320xi8>, memref<64xi8>) attributes {link_with = "quantize_i8_08867ab95606.o"}
-    func.func private @quantize_i8_convert(memref<512xi8>, memref<320xi8>, memref<256xi8>) attributes {link_with = "quantize_i8_08867ab95606.o"}
-    aie.objectfifo @in0_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<512xi8>>
-    aie.objectfifo @in1_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<512xi8>>
-    aie.objectfifo @out0_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<256xi8>>
-    aie.objectfifo @out1_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<64xi8>>
-    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {address = 4096 : i32, sym_name = "rtp_0_2"} : memref<16xi32>
-    %buffer_state_0_2 = aie.buffer(%tile_0_2) {sym_name = "state_0_2"} : memref<320xi8>
+    func.func private @command_2048_512(memref<2048xi8>, memref<128xi32>) attributes {link_with = "command_af745b25f460.o"}
+    func.func private @rows_begin(memref<128xi32>, memref<46848xi8>) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_next(memref<46848xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_take(memref<2048xi8>, memref<46848xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_give(memref<46848xi8>, memref<2048xi8>) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_peaks_bf16(memref<46848xi8>) attributes {link_with = "peaks_1fce13058edf.o"}
+    func.func private @rows_codes_bf16_0(memref<46848xi8>) attributes {link_with = "codes_e8b575ef38d9.o"}
+    func.func private @rows_give_records(memref<46848xi8>, memref<1152xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
+    aie.objectfifo @a_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @b_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @out_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @records_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<1152xi8>>
+    %buffer_command_0_2 = aie.buffer(%tile_0_2) {sym_name = "command_0_2"} : memref<128xi32>
+    %buffer_work_0_2 = aie.buffer(%tile_0_2) {sym_name = "work_0_2"} : memref<46848xi8>
     aie.core(%tile_0_2) {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index
       %c9223372036854775807 = arith.constant 9223372036854775807 : index
+      %c0_i32 = arith.constant 0 : i32
+      %c2 = arith.constant 2 : index
+      %c1_i32 = arith.constant 1 : i32
+      %c3 = arith.constant 3 : index
+      %c64 = arith.constant 64 : index
+      %c10 = arith.constant 10 : index
+      %c11 = arith.constant 11 : index
+      %c12 = arith.constant 12 : index
+      %c65 = arith.constant 65 : index
+      %c13 = arith.constant 13 : index
+      %c14 = arith.constant 14 : index
+      %c3_i32 = arith.constant 3 : i32
+      %c33 = arith.constant 33 : index
+      %c5_i32 = arith.constant 5 : i32
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
-        func.call @quantize_i8_begin(%buffer_state_0_2) : (memref<320xi8>) -> ()
-        %1 = aie.objectfifo.acquire @in0_0(Consume, 1) : memref<512xi8>
-        func.call @quantize_i8_scan(%1, %buffer_state_0_2) : (memref<512xi8>, memref<320xi8>) -> ()
-        aie.objectfifo.release @in0_0(Consume, 1)
-        %2 = memref.load %buffer_rtp_0_2[%c0] : memref<16xi32>
+        %1 = aie.objectfifo.acquire @a_0(Consume, 1) : memref<2048xi8>
+        func.call @command_2048_512(%1, %buffer_command_0_2) : (memref<2048xi8>, memref<128xi32>) -> ()
+        aie.objectfifo.release @a_0(Consume, 1)
+        func.call @rows_begin(%buffer_command_0_2, %buffer_work_0_2) : (memref<128xi32>, memref<46848xi8>) -> ()
+        %2 = memref.load %buffer_command_0_2[%c0] : memref<128xi32>
         %3 = arith.index_cast %2 : i32 to index
         scf.for %4 = %c0 to %3 step %c1 {
-          %5 = aie.objectfifo.acquire @in0_0(Consume, 1) : memref<512xi8>
-          func.call @quantize_i8_scan(%5, %buffer_state_0_2) : (memref<512xi8>, memref<320xi8>) -> ()
-          aie.objectfifo.release @in0_0(Consume, 1)
+          func.call @rows_next(%buffer_work_0_2, %c0_i32) : (memref<46848xi8>, i32) -> ()
+          %5 = memref.load %buffer_command_0_2[%c1] : memref<128xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @a_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%8, %buffer_work_0_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @a_0(Consume, 1)
+          }
+          %9 = memref.load %buffer_command_0_2[%c2] : memref<128xi32>
+          %10 = arith.index_cast %9 : i32 to index
+          scf.for %11 = %c0 to %10 step %c1 {
+            %12 = aie.objectfifo.acquire @b_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%12, %buffer_work_0_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @b_0(Consume, 1)
+          }
+          %13 = memref.load %buffer_command_0_2[%c3] : memref<128xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = aie.objectfifo.acquire @out_0(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_work_0_2, %16) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @out_0(Produce, 1)
+          }
+          %17 = memref.load %buffer_command_0_2[%c64] : memref<128xi32>
+          %18 = arith.index_cast %17 : i32 to index
+          scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_peaks_bf16(%buffer_work_0_2) : (memref<46848xi8>) -> ()
+          }
         }
-        %6 = aie.objectfifo.acquire @out1_0(Produce, 1) : memref<64xi8>
-        func.call @quantize_i8_summarize(%buffer_state_0_2, %6) : (memref<320xi8>, memref<64xi8>) -> ()
-        aie.objectfifo.release @out1_0(Produce, 1)
-        %7 = memref.load %buffer_rtp_0_2[%c1] : memref<16xi32>
-        %8 = arith.index_cast %7 : i32 to index
-        scf.for %9 = %c0 to %8 step %c1 {
-          %10 = aie.objectfifo.acquire @in1_0(Consume, 1) : memref<512xi8>
-          %11 = aie.objectfifo.acquire @out0_0(Produce, 1) : memref<256xi8>
-          func.call @quantize_i8_convert(%10, %buffer_state_0_2, %11) : (memref<512xi8>, memref<320xi8>, memref<256xi8>) -> ()
-          aie.objectfifo.release @in1_0(Consume, 1)
-          aie.objectfifo.release @out0_0(Produce, 1)
+        %20 = memref.load %buffer_command_0_2[%c10] : memref<128xi32>
+        %21 = arith.index_cast %20 : i32 to index
+        scf.for %22 = %c0 to %21 step %c1 {
+          func.call @rows_next(%buffer_work_0_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
+          %23 = memref.load %buffer_command_0_2[%c11] : memref<128xi32>
+          %24 = arith.index_cast %23 : i32 to index
+          scf.for %25 = %c0 to %24 step %c1 {
+            %26 = aie.objectfifo.acquire @a_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%26, %buffer_work_0_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @a_0(Consume, 1)
+          }
+          %27 = memref.load %buffer_command_0_2[%c12] : memref<128xi32>
+          %28 = arith.index_cast %27 : i32 to index
+          scf.for %29 = %c0 to %28 step %c1 {
+            %30 = aie.objectfifo.acquire @b_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%30, %buffer_work_0_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @b_0(Consume, 1)
+          }
+          %31 = memref.load %buffer_command_0_2[%c65] : memref<128xi32>
+          %32 = arith.index_cast %31 : i32 to index
+          scf.for %33 = %c0 to %32 step %c1 {
+            func.call @rows_codes_bf16_0(%buffer_work_0_2) : (memref<46848xi8>) -> ()
+          }
+          %34 = memref.load %buffer_command_0_2[%c13] : memref<128xi32>
+          %35 = arith.index_cast %34 : i32 to index
+          scf.for %36 = %c0 to %35 step %c1 {
+            %37 = aie.objectfifo.acquire @out_0(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_work_0_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @out_0(Produce, 1)
+          }
+          %38 = memref.load %buffer_command_0_2[%c14] : memref<128xi32>
+          %39 = arith.index_cast %38 : i32 to index
+          scf.for %40 = %c0 to %39 step %c1 {
+            %41 = aie.objectfifo.acquire @records_0(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_work_0_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+            aie.objectfifo.release @records_0(Produce, 1)
+          }
+        }
+        %42 = memref.load %buffer_command_0_2[%c33] : memref<128xi32>
+        %43 = arith.index_cast %42 : i32 to index
+        scf.for %44 = %c0 to %43 step %c1 {
+          %45 = aie.objectfifo.acquire @records_0(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_work_0_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          aie.objectfifo.release @records_0(Produce, 1)
         }
       }
       aie.end
-    } {dynamic_objfifo_lowering = true, stack_size = 4096 : i32}
-    aie.runtime_sequence(%arg0: memref<32768xi8>, %arg1: memref<16384xi8>, %arg2: memref<4096xi8>) {
-      %c0_i32 = arith.constant 0 : i32
-      %c1_i32 = arith.constant 1 : i32
-      aiex.npu.rtp_write(@rtp_0_2, 0, %c0_i32) : i32
-      aiex.npu.rtp_write(@rtp_0_2, 1, %c1_i32) : i32
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 16384][0, 0, 0, 1]) {id = 2 : i64, metadata = @out0_0, issue_token = true} : memref<16384xi8>
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 4096][0, 0, 0, 1]) {id = 3 : i64, metadata = @out1_0, issue_token = true} : memref<4096xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 0 : i64, metadata = @in0_0} : memref<32768xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 1 : i64, metadata = @in1_0} : memref<32768xi8>
-      aiex.npu.dma_wait {symbol = @out0_0}
-      aiex.npu.dma_wait {symbol = @out1_0}
+    } {dynamic_objfifo_lowering = true, stack_size = 2560 : i32}
+    aie.runtime_sequence(%arg0: memref<34816xi8>, %arg1: memref<17536xi8>) {
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 32768][1, 1, 1, 2048][0, 0, 0, 1]) {id = 0 : i64, metadata = @a_0} : memref<34816xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 1 : i64, metadata = @a_0} : memref<34816xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 2 : i64, metadata = @a_0} : memref<34816xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 16384][0, 0, 0, 1]) {id = 4 : i64, metadata = @out_0, issue_token = true} : memref<17536xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 16384][1, 1, 1, 256][0, 0, 0, 1]) {id = 8 : i64, metadata = @records_0, issue_token = true} : memref<17536xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 16640][1, 1, 1, 896][0, 0, 0, 1]) {id = 9 : i64, metadata = @records_0, issue_token = true} : memref<17536xi8>
+      aiex.npu.dma_wait {symbol = @records_0}
+      aiex.npu.dma_wait {symbol = @out_0}
+      aiex.npu.dma_wait {symbol = @records_0}
     }
   }
 }

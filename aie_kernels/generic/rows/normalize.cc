@@ -1,0 +1,36 @@
+// RMSNorm's second pass: x * r * 2^-e * weight, with r from the first table and e from the second.
+#include <iron/rows.h>
+
+using namespace iron;
+using namespace iron::rows;
+
+namespace {
+
+IRON_INLINE void normalize(Input x, Input weight, unsigned lo, Output y, unsigned count, int32_t factor) {
+  const Limbs<2> inverse = spread(factor);
+  IRON_NO_UNROLL
+  for (unsigned i = 0; i < 2 * count; i += 2 * IRON_LANES, x += bytes_of(IRON_X, IRON_LANES)) {
+    const Bf16 unit = narrow(product<1>(load_value<IRON_X, IRON_LANES>(x), inverse));
+    store_some<IRON_LANES>(y + i, scaled(unit, load_held<IRON_LIMBS, IRON_LANES>(weight + i, lo)));
+  }
+}
+
+} // namespace
+
+extern "C" void IRON_NAME(Output work) {
+  const Modes modes;
+  const Job &job = job_of(work);
+  const Places at = job.at;
+  for_each_segment(job, [&](const Segment &s) IRON_ALWAYS {
+    uint8_t *x = work + at.x + bytes_of(IRON_X, s.offset);
+    const int32_t exponent = table(work, at.second)[s.row];
+    // Far from one, the factor's second limb would flush or its first overflow, so x takes a part of it.
+    const int32_t shift = IRON_X == kF16 ? 0 : exponent > 100 ? -32 : exponent < -60 ? 64 : 0;
+    if (shift)
+      shift_exponents<IRON_X, IRON_LANES>(x, s.length, shift);
+    const bool defined = -200 < exponent && exponent < 200;
+    const int32_t factor =
+        defined ? table(work, at.first)[s.row] - (exponent + shift) * 0x800000 : kNan << 16;
+    normalize(x, work + at.held + 2 * s.column, at.lo, work + at.y + 2 * s.offset, s.length, factor);
+  });
+}

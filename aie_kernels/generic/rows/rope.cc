@@ -1,0 +1,56 @@
+// Turns the two halves of the first values of each head. A row is a token, and a tile holds whole heads.
+// The constants are the head size, half of the values that turn, and the bytes from the cosines to the sines.
+#include <iron/rows.h>
+
+using namespace iron;
+using namespace iron::rows;
+
+namespace {
+
+struct Sizes {
+  unsigned head, half, sines, lo;
+};
+
+// One set of angles serves every head, so they stay in registers.
+IRON_INLINE void turn(Input x, Input angles, Output y, unsigned count, const Sizes &sizes) {
+  const auto cos = load_held<IRON_LIMBS, IRON_LANES>(angles, sizes.lo);
+  const auto sin = load_held<IRON_LIMBS, IRON_LANES>(angles + sizes.sines, sizes.lo);
+  Limbs<IRON_LIMBS> minus_sin;
+  IRON_UNROLL
+  for (unsigned i = 0; i < IRON_LIMBS; ++i)
+    minus_sin.limb[i] = aie::neg(sin.limb[i]);
+  IRON_NO_UNROLL
+  for (unsigned i = 0; i < count; i += sizes.head, x += bytes_of(IRON_X, sizes.head), y += 2 * sizes.head) {
+    const auto a = load_value<IRON_X, IRON_LANES>(x);
+    const auto b = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, sizes.half));
+    store_some<IRON_LANES>(y, narrow(add_product<1>(product<1>(a, cos), b, minus_sin)));
+    store_some<IRON_LANES>(y + 2 * sizes.half, narrow(add_product<1>(product<1>(b, cos), a, sin)));
+  }
+}
+
+IRON_INLINE void keep(Input x, Output y, unsigned count, unsigned head) {
+  IRON_NO_UNROLL
+  for (unsigned i = 0; i < count; i += head, x += bytes_of(IRON_X, head), y += 2 * head)
+    store_some<IRON_LANES>(y, load_value<IRON_X, IRON_LANES>(x).limb[0]);
+}
+
+} // namespace
+
+extern "C" void IRON_NAME(Output work) {
+  const Modes modes;
+  const Job &job = job_of(work);
+  const Places at = job.at;
+  const Sizes sizes{unsigned(job.constants[0]), unsigned(job.constants[1]), unsigned(job.constants[2]),
+                    at.lo};
+  for_each_segment(job, [&](const Segment &s) IRON_ALWAYS {
+    const uint8_t *x = work + at.x + bytes_of(IRON_X, s.offset),
+                  *angles = work + at.held + 2 * s.row * sizes.half;
+    uint8_t *y = work + at.y + 2 * s.offset;
+    IRON_NO_UNROLL
+    for (unsigned i = 0; i < sizes.half; i += IRON_LANES)
+      turn(x + bytes_of(IRON_X, i), angles + 2 * i, y + 2 * i, s.length, sizes);
+    IRON_NO_UNROLL
+    for (unsigned i = 2 * sizes.half; i < sizes.head; i += IRON_LANES)
+      keep(x + bytes_of(IRON_X, i), y + 2 * i, s.length, sizes.head);
+  });
+}

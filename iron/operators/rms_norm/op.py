@@ -1,0 +1,102 @@
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from iron.errors import IronValueError
+from iron.formats.dtypes import BF16, F16, F32, NAMES, WIDE
+from iron.formats.minifloat import round_to, to_float64
+from iron.formats.packing import round_up
+from iron.limits import MAX_K, check_limit
+from iron.operators.add.reference import add, sum_bound
+from iron.operators.common.accuracy import Verdict
+from iron.operators.common.arrays import operand, sample
+from iron.operators.common.base import Case
+from iron.operators.common.trials import Trial, with_extremes
+from iron.operators.rms_norm.design import design, lanes_for
+from iron.operators.rms_norm.reference import bound, rms_norm
+from iron.operators.rows.accuracy import TINY, share_of
+from iron.operators.rows.forms import declare_with_records
+from iron.operators.rows.steps import RowsOperator, alike, declare
+from iron.program import Array, Plan
+
+
+class RMSNorm(RowsOperator):
+    """`op(x, weight)`: x / sqrt(mean(x^2) + eps) * weight along the last axis, as bf16, within 2 ulp.
+
+    `op(x, weight, residual=r)` normalizes x + r, and returns that sum too, in f32.
+    """
+
+    name = "rms_norm"
+    cases = (
+        Case("bf16"),
+        Case("with a residual", variant={"weight": "f32", "residual": "f32"}),
+        Case("heads of 80", variant={"head": 80}),
+        Case("f16", variant={"dtype": "f16", "weight": "f16"}),
+    )
+
+    def __init__(self, eps: float = 1e-6, **placement: Any) -> None:
+        super().__init__(**placement)
+        if isinstance(eps, bool) or not isinstance(eps, Real) or not (eps == 0 or TINY <= eps <= 2**32):
+            raise IronValueError(f"eps must be 0, or a number from 2^-126 to 2^32, but got {eps!r}")
+        self.eps: float = float(eps)
+
+    def _plan(self, plan: Plan, x: Array, weight: Array, residual: Array | None = None) -> Any:
+        x, weight = operand(x, "x", WIDE), operand(weight, "weight", WIDE)
+        check_limit("the last axis of x", values := x.shape[-1], MAX_K)
+        if weight.shape != (values,):
+            raise IronValueError(
+                f"weight must have shape ({values},) for x of shape {x.shape}, but has {weight.shape}"
+            )
+        terms: tuple[Array, ...] = (x,) if residual is None else (x, alike(residual, "residual", x, "x"))
+        results = plan.outputs(*((x.shape, dtype) for dtype in (BF16, F32)[: len(terms)]))
+        if x.size:
+            width = round_up(values, lanes_for(x.shape))
+            terms, weight = tuple(plan.padded(term, width) for term in terms), plan.padded(weight, width)
+            work, inputs = design(plan, terms, weight, values, self.eps)
+            outputs = tuple(plan.cropped(result, width) for result in results)
+            (declare_with_records if width == values else declare)(plan, self, work, inputs, outputs)
+        return results[0] if residual is None else tuple(results)
+
+    def _reference(self, x: np.ndarray, weight: np.ndarray, residual: np.ndarray | None = None) -> Any:
+        if residual is None:
+            return round_to(rms_norm(x, weight, self.eps), BF16)
+        total = round_to(add(x, residual), F32)
+        return self._reference(total, weight), total
+
+    def _check(
+        self, results: tuple[np.ndarray, ...], x: np.ndarray, weight: np.ndarray, residual: Any = None
+    ) -> Verdict:
+        worst = 0.0
+        if residual is not None:
+            worst, x = share_of(sum_bound(x, residual), results[1], add(x, residual)), results[1]
+        worst = max(worst, share_of(bound(x, weight, self.eps), results[0], rms_norm(x, weight, self.eps)))
+        return Verdict(worst, 1, "of the bound")
+
+    def variant(self, x: np.ndarray, weight: np.ndarray, residual: Any = None) -> dict[str, Any]:
+        return {
+            "dtype": NAMES[x.dtype],
+            "weight": NAMES[weight.dtype],
+            "residual": "none" if residual is None else NAMES[residual.dtype],
+            "head": x.shape[-1] if lanes_for(x.shape) == 16 else 0,
+        }
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        (plain,) = super().trials(*inputs, **keywords)
+        x, *rest = with_extremes(plain.inputs).inputs
+        if x.dtype != F16:  # near the very top, the second pass has a branch of its own
+            x[0] = round_to(to_float64(plain.inputs[0][0]) * 2.0**120, x.dtype)
+        return [plain, Trial("extreme values", (x, *rest))]
+
+    def example(
+        self,
+        shape: tuple[int, int],
+        seed: int = 0,
+        dtype: str = "bf16",
+        weight: str = "bf16",
+        residual: str = "none",
+        head: int = 0,
+    ) -> tuple[np.ndarray, ...]:
+        full = (shape[0], -(-shape[1] // head), head) if head else shape
+        inputs = sample(full, dtype, seed), sample(full[-1:], weight, seed + 1)
+        return inputs if residual == "none" else (*inputs, sample(full, residual, seed + 2))

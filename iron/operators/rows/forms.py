@@ -1,0 +1,94 @@
+"""The forms in which the matmuls take activations, and the steps that make them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from iron.formats.dtypes import BF16, F32, I8, NAMES, U8
+from iron.formats.minifloat import round_to, to_float64
+from iron.formats.packing import ceil_div, round_up
+from iron.operators.common.accuracy import ulps
+from iron.operators.quantize_i8.accuracy import check_codes
+from iron.operators.quantize_i8.design import design as quantizing
+from iron.operators.rows.job import RECORD, RECORD_VALUES
+from iron.operators.rows.routine import routine
+from iron.operators.rows.steps import declare, streamed
+from iron.operators.rows.work import GROUP, Work
+from iron.program import Array, Plan
+
+MOST_ROWS = 8192  # so that a transfer's stride reaches from one of a row's records to the next
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """x [..., K] as `QuantizeI8(group_size)` gives it, in uint8 [ceil(K / 256), rows, 288].
+
+    A record is 256 codes and then eight f32 scales, one for each 32 codes. What lies past K is junk, but for
+    zero codes up to a multiple of 32.
+    """
+
+    group_size: int | None = None
+
+    def check(self, q: np.ndarray, x: np.ndarray) -> bool:
+        rows, width = q.swapaxes(0, 1), x.shape[-1]
+        codes = rows[..., :RECORD_VALUES].reshape(len(rows), -1).view(I8)
+        scales = np.ascontiguousarray(rows[..., RECORD_VALUES:]).reshape(len(rows), -1).view(F32)
+        scales = scales[:, : ceil_div(width, GROUP) if self.group_size else 1]
+        right = check_codes(codes[:, :width], scales, x.reshape(len(rows), width), self.group_size).ok
+        return right and not codes[:, width : round_up(width, GROUP)].any()
+
+
+def quantized(plan: Plan, op: Any, x: Array, form: Quantized) -> Array:
+    """Made by the step that made x if it can, and else by one step for all who ask."""
+    if (q := plan.form(x, form)) is None:
+        q = _records(plan, x)
+        whole = in_groups(plan, x)
+        sources, streams = streamed(plan, whole)
+        declare(plan, op, quantizing(whole, streams, form.group_size, records=True), sources, (q,))
+        plan.offer(x, form, q)
+    return q
+
+
+def declare_with_records(
+    plan: Plan, op: Any, work: Work, inputs: tuple[Array, ...], outputs: tuple[Array, ...]
+) -> None:
+    """For work whose first output is bf16 activations: the same step offers them in groups of 32."""
+    y, quantize = outputs[0], routine("groups", x="bf16", records=1)
+    fused = replace(work, outputs=(*work.outputs, "records"), quantize=quantize)
+    is_matrix = y.size and work.line == y.shape[-1] and work.line % GROUP == 0 and work.lines <= MOST_ROWS
+    if is_matrix and fused.most_lines:
+        declare(plan, op, fused, inputs, (*outputs, q := _records(plan, y)))
+        plan.offer(y, Quantized(GROUP), q)
+    else:
+        declare(plan, op, work, inputs, outputs)
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """x rounded to bf16."""
+
+    def check(self, q: np.ndarray, x: np.ndarray) -> bool:
+        return ulps(q, round_to(to_float64(x), BF16)) == 0
+
+
+def as_bf16(plan: Plan, op: Any, x: Array) -> Array:
+    if x.dtype == BF16:
+        return x
+    if (y := plan.form(x, Narrowed())) is None:
+        y, (sources, streams) = plan.scratch(x.shape, BF16), streamed(plan, x)
+        narrow = routine("add", a=NAMES[x.dtype], y="bf16")
+        declare(plan, op, Work.over(x.shape, streams, add=narrow), sources, (y,))
+        plan.offer(x, Narrowed(), y)
+    return y
+
+
+def in_groups(plan: Plan, x: Array) -> Array:
+    """With zeros after a row that is not whole groups, and one group at least."""
+    width = round_up(x.shape[-1], GROUP) or GROUP
+    return x if width == x.shape[-1] else plan.padded(x, width)
+
+
+def _records(plan: Plan, x: Array) -> Array:
+    return plan.scratch((ceil_div(x.shape[-1], RECORD_VALUES) or 1, math.prod(x.shape[:-1]), RECORD), U8)
