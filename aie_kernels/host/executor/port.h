@@ -44,7 +44,7 @@ public:
     nbytes_ = variable.value;
     scratch_ = scratch;
     is_output_ = variable.kind == Variable::kOutput;
-    prefetch_ = prefetch && !is_output_;
+    prefetch_ = variable.bursts || (prefetch && !is_output_);
     scatter_ = false;
     live_ = is_output_ ? live_objects(plan, frame) : 0;
     for (int i = 0; i < 3; ++i)
@@ -158,7 +158,8 @@ private:
     return runs * length;
   }
 
-  // The processor cannot foresee the jump over the objects of cores on other threads.
+  // The processor cannot foresee the jump over the objects of cores on other threads, and it fetches nothing
+  // between bursts.
   void prefetch(const char *object) const {
     for (int64_t i = 0; i < nbytes_; i += kCacheLine)
       __builtin_prefetch(object + i, 0, 2);

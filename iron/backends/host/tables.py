@@ -38,7 +38,7 @@ def _integers(names: str) -> tuple[tuple[str, Any], ...]:
 
 
 class Variable(Structure):
-    _fields_ = (*_integers("kind value"), ("name", c_char_p))
+    _fields_ = (*_integers("kind value"), ("name", c_char_p), *_integers("bursts"))
 
 
 class Op(Structure):

@@ -74,10 +74,14 @@ def wired(unit: RowsUnit, grid: Grid) -> tuple[Image, tuple[Ports, ...]]:
 
 
 def _add_core(wiring: Wiring, unit: RowsUnit, column: int) -> Ports:
-    tile = Tile.core(column, 0)
-    a, b = (wiring.split(name, column, OBJECT).shim for name in "ab")
-    out = wiring.join("out", column, OBJECT).shim
-    records = wiring.join("records", column, RECORDS_OBJECT).shim if unit.quantizes else out
+    tile, shim = Tile.core(column, 0), Tile.shim(column)
+
+    def fifo(name: str, producer: Tile, consumer: Tile, nbytes: int = OBJECT) -> ObjectFifo:
+        wiring.fifos.append(ObjectFifo(f"{name}_{column}", producer, (consumer,), nbytes, bursts=True))
+        return wiring.fifos[-1]
+
+    a, b, out = fifo("a", shim, tile), fifo("b", shim, tile), fifo("out", tile, shim)
+    records = fifo("records", tile, shim, RECORDS_OBJECT) if unit.quantizes else out
     command, work = wiring.buffer("command", tile, 4 * _COMMAND_WORDS), wiring.buffer("work", tile, WORK)
     begin, next_tile, take, give, give_records = (
         Kernel(f"rows_{name}", source("rows/move"))
