@@ -1,5 +1,7 @@
 """QuantizeI8 in groups of 32."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -77,3 +79,9 @@ def test_zero_and_non_finite_groups_leave_their_neighbours_alone(dtype, on):
 def test_only_groups_of_32():
     with pytest.raises(IronValueError, match=r"group_size must be 32.*64"):
         QuantizeI8(64)
+
+
+def test_an_operator_pickled_before_there_were_groups_still_works():
+    op, x = QuantizeI8(), normal((3, 64))
+    del op.group_size
+    assert pickle.loads(pickle.dumps(op))(x)[1].shape == (3, 1)

@@ -28,6 +28,7 @@ class QuantizeI8(RowsOperator):
     """
 
     name = "quantize_i8"
+    group_size: int | None = None  # pickles of the first release have none
     cases = (
         *(Case(dtype, variant={"dtype": dtype}) for dtype in ("bf16", "f16", "f32")),
         *(
