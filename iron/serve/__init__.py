@@ -1,0 +1,1 @@
+"""A language model behind OpenAI's HTTP API. Its modules need the `serve` extra."""

@@ -1,0 +1,144 @@
+"""The chat loop, on a scripted model."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import click
+import pytest
+from click.testing import CliRunner
+from support.processes import TESTS, wait_until
+from support.serving import Parrot, tiny_text
+
+from iron.cli.chat import Conversation, converse
+
+
+def talk(lines, state=None, system=None, **options):
+    conversation = Conversation(tiny_text(), state or Parrot(), system, **options)
+    command = click.command("chat")(lambda: converse(conversation))
+    result = CliRunner().invoke(command, input=lines, catch_exceptions=False)
+    assert result.exit_code == 0
+    return result
+
+
+def cached(state):
+    return tiny_text().tokenizer.decode(state.ids)
+
+
+def test_each_turn_feeds_only_what_is_new():
+    state = Parrot()
+    assert talk("one\n\n café €\nthree\n", state, "Be brief.").stdout == "one\ncafé €\nthree\n"
+    turns = [("system", "Be brief.")]
+    turns += [(role, words) for words in ("one", "café €", "three") for role in ("user", "assistant")]
+    assert cached(state) == "<|im_end|>\n".join(f"<|im_start|>{role}\n{words}" for role, words in turns)
+    assert [token for ids in state.fed for token in ids] == state.ids
+
+
+@pytest.mark.parametrize(
+    ("command", "start"),
+    [("/clear", "system\nold<"), ("/system  be new", "system\nbe new<"), ("/system", "user\ntwo<")],
+)
+def test_starting_afresh(command, start):
+    state = Parrot()
+    assert talk(f"first\n{command}\ntwo\n/exit\nthree\n", state, "old").stdout == "first\ntwo\n"
+    assert cached(state).startswith(f"<|im_start|>{start}") and "first" not in cached(state)
+
+
+def test_a_mistyped_command_is_not_sent_but_a_path_is():
+    result = talk("/claer\n/usr/bin\n")
+    assert result.stdout == "/usr/bin\n"
+    assert "/claer is not a command" in result.stderr and "/clear" in result.stderr
+
+
+def test_input_as_files_have_it():
+    result = talk(b"\xef\xbb\xbf/clear\r\none\r\ncaf\xe9\r\ntwo")
+    assert result.stdout.split() == ["one", "two"] and "UTF-8" in result.stderr
+
+
+def test_an_answer_cannot_command_the_terminal():
+    assert talk("a\x1b]0;b\x07\tc\n").stdout == "a]0;b\tc\n"
+
+
+@pytest.mark.parametrize("context", range(100, 112))  # it fills in prompts, in answers and within characters
+def test_a_full_context_drops_the_oldest_turns(context):
+    state, lines = Parrot(context), "".join(f"{n} €€€ €€\n" for n in range(5))
+    result = talk(lines, state, "Hi")
+    assert result.stdout == lines
+    assert "The context is full, so the oldest" in result.stderr and "Error" not in result.stderr
+    assert cached(state).startswith("<|im_start|>system\nHi<") and "0 €" not in cached(state)
+
+
+def test_only_as_many_turns_are_dropped_as_free_a_quarter():
+    state = Parrot(256)
+    result = talk("".join(f"turn {n}\n" for n in "abcdefghijkl"), state)
+    assert "dropped" in result.stderr and len(state.ids) > 160
+
+
+def test_a_message_that_cannot_fit_loses_nothing():
+    state = Parrot(100)
+    result = talk(f"one\n{'€' * 40}\ntwo\n", state)
+    assert result.stdout.split() == ["one", "two"]
+    assert "--context" in result.stderr and "dropped" not in result.stderr and "one" in cached(state)
+
+
+def test_an_endless_answer_ends_with_the_context_or_the_limit():
+    result = talk("one\ncount\ntwo\n", Parrot(100))
+    _, digits, two = result.stdout.split()
+    assert len(digits) > 70 and ("0123456789" * 10).startswith(digits) and two == "two"
+    assert "--context" in result.stderr
+    assert talk("one\ncount\n", Parrot(100), max_tokens=70).stdout.split() == ["one", "0123456789" * 7]
+
+
+def test_a_stopped_answer_is_remembered_as_far_as_it_came():
+    def interrupt(state):
+        if len(state.fed) == 3:
+            state.before = None
+            raise KeyboardInterrupt
+
+    state = Parrot(before=interrupt)
+    assert talk("count\ntwo\n", state).stdout == "012\ntwo\n"
+    assert "assistant\n012<|im_end|>" in cached(state)
+
+
+def test_at_a_terminal():
+    code = (
+        "from iron.cli.chat import *; from support.serving import *;"
+        "converse(Conversation(tiny_text(), Parrot(8192, slowly), None))"
+    )
+    ours, theirs = pty.openpty()
+    env = os.environ | {"PYTHONPATH": f"{TESTS}:{TESTS.parent}", "TERM": "xterm", "INPUTRC": os.devnull}
+    process = subprocess.Popen(
+        [sys.executable, "-c", code], stdin=theirs, stdout=theirs, stderr=theirs, env=env
+    )
+
+    def expect(*texts):
+        seen = bytearray()
+
+        def arrived():
+            if select.select([ours], [], [], 0)[0]:
+                seen.extend(os.read(ours, 4096))
+            return texts[0] in seen and texts[-1] in seen[seen.index(texts[0]) :]
+
+        wait_until(arrived)
+
+    try:
+        expect(b">>> ")
+        os.write(ours, b"bc\x01a\r")  # Ctrl-A goes to the start of the line
+        expect(b"abc\r\n", b">>> ")
+        os.write(ours, b"\x1b[Ad\r")  # the up arrow
+        expect(b"\rabcd\r\n", b">>> ")
+        os.write(ours, b"count\r")
+        expect(b"0123")
+        process.send_signal(signal.SIGINT)
+        expect(b"Stopped.", b">>> ")
+        os.write(ours, b"\x1b[200~x\ry\x1b[201~\r")  # a paste
+        expect(b"\rx\r\ny\r\n", b">>> ")
+        os.write(ours, b"\x04")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+        os.close(theirs)
