@@ -112,18 +112,53 @@ def evaluate(value: Int, values: Sequence[int]) -> int:
 
 
 class Slots:
-    """Many Ints as `constant + table[slot]`, so that a call evaluates each distinct expression once."""
+    """Many Ints as `constant + table[slot]`. A call works out each part that they have in common once."""
 
     def __init__(self) -> None:
-        self._slots: dict[tuple[Any, ...], int] = {(): 0}
+        self._slots: dict[Any, int] = {0: 0}  # by constant, by term, or by operation on two other slots
+        self._constants = [0]
+        self._parameters: list[tuple[int, int]] = []
+        self._operations: list[tuple[int, Callable[[int, int], int], int, int]] = []
 
     def add(self, value: Int) -> tuple[int, int]:
-        if not isinstance(value, Expression):
-            return value, 0
-        return value.constant, self._slots.setdefault(value.terms, len(self._slots))
+        return (value.constant, self._of((0, value.terms))) if isinstance(value, Expression) else (value, 0)
 
     def table(self, values: Sequence[int]) -> list[int]:
-        return [_evaluate((0, terms), values) for terms in self._slots]
+        table = self._constants.copy()
+        for slot, number in self._parameters:
+            table[slot] = values[number]
+        for slot, function, a, b in self._operations:
+            table[slot] = function(table[a], table[b])
+        return table
+
+    def _of(self, key: Any) -> int:
+        if key in self._slots:
+            return self._slots[key]
+        if not isinstance(key, tuple):
+            return self._new(key, key)
+        total = self._of(key[0])
+        for term, times in key[1]:
+            slot = self._term(term)
+            slot = slot if times == 1 else self._apply(operator.mul, slot, self._of(times))
+            total = self._apply(operator.add, total, slot) if total else slot
+        return self._slots.setdefault(key, total)
+
+    def _term(self, term: _Term) -> int:
+        if term[0] != "parameter":
+            return self._apply(_OPERATIONS[term[0]], self._of(term[1]), self._of(term[2]))
+        if term not in self._slots:
+            self._parameters.append((self._new(term), term[1]))
+        return self._slots[term]
+
+    def _apply(self, function: Callable[[int, int], int], a: int, b: int) -> int:
+        if (function, a, b) not in self._slots:
+            self._operations.append((self._new((function, a, b)), function, a, b))
+        return self._slots[function, a, b]
+
+    def _new(self, key: Any, constant: int = 0) -> int:
+        self._slots[key] = len(self._constants)
+        self._constants.append(constant)
+        return self._slots[key]
 
 
 def _operand(value: Any) -> Int:

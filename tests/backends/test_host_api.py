@@ -33,3 +33,10 @@ def test_products(on):
     (got,) = run_kernel(on, "calls.cc", "products", [x], [(96, F32)])
     np.testing.assert_array_equal(got[:, :64], np.hstack([-a * a - b * b, np.roll(2 * a + 2 * b, 16, 1)]))
     np.testing.assert_array_equal(got[:, 64:].view(np.int32), ~x.reshape(-1, 64).view(np.int32) ^ 0xFF)
+
+
+def test_accumulate(on):
+    (got,) = run_kernel(on, "calls.cc", "weighted", [PAIRS.astype(BF16)], [(96, F32)])
+    for row, (a, b) in zip(got, PAIRS, strict=True):
+        wide = (a[2] + a[5]) * np.r_[a, b] + (a[3] + a[4]) * np.r_[b, a]
+        np.testing.assert_array_equal(row, np.r_[a + b[3] * a + b[4] * b, wide])

@@ -33,7 +33,8 @@ def test_the_arithmetic_is_pythons(pair):
 def test_like_terms_cancel_and_share_a_slot():
     assert (P + 1 - P, (8 * P + 6) % 4, np.int64(2) * P - P - P) == (1, 2, 0)
     slots = Slots()
-    assert (slots.add(64 * P + 5), slots.add(64 * (P + 1)), slots.add(9)) == ((5, 1), (64, 1), (9, 0))
+    _, slot = slots.add(64 * P)
+    assert (slots.add(64 * P + 5), slots.add(64 * (P + 1)), slots.add(9)) == ((5, slot), (64, slot), (9, 0))
     assert len({P - 1, P - 2, P + Q - Q - 1}) == 2
 
 

@@ -45,11 +45,12 @@ template <unsigned N, unsigned Count, class Term>
 IRON_INLINE void add_terms(aie::accum<accfloat, N> (&sums)[Count], const uint8_t *factors, unsigned pitch,
                            Term term) {
   IRON_UNROLL
-  for (unsigned k = 0; k < 8; k += 2) {
+  for (unsigned k = 0; k < 8; k += 4) {
     const auto a = load<bfloat16, N>(term(k)), b = load<bfloat16, N>(term(k + 1));
+    const auto c = load<bfloat16, N>(term(k + 2)), d = load<bfloat16, N>(term(k + 3));
     IRON_UNROLL
     for (unsigned i = 0; i < Count; ++i)
-      sums[i] = aie::accumulate<N>(sums[i], load<bfloat16, 8>(factors + i * pitch), k, a, b);
+      sums[i] = aie::accumulate<N>(sums[i], load<bfloat16, 8>(factors + i * pitch), k, a, b, c, d);
   }
 }
 

@@ -32,8 +32,12 @@ IRON_INLINE Bits limb_of(const Work &work, unsigned row, unsigned d, unsigned li
     return aie::zeros<int16_t, kLanes>();
   const uint8_t *from =
       work.sums[0] + (row / kRows * kGroup + row % kRows) * kQueryBytes + d * bits_of(kQuery) / 8;
-  const auto limbs = split_scale<kQuery>(from);
-  return as_bits(limb ? limbs.limb[kLimbs - 1] : limbs.limb[0]);
+  if constexpr (kLimbs == 1)
+    return load<int16_t>(from);
+  // Truncated, so that the first cannot overflow. Two hold an f16 exactly, and an f32 to 2^-15.
+  const Decoded value = decode<kQuery>(from);
+  const Limbs<3> limbs = split<3, true>(magnitude<kQuery>(value));
+  return with_sign(as_bits(limb ? limbs.limb[1] : limbs.limb[0]), value.sign);
 }
 
 // Lays out 32 values of some rows as products.cc reads them: transposed if wide, else in tiles of 4 by 8.
@@ -98,7 +102,6 @@ extern "C" void attention_collect_part(Input object, Work *__restrict work) {
 }
 
 extern "C" void attention_arrange(Work *__restrict work) {
-  const Modes modes;
   const unsigned rows = work->job.heads * kRows;
   IRON_NO_UNROLL
   for (unsigned i = 0; work->job.keys && i < kLimbs * kDepth / 32; ++i) {

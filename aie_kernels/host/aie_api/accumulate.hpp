@@ -36,6 +36,19 @@ AIE_INLINE lanes<float, N> add_pair(lanes<float, N> sum, const vector<bfloat16, 
     return join(dot(part<16>(sum, 0), part<16>(both, 0), pair),
                 dot(part<16>(sum, 1), part<16>(both, 1), pair));
   }
+#elif defined(__AVX2__) && !defined(__AVX512BW__)
+  // Several sums do not fit 16 registers. In this order one stays there, and the terms come from the stack.
+  DotFloats parts[N / 8];
+  __builtin_memcpy(parts, &sum, sizeof sum);
+  for_each<2 * N / 8>(AIE_EACH(I) {
+    constexpr unsigned kTerm = I / (N / 8), kPart = I % (N / 8);
+    DotFloats part = multiply_add(parts[kPart], host::part<8>((kTerm ? y : x).floats_, kPart),
+                                  DotFloats(factors.floats_[first + kTerm]));
+    asm volatile("" : "+x"(part));
+    parts[kPart] = part;
+  });
+  __builtin_memcpy(&sum, parts, sizeof sum);
+  return sum;
 #endif
   sum = multiply_add(sum, x.floats_, lanes<float, N>(factors.floats_[first]));
   return multiply_add(sum, y.floats_, lanes<float, N>(factors.floats_[first + 1]));

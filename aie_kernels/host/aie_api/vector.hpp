@@ -111,10 +111,18 @@ public:
   host::Origin origin_;
 };
 
+// A kernel that streams through memory may define IRON_READS_AHEAD, in bytes: the host's stand-in for a DMA.
 template <unsigned N, class T> AIE_INLINE vector<T, N> load_v(const T *pointer) {
   typename vector<T, N>::Lanes lanes;
   host::access(pointer, sizeof lanes, false);
   __builtin_memcpy(&lanes, static_cast<const void *>(pointer), sizeof lanes);
+#if defined(IRON_READS_AHEAD) && !IRON_SIM
+  // Floats are sums, which stay in the cache. What is far ahead would crowd the nearest one.
+  constexpr int kLocality = IRON_READS_AHEAD > 8192 ? 2 : 3;
+  if constexpr (sizeof lanes >= 32 && !__is_same(T, float))
+    for (unsigned i = 0; i < sizeof lanes; i += 64)
+      __builtin_prefetch(reinterpret_cast<const char *>(pointer) + IRON_READS_AHEAD + i, 0, kLocality);
+#endif
   return vector<T, N>(lanes, host::Origin::loaded);
 }
 

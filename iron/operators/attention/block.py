@@ -1,5 +1,6 @@
 """The runtime sequence for a block of queries."""
 
+from iron.dataflow import RuntimeSequence
 from iron.dataflow.expression import maximum
 from iron.formats.packing import ceil_div
 from iron.operators.attention.layout import Job
@@ -8,7 +9,7 @@ from iron.operators.attention.writer import NO_WINDOW, OUT, Q, Writer, covering
 
 
 class BlockWriter(Writer):
-    def attend(self) -> None:
+    def attend(self) -> RuntimeSequence:
         """A job is a run of tokens, and the query heads that share a key, or as many of them as fit."""
         problem, rows = self.problem, self.layout.group * self.layout.sharers
         whole = problem.heads // problem.kv_heads
@@ -17,6 +18,7 @@ class BlockWriter(Writer):
         jobs = [(t, head) for t in range(0, problem.tokens, run) for head in range(0, problem.heads, group)]
         for number, (token, head) in enumerate(jobs):
             self._job(self.team(number), token, min(run, problem.tokens - token), head, group)
+        return self.script.sequence(OUT + 1)
 
     def _job(self, team: Team, token: int, tokens: int, head: int, group: int) -> None:
         problem, layout, script, of = self.problem, self.layout, self.script, self.layout.of

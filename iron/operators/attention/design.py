@@ -25,7 +25,7 @@ class AttentionTask(Task):
     merges: bool = False
 
     def design(self, unit: Unit, grid: Grid) -> Design:
-        return _design(self.unit, grid, self.problem, self.merges)
+        return _design(self, grid)
 
     @property
     def partial_bytes(self) -> int:
@@ -57,11 +57,10 @@ def attend(
 
 
 @lru_cache(maxsize=256)
-def _design(unit: AttentionUnit, grid: Grid, problem: Problem, merges: bool) -> Design:
-    writer = (TokenWriter if unit.group else BlockWriter)(unit, grid, problem)
-    if merges:
-        assert isinstance(writer, TokenWriter)
-        writer.merge()
+def _design(task: AttentionTask, grid: Grid) -> Design:
+    if task.unit.group:
+        writer = TokenWriter(task.unit, grid, task.problem)
+        sequence = writer.merge() if task.merges else writer.attend(task.partial_bytes)
     else:
-        writer.attend()
-    return Design(unit.image(grid), writer.script.sequence(2 if merges else 4))
+        sequence = BlockWriter(task.unit, grid, task.problem).attend()
+    return Design(task.unit.image(grid), sequence)

@@ -1,16 +1,17 @@
 """The runtime sequences for one token."""
 
 import math
+from dataclasses import replace
 
+from iron.dataflow import RuntimeSequence
 from iron.dataflow.expression import Int, maximum, minimum
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.packing import ceil_div, round_up
 from iron.operators.attention.layout import Job
 from iron.operators.attention.unit import AttentionUnit, Team
 from iron.operators.attention.writer import NO_WINDOW, OUT, Problem, Q, Writer, covering
-from iron.operators.common.lazy import cached_property
 
-_LEAST_RANGE = 64  # fewer positions are not worth a further team
+_LEAST_BYTES = 96 << 10  # of the cache: less is not worth a further team
 
 
 class TokenWriter(Writer):
@@ -23,35 +24,33 @@ class TokenWriter(Writer):
         self.queries = layout.slab * layout.group
         self.most_keys = min(problem.most_positions, problem.window)
         even = self.team_count // math.gcd(self.team_count, self.slabs)
-        self.ranges = min(even, ceil_div(self.most_keys, _LEAST_RANGE))
+        least = round_up(ceil_div(_LEAST_BYTES, 2 * layout.position_bytes), layout.block)
+        self.ranges = min(even, ceil_div(self.most_keys, least))
         self.slab_bytes = self.ranges * self.ways * layout.part_bytes
         self.partial_bytes = self.slabs * self.slab_bytes
-
-    @cached_property
-    def keys(self) -> Int:
-        positions, window = self.problem.positions, self.problem.window
-        return positions if window == NO_WINDOW else minimum(positions, window)
-
-    @cached_property
-    def range_keys(self) -> Int:
-        return (
-            covering(maximum(covering(self.keys, self.ranges), _LEAST_RANGE), self.layout.block)
-            * self.layout.block
+        self.keys = (
+            problem.positions if problem.window == NO_WINDOW else minimum(problem.positions, problem.window)
         )
+        self.range_keys = maximum(covering(self.keys, self.ranges * layout.block) * layout.block, least)
 
-    def attend(self) -> None:
+    def attend(self, end: int) -> RuntimeSequence:
+        """`end` is the size of the array of partial results."""
         for number in range(self.slabs * self.ranges):
-            self._job(self.team(number), number % self.slabs, number // self.slabs)
-
-    def _job(self, team: Team, slab: int, number: int) -> None:
-        problem, layout, script = self.problem, self.layout, self.script
-        # No transfer may be empty, so a team whose range lies past the end gets a block that it ignores.
-        before = minimum(number * self.range_keys, self.keys - 1) if number else 0
-        keys = (
-            self.keys
-            if self.ranges == 1
-            else minimum(maximum(self.keys - number * self.range_keys, 0), self.range_keys)
+            self._job(self.team(number), number % self.slabs, number // self.slabs, end)
+        sequence = self.script.sequence(OUT + 1)
+        if isinstance(sequence.arguments[OUT], int):
+            return sequence
+        return replace(
+            sequence, arguments=(*sequence.arguments[:OUT], 2 * end, *sequence.arguments[OUT + 1 :])
         )
+
+    def _job(self, team: Team, slab: int, number: int, end: int) -> None:
+        """No transfer may be empty, so a team whose range has no keys gets a block that it ignores.
+        It writes past the end, for which `cpu` leaves it out."""
+        problem, layout, script = self.problem, self.layout, self.script
+        before = minimum(number * self.range_keys, self.keys - 1) if number else 0
+        keys = minimum(maximum(self.keys - number * self.range_keys, 0), self.range_keys)
+        is_live = minimum(keys, 1) if number else 1
         blocks, first = maximum(covering(keys, layout.block), 1), problem.positions - self.keys + before
         query_bytes = self.queries * layout.of.query_bytes
         spans = ceil_div(ceil_div(self.most_keys, layout.block), layout.span) if layout.fifos == 1 else 1
@@ -66,7 +65,7 @@ class TokenWriter(Writer):
             distance=self.keys - 1 - before,
             window=NO_WINDOW,
             oldest=-NO_WINDOW,
-            queries=self.queries * minimum(keys, 1),
+            queries=self.queries * is_live,
             queries_a_token=self.queries,
         )
         script.command(team.keys, (*job, *problem.constants(1)))
@@ -83,7 +82,7 @@ class TokenWriter(Writer):
             way, place = (column, 0) if self.ways > 1 else (0, column * results.nbytes)
             start = slab * self.slab_bytes + (number * self.ways + way) * layout.part_bytes + place
             for offset in (start, start + layout.sharers * layout.result_bytes):
-                script.receive(results, OUT, offset, results.nbytes)
+                script.receive(results, OUT, offset + (1 - is_live) * end, results.nbytes)
 
     def _send_spans(self, team: Team, slab: int, first: Int, blocks: Int, spans: int) -> None:
         """On one fifo, keys and values take turns. A span past the end is one position of junk."""
@@ -94,7 +93,7 @@ class TokenWriter(Writer):
                 team, slab * self.layout.slab, first + minimum(done, blocks - 1) * block, count, True
             )
 
-    def merge(self) -> None:
+    def merge(self) -> RuntimeSequence:
         layout, script, size = self.layout, self.script, 2 * self.layout.of.depth * self.queries
         parts = self.ways * (covering(self.keys, self.range_keys) if self.ranges > 1 else 1)
         objects = layout.part_bytes // layout.object_bytes
@@ -109,3 +108,4 @@ class TokenWriter(Writer):
                 if real:
                     script.receive(results, 1, slab * size + start, real)
                 self.drop(results, 1, results.nbytes - real)
+        return script.sequence(2)

@@ -46,6 +46,17 @@ CALLS(calls_int32, int32_t)
 CALLS(calls_bfloat16, bfloat16)
 CALLS(calls_float32, float)
 
+extern "C" void weighted(Input in, Output out) {
+  const Modes modes;
+  const auto both = load<bfloat16, 64>(in);
+  const Bf16 a = both.extract<32>(0), b = both.extract<32>(1);
+  store(out, aie::accumulate<32>(Sum(a), b, 3, a, b).to_vector<float>());
+  const auto other = aie::concat(b, a);
+  const auto wide =
+      aie::accumulate<64>(aie::zeros<accfloat, 64>(), a.extract<8>(0), 2, both, other, other, both);
+  store(out + 128, wide.to_vector<float>());
+}
+
 extern "C" void products(Input in, Output out) {
   const Modes modes;
   const Bf16 a = load<bfloat16>(in), b = load<bfloat16>(in + 64);
