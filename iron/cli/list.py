@@ -28,7 +28,7 @@ def _describe(operator: type[Operator]) -> dict[str, Any]:
         "name": operator.name,
         "class": operator.__name__,
         "description": inspect.getdoc(operator),
-        "options": constructor_options(operator),
+        "options": {operator.flag_names.get(k, k): v for k, v in constructor_options(operator).items()},
         "variant": variant_options(operator),
         "cases": [asdict(case) for case in operator.cases],
     }

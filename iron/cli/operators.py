@@ -86,14 +86,17 @@ def _optional_type(operator: type[Operator], name: str) -> type:
 
 
 def _options(operator: type[Operator]) -> list[click.Parameter]:
-    def option(name: str, default: Any, about: str) -> click.Option:
+    def option(name: str, default: Any, about: str, alias: str | None = None) -> click.Option:
         # With its type given, a bool takes true or false rather than being a flag.
         kind = _optional_type(operator, name) if default is None else type(default)
-        return click.Option([flag(name)], type=kind, default=default, show_default=True, help=about)
+        return click.Option([flag(alias or name)], type=kind, default=default, show_default=True, help=about)
 
     constructor, variant = constructor_options(operator), variant_options(operator)
     return [
-        *(option(name, value, f"Option of {operator.__name__}.") for name, value in constructor.items()),
+        *(
+            option(name, value, f"Option of {operator.__name__}.", operator.flag_names.get(name))
+            for name, value in constructor.items()
+        ),
         *(option(name, value, "Describes the inputs.") for name, value in variant.items()),
         click.Option(
             ["--shape"],
@@ -142,7 +145,8 @@ def make_example(
     operator: type[Operator], values: dict[str, Any], **placement: Any
 ) -> tuple[Operator, tuple[Any, ...]]:
     """The operator and the inputs that an `OperatorCommand`'s parsed values describe."""
-    op = operator(**{name: values[name] for name in (*constructor_options(operator), *_TILING)}, **placement)
+    names = (*constructor_options(operator), *_TILING)
+    op = operator(**{name: values[operator.flag_names.get(name, name)] for name in names}, **placement)
     variant = {name: values[name] for name in variant_options(operator)}
     try:
         return op, op.example(values["shape"], **variant)

@@ -25,6 +25,7 @@ from iron.dataflow.model import (
     Worker,
     WriteRtp,
 )
+from iron.dataflow.patterns.script import numbered
 from iron.dataflow.query import calls, ends
 from iron.errors import DesignError
 
@@ -52,10 +53,10 @@ class Merged:
         check_image(self.image)
 
     def move(self, design: Design) -> Design:
-        """A design on one of the images, as a design on the whole. Its descriptors need numbering anew."""
+        """A design on one of the images, as a design on the whole. Its descriptors are numbered anew."""
         if design.image is self.image:
             return design
-        steps = tuple(map(self._parts[design.image].step, design.sequence.steps))
+        steps = tuple(numbered(map(self._parts[design.image].step, design.sequence.steps)))
         return Design(self.image, RuntimeSequence(design.sequence.arguments, steps))
 
 

@@ -121,8 +121,7 @@ def pack_nibbles(codes: np.ndarray) -> np.ndarray:
 
 def unpack_nibbles(packed: np.ndarray, count: int | None = None) -> np.ndarray:
     """The inverse of `pack_nibbles`; `count` drops the padding of an odd length."""
-    packed = np.asarray(packed).view(np.uint8)
-    codes = np.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.uint8)
-    codes[..., 0::2] = packed & 15
-    codes[..., 1::2] = packed >> 4
-    return codes[..., :count]
+    pairs = np.asarray(packed).view(np.uint8).astype("<u2", order="C")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)[..., :count]

@@ -1,4 +1,4 @@
-"""cpu and sim run the three patterns as NumPy says they should."""
+"""cpu and sim run the patterns as NumPy says they should. The matmuls' tests cover theirs."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ from support.host_designs import OBJECT, WORDS, kernel, words
 
 from iron.backends.base import Resident
 from iron.backends.host import CpuBackend, SimBackend
-from iron.dataflow.patterns.matmul import Matmul, matmul_design
 from iron.dataflow.patterns.rows import TwoPass, two_pass_design
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
@@ -63,32 +62,3 @@ def test_two_pass(host, grid, rounds, tiles, fractions):
         state = 3 * state + x[:, :, tile]
     expected = [x ^ state[:, :, None], state]
     assert_outputs(host, two_pass_design(spec, grid, rounds, tiles), inputs, expected, fractions[1:])
-
-
-@pytest.mark.parametrize("grid", [Grid("npu2", 1, 1), Grid("npu2", 2, 3), Grid("npu2", 8, 4)])
-@pytest.mark.parametrize(("rounds", "chunks", "trailer"), [(1, 1, False), (3, 4, True), (131, 2, True)])
-@pytest.mark.parametrize("fractions", [(1, 1, 1), (0.83, 0.7, 0.61)])
-@pytest.mark.parametrize("gemm", [False, True])
-def test_matmul(host, grid, rounds, chunks, trailer, fractions, gemm):
-    blocks = 2 if gemm else 1
-    names = ("begin_with_header", "step_block") if gemm else ("begin", "step")
-    spec = Matmul(
-        "matmul",
-        *map(kernel, (*names, "trailer", "finish")),
-        *(OBJECT, OBJECT, OBJECT, 2 * OBJECT, OBJECT),
-        header=gemm,
-        row_blocks=blocks,
-        expand=kernel("copy") if gemm else None,
-        tile_bytes=OBJECT if gemm else 0,
-    )
-    x = words(gemm + chunks * blocks, WORDS)
-    w = words(grid.columns, rounds, chunks + trailer, 1, grid.channels, WORDS, seed=1)
-    inputs = [clip(x, fractions[0]), Resident(clip(w, fractions[1]))]
-    y = np.zeros((grid.columns, rounds, blocks, grid.channels, WORDS), np.uint32)
-    for chunk, activations in enumerate(x[int(gemm) :].reshape(chunks, blocks, 1, WORDS)):
-        y = 3 * y + activations * w[:, :, chunk]
-    if gemm:
-        y += x[0]
-    if trailer:
-        y += w[:, :, -1]
-    assert_outputs(host, matmul_design(spec, grid, rounds, chunks, trailer), inputs, [y], fractions[2:])

@@ -10,10 +10,10 @@ from support.host_designs import OBJECT, ONE_CORE, WORDS, kernel, unary_design, 
 from iron import dataflow
 from iron.backends import base
 from iron.backends.host import CpuBackend, SimBackend, profile
-from iron.dataflow import Design, Loop, Rtp, Tile, Transfer, Wait, WriteRtp
-from iron.dataflow.patterns.matmul import Matmul, matmul_design
+from iron.dataflow import Design, Loop, Rtp, Tile, Transfer, Wait, Worker, WriteRtp
+from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.stream import Stream, stream_design
-from iron.dataflow.patterns.wiring import Grid
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply
 from iron.errors import DesignError, SimulationError
 
 sim = SimBackend()
@@ -32,9 +32,22 @@ def run_mistake(name, x=AWKWARD, target="npu2"):
 
 
 def gemv(grid, rounds, chunks):
-    kernels = map(kernel, ("begin", "step", "trailer", "finish"))
-    spec = Matmul("gemv", *kernels, OBJECT, OBJECT, OBJECT, 2 * OBJECT, OBJECT, header=False)
-    return matmul_design(spec, grid, rounds, chunks, False)
+    """x reaches every core, and w is split. An RTP counts the chunks after the first."""
+    wiring, script, writes = Wiring(grid), Script(), []
+    x = wiring.broadcast("x", OBJECT)
+    for column in range(grid.columns):
+        w, y = wiring.split("w", column, OBJECT), wiring.join("y", column, OBJECT)
+        for i in range(grid.channels):
+            rtp, sums = (wiring.buffer(name, Tile.core(column, i), OBJECT) for name in ("rtp", "sums"))
+            step = apply(kernel("step"), x, w.cores[i], sums)
+            ends = apply(kernel("clear"), sums), apply(kernel("copy"), sums, y.cores[i])
+            wiring.workers.append(Worker(rtp.tile, (*ends[0], *step, Loop(Rtp(rtp, 0), step), *ends[1])))
+            writes.append(WriteRtp(Rtp(rtp, 0), chunks - 1))
+        script.receive(y.shim, 2, column * rounds * y.shim.nbytes, rounds * y.shim.nbytes)
+        script.send(w.shim, 1, 0, rounds * chunks * w.shim.nbytes)
+    script.send(x, 0, 0, chunks * OBJECT, repeat=rounds)
+    sequence = script.sequence(3)
+    return Design(wiring.image("gemv"), replace(sequence, steps=(*writes, *sequence.steps)))
 
 
 def run_on_zeros(design, backend=sim):
@@ -187,4 +200,4 @@ def test_counts_cover_one_dispatch_and_profiles_nest():
     assert inner[0].dram_read == (3 * 4 + 4 * 3 * 4) * OBJECT  # the broadcast leaves DRAM once a round
     for core in inner[0].cores.values():
         calls = {name: counts.calls for name, counts in core.kernels.items()}
-        assert calls == {"begin": 3, "step": 12, "trailer": 0, "finish": 3}
+        assert calls == {"clear": 3, "step": 12, "copy": 3}

@@ -86,7 +86,7 @@ def test_dram_still_limits_npu2_with_the_cycles_doubled(name, label):
 def test_the_multiplier_is_the_busiest_slot_of_the_int8_gemm(npu):
     op = DynamicInt8Matmul(backend="sim", target=npu)
     run = sample_counts(op, {"scheme": "int8", "group_size": -1, "rows": 128})
-    inner = [core.kernels["int8_gemm"] for core in run.cores.values()]
+    inner = [k for core in run.cores.values() for name, k in core.kernels.items() if "int8_gemm" in name]
     assert busiest(slot_cycles(inner)) == ["V"]
 
 

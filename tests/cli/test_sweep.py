@@ -58,9 +58,9 @@ def test_json_has_the_points_of_the_library(iron):
     assert report["ok"] and report["backend"] == "cpu" and "clang" in report["toolchain"]
     got = [(row["operator"], row["case"], row["channels"], row["shape"]) for row in report["results"]]
     assert got == [(p.operator.name, p.case.label, p.channels, "{}x{}".format(*p.shape)) for p in points]
-    assert got[-3:] == [
+    assert got[-5:] == [
         ("unpack_int", "uint8", 2, "128x32"),
-        *(("gemm_i8", "default", channels, "32x32") for channels in (2, 4)),
+        *(("gemm_i8", case, channels, "32x32") for case in ("default", "packed GEMV") for channels in (2, 4)),
     ]
 
 

@@ -74,16 +74,16 @@ def test_a_script_makes_counts_fit_their_fields(length, dims):
 @pytest.mark.parametrize("device", ["npu1", "npu2"])
 def test_merged_images_keep_their_steps_sound(device):
     designs = [
-        gemv(Grid(device, 2, 3), 130),
+        gemv(Grid(device, 2, 2), 130),
         two_pass(Grid(device, 1, 2)),
         folds(Grid(device, 1, 4), [(2, 2)]),
     ]
     merged = Merged([design.image for design in designs])
-    assert len(merged.image.workers) == 12
+    assert len(merged.image.workers) == 10
     steps = [step for design in designs * 2 for step in merged.move(design).sequence.steps]
     check(
         Design(
-            merged.image, replace(designs[0].sequence, arguments=(1 << 30,) * 3, steps=tuple(numbered(steps)))
+            merged.image, replace(designs[0].sequence, arguments=(1 << 30,) * 4, steps=tuple(numbered(steps)))
         )
     )
 

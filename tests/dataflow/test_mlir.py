@@ -55,4 +55,4 @@ def test_an_object_is_named_after_its_file_and_defines_alone():
 
 
 def test_kernels_of_one_source_share_an_object():
-    assert kernel_sources(gemm(Grid("npu2", 2, 4)).image) == (SOURCE,)
+    assert kernel_sources(gemm(Grid("npu2", 2, 4)).image)[1:] == (SOURCE,)  # after the command's

@@ -146,8 +146,8 @@ def test_no_step_of_a_pattern_can_be_dropped_or_miscounted(pattern):
 
 
 def test_a_matmul_needs_its_waits_between_batches():
-    design = gemv(Grid("npu2", 2, 4), rounds=130)
-    with pytest.raises(DesignError, match="bd 0 is reused"):
+    design = gemv(Grid("npu2", 2, 4), rounds=260)
+    with pytest.raises(DesignError, match="the queue holds 4"):
         check(with_steps(design, sorted(design.sequence.steps, key=lambda step: isinstance(step, Wait))))
 
 

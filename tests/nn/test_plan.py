@@ -11,7 +11,7 @@ from iron.errors import CheckpointError
 from iron.nn.plan import model_designs
 
 
-def designs_run(model, dispatches):
+def images_run(model, dispatches):
     """What the NPU would be given for the calls that decoding and two prompts make."""
     for length in (1, 2, 5, 130):
         model(torch.ones(1, length, dtype=torch.long))
@@ -19,7 +19,11 @@ def designs_run(model, dispatches):
     for op, x, packed in dispatches:
         npu = type(op)(backend="npu", target="npu1")
         designs.update(npu.designs(x, packed), trial_designs(npu, x, packed))
-    return designs
+    return images(designs)
+
+
+def images(designs):
+    return {design.image for design in designs}
 
 
 @pytest.mark.parametrize(
@@ -34,14 +38,14 @@ def test_a_quantized_checkpoint(name, options, dispatches):
     planned = model_designs(golden.checkpoint(name), "npu1", **options)
     assert len(planned) == len(set(planned))
     model = iron.nn.load_model(golden.checkpoint(name), target="npu1", **options)
-    assert set(planned) == designs_run(model, dispatches)
+    assert images(planned) == images_run(model, dispatches)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
 def test_a_dense_checkpoint(kind, tiny, tmp_path, dispatches):
     tiny(kind).save_pretrained(tmp_path)
     model = iron.nn.load_model(tmp_path, target="npu1", quantize="int4")
-    assert set(model_designs(tmp_path, "npu1", quantize="int4")) == designs_run(model, dispatches)
+    assert images(model_designs(tmp_path, "npu1", quantize="int4")) == images_run(model, dispatches)
     with pytest.raises(CheckpointError, match="no quantized layer"):
         model_designs(tmp_path, "npu1")
 

@@ -66,7 +66,6 @@ def tiling_for(name, operator, case, device):
 @each_operator
 @each_device
 @pytest.mark.parametrize("tiling", ["default", "smallest", "largest"])
-@pytest.mark.filterwarnings("ignore:.*fits the GEMV")  # while the largest tile is sought
 def test_aiecc_accepts_every_case(operator, device, tiling, tmp_path):
     labels = {
         to_mlir(design): case.label

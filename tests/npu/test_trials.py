@@ -15,8 +15,15 @@ from iron.dataflow import KernelSource, kernel_sources
 from iron.errors import SimulationError
 
 SHAPE = (64, 384)
-NEVER_CALLED = {"gemm_i8": {"matmul_trailer"}}  # it is in the image, but there is no bias or scale to read
-STEERING = ("command_", "attention_begin", "rows_begin", "rows_next")
+NEVER_CALLED = {"dynamic_int8_matmul": {"rows_give"}}  # it is in the image, but only records are written
+STEERING = (
+    "command_",
+    "attention_begin",
+    "rows_begin",
+    "rows_next",
+    "matmul_begin",
+    "dequant_i32_rows_begin",
+)
 
 
 class Library:

@@ -104,20 +104,21 @@ def test_the_largest_layers_pass_the_design_checks(matmul, target):
 
 
 @pytest.mark.parametrize("matmul", [WeightOnlyMatmul, DynamicInt8Matmul])
-def test_no_row_count_needs_a_new_design(matmul, target):
+def test_no_row_count_needs_a_new_image(matmul, target):
     op = matmul(target=target)
     packed = op.repack(random_weight((100, 256)))
     used = {
-        d
+        d.image
         for rows in (*range(10), 127, 128, 129, 1000)
         for d in op.designs(np.zeros((rows, 256), BF16), packed)
     }
-    assert len(used) == 2 and used <= set(op.all_designs(np.zeros(256, BF16), packed))
+    assert len(used) == 2 and used == {d.image for d in op.all_designs(np.zeros(256, BF16), packed)}
 
 
-def test_no_row_count_needs_a_new_gemm_i8_design():
+def test_no_row_count_needs_a_new_gemm_i8_image():
     op, b = GemmI8(), np.zeros((100, 256), np.int8)
-    assert len({d for rows in (0, 1, 129, 700) for d in op.designs(np.zeros((rows, 256), np.int8), b)}) == 1
+    designs = [d for rows in (0, 1, 129, 700) for d in op.designs(np.zeros((rows, 256), np.int8), b)]
+    assert len({d.image for d in designs}) == 1
 
 
 @pytest.mark.parametrize("operator", [QuantizeMX, QuantizeI8])

@@ -97,7 +97,9 @@ def test_golden_w8a8(on):
 @given(st.integers(0, 270), st.integers(0, 300), st.integers(0, 400), layouts, seeds)
 def test_multiplying_any_shape(place, m, n, k, layout, seed):
     a, b = random_bits((m, k), np.int8, seed), random_bits((n, k), np.int8, seed + 1)
-    assert_ulps(GemmI8(**place)(layout(a), layout(b)), exact_product(a, b))
+    op = GemmI8(**place)
+    assert_ulps(op(layout(a), layout(b)), exact_product(a, b))
+    assert_ulps(op(layout(a), op.repack(layout(b))), exact_product(a, b))
 
 
 @pytest.mark.parametrize("rows", [(), (2, 3), (2, 0)], ids=str)
@@ -109,7 +111,9 @@ def test_multiplying_any_rank(rows, place):
 @pytest.mark.parametrize("k", [14336, MAX_K_INT8])
 def test_the_largest_sums_are_exact(k, place):
     a = np.concatenate([np.int8([[-128], [127]]).repeat(k, axis=1), random_bits((1, k), np.int8)])
-    assert_ulps(GemmI8(num_aie_columns=1, num_channels=1, **place)(a, a), exact_product(a, a))
+    op = GemmI8(num_aie_columns=1, num_channels=1, **place)
+    assert_ulps(op(a, a), exact_product(a, a))
+    assert_ulps(op(a[:2], op.repack(a)), exact_product(a[:2], a))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 131])
@@ -132,6 +136,8 @@ A = np.zeros((2, 8), np.int8)
         (lambda: QuantizeI8()(np.float32(1)), IronValueError, r"at least 1.*\(\)"),
         (lambda: GemmI8()(A.view(np.uint8), A), IronTypeError, "a must be int8.*uint8"),
         (lambda: GemmI8()(A, A.T), IronValueError, r"\[N, K\].*\(2, 8\) and \(8, 2\)"),
+        (lambda: GemmI8().repack(A[0]), IronValueError, r"\[N, K\].*\(8,\)"),
+        (lambda: GemmI8()(A, GemmI8().repack(A.T)), IronValueError, r"\(2, 8\) and \(8, 2\)"),
         (lambda: GemmI8()(A, A[0]), IronValueError, r"\(8,\)"),
     ],
 )

@@ -233,33 +233,42 @@ def test_fp16_results_overflow_and_underflow_gradually(matmul, rows, place):
     assert_ulps(y, cast(np.tile(bias, (rows, 1)), F16))
 
 
-@pytest.mark.parametrize(
-    ("matmul", "rows", "tile_size"),
-    [(WeightOnlyMatmul, 1, 12288), (DynamicInt8Matmul, 1, 12288), (DynamicInt8Matmul, 5, 8192)],
-)
-@pytest.mark.filterwarnings("ignore:.*fits the GEMV")
-def test_deeper_tiles(matmul, rows, tile_size, place):
-    op = matmul(**place, tile_size=tile_size, num_aie_columns=1, num_channels=3)
-    assert_multiplies(op, normal((rows, 900), BF16), random_weight((100, 900)), normal(100))
+@each_matmul
+@pytest.mark.parametrize(("columns", "channels"), [(1, 4), (2, 3), (3, 1), (3, 4)])
+def test_any_grid_and_tile_size(matmul, columns, channels, place):
+    op = matmul(**place, tile_size=12288, num_aie_columns=columns, num_channels=channels)
+    for rows in (2, 19):
+        assert_multiplies(op, normal((rows, 900), BF16), random_weight((200, 900)), normal(200))
 
 
 @each_matmul
 @each_design
 @pytest.mark.parametrize("rounds", [64, 65, 129, 200])
 def test_more_rounds_than_one_transfer_repeats(matmul, rows, rounds, place):
-    n = 64 * rounds - 5
+    n = 128 * rounds - 69
     op = matmul(**place, num_aie_columns=2, num_channels=1)
     assert_multiplies(op, normal((rows, 128), BF16), random_weight((n, 128)), normal(n))
 
 
 @each_matmul
 @each_design
-def test_a_weight_too_large_for_one_dispatch(matmul, rows, place, monkeypatch):
-    monkeypatch.setattr(packing, "_SLAB_WEIGHTS", 1 << 16)
+def test_a_weight_too_large_for_one_step(matmul, rows, place, monkeypatch):
+    monkeypatch.setattr(packing, "_SLAB_BYTES", 1 << 15)
     op, weight = matmul(**place, num_aie_columns=3, num_channels=1), random_weight((700, 256))
     x = normal((rows, 256), BF16)
-    assert len(op.designs(x, op.repack(weight))) > 1
+    assert len(op.repack(weight).slabs) > 1
     assert_multiplies(op, x, weight, normal(700))
+
+
+@each_matmul
+def test_more_rows_than_one_step_takes(matmul):
+    assert_multiplies(matmul(), normal((8193, 32), BF16), random_weight((64, 32)))
+
+
+@pytest.mark.parametrize("n", [1 << 17, (1 << 20) + 64])
+def test_rows_of_the_result_that_are_further_apart_than_a_stride_reaches(n):
+    x, weight = normal((19 if n < 1 << 20 else 3, 32), F32), random_weight((n, 32), group_size=32)
+    assert_multiplies(WeightOnlyMatmul(), x, weight)
 
 
 def test_int8_sums_that_would_overflow_an_int32(place):

@@ -1,6 +1,8 @@
 import copy
+import lzma
 import pickle
-import warnings
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from support.numerics import BF16, E4M3, F16, F32, assert_identical, assert_ulps
 from support.weights import FORMATS, INTEGER_FORMATS, random_weight
 
 from iron.backends.host import profile
-from iron.errors import DesignError, IronTypeError, IronValueError, IronWarning
+from iron.errors import IronTypeError, IronValueError
 from iron.operators import DynamicInt8Matmul, WeightOnlyMatmul
 
 each_matmul = pytest.mark.parametrize("matmul", [WeightOnlyMatmul, DynamicInt8Matmul])
@@ -46,22 +48,23 @@ def test_weights_stay_at_their_packed_width(matmul, kind):
 
 
 @each_matmul
-def test_a_gemv_reads_little_more_than_the_checkpoint_holds(matmul, target):
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_gemv_reads_little_more_than_the_checkpoint_holds(matmul, rows, target):
     n = k = 4096
     qweight, scales, qzeros = n * k // 2, 2 * n * k // 128, n * k // 128 // 2
     op = matmul(backend="sim", target=target)
     packed = op.repack(random_weight((n, k)))
     with profile() as runs:
-        op(normal(k, BF16), packed)
+        op(normal((rows, k), BF16), packed)
     (run,) = runs
-    assert qweight < run.dram_read + run.dram_written < 1.1 * (qweight + scales + qzeros)
+    assert qweight < run.dram_read + run.dram_written < 1.05 * (qweight + scales + qzeros)
 
 
 def test_no_int32_sum_reaches_dram():
-    op = DynamicInt8Matmul(backend="sim", num_aie_columns=1)
+    op, x = DynamicInt8Matmul(backend="sim", num_aie_columns=1), normal((128, 256), BF16)
     with profile() as runs:
-        y = op(normal((128, 256), BF16), op.repack(random_weight((128, 256), "int8", -1)))
-    assert sum(run.dram_written for run in runs) == y.nbytes
+        y = op(x, op.repack(random_weight((512, 256), "int8", -1)))
+    assert y.nbytes < sum(run.dram_written for run in runs) < y.nbytes + x.nbytes  # x's codes are the rest
 
 
 @each_matmul
@@ -85,6 +88,37 @@ def test_stacked_weights_give_the_results_side_by_side(matmul, kind, place):
         for x in (X[:1, :200], X[:, :200]):
             assert len(op.designs(x, stacked)) == 1
             assert_ulps(op(x, stacked), np.concatenate([op(x, part) for part in parts], axis=1))
+
+
+@each_matmul
+def test_weights_stack_whatever_their_scales_and_zero_points(matmul):
+    op = matmul()
+    weights = [random_weight((32, 200), scales=dtype, order="shuffled") for dtype in (F16, BF16, F16)]
+    weights[2] = replace(weights[2], zeros=None)
+    assert len({op.repack(weight).nbytes for weight in weights}) == 2
+    assert_array_equal(op.unpack(op.repack(weights))[0], np.vstack([w.dequantize() for w in weights]))
+
+
+def stored(name):
+    return pickle.loads(lzma.decompress((Path(__file__).parents[1] / "data" / name).read_bytes()))
+
+
+def test_operators_and_packed_weights_that_release_0_1_pickled():
+    for case in stored("packed_0_1.pickle.xz"):
+        op, packed, weight, x = (case[name] for name in ("op", "packed", "weight", "x"))
+        values, bias = op.unpack(packed)
+        has_lost_bits = weight.scheme == "fp8"  # its f32 scales were packed as two limbs
+        assert_allclose(values, weight.dequantize(), rtol=2**-16 * has_lost_bits)
+        assert_array_equal(bias, case["bias"])
+        assert packed.nbytes <= op.repack(weight, case["bias"]).nbytes
+        assert_allclose(op(x, packed), case["y"], rtol=0, atol=2**-14 * np.abs(case["y"]).max())
+
+
+def test_a_torch_module_that_release_0_1_pickled():
+    pytest.importorskip("torch")
+    case = stored("linear_0_1.pickle.xz")
+    assert case["layer"].dequantize().equal(case["weight"])
+    assert_allclose(case["layer"](case["x"]), case["y"], rtol=0, atol=1e-4)
 
 
 @each_matmul
@@ -113,32 +147,17 @@ def test_copies_and_other_instances_give_the_same(matmul, place):
         assert_identical(matmul(**place, num_aie_columns=1)(X, same), op(X, packed))
 
 
-@each_matmul
-def test_repack_says_what_a_tile_does_not_fit(matmul):
-    with pytest.raises(DesignError, match="lower tile_size"):
-        matmul(tile_size=1 << 17).repack(WEIGHT)
-    op = matmul(tile_size=16384)
-    with pytest.warns(IronWarning, match="fits the GEMV.*more than 2 rows.*lower tile_size"):
-        packed = op.repack(WEIGHT)
-    assert "gemv" in op.mlir(X[:2], packed)
-    with pytest.raises(DesignError, match="lower tile_size"):
-        op.mlir(X, packed)
-    with warnings.catch_warnings(action="error"):
-        matmul(tile_size=4096).repack(WEIGHT)
-
-
-@pytest.mark.filterwarnings("ignore:.*fits the GEMV")
-def test_a_foreign_packed_weight_is_refused():
+def test_a_packed_weight_suits_any_target_and_grid_but_no_other_operator():
     op = WeightOnlyMatmul(target="npu2")
-    for other, message in [
-        (DynamicInt8Matmul(target="npu2"), "for WeightOnlyMatmul.*for DynamicInt8Matmul"),
-        (WeightOnlyMatmul(target="npu1"), "on npu2.*on npu1"),
-        (WeightOnlyMatmul(target="npu2", num_channels=2), "num_channels=4.*num_channels=2"),
-        (WeightOnlyMatmul(target="npu2", tile_size=8192), "tile_size=4096.*tile_size=8192"),
+    other = WeightOnlyMatmul(target="npu1", num_channels=1, tile_size=8192)
+    assert_identical(op(X, other.repack(WEIGHT)), op(X, op.repack(WEIGHT)))
+    for user, maker, message in [
+        (op, DynamicInt8Matmul(), "for WeightOnlyMatmul.*for DynamicInt8Matmul"),
+        (DynamicInt8Matmul(), DynamicInt8Matmul(32), r"is for DynamicInt8Matmul\(group_size=32\)"),
     ]:
-        for method in (op, op.reference, op.mlir):
+        for method in (user, user.reference, user.mlir):
             with pytest.raises(IronValueError, match=message):
-                method(X, other.repack(WEIGHT))
+                method(X, maker.repack(WEIGHT))
 
 
 @each_matmul

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from iron.dataflow import Kernel, KernelSource
-from iron.dataflow.patterns.matmul import Matmul, matmul_design
+from iron.dataflow.patterns.matmul import Matmul, Product, Routine, matmul_design, used_grid
 from iron.dataflow.patterns.rows import TwoPass, two_pass_design
 from iron.dataflow.patterns.stream import Stream, stream_design
 
@@ -23,12 +23,20 @@ def two_pass(grid, rounds=3, tiles=4):
     return two_pass_design(spec, grid, rounds, tiles)
 
 
-def gemv(grid, rounds=2, chunks=7, trailer=True):
-    spec = Matmul("gemv", *kernels("begin", "step", "trailer", "finish"), 256, 2176, 64, 128, 256, False)
-    return matmul_design(spec, grid, rounds, chunks, trailer)
+def matmul(grid, rounds, rows, w_bytes, work_bytes):
+    """Two formats, of which the larger is the one in use. The first column has a strip more than the rest."""
+    small, large, *expands = kernels("small", "large", "expand_small", "expand_large")
+    expands = expands if work_bytes else [None, None]
+    routines = Routine(small, 2048, expands[0]), Routine(large, 3072, expands[1])
+    spec = Matmul("matmul", routines, *kernels("begin", "stage", "finish"), 256, w_bytes, 64, work_bytes)
+    strips = (rounds - 1) * grid.columns + 1
+    product = Product(routines[1], 32, (False,) * 4, rows, 4, strips, (1024, 256), 4 * 3072, 0, 128 * strips)
+    return matmul_design(spec, used_grid(grid, spec.is_gemm), product)
 
 
-def gemm(grid, rounds=2, chunks=7, trailer=True):
-    *steps, expand = kernels("begin", "step", "trailer", "finish", "expand")
-    spec = Matmul("gemm", *steps, 8192, 2176, 2048, 16384, 1024, True, 4, expand, 8192)
-    return matmul_design(spec, grid, rounds, chunks, trailer)
+def gemv(grid, rounds=2):
+    return matmul(grid, rounds, 2, 2048, 0)
+
+
+def gemm(grid, rounds=2):
+    return matmul(grid, rounds, 33, 3072, 8192)

@@ -10,14 +10,12 @@ using DotInts = lanes<int32, kDotLanes>;
 using DotFloats = lanes<float, kDotLanes>;
 
 #if defined(__AVX512VNNI__)
-constexpr unsigned kInt8Depth = 4;
 // Four products a lane, of signed a and unsigned b.
 AIE_INLINE DotInts dot(DotInts sum, DotInts a, DotInts b) {
   asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 #else
-constexpr unsigned kInt8Depth = 2;
 // Two products a lane, of int16 values.
 AIE_INLINE DotInts dot(DotInts sum, DotInts a, DotInts b) {
 #if defined(__AVX2__)
@@ -43,19 +41,60 @@ AIE_INLINE DotFloats dot(DotFloats sum, DotInts a, DotInts b) {
 }
 #endif
 
-// Four products a lane, of signed bytes a and unsigned bytes b, over any number of registers.
-template <class V> AIE_INLINE V dot_bytes(V sum, V a, V b) {
-  if constexpr (constexpr unsigned kHalf = kLength<V> / 2; kHalf >= kDotLanes) {
-    return join(dot_bytes(part<kHalf>(sum, 0), part<kHalf>(a, 0), part<kHalf>(b, 0)),
-                dot_bytes(part<kHalf>(sum, 1), part<kHalf>(a, 1), part<kHalf>(b, 1)));
-  } else if constexpr (kInt8Depth == 4) {
-    return dot(sum, a, b);
-  } else {
-    const auto left = reinterpret<int16>(a);
-    const auto right = reinterpret<uint16>(opaque(b));
-    sum = dot(sum, reinterpret<int32>(left << 8 >> 8), reinterpret<int32>(right & 0xff));
-    return opaque(dot(sum, reinterpret<int32>(left >> 8), reinterpret<int32>(right >> 8)));
+// Sums of four products a lane, of signed bytes a and the bytes b of type T.
+template <class T> class ByteSums {
+  DotInts wide = 0;
+
+  // The even and the odd bytes, as int16.
+  template <class U> AIE_INLINE static DotInts even(DotInts v) {
+    return reinterpret<int32>(reinterpret<typename Element<U>::wider>(v) << 8 >> 8);
   }
-}
+  template <class U> AIE_INLINE static DotInts odd(DotInts v) {
+    return reinterpret<int32>(reinterpret<typename Element<U>::wider>(v) >> 8);
+  }
+
+#if defined(__AVX512VNNI__)
+  DotInts excess = 0;
+
+public:
+  AIE_INLINE void add(DotInts a, DotInts b, unsigned) {
+    wide = dot(wide, a, b);
+    // The instruction wants b unsigned, so `prepared` has added 128. Products that share their a share this.
+    if constexpr (kSigned<T>)
+      excess = dot(excess, a, DotInts(0x80808080));
+  }
+  AIE_INLINE static lanes<uint8, 64> prepared(lanes<T, 64> b) {
+    return reinterpret<uint8>(b) ^ uint8(kSigned<T> ? 0x80 : 0);
+  }
+  AIE_INLINE DotInts get() const { return wide - excess; }
+#else
+  // Products with a small unsigned b are twice as fast in int16, for as long as that has room.
+  lanes<int16, 2 * kDotLanes> narrow = 0;
+  unsigned used = 0; // the sum of the bounds on b: a lane gets two products, and a is at least -128
+
+public:
+  AIE_INLINE void add(DotInts a, DotInts b, unsigned largest) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+    if (!kSigned<T> && largest <= 128) {
+      if (used + largest > 128)
+        set(get());
+      used += largest;
+      narrow = opaque(narrow + __builtin_ia32_pmaddubsw256(reinterpret<char>(b), reinterpret<char>(a)));
+      return;
+    }
+#endif
+    wide = opaque(dot(dot(wide, even<int8>(a), even<T>(b)), odd<int8>(a), odd<T>(b)));
+  }
+  AIE_INLINE static lanes<uint8, 64> prepared(lanes<T, 64> b) { return reinterpret<uint8>(b); }
+  AIE_INLINE DotInts get() const {
+    return used ? dot(wide, reinterpret<int32>(narrow), DotInts(0x10001)) : wide;
+  }
+#endif
+
+  AIE_INLINE void set(DotInts sums) {
+    *this = ByteSums();
+    wide = sums;
+  }
+};
 
 } // namespace aie::host

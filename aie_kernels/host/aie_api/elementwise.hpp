@@ -82,6 +82,26 @@ template <host::Integer T, unsigned N> AIE_INLINE vector<T, N> bit_not(const vec
   return vector<T, N>(~v.lanes_);
 }
 
+// Shifts pass through an accumulator. What overflows would saturate on the chip, so `sim` refuses it.
+template <host::OneOf<int16, uint16> T, unsigned N>
+AIE_INLINE vector<T, N> upshift(const vector<T, N> &v, unsigned shift) {
+  host::count_moves(v.bits());
+  host::count(host::kSlotS, host::steps(N, 32));
+  const auto shifted = v.lanes_ << T(shift);
+#if IRON_SIM
+  if (__builtin_reduce_or(shifted >> T(shift) != v.lanes_))
+    host::core->fault(host::core, "overflow in upshift");
+#endif
+  return vector<T, N>(shifted);
+}
+
+template <host::OneOf<int16, uint16> T, unsigned N>
+AIE_INLINE vector<T, N> downshift(const vector<T, N> &v, unsigned shift) {
+  host::count_moves(v.bits());
+  host::count(host::kSlotS, host::steps(N, 32));
+  return vector<T, N>(v.lanes_ >> T(shift));
+}
+
 // The most negative integer stays as it is, here and in `neg`.
 template <host::Real T, unsigned N> AIE_INLINE vector<T, N> abs(const vector<T, N> &v) {
   host::count_moves(v.bits());

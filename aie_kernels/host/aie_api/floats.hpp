@@ -12,6 +12,8 @@ template <class V> AIE_INLINE lanes<uint16, kLength<V>> narrow(V v) {
     lanes<uint16, 32> bits;
     asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(bits) : "v"(part<16>(v, 0)), "v"(part<16>(v, 1)));
     return bits;
+  } else if constexpr (kLength<V> == 64) {
+    return join(narrow(part<32>(v, 0)), narrow(part<32>(v, 1)));
   }
 #endif
   const auto bits = reinterpret<uint32>(v);

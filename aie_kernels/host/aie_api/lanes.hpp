@@ -146,13 +146,24 @@ template <class V> AIE_INLINE V opaque(V v) {
   return v;
 }
 
+// A bound on the bytes, as far as the compiler can tell from the masks that made them.
+AIE_INLINE unsigned known_largest(lanes<uint8, 64> v) {
+  const auto is_within = [=](uint8 mask) __attribute__((always_inline)) {
+    const bool within = __builtin_reduce_or(v & uint8(~mask)) == 0;
+    return __builtin_constant_p(within) && within;
+  };
+  if (const unsigned largest = __builtin_reduce_max(v); __builtin_constant_p(largest))
+    return largest;
+  return is_within(15) ? 15 : is_within(31) ? 31 : is_within(63) ? 63 : 255;
+}
+
 // Adds 128. Hidden, the constant stays an addend, and merges with a zero point that the kernel subtracts.
 AIE_INLINE lanes<uint8, 64> to_unsigned(lanes<int8, 64> v) {
   return reinterpret<uint8>(v) + opaque(lanes<uint8, 64>(0x80));
 }
 
 // bf16 bits to floats. With AVX-512, a shuffle with zeros takes one instruction a register and a shift three.
-template <class V> AIE_INLINE auto widen(V bits, Origin origin) {
+template <class V> AIE_INLINE lanes<float, kLength<V>> widen(V bits, Origin origin) {
   if constexpr (kRegisterBytes == 64 && sizeof bits == 64 && !kSim) {
     const V source = opaque(bits);
     if (origin == Origin::broadcast) {
@@ -161,6 +172,9 @@ template <class V> AIE_INLINE auto widen(V bits, Origin origin) {
     }
     if (origin != Origin::constant)
       return reinterpret<float>(permute<64, [](unsigned i) { return i % 2 * 32 + i / 2; }>(V(0), source));
+  } else if constexpr (kRegisterBytes == 64 && sizeof bits == 128 && !kSim) {
+    if (origin != Origin::constant)
+      return join(widen(part<32>(bits, 0), origin), widen(part<32>(bits, 1), origin));
   }
   return reinterpret<float>(convert<uint32>(bits) << 16);
 }

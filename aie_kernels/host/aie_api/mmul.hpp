@@ -8,65 +8,115 @@ namespace aie {
 
 namespace host {
 
+// By the type of B.
 template <class T, unsigned M> struct Product;
 
-template <unsigned M> struct Product<int8, M> {
-  static_assert(M == 4 || M == 8, "int8 mmul is 2x8x8, 4x8x8 or 8x8x8");
+template <class T, unsigned N> AIE_INLINE auto join_sums(const ByteSums<T> *sums) {
+  if constexpr (N == 1)
+    return sums->get();
+  else
+    return join(join_sums<T, N / 2>(sums), join_sums<T, N / 2>(sums + N / 2));
+}
+
+// Each register holds a block of C. A square one needs the fewest operands, and a row the fewest shuffles.
+template <OneOf<int8, uint8> T, unsigned M>
+  requires(M == 4 || M == 8)
+struct Product<T, M> {
   using Accum = accum<acc32, 8 * M>;
+  static constexpr unsigned kColumns = kDotLanes == 16 ? 4 : 8, kRows = kDotLanes / kColumns;
+  static constexpr unsigned kDown = M / kRows, kAcross = 8 / kColumns;
 
-  Registers<DotInts, M> c;
+  ByteSums<T> c[kDown * kAcross];
 
-  AIE_INLINE void set(typename Accum::Lanes sums) { c.set(sums); }
-
-  AIE_INLINE void mac(const vector<int8, 8 * M> &a, const vector<int8, 64> &b) {
-    count(kSlotV, steps(M, kAie2 ? 4 : 8));
-    if constexpr (kInt8Depth == 4) {
-      // The instruction wants B unsigned, so we add 128 to it, and take 128 times A's row sums off again.
-      // Products that share their A share those sums.
-      Registers<DotInts, M> excess{};
-      excess.template add_product<4>(a.lanes_, lanes<uint8, 64>(0x80));
-      c.template add_product<4>(a.lanes_, b.lanes_ ^ int8(0x80));
-      c.subtract(excess);
-    } else {
-      c.template add_product<2>(a.lanes_, b.lanes_);
-    }
-  }
-
-  AIE_INLINE auto get() const { return c.get(); }
-};
-
-// A GEMV uses one row of two. Each has registers to itself, with two partial sums a column, so the other
-// costs nothing. B is wanted transposed, which undoes the kernel's own transposition.
-template <> struct Product<int8, 2> {
-  using Accum = accum<acc32, 16>;
-  using Sums = Accum::Lanes;
-
-  Sums rows[2], excess[2] = {};
-
-  AIE_INLINE void set(Sums c) {
-    for_each<2>(AIE_EACH(I) {
-      rows[I] = permute<16, [](unsigned i) { return i % 2 ? 16 : 8 * I + i / 2; }>(c, Sums(0));
+  AIE_INLINE void set(typename Accum::Lanes sums) {
+    for_each<kDown * kAcross>(AIE_EACH(B) {
+      c[B].set(permute<kDotLanes, [](unsigned i) {
+        return (B / kAcross * kRows + i / kColumns) * 8 + B % kAcross * kColumns + i % kColumns;
+      }>(sums, sums));
     });
   }
 
-  AIE_INLINE void mac(const vector<int8, 16> &a, const vector<int8, 64> &b) {
-    count(kSlotV, 1);
-    const auto columns =
-        to_unsigned(permute<64, [](unsigned i) { return i % 8 * 8 + i / 8; }>(b.lanes_, b.lanes_));
-    for_each<2>(AIE_EACH(I) {
-      const Sums row = reinterpret<int32>(lanes<int64_t, 8>(reinterpret<int64_t>(a.lanes_)[I]));
-      rows[I] = dot_bytes(rows[I], row, reinterpret<int32>(columns));
-      excess[I] = dot_bytes(excess[I], row, reinterpret<int32>(lanes<uint8, 64>(0x80)));
+  // Block J of B's columns, with rows 4Q to 4Q + 3 side by side, once for each row of the block.
+  template <unsigned Q, unsigned J> AIE_INLINE static DotInts columns(lanes<uint8, 64> b) {
+    if constexpr (kDotLanes == 16) {
+      return reinterpret<int32>(
+          permute<64, [](unsigned i) { return 32 * Q + i % 4 * 8 + 4 * J + i / 4 % 4; }>(b, b));
+    } else { // bytes cannot cross the halves of a register
+      const auto rows = reinterpret<int32>(opaque(part<32>(b, Q)));
+      const auto halves =
+          reinterpret<uint8>(opaque(permute<8, [](unsigned i) { return i % 4 * 2 + i / 4; }>(rows, rows)));
+      return reinterpret<int32>(
+          permute<32, [](unsigned i) { return i / 16 * 16 + i % 4 * 4 + i / 4 % 4; }>(halves, halves));
+    }
+  }
+
+  AIE_INLINE void mac(const vector<int8, 8 * M> &a, const vector<T, 64> &b) {
+    count(kSlotV, steps(M, kAie2 ? 4 : 8));
+    const auto bytes = ByteSums<T>::prepared(b.lanes_);
+    const auto words = reinterpret<int32>(a.lanes_);
+    const unsigned largest = known_largest(bytes);
+    for_each<2>(AIE_EACH(Q) {
+      for_each<kAcross>(AIE_EACH(J) {
+        const DotInts right = columns<Q, J>(bytes);
+        for_each<kDown>(AIE_EACH(I) {
+          const DotInts left =
+              permute<kDotLanes, [](unsigned i) { return (I * kRows + i / kColumns) * 2 + Q; }>(words, words);
+          c[I * kAcross + J].add(left, right, largest);
+        });
+      });
     });
   }
 
   AIE_INLINE auto get() const {
-    const Sums first = rows[0] - excess[0], second = rows[1] - excess[1];
-    const auto pairs = [](Sums v) __attribute__((always_inline)) {
-      return permute<8, [](unsigned i) { return 2 * i; }>(v, v) +
-             permute<8, [](unsigned i) { return 2 * i + 1; }>(v, v);
+    const auto blocks = join_sums<T, kDown * kAcross>(c);
+    return permute<8 * M, [](unsigned i) {
+      return (i / 8 / kRows * kAcross + i % 8 / kColumns) * kDotLanes + i / 8 % kRows * kColumns +
+             i % kColumns;
+    }>(blocks, blocks);
+  }
+};
+
+// A GEMV uses one row of two. Each has registers to itself, with two partial sums a column, so the other
+// costs nothing. B is wanted transposed, which undoes the kernel's own transposition.
+template <OneOf<int8, uint8> T> struct Product<T, 2> {
+  using Accum = accum<acc32, 16>;
+  using Sums = Accum::Lanes;
+  static constexpr unsigned kRegisters = 16 / kDotLanes;
+
+  ByteSums<T> rows[2][kRegisters];
+
+  AIE_INLINE void set(Sums c) {
+    for_each<2>(AIE_EACH(I) {
+      const Sums row = permute<16, [](unsigned i) { return i % 2 ? 16 : 8 * I + i / 2; }>(c, Sums(0));
+      for_each<kRegisters>(AIE_EACH(J) { rows[I][J].set(part<kDotLanes>(row, J)); });
+    });
+  }
+
+  AIE_INLINE void mac(const vector<int8, 16> &a, const vector<T, 64> &b) {
+    count(kSlotV, 1);
+    const auto columns =
+        ByteSums<T>::prepared(permute<64, [](unsigned i) { return i % 8 * 8 + i / 8; }>(b.lanes_, b.lanes_));
+    const unsigned largest = known_largest(columns);
+    for_each<2>(AIE_EACH(I) {
+      const DotInts row =
+          reinterpret<int32>(lanes<int64_t, kDotLanes / 2>(reinterpret<int64_t>(a.lanes_)[I]));
+      for_each<kRegisters>(
+          AIE_EACH(J) { rows[I][J].add(row, part<kDotLanes>(reinterpret<int32>(columns), J), largest); });
+    });
+  }
+
+  AIE_INLINE auto get() const {
+    const auto total = [&](unsigned i) __attribute__((always_inline)) {
+      const Sums v = join_sums<T, kRegisters>(rows[i]);
+      constexpr auto kEven = [](unsigned i) { return 2 * i; };
+      if constexpr (kRegisters == 1) { // the shuffle then merges with the kernel's, which joins products
+        const Sums pairs = opaque(v + opaque(reinterpret<int32>(reinterpret<uint64_t>(v) >> 32)));
+        return permute<8, kEven>(pairs, pairs);
+      } else {
+        return permute<8, kEven>(v, v) + permute<8, [](unsigned i) { return 2 * i + 1; }>(v, v);
+      }
     };
-    return join(pairs(first), pairs(second));
+    return join(total(0), total(1));
   }
 };
 
@@ -105,11 +155,12 @@ template <unsigned M> struct Product<bfloat16, M> {
 } // namespace host
 
 template <unsigned M, unsigned K, unsigned N, class A, class B = A> class mmul {
-  static_assert(K == 8 && N == 8 && __is_same(A, B), "the host offers Mx8x8 only, on one type");
-  host::Product<A, M> product;
+  static_assert(K == 8 && N == 8, "the host offers Mx8x8 only");
+  static_assert(__is_same(A, B) != __is_same(B, uint8) && !__is_same(A, uint8), "only B may be unsigned");
+  host::Product<B, M> product;
 
 public:
-  using accum_type = typename host::Product<A, M>::Accum;
+  using accum_type = typename host::Product<B, M>::Accum;
   static constexpr unsigned size_A = M * K, size_B = K * N, size_C = M * N;
 
   AIE_INLINE mmul() { product.set(typename accum_type::Lanes(0)); }

@@ -1,4 +1,4 @@
-// An Mx8 matrix of sums in host registers, and adding a product to it.
+// An Mx8 matrix of f32 sums in host registers, and adding a bf16 product to it.
 #pragma once
 
 #include "dot.hpp"
@@ -13,12 +13,10 @@ template <unsigned N, class F> AIE_INLINE void for_each(F f) {
 
 #define AIE_EACH(NAME) [&]<unsigned NAME>() __attribute__((always_inline))
 
-// Lanes of int8 or of bf16 bits, as wide as `dot` takes them.
+// Lanes of bf16 bits, as wide as `dot` takes them.
 template <unsigned Depth, class V> AIE_INLINE auto operand(V v) {
   if constexpr (sizeof v[0] * Depth == 4)
     return reinterpret<int32>(v);
-  else if constexpr (sizeof v[0] == 1)
-    return reinterpret<int32>(convert<int16>(v));
   else
     return convert<int32>(v) << 16;
 }
@@ -49,30 +47,24 @@ template <class Register, unsigned M> struct Registers {
       }>(blocks[First][0], blocks[First][kAcross - 1]);
   }
 
-  AIE_INLINE void subtract(const Registers &other) {
-    for_each<kDown>(AIE_EACH(I) { for_each<kAcross>(AIE_EACH(J) { blocks[I][J] -= other.blocks[I][J]; }); });
-  }
-
 #if defined(__AVX2__) && !defined(__AVX512BW__)
   // A kernel's several accumulators do not fit 16 registers. Left to itself the compiler spills around every
   // instruction, so C is kept in memory between products. Every shuffle stays within half a register.
   template <unsigned Depth, class A, class B> AIE_INLINE void add_product(A a, B b) {
+    static_assert(Depth == 1);
     asm volatile("" : "+m"(blocks));
     Registers sums = *this;
-    for_each<8 / Depth>(AIE_EACH(K) {
+    for_each<8>(AIE_EACH(K) {
       // Volatile, or two products that share their B would spill all of it.
-      decltype(part<16 * Depth>(b, 0)) twice;
+      decltype(part<16>(b, 0)) twice;
       asm volatile("vbroadcasti128 %1, %0"
                    : "=x"(twice)
                    : "m"(reinterpret_cast<const lanes<int32, 4> *>(&b)[K]));
       for_each<kAcross>(AIE_EACH(J) {
-        // Each value goes to the top half of a lane, which widens bf16. A byte is then shifted down.
-        const auto raised = permute<16 * Depth, [](unsigned i) {
-          const unsigned half = i / (8 * Depth), at = i % (8 * Depth) / 2;
-          return i % 2 ? (half * Depth + at % Depth) * 8 + J * kColumns + at / Depth : 16 * Depth;
-        }>(twice, decltype(twice)(0));
-        const DotInts right = Depth == 1 ? reinterpret<int32>(raised)
-                                         : reinterpret<int32>(reinterpret<int16>(opaque(raised)) >> 8);
+        // Each value goes to the top half of a lane, which widens it.
+        const DotInts right = reinterpret<int32>(
+            permute<16, [](unsigned i) { return i % 2 ? i / 8 * 8 + J * kColumns + i % 8 / 2 : 16; }>(
+                twice, decltype(twice)(0)));
         for_each<kDown>(
             AIE_EACH(I) { sums.blocks[I][J] = dot(sums.blocks[I][J], two_rows<K, I>(a), right); });
       });
@@ -83,22 +75,16 @@ template <class Register, unsigned M> struct Registers {
 
   // Block I of A's rows, each spread over half a register, at step K.
   template <unsigned K, unsigned I, class A> AIE_INLINE static DotInts two_rows(A a) {
-    if constexpr (sizeof a[0] == 1) {
-      const DotInts words = opaque(operand<2>(part<16>(a, I)));
-      return permute<8, [](unsigned i) { return i / 4 * 4 + K; }>(words, words);
-    } else {
-      const auto bits = opaque(part<16>(a, I));
-      return reinterpret<int32>(
-          permute<16, [](unsigned i) { return i % 2 ? i / 8 * 8 + K : 16; }>(bits, decltype(bits)(0)));
-    }
+    const auto bits = opaque(part<16>(a, I));
+    return reinterpret<int32>(
+        permute<16, [](unsigned i) { return i % 2 ? i / 8 * 8 + K : 16; }>(bits, decltype(bits)(0)));
   }
 #else
   // Block J of B's columns, with Depth rows from row K * Depth side by side, once for each row of the block.
   template <unsigned Depth, unsigned K, unsigned J, class B> AIE_INLINE static auto columns(B b) {
     constexpr unsigned N = kDotLanes * Depth;
     // With the rows taken out first, every K needs the same shuffle, which leaves the registers to C.
-    // Bytes are best left to merge with the kernel's own shuffles.
-    const auto rows = sizeof b[0] == 1 ? part<8 * Depth>(b, K) : opaque(part<8 * Depth>(b, K));
+    const auto rows = opaque(part<8 * Depth>(b, K));
     return permute<N, [](unsigned i) { return i % Depth * 8 + J * kColumns + i / Depth % kColumns; }>(rows,
                                                                                                       rows);
   }

@@ -50,7 +50,10 @@ public:
     requires(M >= N && !host::Nibble<T>)
   {
     host::count_moves(512);
-    return vector<T, M>(host::permute<M, [](unsigned i) { return i % N; }>(lanes_, lanes_));
+    vector<T, M> result(host::permute<M, [](unsigned i) { return i % N; }>(lanes_, lanes_));
+    if constexpr (kBf16)
+      result.floats_ = host::permute<M, [](unsigned i) { return i % N; }>(floats_, floats_);
+    return result;
   }
 
   // To the next wider integer. The low nibble of a byte is the even lane.

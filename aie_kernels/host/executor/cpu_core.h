@@ -44,7 +44,7 @@ public:
       const bool strided = plan.ports[i].period != variable.value;
       ports_[i].open(variable, plan.ports[i], frame, reinterpret_cast<char *>(values_[i]), strided && alone);
       live_outputs_ += ports_[i].is_live();
-      shared_ports_ |= (strided && !alone) << i;
+      shared_ports_ |= (plan.ports[i].shared && !alone) << i;
     }
     for (const RtpValue &rtp : plan.rtps)
       *rtp_address(values_[rtp.variable], rtp.index) = frame(rtp.value);

@@ -16,6 +16,7 @@ struct Transfer {
 struct PortPlan {
   Span<Transfer> transfers;
   int64_t offset, period;
+  int64_t shared; // with the column's other cores, through its memory tile
 };
 
 // The number of objects up to and including the last that may hold more than padding.

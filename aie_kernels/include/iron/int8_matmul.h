@@ -1,88 +1,67 @@
-// int8 matrix products over one group of K. Weights arrive as 8x8 tiles [channel][k], ordered [k / 8][channel
-// / 8].
+// What the int8 GEMV and GEMM share. A slice of weights is 16 tiles [channel][k] of 8x8, ordered
+// [k / 8][channel / 8]. IRON_ACTIVATIONS says what the scales of x cover.
+//
+// With a scale for each row, a group's sum and its scale are each exact in two limbs. With a scale for each
+// slice, whose error is far larger than bf16's, the sum and the product of the scales get one limb each.
 #pragma once
 
-#include "formats.h"
-#include "matmul.h"
+#include "record.h"
 
 namespace iron {
+namespace {
 
-using Int8Tile = aie::vector<int8_t, 64>;
-using Int8Band = aie::mmul<kBandRows, 8, 8, int8_t, int8_t>;
-using Int8Row = aie::mmul<2, 8, 8, int8_t, int8_t>;
+using Tile = aie::vector<int8_t, 64>;
 
-// One weight tile as mmul wants it, [k][channel]. int4 has room for its zero points, [channel][k], to be
-// taken off here.
-template <Format F> IRON_INLINE Int8Tile weight_tile(const uint8_t *from, const Int8Tile &zeros) {
-  if constexpr (F == kInt4)
-    return aie::transpose(aie::sub(load<uint8_t>(from).cast_to<uint4>().unpack().cast_to<int8_t>(), zeros), 8,
-                          8);
-  else
-    return aie::transpose(load<int8_t, 64>(from), 8, 8);
+template <bool Signed> struct CodeOf {
+  using type = int8_t;
+};
+template <> struct CodeOf<false> {
+  using type = uint8_t;
+};
+using Code = CodeOf<IRON_BITS == 8>::type;
+
+constexpr Activations kActivations = Activations::IRON_ACTIVATIONS;
+constexpr bool kShort = kActivations == Activations::kSlice;
+constexpr bool kHasGroupScales = kScales != Scales::kNone && kScales != Scales::kChannel;
+constexpr bool kIntegerSums = !kShort && !kHasGroupScales;
+
+// A span is the values of K that are summed as integers before they are scaled.
+constexpr unsigned kSpan = kShort && IRON_GROUP > kSlice ? kSlice : IRON_GROUP;
+constexpr unsigned kSpansPerSlice = kSpan < kSlice ? kSlice / kSpan : 1;
+constexpr unsigned kSlicesPerSpan = kSpan > kSlice ? kSpan / kSlice : 1;
+
+// A span's sums stay below 2^22, so adding them to the bits of 1.5 * 2^23 makes them floats.
+constexpr int kMagic = power_of_two(23) | 0x40;
+
+template <unsigned N> IRON_INLINE aie::accum<accfloat, N> magic() {
+  return aie::accum<accfloat, N>(aie::broadcast<int16_t, N>(kMagic).template cast_to<bfloat16>());
 }
 
-// Expands the tiles of `Depth` values of K, with `zeros(j)` as the zero points of tile j of each four.
-template <Format F, unsigned Depth, class Zeros>
-IRON_INLINE void expand_tiles(const uint8_t *from, uint8_t *to, Zeros zeros) {
-  IRON_NO_UNROLL
-  for (unsigned k = 0; k < Depth; k += 8) {
-    IRON_UNROLL
-    for (unsigned j = 0; j < kTilesPerBand; ++j, from += 2 * vector_bytes(F), to += 64)
-      store(to, weight_tile<F>(from, zeros(j)));
-  }
+template <unsigned N> IRON_INLINE aie::accum<accfloat, N> from_biased(const aie::accum<acc32, N> &biased) {
+  return aie::sub(biased.template cast_to<accfloat>(), magic<N>());
 }
 
-// Eight rows times `tile(k / 8, j)`, into four independent accumulators.
-template <unsigned Depth, class Tile>
-IRON_INLINE void multiply_band(Int8Band (&c)[kTilesPerBand], const uint8_t *x, Tile tile) {
-  // Unrolled, every tile would be hoisted out of the loop over bands, and spill over the whole stack.
-  IRON_NO_UNROLL
-  for (unsigned step = 0; step < Depth / 8; ++step, x += 64) {
-    const Int8Tile a = load<int8_t, 64>(x);
-    IRON_UNROLL
-    for (unsigned j = 0; j < kTilesPerBand; ++j)
-      c[j].mac(a, tile(step, j));
-  }
+template <unsigned N> IRON_INLINE aie::accum<accfloat, N> as_floats(const aie::accum<acc32, N> &sums) {
+  return from_biased(aie::add(sums, magic<N>().template cast_to<acc32>()));
 }
 
-// One row times `tile(k / 8, j)`. The smallest mmul has two rows, so the row stands in it twice.
-template <unsigned Depth, class Tile> IRON_INLINE IntSum multiply_row(const uint8_t *x, Tile tile) {
-  Int8Row c[kTilesPerBand];
-  IRON_UNROLL
-  for (Int8Row &sum : c)
-    sum = Int8Row(aie::zeros<acc32, 16>());
-  IRON_UNROLL
-  for (unsigned step = 0; step < Depth / 8; step += 2, x += 16) {
-    const auto values = load<int8_t, 16>(x);
-    const auto [first, second] = aie::interleave_zip(values, values, 8);
-    IRON_UNROLL
-    for (unsigned j = 0; j < kTilesPerBand; ++j) {
-      c[j].mac(first, tile(step, j));
-      c[j].mac(second, tile(step + 1, j));
-    }
-  }
-  const auto row = [&](unsigned j) IRON_ALWAYS { return c[j].to_vector<int32_t>().extract<8>(0); };
-  return IntSum(aie::concat(row(0), row(1), row(2), row(3)));
+struct Tiles {
+  Tile tile[4];
+};
+
+// Eight runs of 32 bytes, two to a vector, as tiles [run][k].
+IRON_INLINE Tiles to_tiles(const Tile &a, const Tile &b, const Tile &c, const Tile &d) {
+  const auto [upper_even, upper_odd] = aie::interleave_unzip(a, b, 8);
+  const auto [lower_even, lower_odd] = aie::interleave_unzip(c, d, 8);
+  const auto [first, third] = aie::interleave_unzip(upper_even, lower_even, 8);
+  const auto [second, fourth] = aie::interleave_unzip(upper_odd, lower_odd, 8);
+  return {first, second, third, fourth};
 }
 
-// Adds a block's products with expanded tiles to its int32 sums.
-template <unsigned Depth>
-IRON_INLINE void accumulate_block(const uint8_t *x, const uint8_t *tiles, uint8_t *sums, const uint8_t *side,
-                                  int32_t block) {
-  sums += block * kBlockSumsBytes;
-  for (unsigned band = live_bands(side, block); band > 0;
-       --band, x += kBandRows * Depth, sums += kBandSumsBytes) {
-    Int8Band c[kTilesPerBand];
-    IRON_UNROLL
-    for (unsigned j = 0; j < kTilesPerBand; ++j)
-      c[j] = Int8Band(load<int32_t, 64>(sums + 256 * j));
-    multiply_band<Depth>(c, x, [=](unsigned step, unsigned j) IRON_ALWAYS {
-      return load<int8_t, 64>(tiles + 64 * (kTilesPerBand * step + j));
-    });
-    IRON_UNROLL
-    for (unsigned j = 0; j < kTilesPerBand; ++j)
-      store(sums + 256 * j, c[j].to_vector<int32_t>());
-  }
+// The bf16 in the upper half of each f32.
+IRON_INLINE Bf16 upper_halves(const aie::vector<int16_t, 64> &floats) {
+  return as_bf16(aie::filter_odd(floats, 1));
 }
 
+} // namespace
 } // namespace iron

@@ -1,31 +1,65 @@
-// What the matmul kernels agree on. A core computes 32 output channels of one row (GEMV) or of 128 rows
-// (GEMM).
+// What the matmul kernels agree on. A core computes 32 channels, which are half of a strip, from one record
+// after another. iron/operators/matmul/layout.py describes the records, and design.py the command.
 #pragma once
 
 #include "kernel.h"
 
+// A core may hold the kernels of several formats, so each has its format in its name.
+#define IRON_JOINED(a, b) a##_##b
+#define IRON_JOIN(a, b) IRON_JOINED(a, b)
+#define IRON_TAGGED(name) IRON_JOIN(name, IRON_TAG)
+
 namespace iron {
 
-constexpr unsigned kGemmRows = 128;
-constexpr unsigned kBlockRows = 32; // in one activation or output object
-constexpr unsigned kBandRows = 8;   // multiplied at once
+constexpr unsigned kSlice = 32, kSlices = 8; // values of K in a slice, and slices in a record
+constexpr unsigned kGemmRows = 128;          // of one core
+constexpr unsigned kBandRows = 8;            // multiplied at once
 
-// A GEMM's sums and outputs are 8x8 tiles, four to a band. Its activations are 8x8 tiles too, along K.
+// A GEMM's sums are 8x8 tiles, four to a band. A GEMV's are plain rows.
 constexpr unsigned kTilesPerBand = kLanes / 8;
-constexpr unsigned kBandSumsBytes = kBandRows * kLanes * 4;
+constexpr unsigned kRowSumsBytes = kLanes * 4, kBandSumsBytes = kBandRows * kRowSumsBytes;
 
-// The side buffer: the weights' trailer, then the activations' header.
-constexpr unsigned kChannelScalesAt = 0, kBiasAt = 128, kTrailerBytes = 256;
-constexpr unsigned kLiveRowsAt = kTrailerBytes, kRowScalesAt = kLiveRowsAt + 64;
+// One row's quantized activations for one record: the codes, and then an f32 scale for each slice.
+constexpr unsigned kQuantizedBytes = 288, kActivationScalesAt = kSlices * kSlice;
 
-// The bands of a block that hold real rows. The rest is padding, and is not worth computing.
-IRON_INLINE unsigned live_bands(const uint8_t *side, int32_t block) {
-  const int32_t rows = *reinterpret_cast<const int32_t *>(side + kLiveRowsAt) - block * int32_t(kBlockRows);
-  return rows <= 0                     ? 0
-         : rows >= int32_t(kBlockRows) ? kBlockRows / kBandRows
-                                       : (rows + kBandRows - 1) / kBandRows;
-}
+// What each scale of the activations covers.
+enum class Activations { kPlain, kRow, kSlice };
 
-constexpr unsigned kBlockSumsBytes = kBlockRows / kBandRows * kBandSumsBytes;
+// The words of a command that kernels read. The loop counts follow them.
+struct Command {
+  int32_t slices;        // in all of K
+  int32_t parts;         // objects of x for each record: rows in a GEMV, and bands in a GEMM
+  int32_t half;          // of the strip, for a core that takes each in turn
+  int32_t record_stride; // of staged records; zero where each record is an object
+  int32_t has_bias, has_row_scales, has_channel_scales, has_integer_sums;
+};
+
+// How far a core is through a strip, and what it has gathered for the end.
+struct State {
+  Command command;
+  int32_t slices_left, part, record_at, staged_bytes, finished_rows;
+  alignas(64) uint8_t bias[kRowSumsBytes], channel_scales[kRowSumsBytes];
+  int32_t row_scales[kGemmRows];
+
+  IRON_INLINE static State &at(uint8_t *bytes) { return *reinterpret_cast<State *>(bytes); }
+
+  // Of the present record.
+  IRON_INLINE unsigned slices() const { return slices_left < int32_t(kSlices) ? slices_left : kSlices; }
+  IRON_INLINE bool is_first_record() const { return slices_left == command.slices; }
+
+  IRON_INLINE void keep_row_scale(unsigned row, const uint8_t *x) {
+    row_scales[row % kGemmRows] = *reinterpret_cast<const int32_t *>(x + kActivationScalesAt);
+  }
+
+  IRON_INLINE void next_part() {
+    if (++part < command.parts)
+      return;
+    part = staged_bytes = 0;
+    slices_left -= kSlices;
+    record_at += command.record_stride;
+  }
+};
+
+static_assert(sizeof(State) == 832);
 
 } // namespace iron

@@ -88,7 +88,10 @@ class Planner:
         plans, idle = [], span(tables.Transfer, [])
         for program, ways in programs(design.image):
             if any(way.shim.name in spans for way in ways):
-                ports = [(spans.get(way.shim.name, idle), way.offset, way.shim.nbytes) for way in ways]
+                ports = [
+                    (spans.get(way.shim.name, idle), way.offset, way.shim.nbytes, fifo != way.shim)
+                    for fifo, way in zip(program.ports, ways, strict=True)
+                ]
                 values = [
                     (program.variable(rtp.buffer), rtp.index, self.slots.add(value))
                     for rtp, value in rtps[program.tile].items()

@@ -83,7 +83,7 @@ class Transfer(Structure):
 
 
 class PortPlan(Structure):
-    _fields_ = (("transfers", span_of(Transfer)), *_integers("offset period"))
+    _fields_ = (("transfers", span_of(Transfer)), *_integers("offset period shared"))
 
 
 class RtpValue(Structure):

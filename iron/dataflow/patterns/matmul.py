@@ -1,17 +1,17 @@
-"""The matmul pattern: activations are broadcast to every core, and each core has its own output channels.
+"""The matmul pattern: each column has strips of weights of its own, and the activations reach every column.
 
-So each weight leaves DRAM once and is expanded on one core, and GEMV and GEMM read the same packed stream.
-A round computes one tile of channels. In it a core takes, in this order:
-
-- an optional header from the activation stream (live rows, row scales);
-- for each chunk of K, one weight record, and one activation object per row block;
-- an optional trailer from the weight stream (bias, channel scales).
+A column's records wait in its memory tile, and go to all its cores. Two cores take the halves of a strip, and
+in a GEMM two more do so for other rows. Sums stay in the core through all of K, and leave a row at a time,
+so that the result is row-major. A core knows several routines, and its command picks one.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
 
-from iron.dataflow.checks.hardware import MAX_REPEAT
+from iron.dataflow.checks.hardware import MAX_REPEAT, MAX_STRIDE
 from iron.dataflow.device import Tile
 from iron.dataflow.model import (
     Acquire,
@@ -20,116 +20,255 @@ from iron.dataflow.model import (
     Design,
     Image,
     Kernel,
+    Link,
     Loop,
     ObjectFifo,
     Release,
     Rtp,
-    RuntimeSequence,
     Statement,
-    Step,
-    Transfer,
-    Wait,
     Worker,
-    WriteRtp,
 )
-from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Port, Wiring, apply
+from iron.dataflow.patterns.commands import commanded
+from iron.dataflow.patterns.script import Script
+from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply
+
+GEMV_ROWS, GEMM_ROWS, BAND_ROWS = 2, 128, 8  # of one core, and of one object of a GEMM's activations
+MAX_ROUTINES = 8
 
 _X, _W, _Y = range(3)
+_PREFETCHED = 12  # objects; 14 would use up the memory tile's descriptors
+_STAGED_BYTES = 36 << 10
+_STACK_BYTES = 3072
+_COMMAND_BYTES, _STATE_BYTES, _ROW_SUMS_BYTES = 192, 832, 128
+
+# The words of a command. Those before _DIRECT are the `Command` of matmul.h.
+_PARTS, _DIRECT, _WINDOWS, _PIECES, _SPAN, _ROWS = 1, 8, 9, 10, 11, 12
+_ROUTINES, _STRIPS, _UNUSED_X = 16, 24, 32  # a word for each routine, and two for each column
+
+
+@dataclass(frozen=True)
+class Routine:
+    """The kernels of one format."""
+
+    step: Kernel  # (x, w, sums, state), or after `expand`: (x, work, sums, state)
+    record_bytes: int
+    expand: Kernel | None = None  # (w, work, state)
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """The kernels and the object sizes. `sums` and `side` are buffers that last through a round."""
+    """What the cores can do. A record that is larger than an object is first staged, in a GEMV only."""
 
     name: str
-    begin: Kernel  # ([header,] sums, side)
-    step: Kernel  # (x, w, sums), or with `expand`: (x, tile, sums, side, row block)
-    trailer: Kernel  # (w, side)
-    finish: Kernel  # (sums, side, y, row block)
-    x_bytes: int
+    routines: tuple[Routine, ...]
+    begin: Kernel  # (command, sums, state, half)
+    stage: Kernel  # (w, staged, state)
+    finish: Kernel  # (sums, state, y)
+    x_bytes: int  # of one row, for one record
     w_bytes: int
-    y_bytes: int
-    sums_bytes: int
-    side_bytes: int
-    header: bool
-    row_blocks: int = 1
-    expand: Kernel | None = None  # (w, tile)
-    tile_bytes: int = 0
+    y_bytes: int  # of one row, from one core
+    work_bytes: int = 0  # of a GEMM
+
+    @property
+    def is_gemm(self) -> bool:
+        return self.work_bytes > 0
 
 
 @dataclass(frozen=True)
-class _Wired:
+class Product:
+    """One step, whose arguments are x, the weights and y. Strides are in bytes."""
+
+    routine: Routine
+    slices: int
+    flags: tuple[bool, ...]  # the last words of the `Command`
+    rows: int
+    records: int  # of a strip
+    strips: int
+    x_strides: tuple[int, int]  # of rows, and of records
+    strip_bytes: int
+    y_offset: int
+    y_pitch: int
+    w_pitch: int = 0  # of the channels, where the weights are a plain matrix
+
+
+class _Wired(NamedTuple):
     image: Image
-    x: ObjectFifo
-    columns: tuple[tuple[Port, Port], ...]
-    rtps: tuple[Buffer, ...]
+    x: tuple[ObjectFifo, ...]  # for each group of rows
+    w: tuple[ObjectFifo, ...]
+    y: tuple[ObjectFifo, ...]
 
 
-def _body(
-    spec: Matmul, wiring: Wiring, rtp: Buffer, x: ObjectFifo, w: ObjectFifo, y: ObjectFifo
-) -> tuple[Statement, ...]:
-    sums = wiring.buffer("sums", rtp.tile, spec.sums_bytes)
-    side = wiring.buffer("side", rtp.tile, spec.side_bytes)
-    blocks = range(spec.row_blocks)
-    chunk: tuple[Statement, ...]
-    if spec.expand is None:
-        chunk = apply(spec.step, x, w, sums)
-    else:
-        tile = wiring.buffer("tile", rtp.tile, spec.tile_bytes)
-        steps = (s for block in blocks for s in apply(spec.step, x, tile, sums, side, block))
-        chunk = (Acquire(w), Call(spec.expand, (w, tile)), Release(w), *steps)
-    return (
-        *(apply(spec.begin, x, sums, side) if spec.header else apply(spec.begin, sums, side)),
-        # An RTP is only fresh after the run's first acquire, so the first chunk stands before the loop.
-        *chunk,
-        Loop(Rtp(rtp, 0), chunk),
-        Loop(Rtp(rtp, 1), apply(spec.trailer, w, side)),
-        *(s for block in blocks for s in apply(spec.finish, sums, side, y, block)),
-    )
-
-
-@cache
-def _wire(spec: Matmul, grid: Grid) -> _Wired:
-    wiring = Wiring(grid)
-    x = wiring.broadcast("x", spec.x_bytes)
-    columns, rtps = [], []
-    for column in range(grid.columns):
-        w, y = wiring.split("w", column, spec.w_bytes), wiring.join("y", column, spec.y_bytes)
-        columns.append((w, y))
-        for i in range(grid.channels):
-            rtp = wiring.buffer("rtp", Tile.core(column, i), ALIGNMENT)
-            rtps.append(rtp)
-            wiring.workers.append(Worker(rtp.tile, _body(spec, wiring, rtp, x, w.cores[i], y.cores[i])))
-    return _Wired(wiring.image(spec.name), x, tuple(columns), tuple(rtps))
+def used_grid(grid: Grid, gemm: bool) -> Grid:
+    """The part of a grid that a matmul can use. A second group of rows needs a second shim."""
+    channels = 4 if gemm and grid.channels == 4 and grid.columns > 1 else min(grid.channels, 2)
+    return Grid(grid.target, grid.columns, channels)
 
 
 def matmul_image(spec: Matmul, grid: Grid) -> Image:
     return _wire(spec, grid).image
 
 
-@lru_cache(maxsize=256)
-def matmul_design(spec: Matmul, grid: Grid, rounds: int, chunks: int, trailer: bool) -> Design:
-    """Host buffers x, w and y. Each column takes a contiguous slice of w and y, and x is sent every round."""
-    wired = _wire(spec, grid)
-    x_bytes = (spec.header + chunks * spec.row_blocks) * spec.x_bytes
-    w_round = (chunks + trailer) * spec.w_bytes * grid.channels
-    y_round = spec.row_blocks * spec.y_bytes * grid.channels
-    steps: list[Step] = []
-    for rtp in wired.rtps:
-        steps += [WriteRtp(Rtp(rtp, 0), chunks - 1), WriteRtp(Rtp(rtp, 1), int(trailer))]
-    waits = [Wait(y.shim) for _, y in wired.columns]
-    batches = range(0, rounds, MAX_REPEAT)
-    for batch, first in enumerate(batches):
-        # Two batches are in flight, on alternating descriptors.
-        if batch >= 2:
-            steps += waits
-        count, bd = min(MAX_REPEAT, rounds - first), 3 * (batch % 2)
-        starts = [column * rounds + first for column in range(grid.columns)]
-        for start, (_, y) in zip(starts, wired.columns, strict=True):
-            steps.append(Transfer(y.shim, _Y, start * y_round, count * y_round, bd, token=True))
-        steps.append(Transfer(wired.x, _X, 0, x_bytes, bd + 1, repeat=count))
-        for start, (w, _) in zip(starts, wired.columns, strict=True):
-            steps.append(Transfer(w.shim, _W, start * w_round, count * w_round, bd + 2))
-    steps += waits * min(2, len(batches))
-    total = rounds * grid.columns
-    return Design(wired.image, RuntimeSequence((x_bytes, total * w_round, total * y_round), tuple(steps)))
+def matmul_design(spec: Matmul, grid: Grid, product: Product) -> Design:
+    wired, script = _wire(spec, grid), Script()
+    for starts, rows in _row_blocks(spec, product, len(wired.x)):
+        for half in range(2 if grid.channels == 1 else 1):
+            _write_round(script, spec, wired, product, starts, rows, half)
+            script.wait()
+    return Design(wired.image, script.sequence(3))
+
+
+@cache
+def _wire(spec: Matmul, grid: Grid) -> _Wired:
+    wiring = Wiring(grid)
+    cores = [[Tile.core(c, i) for i in range(grid.channels)] for c in range(grid.columns)]
+    x_bytes = spec.x_bytes * BAND_ROWS if spec.is_gemm else -(-spec.x_bytes // ALIGNMENT) * ALIGNMENT
+    x, w, y = [], [], []
+    for group, first in enumerate(range(0, grid.channels, 2)):
+        takers = tuple(tile for column in cores for tile in column[first : first + 2])
+        x.append(ObjectFifo(f"x_{group}", Tile.shim(group), takers, x_bytes))
+    wiring.fifos += x
+    # A GEMM expands a record at once, and the next arrives while it multiplies.
+    depth, core_depth = (4, 1) if spec.is_gemm else (_PREFETCHED, 2)
+    for column, tiles in enumerate(cores):
+        # In this order the weights' two channels draw on different halves of the tile's descriptors.
+        results = wiring.join("y", column, spec.y_bytes)
+        memory = Tile.memory(column)
+        outer = ObjectFifo(f"w_{column}", Tile.shim(column), (memory,), spec.w_bytes, depth)
+        inner = ObjectFifo(f"w_{column}_cores", memory, tuple(tiles), spec.w_bytes, depth, core_depth)
+        wiring.fifos += [outer, inner]
+        wiring.links.append(Link((outer,), (inner,)))
+        w.append(outer)
+        y.append(results.shim)
+        for i, tile in enumerate(tiles):
+            wiring.workers.append(_worker(spec, wiring, tile, i % 2, x[i // 2], inner, results.cores[i]))
+    return _Wired(wiring.image(spec.name), tuple(x), tuple(w), tuple(y))
+
+
+def _worker(
+    spec: Matmul, wiring: Wiring, tile: Tile, half: int, x: ObjectFifo, w: ObjectFifo, y: ObjectFifo
+) -> Worker:
+    command, state = (
+        wiring.buffer("command", tile, _COMMAND_BYTES),
+        wiring.buffer("state", tile, _STATE_BYTES),
+    )
+    sums = wiring.buffer("sums", tile, _ROW_SUMS_BYTES * (GEMM_ROWS if spec.is_gemm else GEMV_ROWS))
+
+    def loop(word: int, *body: Statement) -> Loop:
+        return Loop(Rtp(command, word), body)
+
+    def chosen(calls: dict[int, Call]) -> list[Statement]:
+        """Of the routines that can be meant, the one that the command names."""
+        return [*calls.values()] if len(calls) == 1 else [loop(_ROUTINES + i, c) for i, c in calls.items()]
+
+    def multiply(routines: dict[int, Routine], weights: ObjectFifo | Buffer) -> Loop:
+        calls = {i: Call(r.step, (x, weights, sums, state)) for i, r in routines.items()}
+        return loop(_PARTS, Acquire(x), *chosen(calls), Release(x))
+
+    direct = {i: r for i, r in enumerate(spec.routines) if r.record_bytes <= spec.w_bytes}
+    larger = {i: r for i, r in enumerate(spec.routines) if i not in direct}
+    records: list[Statement] = []
+    if spec.is_gemm:
+        work = wiring.buffer("work", tile, spec.work_bytes)
+        expand = chosen({i: Call(r.expand, (w, work, state)) for i, r in direct.items() if r.expand})
+        records.append(loop(_DIRECT, Acquire(w), *expand, Release(w), multiply(direct, work)))
+    elif direct:
+        records.append(loop(_DIRECT, Acquire(w), multiply(direct, w), Release(w)))
+    if larger:
+        staged = wiring.buffer("staged", tile, _STAGED_BYTES)
+        stage = loop(_PIECES, *apply(spec.stage, w, staged, state))
+        records.append(loop(_WINDOWS, stage, loop(_SPAN, multiply(larger, staged))))
+    begin, finish = Call(spec.begin, (command, sums, state, half)), apply(spec.finish, sums, state, y)
+    body = (
+        loop(_STRIPS + tile.column, begin, *records, loop(_ROWS, *finish)),
+        loop(_UNUSED_X + tile.column, Acquire(x), Release(x)),  # for a strip fewer than other columns have
+    )
+    return commanded(tile, x, command, body, _STACK_BYTES)
+
+
+def _row_blocks(spec: Matmul, product: Product, groups: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """The first row of each group of cores, and the rows of one. They share a row, not pass the end."""
+    most = GEMM_ROWS if spec.is_gemm else GEMV_ROWS
+    if groups > 1:  # their rows lie one stride apart
+        most = min(most, MAX_STRIDE // product.y_pitch)
+    elif product.y_pitch > MAX_STRIDE:
+        most = 1
+    granule = groups * (BAND_ROWS if most >= BAND_ROWS else 1)
+    granules = -(-product.rows // granule)
+    count = -(-granules // (groups * most // granule))
+    ends = [min(-(-granules * i // count) * granule, product.rows) for i in range(count + 1)]
+    for first, end in pairwise(ends):
+        rows = -(-(end - first) // groups)
+        yield (first, max(end - rows, first + 1))[:groups], rows
+
+
+def _window(spec: Matmul, product: Product) -> tuple[int, int]:
+    """How many records are sent at once, and in how many objects, so that the fewest bytes are read."""
+    record = product.routine.record_bytes
+    if record <= spec.w_bytes:
+        return 1, 1
+    windows = [(span, -(-span * record // spec.w_bytes)) for span in (1, 2, 3) if product.records % span == 0]
+    return min((w for w in windows if w[1] * spec.w_bytes <= _STAGED_BYTES), key=lambda w: w[1] / w[0])
+
+
+def _write_round(
+    script: Script,
+    spec: Matmul,
+    wired: _Wired,
+    product: Product,
+    starts: tuple[int, ...],
+    rows: int,
+    half: int,
+) -> None:
+    parts = -(-rows // BAND_ROWS) if spec.is_gemm else rows
+    rounds, longer = divmod(product.strips, len(wired.w))
+    counts = [rounds + (column < longer) for column in range(len(wired.w))]
+    record, (span, pieces) = product.routine.record_bytes, _window(spec, product)
+    is_staged = record > spec.w_bytes
+
+    words = [0] * (_COMMAND_BYTES // 4)
+    words[:_DIRECT] = product.slices, parts, half, record * is_staged, *map(int, product.flags)
+    words[_WINDOWS if is_staged else _DIRECT] = product.records // span
+    words[_PIECES], words[_SPAN], words[_ROWS] = pieces, span, rows
+    words[_ROUTINES + spec.routines.index(product.routine)] = 1
+    for column, count in enumerate(counts):
+        words[_STRIPS + column] = count
+        words[_UNUSED_X + column] = (counts[0] - count) * product.records * parts
+    for x in wired.x:
+        script.command(x, words)
+
+    row_stride, record_stride = product.x_strides
+    x_dims = (parts * BAND_ROWS if spec.is_gemm else rows, row_stride), (product.records, record_stride)
+    strip_y = 2 * spec.y_bytes
+    batch = MAX_REPEAT if product.strip_bytes <= MAX_STRIDE else 1
+    for done in range(0, counts[0], batch):
+        script.wait(keep=1)
+        for column, (w, y) in enumerate(zip(wired.w, wired.y, strict=True)):
+            first, count = sum(counts[:column]) + done, min(batch, counts[column] - done)
+            if count <= 0:
+                continue
+            _send_weights(script, w, product, first, count, span, pieces * spec.w_bytes)
+            at = product.y_offset + starts[0] * product.y_pitch + first * strip_y + half * spec.y_bytes
+            if len(starts) == 1:
+                script.receive(y, _Y, at, y.nbytes, ((rows, product.y_pitch), (count, strip_y)))
+            else:
+                dims = (2, (starts[1] - starts[0]) * product.y_pitch), (rows, product.y_pitch)
+                script.receive(y, _Y, at, strip_y, dims, count, strip_y)
+        for x, start in zip(wired.x, starts, strict=True):
+            run = spec.x_bytes if spec.is_gemm else x.nbytes
+            script.send(x, _X, start * row_stride, run, x_dims, min(batch, counts[0] - done))
+
+
+def _send_weights(
+    script: Script, w: ObjectFifo, product: Product, first: int, count: int, span: int, window: int
+) -> None:
+    """A window may reach past its records, into bytes that the cores ignore."""
+    at, windows = first * product.strip_bytes, product.records // span
+    stride = product.strip_bytes if count > 1 else 0
+    if product.w_pitch:
+        channels = product.strip_bytes // product.w_pitch
+        run = window // channels
+        script.send(w, _W, at, run, ((channels, product.w_pitch), (windows, run)), count, stride)
+    elif windows * window == product.strip_bytes and window == span * product.routine.record_bytes:
+        script.send(w, _W, at, count * product.strip_bytes)
+    else:
+        script.send(w, _W, at, window, ((windows, span * product.routine.record_bytes),), count, stride)

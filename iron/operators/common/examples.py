@@ -26,6 +26,8 @@ class Examples(ABC):
     name: ClassVar[str]
     cases: ClassVar[tuple[Case, ...]] = (Case("default"),)
     trial_shape: ClassVar[tuple[int, int]] = (64, 2048)
+    # The command line's names for the constructor's options, where `example` has a keyword of that name.
+    flag_names: ClassVar[dict[str, str]] = {}
     target: str
     grid: Grid
     tile_size: int | None
@@ -49,7 +51,8 @@ class Examples(ABC):
     def compile_command(self, *inputs: Any, **keywords: Any) -> str:
         """The shell command that builds this call's image for the NPU."""
         words = ["iron", "compile", self.name, "--target", self.target]
-        for option, value in (self._options() | self._variant(inputs, keywords)).items():
+        options = {self.flag_names.get(name, name): value for name, value in self._options().items()}
+        for option, value in (options | self._variant(inputs, keywords)).items():
             words += [f"--{option.replace('_', '-')}", str(value).lower()]
         shape = self._shape(*map(_shaped, inputs), **{name: _shaped(v) for name, v in keywords.items()})
         return shlex.join([*words, "--shape", "{}x{}".format(*shape)])

@@ -84,9 +84,15 @@ class Columns:
 
 
 def sample_weight(
-    shape: tuple[int, int], seed: int, scheme: str, group_size: int, scales: str = "f16", zeros: bool = False
+    shape: tuple[int, int],
+    seed: int,
+    scheme: str,
+    group_size: int,
+    scales: str = "f16",
+    zeros: bool = False,
+    symmetric: bool = False,
 ) -> QuantizedWeight:
-    """Random codes and scales for examples. `zeros` gives int8 zero points; int4 always has them."""
+    """Random codes and scales. `zeros` gives int8 zero points; int4 has them unless `symmetric`."""
     spec = SCHEME_TABLE[one_of(scheme, "scheme", SCHEME_TABLE)]
     rng = np.random.default_rng(seed)
     if spec.block:
@@ -108,7 +114,7 @@ def sample_weight(
         scheme,
         codes,
         values,
-        rng.integers(0, 16, groups, U8) if spec.zeros else None,
+        rng.integers(0, 16, groups, U8) if spec.zeros and not symmetric else None,
         group_size,
     )
 

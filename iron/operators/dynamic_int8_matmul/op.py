@@ -1,26 +1,28 @@
+from typing import Any, ClassVar
+
 import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
-from iron.formats.dtypes import F32, I8, NAMES
-from iron.limits import MAX_K_INT8
+from iron.formats.checks import integer
 from iron.operators.common.base import Case
-from iron.operators.common.lazy import cached_property
-from iron.operators.common.run import Run
-from iron.operators.common.weights import expect_weight, is_per_channel, kernel_group
+from iron.operators.common.weights import expect_weight
 from iron.operators.dynamic_int8_matmul import reference
-from iron.operators.dynamic_int8_matmul.design import design
 from iron.operators.matmul.base import PackedMatmul
-from iron.operators.matmul.layout import PER_CHANNEL, Layout
-from iron.operators.matmul.packed import PackedWeight
-from iron.operators.quantize_i8.op import QuantizeI8
+from iron.operators.matmul.design import Activations
+from iron.operators.matmul.layout import SLICE, Layout
+from iron.operators.matmul.terms import Terms
+from iron.operators.rows.forms import Quantized, quantized
+from iron.program import Array, Plan
+
+_GROUPED = {"group_size": SLICE}
 
 
 class DynamicInt8Matmul(PackedMatmul):
-    """`op(x, op.repack(weight, bias))`: like WeightOnlyMatmul, but x is first quantized to int8, row by row.
+    """`op(x, op.repack(weight, bias))`: like WeightOnlyMatmul, but x is first quantized to int8.
 
-    It takes int8 and int4 weights. Each element is within 0.51 * (amax(x) / 127) * sum |w|, plus
-    rounding, of the exact one.
+    A row of x has one scale, or with `group_size=32` one for each 32 values, which loses far less. It takes
+    all weights but fp8 and MX. Each x moves by up to 0.51 of its step, amax / 127.
     """
 
     name = "dynamic_int8_matmul"
@@ -31,47 +33,52 @@ class DynamicInt8Matmul(PackedMatmul):
         Case("int4 GEMV"),
         Case("int4 GEMM, groups of 32, f32", variant={"group_size": 32, "rows": 128, "dtype": "f32"}),
         Case("int8 GEMV, zero points, f16", variant={"scheme": "int8", "zeros": True, "dtype": "f16"}),
+        Case("q4_0 GEMV, x in groups", _GROUPED, {"scheme": "q4_0"}),
+        Case("q4_0 GEMM, x in groups", _GROUPED, {"scheme": "q4_0", "rows": 128}),
+        Case("q4_k GEMM, x in groups", _GROUPED, {"scheme": "q4_k", "rows": 128}),
+        Case("q6_k GEMV, x in groups", _GROUPED, {"scheme": "q6_k"}),
     )
-    _design = staticmethod(design)
+    flag_names: ClassVar[dict[str, str]] = {"group_size": "activation_group_size"}
+    group_size: int | None = None  # also for operators that release 0.1 pickled
+
+    def __init__(self, group_size: int | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        if group_size is not None and integer(group_size, "group_size") != SLICE:
+            raise IronValueError(
+                f"group_size must be {SLICE}, or None for one scale a row, but got {group_size}"
+            )
+        self.group_size = None if group_size is None else SLICE
 
     @staticmethod
     def accepts(weight: QuantizedWeight) -> bool:
-        return expect_weight(weight).scheme in ("int4", "int8")
+        return expect_weight(weight).spec.kind != "float"
 
-    @cached_property
-    def _quantize(self) -> QuantizeI8:
-        # On the NPU this would be a second image, and cost two switches a layer.
-        return QuantizeI8(backend="cpu", target=self.target, tile_size=128)
+    @property
+    def _activations(self) -> Activations:
+        return "slice" if self.group_size else "row"
+
+    @property
+    def _kind(self) -> str:
+        return super()._kind + (f"(group_size={SLICE})" if self.group_size else "")
 
     def _layout(self, weight: QuantizedWeight) -> Layout:
         if not self.accepts(weight):
             raise IronValueError(
-                f"DynamicInt8Matmul takes int8 and int4 weights, but got {weight.scheme}; "
-                "use WeightOnlyMatmul"
+                f"DynamicInt8Matmul takes integer weights, but got {weight.scheme}; use WeightOnlyMatmul"
             )
-        has_zeros = weight.zeros is not None
-        stays_int32 = is_per_channel(weight) and not has_zeros and weight.shape[1] <= MAX_K_INT8
-        return Layout(
-            weight.scheme, PER_CHANNEL if stays_int32 else kernel_group(weight), has_zeros, True, self._depth
-        )
+        return Layout.of(weight, "tiles", rounded=self.group_size is not None)
 
-    def _multiply(self, run: Run, x: np.ndarray, packed: PackedWeight, out: np.ndarray, gemm: bool) -> None:
-        spec = design(packed.layout, NAMES[x.dtype], gemm)
-        codes, scales = self._quantize(x)
-        if gemm:
-            self._gemm(run, spec, codes, scales, packed, out)
-            return
-        for row in range(len(x)):
-            stream = np.zeros(spec.x_bytes + x.shape[1], I8)  # the header, and the codes
-            stream[64:128].view(F32)[:] = scales[row]
-            stream[spec.x_bytes :] = codes[row]
-            self._gemv(run, spec, stream, packed, out[row])
+    def _convert(self, plan: Plan, x: Array) -> Array:
+        return quantized(plan, self, x, Quantized(self.group_size))
 
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-        return reference.dynamic_int8_linear(x, weight, bias)
+        return reference.dynamic_int8_linear(x, weight, bias, self.group_size)
 
-    def _moved(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return reference.moved(x, weight)
+    def _bound(self, x: np.ndarray, sizes: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        return reference.bound(x, sizes, bias, self.group_size)
 
-    def _bound(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return reference.bound(x, weight, bias)
+    def _moved(self, x: np.ndarray, weight: np.ndarray, terms: Terms) -> np.ndarray:
+        moved = reference.moved(x, weight, self.group_size)
+        if self.group_size:
+            moved += reference.shortened(x, weight, terms)
+        return moved

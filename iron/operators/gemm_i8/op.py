@@ -1,61 +1,97 @@
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
+from iron.dataflow.patterns.matmul import GEMV_ROWS
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.dtypes import F32, I8, I32
+from iron.formats.packing import ceil_div
 from iron.limits import MAX_ELEMENTS, MAX_K_INT8, check_limit
 from iron.operators.common.arrays import operand
-from iron.operators.common.run import Run
+from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial
-from iron.operators.gemm_i8.design import design
 from iron.operators.gemm_i8.reference import gemm_i8
 from iron.operators.matmul.base import MatmulOperator
-from iron.operators.matmul.layout import PER_CHANNEL, Layout
-from iron.operators.matmul.packed import pack
-from iron.operators.matmul.trials import FEW_ROWS, MANY_ROWS
+from iron.operators.matmul.layout import DEPTH, SLICE, Layout
+from iron.operators.matmul.packed import PackedWeight, pack, unpack
+from iron.operators.matmul.steps import Weights, declare
+from iron.operators.matmul.trials import EVEN, FEW_ROWS, MANY_ROWS, RAGGED
+from iron.program import Array, Plan
+
+_PLAIN, _PACKED = Layout("rows", 8, DEPTH, "none"), Layout("tiles", 8, DEPTH, "none")
+_K = "K, whose sums must fit an int32,"
 
 
 class GemmI8(MatmulOperator):
     """`op(a, b)`: int8 `[..., K]` times int8 `[N, K]`, to int32 `[..., N]`. Exact.
 
-    b is laid out anew in each call. DynamicInt8Matmul does that once.
+    For a b that is used again, `op(a, op.repack(b))` is faster.
     """
 
     name = "gemm_i8"
+    cases = (Case("default"), Case("packed GEMV", variant={"rows": 1, "packed": True}))
 
-    def _run(self, run: Run, a: Any, b: Any) -> np.ndarray:
-        a, b = operand(a, "a", (I8,)), operand(b, "b", (I8,))
-        if b.ndim != 2 or a.shape[-1] != b.shape[1]:
+    def repack(self, b: Any) -> PackedWeight:
+        b = operand(b, "b", (I8,))
+        if b.ndim != 2:
+            raise IronValueError(f"b must have shape [N, K], but has {b.shape}")
+        n, k = b.shape
+        check_limit(_K, k, MAX_K_INT8)
+        return pack(
+            self._kind, QuantizedWeight((n, k), "int8", b, np.ones((n, min(k, 1)), F32)), None, _PACKED
+        )
+
+    def _prepare(self, a: Any, b: Any) -> tuple[Any, ...]:
+        return (a, self._own(b).described, *b.slabs) if isinstance(b, PackedWeight) else (a, None, b)
+
+    def _plan(self, plan: Plan, a: Array, weights: Weights | None, *slabs: Array) -> Array:
+        a, shape = operand(a, "a", (I8,)), weights.shape if weights else operand(slabs[0], "b", (I8,)).shape
+        if len(shape) != 2 or a.shape[-1] != shape[1]:
             raise IronValueError(
-                f"a and b must have shapes [M, K] and [N, K], but have {a.shape} and {b.shape}"
+                f"a and b must have shapes [M, K] and [N, K], but have {a.shape} and {shape}"
             )
-        (n, k), rows = b.shape, int(np.prod(a.shape[:-1]))
-        check_limit("K, whose sums must fit an int32,", k, MAX_K_INT8)
+        (n, k), rows = shape, prod(a.shape[:-1])
+        check_limit(_K, k, MAX_K_INT8)
         check_limit("the size of the result", rows * n, MAX_ELEMENTS)
-        out = run.output((*a.shape[:-1], n), I32)
-        layout = Layout("int8", PER_CHANNEL, False, True, self._depth)
-        weight = QuantizedWeight((n, k), "int8", b, np.ones((n, min(k, 1)), F32))
-        packed = pack(type(self).__name__, self.target, weight, None, layout, self.grid.channels)
-        self._gemm(run, design(layout, "int32", True), a.reshape(rows, k), None, packed, out.reshape(rows, n))
-        return out
+        y = plan.output((*a.shape[:-1], n), I32)
+        if weights is None:
+            weights = Weights(_PLAIN, (n, k), ceil_div(k, SLICE) or 1)
+            slabs = (plan.padded(slabs[0], weights.slices * SLICE),)
+        declare(
+            plan, self._grids, a.reshape(rows, k), "plain", lambda x: x, weights, slabs, y.reshape(rows, n)
+        )
+        return y
 
-    def _reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return gemm_i8(a, b)
+    def _reference(self, a: np.ndarray, b: np.ndarray | PackedWeight) -> np.ndarray:
+        return gemm_i8(a, unpack(b)[0] if isinstance(b, PackedWeight) else b)
 
-    def _shape(self, a: np.ndarray, b: np.ndarray) -> tuple[int, int]:
+    def _shape(self, a: np.ndarray, b: np.ndarray | PackedWeight) -> tuple[int, int]:
         return max(b.shape[0], 1), max(b.shape[1], 1)
 
     def elements(self, a: Any, b: Any) -> int:
-        return operand(a, "a", (I8,)).size * len(b)
+        return operand(a, "a", (I8,)).size * (b.shape[0] if isinstance(b, PackedWeight) else len(b))
 
-    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        shape = self._covering_shape
-        return [Trial(f"{rows} rows", self.example(shape, rows, rows)) for rows in (MANY_ROWS, FEW_ROWS)]
+    def variant(self, a: np.ndarray, b: np.ndarray | PackedWeight) -> dict[str, Any]:
+        if not isinstance(b, PackedWeight):
+            return {}
+        return {"packed": True, "rows": 1 if 0 < prod(a.shape[:-1]) <= GEMV_ROWS else MANY_ROWS}
+
+    def trials(self, a: Any, b: Any) -> list[Trial]:
+        variant, trials = self.variant(operand(a, "a", (I8,)), b), []
+        for shape, rows in zip(
+            (RAGGED, EVEN), (2, 1) if variant.get("rows") == 1 else (MANY_ROWS, FEW_ROWS), strict=True
+        ):
+            x, plain = self.example(shape, rows, rows)
+            given = self.repack(plain) if variant else plain
+            trials.append(Trial(f"{rows} rows", (x, given), partial(gemm_i8, x, plain), exact=True))
+        return trials
 
     def example(
-        self, shape: tuple[int, int], seed: int = 0, rows: int = 128
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, shape: tuple[int, int], seed: int = 0, rows: int = 128, packed: bool = False
+    ) -> tuple[np.ndarray, Any]:
         rng = np.random.default_rng(seed)
-        return rng.integers(-128, 128, (rows, shape[1]), np.int8), rng.integers(-128, 128, shape, np.int8)
+        a, b = rng.integers(-128, 128, (rows, shape[1]), np.int8), rng.integers(-128, 128, shape, np.int8)
+        return a, self.repack(b) if packed else b

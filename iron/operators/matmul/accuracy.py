@@ -15,14 +15,18 @@ def check_product(
     y: np.ndarray,
     x: np.ndarray,
     weight: np.ndarray,
+    sizes: np.ndarray,
     bias: np.ndarray,
     promised: np.ndarray,
     moved: np.ndarray,
 ) -> Verdict:
-    """Operands are float64. `moved` is what the operator's own rounding of x and the weight does to y."""
+    """Operands are float64, and `sizes` are those of the weights' terms.
+
+    `moved` is what the operator's own rounding of x and the weight does to y.
+    """
     exact = x @ weight.T + bias
-    sums = (2.0**-16 + x.shape[-1] ** 0.5 * 2.0**-23) * (np.abs(x) @ np.abs(weight).T + np.abs(bias))
-    stray = 2.0**-7 * np.sqrt(x**2 @ (weight**2).T)  # a few operands that round the other way
+    sums = (2.0**-16 + x.shape[-1] ** 0.5 * 2.0**-23) * (np.abs(x) @ sizes.T + np.abs(bias))
+    stray = 2.0**-7 * np.sqrt(x**2 @ (sizes**2).T)  # a few operands that round the other way
     expected = (moved + sums + stray) * (1 + 2.0**-8) + 2.0**-8 * np.abs(exact)
     floor = 2.0**-24 if y.dtype == F16 else 2.0**-100  # f16 subnormals; flushed products
     bound = np.fmin(promised, expected) + floor

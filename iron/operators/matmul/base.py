@@ -1,123 +1,101 @@
-"""Launching a matmul, and the base class of those that take a packed weight."""
+"""The base classes of the matmuls, and of those that take a quantized weight."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from iron.dataflow.checks import check_image
-from iron.dataflow.patterns.matmul import Matmul, matmul_design, matmul_image
-from iron.errors import DesignError, IronTypeError, IronValueError, IronWarning
+from iron.dataflow import COLUMNS, Design
+from iron.dataflow.patterns.matmul import GEMV_ROWS
+from iron.dataflow.patterns.wiring import Grid
+from iron.errors import IronTypeError, IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.checks import check_shape
 from iron.formats.dtypes import DTYPES, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to, to_float64
-from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.accuracy import Verdict
-from iron.operators.common.arrays import empty, operand, padded, sample
+from iron.operators.common.arrays import operand, padded, sample
 from iron.operators.common.base import Operator
-from iron.operators.common.run import Run
 from iron.operators.common.trials import Trial
 from iron.operators.common.weights import expect_weight, sample_weight
 from iron.operators.matmul import packed as packing
 from iron.operators.matmul.accuracy import check_product
-from iron.operators.matmul.layout import CHANNELS, GEMM_ROWS, Layout, gemm_activations, gemm_results
+from iron.operators.matmul.design import Activations
+from iron.operators.matmul.layout import CHANNELS, SLICE, Layout
 from iron.operators.matmul.packed import PackedWeight
+from iron.operators.matmul.steps import Weights, declare
+from iron.operators.matmul.terms import Terms
 from iron.operators.matmul.trials import matmul_trials
+from iron.program import Array, Plan
 
-# Beyond this, reading the weights again for each row costs more than expanding them once.
-GEMV_ROWS = 2
+_SCALE_DTYPES = {"bf16": "bf16", "limbs": "f32"}
 
 
 class MatmulOperator(Operator):
-    """`tile_size` counts weights: 32 channels times a multiple of 128 values of K."""
+    """A GEMV uses up to two cores a column, and a GEMM up to four. `tile_size` has no effect."""
 
     default_channels = 4
     max_channels = 4
-    trial_shape = (512, 256)
+    trial_shape = (512, 512)
 
     @property
-    def _depth(self) -> int:
-        return round_up(ceil_div(self.tile_size or 1, CHANNELS), 128)
+    def _grids(self) -> list[Grid]:
+        """Unless the user chose, a program may take columns away for its other units."""
+        counts = [self.grid.columns] if self.num_aie_columns else range(COLUMNS[self.target], 0, -1)
+        return [Grid(self.target, columns, self.grid.channels) for columns in counts]
 
     @property
-    def _covering_shape(self) -> tuple[int, int]:
-        """Every core gets channels, and two chunks of K at least."""
-        n, k = self.trial_shape
-        return max(n, self.grid.cores * CHANNELS), max(k, 2 * self._depth)
+    def _kind(self) -> str:
+        """Who may use the weights that this packs."""
+        return type(self).__name__
+
+    def _own(self, packed: Any) -> PackedWeight:
+        if not isinstance(packed, PackedWeight):
+            raise IronTypeError(f"packed must come from op.repack(weight), but got {type(packed).__name__}")
+        if packed.operator != self._kind:
+            raise IronValueError(
+                f"packed must be for {self._kind}, but is for {packed.operator}; repack the weight"
+            )
+        return packed
 
     def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
         return self.trials(*inputs, **keywords)[0].inputs
-
-    def _gemv(
-        self, run: Run, spec: Matmul, stream: np.ndarray, packed: PackedWeight, out: np.ndarray
-    ) -> None:
-        first, grid = 0, self.grid
-        for slab in packed.slabs:
-            rounds = len(slab.data)
-            last = first + rounds * packed.cores * CHANNELS
-            design = matmul_design(
-                spec, grid, ceil_div(rounds, grid.columns) or 1, packed.chunks, packed.has_trailer
-            )
-            run.launch(design, (stream, slab, out[first:last]))
-            first = last
-
-    def _gemm(
-        self,
-        run: Run,
-        spec: Matmul,
-        x: np.ndarray,
-        row_scales: np.ndarray | None,
-        packed: PackedWeight,
-        out: np.ndarray,
-    ) -> None:
-        """Rows go in fixed blocks, and their count travels as data, so no row count needs a new design."""
-        x, grid = padded(x, packed.chunks * packed.layout.depth), self.grid
-        for top in range(0, max(len(x), 1), GEMM_ROWS):
-            rows, first = slice(top, top + GEMM_ROWS), 0
-            stream = gemm_activations(
-                x[rows], None if row_scales is None else row_scales[rows], packed.layout.depth
-            )
-            for slab in packed.slabs:
-                rounds = len(slab.data)
-                channels = rounds * packed.cores * CHANNELS
-                results = empty((channels * GEMM_ROWS,), out.dtype)
-                design = matmul_design(
-                    spec, grid, ceil_div(rounds, grid.columns) or 1, packed.chunks, packed.has_trailer
-                )
-                run.launch(design, (stream, slab, results))
-                if out.size:
-                    gemm_results(results, packed.cores, out[rows, first : first + channels])
-                first += channels
 
 
 class PackedMatmul(MatmulOperator):
     """`packed = op.repack(weight, bias)` once, and then `op(x, packed)` gives `x @ weight.T + bias`."""
 
+    @property
+    @abstractmethod
+    def _activations(self) -> Activations: ...
+
     @abstractmethod
     def _layout(self, weight: QuantizedWeight) -> Layout: ...
 
-    @staticmethod
     @abstractmethod
-    def _design(layout: Layout, output: str, gemm: bool) -> Matmul: ...
-
-    @abstractmethod
-    def _multiply(self, run: Run, x: np.ndarray, packed: PackedWeight, out: np.ndarray, gemm: bool) -> None:
-        """For x [M, columns of the kernel], perhaps without their padding, and out [M, N]."""
-
-    @abstractmethod
-    def _bound(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        """The promised error of each element, from float64 operands."""
-
-    @abstractmethod
-    def _moved(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """How far the operator's rounding of these float64 operands moves each element."""
+    def _convert(self, plan: Plan, x: Array) -> Array:
+        """x [M, K] as the kernels take it."""
 
     @abstractmethod
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
         """The reference, for a float64 weight."""
+
+    @abstractmethod
+    def _bound(self, x: np.ndarray, sizes: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        """The promised error of each element. Here and below, operands are float64 in the kernel's order."""
+
+    @abstractmethod
+    def _moved(self, x: np.ndarray, weight: np.ndarray, terms: Terms) -> np.ndarray:
+        """How far the operator's own rounding moves each element."""
+
+    @staticmethod
+    def accepts(weight: QuantizedWeight) -> bool:
+        """Whether `repack` takes its scheme."""
+        expect_weight(weight)
+        return True
 
     def repack(self, weight: QuantizedWeight | Sequence[QuantizedWeight], bias: Any = None) -> PackedWeight:
         """Lay a weight out for the cores. A list of weights, with a list of biases, is stacked along N."""
@@ -133,10 +111,7 @@ class PackedMatmul(MatmulOperator):
             bias = operand(bias, "bias", (*DTYPES.values(), np.dtype(np.float64)))
             check_shape("bias", bias.shape, weight.shape[:1], f"a weight of shape {list(weight.shape)}")
             bias = round_to(to_float64(bias), F32)
-        layout = self._layout(weight)
-        if self.tile_size is not None:
-            self._check_fit(layout)
-        return packing.pack(type(self).__name__, self.target, weight, bias, layout, self.grid.channels)
+        return packing.pack(self._kind, weight, bias, self._layout(weight))
 
     def can_stack(self, parts: Sequence[PackedWeight | QuantizedWeight]) -> bool:
         """Whether they agree in format, K and column order, and only the last has N % 32 != 0."""
@@ -145,7 +120,7 @@ class PackedMatmul(MatmulOperator):
         )
 
     def stack(self, parts: Sequence[PackedWeight]) -> PackedWeight:
-        """One packed weight with the rows of all, so that one dispatch computes them."""
+        """One packed weight with the rows of all, so that one step computes them."""
         if not packing.can_stack([self._own(part) for part in _listed(parts)]):
             raise IronValueError(
                 "stacked weights must agree in format, K and column order, and all but the last must have "
@@ -157,75 +132,61 @@ class PackedMatmul(MatmulOperator):
         """The float64 weight and bias that `packed` holds."""
         return packing.unpack(self._own(packed))
 
-    def _check_fit(self, layout: Layout) -> None:
-        """Before any weight is packed. A GEMM needs more memory, so a deep tile may serve only to decode."""
-        check_image(matmul_image(self._design(layout, "bf16", False), self.grid))
-        try:
-            check_image(matmul_image(self._design(layout, "f32", True), self.grid))
-        except DesignError as error:
-            warnings.warn(
-                f"tile_size={self.tile_size} fits the GEMV, but a call with more than {GEMV_ROWS} rows may "
-                f"be refused. With f32 activations, the GEMM's {error}",
-                IronWarning,
-                stacklevel=3,
-            )
+    def _prepare(self, x: Any, packed: Any) -> tuple[Any, ...]:
+        return x, self._own(packed).described, packed.order, *packed.slabs
 
-    def _own(self, packed: Any) -> PackedWeight:
-        if not isinstance(packed, PackedWeight):
-            raise IronTypeError(f"packed must come from op.repack(weight), but got {type(packed).__name__}")
-        given = packed.operator, packed.target, packed.cores, packed.layout.depth * CHANNELS
-        own = type(self).__name__, self.target, self.grid.channels, self._depth * CHANNELS
-        if given != own:
-            describe = "{} on {} with num_channels={} and tile_size={}".format
-            raise IronValueError(
-                f"packed must be for {describe(*own)}, but is for {describe(*given)}; repack the weight"
-            )
-        return packed
-
-    def _run(self, run: Run, x: Any, packed: Any) -> np.ndarray:
-        x, (n, k) = operand(x, "x", WIDE), self._own(packed).shape
+    def _plan(self, plan: Plan, x: Array, weights: Weights, order: Array | None, *slabs: Array) -> Array:
+        x, (n, k) = operand(x, "x", WIDE), weights.shape
         if x.shape[-1] != k:
             raise IronValueError(
                 f"x must have shape [..., {k}] for a weight of shape {(n, k)}, but has shape {x.shape}"
             )
-        rows = x.size // k if k else int(np.prod(x.shape[:-1]))
-        out = run.output((*x.shape[:-1], n), x.dtype)
+        y, rows = plan.output((*x.shape[:-1], n), x.dtype), prod(x.shape[:-1])
         x = x.reshape(rows, k)
-        if packed.order is not None:
-            x = x.take(packed.order, axis=1)
-            x[:, packed.order < 0] = 0
-        if run.every_design:
-            for gemm in (False, True):
-                self._multiply(
-                    run, np.zeros((1, x.shape[1]), x.dtype), packed, np.empty((1, n), x.dtype), gemm
-                )
-        else:
-            self._multiply(run, x, packed, out.reshape(rows, n), gemm=not 0 < rows <= GEMV_ROWS)
-        return out
-
-    def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, packed: PackedWeight) -> Verdict:
-        (y,), (weight, bias) = results, self.unpack(packed)
-        wide, bias = to_float64(x), np.zeros(len(weight)) if bias is None else bias
-        with np.errstate(invalid="ignore", over="ignore"):
-            promised, moved = self._bound(wide, weight, bias), self._moved(wide, weight)
-            return check_product(y, wide, weight, bias, promised, moved)
+        x = x if order is None else plan.take(x, order)
+        convert = partial(self._convert, plan)
+        declare(plan, self._grids, x, self._activations, convert, weights, slabs, y.reshape(rows, n))
+        return y
 
     def _reference(self, x: np.ndarray, packed: PackedWeight) -> np.ndarray:
-        return self._linear(x, *self.unpack(packed))
+        weight = packing.terms(packed).values()[:, : _width(packed)]
+        return self._linear(_ordered(x, packed), weight, packing.unpack_bias(packed))
+
+    def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, packed: PackedWeight) -> Verdict:
+        terms, bias, width = packing.terms(packed), packing.unpack_bias(packed), _width(packed)
+        weight, sizes = terms.values()[:, :width], terms.sizes()[:, :width]
+        wide, bias = to_float64(_ordered(x, packed)), np.zeros(len(weight)) if bias is None else bias
+        if packed.order is not None:
+            sizes[:, packed.order < 0] = 0
+        with np.errstate(all="ignore"):
+            promised, moved = self._bound(wide, sizes, bias), self._moved(wide, weight, terms)
+            return check_product(results[0], wide, weight, sizes, bias, promised, moved)
+
+    def all_designs(self, x: Any, packed: PackedWeight) -> list[Design]:
+        """Of the GEMV and of the GEMM."""
+        own, x = super().all_designs(x, packed), operand(x, "x", WIDE)
+        for rows in (1, GEMV_ROWS + 1):
+            own += super().all_designs(np.zeros((rows, x.shape[-1]), x.dtype), packed)
+        return list(dict.fromkeys(own))
 
     def trials(self, x: Any, packed: PackedWeight) -> list[Trial]:
-        variant = self.variant(operand(x, "x", WIDE), self._own(packed))
-        return matmul_trials(self, self._covering_shape, variant, self._linear)
+        return matmul_trials(self, self.variant(operand(x, "x", WIDE), self._own(packed)))
 
     def _shape(self, x: np.ndarray, packed: PackedWeight) -> tuple[int, int]:
-        return max(packed.shape[0], 1), max(packed.chunks * packed.layout.depth, 1)
+        return max(packed.shape[0], 1), packed.slices * SLICE
 
     def elements(self, x: Any, packed: PackedWeight) -> int:
         return operand(x, "x", WIDE).size * packed.shape[0]
 
     def variant(self, x: np.ndarray, packed: PackedWeight) -> dict[str, Any]:
-        layout, is_gemv = packed.layout, 0 < np.prod(x.shape[:-1]) <= GEMV_ROWS
-        weights = {"scheme": layout.scheme, "group_size": layout.group, "zeros": layout.zeros}
+        layout, is_gemv = packed.layout, 0 < prod(x.shape[:-1]) <= GEMV_ROWS
+        weights = {
+            "scheme": packed.scheme,
+            "group_size": -1 if layout.scales == "channel" else layout.group,
+            "zeros": layout.zeros,
+            "symmetric": not layout.zeros,
+            "scales": _SCALE_DTYPES.get(layout.scales, "f16"),
+        }
         return weights | {"bias": packed.has_bias, "dtype": NAMES[x.dtype], "rows": 1 if is_gemv else 40}
 
     def example(
@@ -238,10 +199,22 @@ class PackedMatmul(MatmulOperator):
         bias: bool = False,
         dtype: str = "bf16",
         rows: int = 1,
+        scales: str = "f16",
+        symmetric: bool = False,
     ) -> tuple[np.ndarray, PackedWeight]:
-        weight = sample_weight(shape, seed, scheme, group_size, zeros=zeros)
+        """`zeros` gives int8 zero points, and `symmetric` takes int4's away."""
+        weight = sample_weight(shape, seed, scheme, group_size, scales, zeros, symmetric)
         packed = self.repack(weight, sample(shape[:1], "f32", seed + 1) if bias else None)
-        return sample((rows, shape[1]), dtype, seed + 2), packed
+        return sample((rows, weight.shape[1]), dtype, seed + 2), packed
+
+
+def _width(packed: PackedWeight) -> int:
+    return packed.shape[1] if packed.order is None else len(packed.order)
+
+
+def _ordered(x: np.ndarray, packed: PackedWeight) -> np.ndarray:
+    """Its columns as the kernel sees them, which decides the ones that share a scale."""
+    return x if packed.order is None else padded(x, x.shape[-1] + 1).take(packed.order, axis=-1)
 
 
 def _listed(parts: Any) -> Sequence[Any]:

@@ -1,116 +1,154 @@
-"""The records that a matmul's cores consume. aie_kernels/include/iron/matmul.h is the other side of this."""
+"""The records that a matmul's cores consume. aie_kernels/include/iron/record.h is the other side of this."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from iron.formats.dtypes import BF16, F32, U8
+from iron.formats import QuantizedWeight
+from iron.formats.dtypes import BF16, F16, F32, I8, U8
 from iron.formats.packing import ceil_div
-from iron.formats.weight import MX_ELEMENTS
+from iron.limits import MAX_K_INT8
 from iron.operators.common.lazy import cached_property
-from iron.operators.common.weights import code_bits
+from iron.operators.common.weights import is_per_channel, kernel_group
 
 CHANNELS = 32  # that a core computes at once
-GEMM_ROWS = 128
-BLOCK_ROWS = 32  # in one activation or output object
-PER_CHANNEL = -1
+STRIP = 2 * CHANNELS
+SLICE, SLICES = 32, 8  # values of K in a slice, and slices in a record
+DEPTH = SLICE * SLICES
+BIAS_BYTES = STRIP * 4
+
+# How a group's scale, and likewise its offset, is stored: the type of its parts, and its bits.
+SCALES: dict[str, tuple[np.dtype, int]] = {
+    "none": (U8, 0),
+    "bf16": (BF16, 16),
+    "f16": (F16, 16),
+    "limbs": (BF16, 32),  # two that sum to it
+    "e8m0": (U8, 8),
+    "channel": (F32, 32),  # the same in every record, and applied after the last
+    "sub8": (I8, 8),  # times an f16 that the record's groups share
+    "sub6": (U8, 6),  # the same, in GGUF's 12 bytes for eight scales and eight minima
+}
+
+Order = Literal["tiles", "pairs", "rows"]
+
+
+class Fields(NamedTuple):
+    """Views of records. All but the codes have the axes (strip, half, channel, record, block, value)."""
+
+    shared: np.ndarray  # the f16 scale, and offset, of a block with two levels
+    scales: np.ndarray
+    offsets: np.ndarray
+    zeros: np.ndarray
+    codes: np.ndarray  # (strip, record, half, block, slice, byte)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A record holds `depth` values of K for 32 channels, as a run of groups.
+    """A weight is a run of strips of 64 channels, and a strip is a record for each 256 values of K.
 
-    A group is its scales as bf16 limbs, 64 bytes of zero points if there are any, and its codes. With
-    `int8_tiles` the codes are 8x8 tiles for the int8 multiplier, and else pairs along K, channel by channel.
-    `PER_CHANNEL` records have only codes: their scales come in the trailer, beside the bias.
+    A record is two halves of 32 channels, and a half is a run of blocks: some groups' scales, offsets and
+    zero points, and then their codes, 32 values of K at a time. Every field has the channels innermost.
+    The codes of a channel stay together for 8 bytes in the order "tiles", and for 2 in "pairs". Under 8 bits,
+    value k shares a byte with value k + 16, and any higher bits follow in a plane of their own.
+
+    The last record's halves stop where K does, and the bias follows them. "rows" is a plain int8 matrix.
     """
 
-    scheme: str
+    order: Order
+    bits: int
     group: int
-    zeros: bool
-    int8_tiles: bool
-    depth: int
+    scales: str
+    element: str | None = None  # the format of float codes
+    midpoint: int = 0  # the zero point of every group, if they have none of their own
+    zeros: bool = False
+    offsets: bool = False
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight, order: Order, rounded: bool = False) -> "Layout":
+        """With `rounded`, a scale that the kernel would only round to bf16 is stored as that."""
+        spec = weight.spec
+        bits = 8 if spec.table else max(spec.bits, 4)
+        midpoint = 1 << (spec.bits - 1) if spec.kind == "integer" and not spec.signed else 0
+        if spec.block:
+            assert spec.group_size
+            group, zeros = spec.group_size, False
+            scales = "bf16" if spec.block.has_power else "f16"
+            if spec.block.values == DEPTH:
+                scales = "sub6" if spec.offsets and group == SLICE else "sub8"
+        else:
+            group = kernel_group(weight)
+            zeros = weight.zeros is not None and bool((weight.zeros != midpoint).any())
+            scales = {BF16: "bf16", F16: "f16", F32: "limbs", U8: "e8m0"}[weight.scales.dtype]
+            stays_int32 = spec.signed and not zeros and weight.shape[1] <= MAX_K_INT8
+            if order == "tiles" and stays_int32 and is_per_channel(weight):
+                group, scales = DEPTH, "channel"
+        if rounded and scales in ("f16", "limbs") and not spec.offsets:
+            scales = "bf16"
+        return cls(order, bits, group, scales, spec.element, midpoint, zeros, spec.offsets)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), astuple(self)  # without what is cached
 
     @cached_property
-    def limbs(self) -> int:
-        return 0 if self.group == PER_CHANNEL else 1 if self.scheme in MX_ELEMENTS else 2
+    def tag(self) -> str:
+        """A part of the names of its kernels."""
+        parts = [self.element or f"int{self.bits}", f"g{self.group}", self.scales]
+        parts += ["zeros"] * self.zeros + ["offsets"] * self.offsets + ["rows"] * (self.order == "rows")
+        return "_".join(parts + [f"m{self.midpoint}"] * (self.midpoint not in (0, 1 << (self.bits - 1))))
 
     @cached_property
-    def span(self) -> int:
-        """Values of K in a group."""
-        return self.depth if self.group == PER_CHANNEL else self.group
+    def has_two_levels(self) -> bool:
+        return self.scales in ("sub8", "sub6")
 
     @cached_property
-    def codes_at(self) -> int:
-        return 64 * (self.limbs + self.zeros)
+    def unit(self) -> np.dtype:
+        return np.dtype("u2" if self.order == "pairs" else "u8")
+
+    @cached_property
+    def block_slices(self) -> int:
+        """Fields of a byte a group take two groups to fill a vector."""
+        if self.has_two_levels:
+            return SLICES
+        return self.group // SLICE * (2 if self.zeros or self.scales == "e8m0" else 1)
+
+    @cached_property
+    def _field_bytes(self) -> tuple[int, int, int, int]:
+        groups = self.block_slices * SLICE // self.group
+        scales = groups * SCALES[self.scales][1] * CHANNELS // 8
+        shared = 2 * CHANNELS * self.has_two_levels * (1 + self.offsets)
+        if self.scales == "sub6":
+            return shared, 2 * scales, 0, 0
+        return shared, scales, scales * self.offsets, groups * CHANNELS * self.zeros
+
+    def half_bytes(self, slices: int) -> int:
+        blocks = ceil_div(slices, self.block_slices)
+        return blocks * sum(self._field_bytes) + slices * SLICE * CHANNELS * self.bits // 8
 
     @cached_property
     def record_bytes(self) -> int:
-        return self.depth // self.span * (self.codes_at + self.span * CHANNELS * code_bits(self.scheme) // 8)
+        return 2 * self.half_bytes(SLICES)
 
-    def reorder(self, units: np.ndarray) -> np.ndarray:
-        """Codes to the kernel's order, or back: in int4 pairs, the middle two nibbles change places."""
-        if self.scheme != "int4" or self.int8_tiles:
-            return units
-        swap = (units ^ units >> 4) & 0x00F0
-        return units ^ swap ^ swap << 4
+    def strip_bytes(self, slices: int, has_bias: bool) -> int:
+        whole, rest = divmod(slices, SLICES)
+        return whole * self.record_bytes + 2 * self.half_bytes(rest) + has_bias * BIAS_BYTES
 
-    def fields(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Views of records [..., chunks, bytes], each with the axes (..., channel axes, chunk, group, rest).
-
-        They are the limbs, the two copies of the zero points, and the codes in units that stay together.
-        """
-        *outer, chunks, _ = records.shape
-        groups = self.depth // self.span
-        parts = records.reshape(*outer, chunks, groups, self.record_bytes // groups)
-        bits, head = code_bits(self.scheme), parts.shape[:-1]
-        limbs = parts[..., : 64 * self.limbs].view(BF16).reshape(*head, self.limbs, 4, 8)
-        zeros, codes = parts[..., 64 * self.limbs : self.codes_at], parts[..., self.codes_at :]
-        if self.int8_tiles:
-            zeros = zeros.reshape(*head, 4, 2 * self.zeros, 8).swapaxes(-3, -2)
-            codes = codes.view(f"u{bits}").reshape(*head, self.span // 8, 4, 8)
-        else:
-            zeros = np.moveaxis(zeros.reshape(*head, 4, 8, 2 * self.zeros), -1, -3)
-            unit = 1 if self.scheme == "mxfp4" else 2
-            codes = codes.view(f"u{unit}").reshape(*head, self.span * bits // 8 // unit, 4, 8)
-        limbs, zeros, codes = (np.moveaxis(v, (-2, -1), (-5, -4)) for v in (limbs, zeros, codes))
-        return limbs, zeros, codes
+    def fields(self, records: np.ndarray) -> Fields:
+        """Of whole records, as bytes [strips, records, 2, bytes of a half]."""
+        outer = (*records.shape[:2], 2, SLICES // self.block_slices)
+        blocks = records.reshape(*outer, self.half_bytes(self.block_slices))
+        scale = SCALES[self.scales][0]
+        dtypes: tuple[np.dtype, ...] = F16, scale, scale, I8
+        views, start = [], 0
+        for nbytes, dtype in zip(self._field_bytes, dtypes, strict=True):
+            count = nbytes // dtype.itemsize // CHANNELS
+            views.append(blocks[..., start : start + nbytes].view(dtype).reshape(*outer, count, CHANNELS))
+            start += nbytes
+        codes = blocks[..., start:].reshape(*outer, self.block_slices, SLICE * CHANNELS * self.bits // 8)
+        shared, scales, offsets, zeros = map(by_channel, views)
+        return Fields(shared, scales, offsets, zeros, codes)
 
 
-def trailer_fields(trailers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Views of the f32 channel scales and bias in trailer records [..., bytes]."""
-    return trailers[..., :128].view(F32), trailers[..., 128:256].view(F32)
-
-
-def gemm_activations(x: np.ndarray, row_scales: np.ndarray | None, depth: int) -> np.ndarray:
-    """The activation stream for up to 128 contiguous rows: a header, then each chunk of K as 8x8 tiles."""
-    rows, width = x.shape
-    object_bytes = BLOCK_ROWS * depth * x.itemsize
-    stream = np.zeros(object_bytes + GEMM_ROWS * width * x.itemsize, U8)
-    stream[:4].view(np.int32)[0] = rows
-    if row_scales is not None:
-        stream[64 : 64 + 16 * rows].view(F32).reshape(rows, 4)[:] = row_scales
-    eight = f"V{8 * x.itemsize}"
-    tiles = stream[object_bytes:].view(eight).reshape(width // depth, GEMM_ROWS // 8, depth // 8, 8)
-    _copy_bands(tiles.transpose(1, 3, 0, 2), x.view(eight).reshape(rows, width // depth, depth // 8))
-    return stream
-
-
-def gemm_results(stream: np.ndarray, cores: int, out: np.ndarray) -> None:
-    """Fill up to 128 rows of `out` from the output stream of columns that have `cores` cores."""
-    rows, n = out.shape
-    eight, bands = f"V{8 * out.itemsize}", ceil_div(rows, 8)
-    tiles = stream.view(eight).reshape(-1, GEMM_ROWS // BLOCK_ROWS, cores, BLOCK_ROWS // 8, 4, 8)
-    blocks = ceil_div(rows, BLOCK_ROWS)
-    live = tiles[:, :blocks, :, :bands].transpose(1, 3, 5, 0, 2, 4)
-    if live.size * 8 == out.size and out.flags.c_contiguous:
-        out.view(eight).reshape(live.shape)[...] = live
-    else:
-        out[...] = live.copy().reshape(-1, len(tiles) * cores * 4).view(out.dtype)[:rows, :n]
-
-
-def _copy_bands(bands: np.ndarray, rows: np.ndarray) -> None:
-    whole, rest = divmod(len(rows), 8)
-    bands[:whole] = rows[: 8 * whole].reshape(whole, 8, *rows.shape[1:])
-    if rest:
-        bands[whole, :rest] = rows[8 * whole :]
+def by_channel(field: np.ndarray) -> np.ndarray:
+    """The axes (strip, record, half, block, ..., channel) as (strip, half, channel, record, block, ...)."""
+    return field.transpose(0, 2, -1, 1, *range(3, field.ndim - 1))

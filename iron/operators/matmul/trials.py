@@ -1,12 +1,11 @@
 """The first-run trials of a matmul. What they expect comes from the weight as it was before `repack`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from iron.formats import QuantizedWeight
+from iron.formats import BlockWeight, QuantizedWeight
 from iron.formats.dtypes import DTYPES, E4M3, U8
 from iron.operators.common.arrays import sample
 from iron.operators.common.trials import Trial
@@ -15,39 +14,43 @@ from iron.operators.common.weights import sample_weight
 if TYPE_CHECKING:
     from iron.operators.matmul.base import PackedMatmul
 
-# A GEMM works in blocks of 32 rows. Between them these have full, partial and empty ones.
-MANY_ROWS, FEW_ROWS = 100, 9
+# A GEMM has bands of 8 rows, and two groups of cores. These give full and partial bands, and a shared row.
+MANY_ROWS, FEW_ROWS = 40, 9
+# A strip for each column, and then one more for the first alone; a short last record, and then none.
+EVEN, RAGGED = (512, 512), (576, 320)
 
-Reference = Callable[[np.ndarray, np.ndarray, np.ndarray | None], np.ndarray]
 
-
-def matmul_trials(
-    op: "PackedMatmul", shape: tuple[int, int], variant: dict[str, Any], reference: Reference
-) -> list[Trial]:
+def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
     """The first has a bias. The others have none, so that they also show one that was left behind."""
 
-    def trial(label: str, x: np.ndarray, weight: QuantizedWeight, bias: np.ndarray | None) -> Trial:
+    def trial(label: str, x: np.ndarray, weight: QuantizedWeight, bias: np.ndarray | None = None) -> Trial:
         x = x.astype(DTYPES[variant["dtype"]])
         return Trial(
-            label,
-            (x, op.repack(weight, bias)),
-            lambda: reference(x, weight.dequantize("float64"), bias),
-            exact=bias is not None,
+            label, (x, op.repack(weight, bias)), lambda: op._linear(x, weight.dequantize("float64"), bias)
         )
 
-    rng, (n, k) = np.random.default_rng(0), shape
-    many, few = (1, 1) if variant["rows"] == 1 else (MANY_ROWS, FEW_ROWS)
-    weight = sample_weight(shape, 0, variant["scheme"], variant["group_size"], zeros=variant["zeros"])
-    bias = rng.integers(-(2**14), 2**14, n) * 2.0**-10
+    def sampled(shape: tuple[int, int]) -> QuantizedWeight:
+        names = "scheme", "group_size", "scales", "zeros", "symmetric"
+        return sample_weight(shape, 0, *(variant[name] for name in names))
+
+    rng = np.random.default_rng(0)
+    many, few = (2, 1) if variant["rows"] == 1 else (MANY_ROWS, FEW_ROWS)
+    ragged, weight = sampled(RAGGED), sampled(EVEN)
+    bias = rng.integers(-(2**14), 2**14, ragged.shape[0]) * 2.0**-10
+    # GGUF's scales have too many bits, and with a scale for each slice of x the sums are rounded.
+    is_exact = not isinstance(ragged, BlockWeight) and op._activations != "slice"
+    steps = _whole_steps(rng, many, ragged.shape[1])
+    first = trial("exact sums" if is_exact else "a bias", steps, _short(rng, ragged), bias)
     # With no negative x, whatever is rounded down on the way lowers the result.
+    k = weight.shape[1]
     x = np.abs(sample((few, k), "bf16", 0))
     # Here all cancels but what is rounded down, however fine that is beside the sums.
     half = x[:, : k // 2]
     noise = 2.0**-21 * float(np.abs(weight.dequantize("float64")).mean()) * k**0.5
-    cancelling = trial("sums that cancel", np.hstack([half, -half]), _first_half_twice(weight), None)
+    cancelling = trial("sums that cancel", np.hstack([half, -half]), _first_half_twice(weight))
     return [
-        trial("exact sums", _whole_steps(rng, many, k), _short_weights(rng, weight), bias),
-        trial("sums that are rounded", x, weight, None),
+        replace(first, exact=is_exact),
+        trial("sums that are rounded", x, weight),
         replace(cancelling, noise=noise),
     ]
 
@@ -63,12 +66,16 @@ def _first_half_twice(weight: QuantizedWeight) -> QuantizedWeight:
     def twice(part: np.ndarray) -> np.ndarray:
         return part if part.shape[1] == 1 else np.tile(part[:, : part.shape[1] // 2], 2)
 
+    if isinstance(weight, BlockWeight):
+        return BlockWeight(weight.scheme, twice(weight.blocks))
     zeros = None if weight.zeros is None else twice(weight.zeros)
     return replace(weight, codes=twice(weight.codes), scales=twice(weight.scales), zeros=zeros)
 
 
-def _short_weights(rng: np.random.Generator, weight: QuantizedWeight) -> QuantizedWeight:
+def _short(rng: np.random.Generator, weight: QuantizedWeight) -> QuantizedWeight:
     """Weights that bf16 holds exactly, within a few powers of two of each other."""
+    if isinstance(weight, BlockWeight):
+        return weight
     powers = rng.integers(-8, -5, weight.scales.shape)
     scales = (127 + powers if weight.spec.mx else 2.0**powers).astype(weight.scales.dtype)
     codes = weight.codes

@@ -1,18 +1,14 @@
 import numpy as np
 
-from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
-from iron.formats.dtypes import BF16, NAMES
 from iron.operators.common.base import Case
-from iron.operators.common.lazy import cached_property
-from iron.operators.common.run import Run
-from iron.operators.common.weights import kernel_group
-from iron.operators.convert_fp8.op import ConvertFP8
 from iron.operators.matmul.base import PackedMatmul
+from iron.operators.matmul.design import Activations
 from iron.operators.matmul.layout import Layout
-from iron.operators.matmul.packed import PackedWeight
+from iron.operators.matmul.terms import Terms
+from iron.operators.rows.forms import as_bf16
 from iron.operators.weight_only_matmul import reference
-from iron.operators.weight_only_matmul.design import design
+from iron.program import Array, Plan
 
 
 class WeightOnlyMatmul(PackedMatmul):
@@ -32,37 +28,24 @@ class WeightOnlyMatmul(PackedMatmul):
         Case("fp8 GEMM, f32", variant={"scheme": "fp8", "dtype": "f32", "rows": 128}),
         Case("mxfp8 GEMV", variant={"scheme": "mxfp8"}),
         Case("mxfp4 GEMV", variant={"scheme": "mxfp4"}),
+        Case("q4_k GEMV", variant={"scheme": "q4_k"}),
     )
-    _design = staticmethod(design)
 
-    @cached_property
-    def _to_bf16(self) -> ConvertFP8:
-        # On the NPU this would be a second image, and cost two switches a layer.
-        return ConvertFP8(BF16, backend="cpu", target=self.target)
-
-    @staticmethod
-    def accepts(weight: QuantizedWeight) -> bool:
-        return not weight.spec.block
+    @property
+    def _activations(self) -> Activations:
+        return "bf16"
 
     def _layout(self, weight: QuantizedWeight) -> Layout:
-        if not self.accepts(weight):
-            raise IronValueError(f"WeightOnlyMatmul has no records for {weight.scheme}; use DequantWeight")
-        return Layout(weight.scheme, kernel_group(weight), weight.zeros is not None, False, self._depth)
+        return Layout.of(weight, "pairs")
 
-    def _multiply(self, run: Run, x: np.ndarray, packed: PackedWeight, out: np.ndarray, gemm: bool) -> None:
-        spec = design(packed.layout, NAMES[x.dtype], gemm)
-        x = np.ascontiguousarray(x) if x.dtype == BF16 else self._to_bf16(x)
-        if gemm:
-            self._gemm(run, spec, x, None, packed, out)
-        else:
-            for row in range(len(x)):
-                self._gemv(run, spec, x[row], packed, out[row])
+    def _convert(self, plan: Plan, x: Array) -> Array:
+        return as_bf16(plan, self, x)
 
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
         return reference.linear(x, weight, bias, x.dtype)
 
-    def _moved(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return reference.moved(x, weight)
+    def _bound(self, x: np.ndarray, sizes: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        return reference.bound(x, sizes, bias)
 
-    def _bound(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return reference.bound(x, weight, bias)
+    def _moved(self, x: np.ndarray, weight: np.ndarray, terms: Terms) -> np.ndarray:
+        return reference.moved(x, weight)

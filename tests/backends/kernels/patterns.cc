@@ -1,4 +1,4 @@
-// Integer kernels for the three patterns. Each result depends on the order in which objects arrive.
+// Integer kernels for the patterns. Each result depends on the order in which objects arrive.
 #include <aie_api/aie.hpp>
 
 constexpr int kWords = 16; // of an object
@@ -35,34 +35,9 @@ void salt(const uint32_t *state, const uint32_t *command, uint32_t *y) {
     y[i] = state[i] + command[2];
 }
 
-void begin(uint32_t *sums, uint32_t *side) {
-  clear(sums);
-  clear(sums + kWords);
-  clear(side);
-}
-
-void begin_with_header(const uint32_t *header, uint32_t *sums, uint32_t *side) {
-  begin(sums, side);
-  copy(header, side);
-}
-
 void step(const uint32_t *x, const uint32_t *w, uint32_t *sums) {
   for (int i = 0; i < kWords; ++i)
     sums[i] = 3 * sums[i] + x[i] * w[i];
-}
-
-void step_block(const uint32_t *x, const uint32_t *tile, uint32_t *sums, uint32_t *, int32_t block) {
-  step(x, tile, sums + block * kWords);
-}
-
-void trailer(const uint32_t *w, uint32_t *side) {
-  for (int i = 0; i < kWords; ++i)
-    side[i] += w[i];
-}
-
-void finish(const uint32_t *sums, const uint32_t *side, uint32_t *y, int32_t block) {
-  for (int i = 0; i < kWords; ++i)
-    y[i] = sums[block * kWords + i] + side[i];
 }
 
 // Takes about as many microseconds as its first word says.

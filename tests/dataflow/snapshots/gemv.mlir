@@ -4,110 +4,184 @@ module {
     %tile_0_1 = aie.tile(0, 1)
     %tile_0_2 = aie.tile(0, 2)
     %tile_0_3 = aie.tile(0, 3)
-    func.func private @begin(memref<128xi8>, memref<256xi8>) attributes {link_with = "example_35702a99a9bf.o"}
-    func.func private @step(memref<256xi8>, memref<2176xi8>, memref<128xi8>) attributes {link_with = "example_35702a99a9bf.o"}
-    func.func private @trailer(memref<2176xi8>, memref<256xi8>) attributes {link_with = "example_35702a99a9bf.o"}
-    func.func private @finish(memref<128xi8>, memref<256xi8>, memref<64xi8>, i32) attributes {link_with = "example_35702a99a9bf.o"}
-    aie.objectfifo @x(%tile_0_0, {%tile_0_2, %tile_0_3}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<256xi8>>
-    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<4352xi8>>
-    aie.objectfifo @w_0_0(%tile_0_1, {%tile_0_2}, 2 : i32) : !aie.objectfifo<memref<2176xi8>>
-    aie.objectfifo @w_0_1(%tile_0_1, {%tile_0_3}, 2 : i32) : !aie.objectfifo<memref<2176xi8>>
+    func.func private @command_256_192(memref<256xi8>, memref<48xi32>) attributes {link_with = "command_8464a1b6a074.o"}
+    func.func private @begin(memref<48xi32>, memref<256xi8>, memref<832xi8>, i32) attributes {link_with = "example_35702a99a9bf.o"}
+    func.func private @small(memref<256xi8>, memref<2048xi8>, memref<256xi8>, memref<832xi8>) attributes {link_with = "example_35702a99a9bf.o"}
+    func.func private @stage(memref<2048xi8>, memref<36864xi8>, memref<832xi8>) attributes {link_with = "example_35702a99a9bf.o"}
+    func.func private @large(memref<256xi8>, memref<36864xi8>, memref<256xi8>, memref<832xi8>) attributes {link_with = "example_35702a99a9bf.o"}
+    func.func private @finish(memref<256xi8>, memref<832xi8>, memref<64xi8>) attributes {link_with = "example_35702a99a9bf.o"}
+    aie.objectfifo @x_0(%tile_0_0, {%tile_0_2, %tile_0_3}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<256xi8>>
     aie.objectfifo @y_0(%tile_0_1, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<128xi8>>
     aie.objectfifo @y_0_0(%tile_0_2, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo @y_0_1(%tile_0_3, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
-    aie.objectfifo.link [@w_0] -> [@w_0_0, @w_0_1]([] [0, 2176])
+    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, [12 : i32, 12 : i32]) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @w_0_cores(%tile_0_1, {%tile_0_2, %tile_0_3}, [12 : i32, 2 : i32, 2 : i32]) : !aie.objectfifo<memref<2048xi8>>
     aie.objectfifo.link [@y_0_0, @y_0_1] -> [@y_0]([0, 64] [])
-    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {address = 4096 : i32, sym_name = "rtp_0_2"} : memref<16xi32>
-    %buffer_sums_0_2 = aie.buffer(%tile_0_2) {sym_name = "sums_0_2"} : memref<128xi8>
-    %buffer_side_0_2 = aie.buffer(%tile_0_2) {sym_name = "side_0_2"} : memref<256xi8>
-    %buffer_rtp_0_3 = aie.buffer(%tile_0_3) {address = 4096 : i32, sym_name = "rtp_0_3"} : memref<16xi32>
-    %buffer_sums_0_3 = aie.buffer(%tile_0_3) {sym_name = "sums_0_3"} : memref<128xi8>
-    %buffer_side_0_3 = aie.buffer(%tile_0_3) {sym_name = "side_0_3"} : memref<256xi8>
+    aie.objectfifo.link [@w_0] -> [@w_0_cores]([] [])
+    %buffer_command_0_2 = aie.buffer(%tile_0_2) {sym_name = "command_0_2"} : memref<48xi32>
+    %buffer_state_0_2 = aie.buffer(%tile_0_2) {sym_name = "state_0_2"} : memref<832xi8>
+    %buffer_sums_0_2 = aie.buffer(%tile_0_2) {sym_name = "sums_0_2"} : memref<256xi8>
+    %buffer_staged_0_2 = aie.buffer(%tile_0_2) {sym_name = "staged_0_2"} : memref<36864xi8>
+    %buffer_command_0_3 = aie.buffer(%tile_0_3) {sym_name = "command_0_3"} : memref<48xi32>
+    %buffer_state_0_3 = aie.buffer(%tile_0_3) {sym_name = "state_0_3"} : memref<832xi8>
+    %buffer_sums_0_3 = aie.buffer(%tile_0_3) {sym_name = "sums_0_3"} : memref<256xi8>
+    %buffer_staged_0_3 = aie.buffer(%tile_0_3) {sym_name = "staged_0_3"} : memref<36864xi8>
     aie.core(%tile_0_2) {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index
       %c9223372036854775807 = arith.constant 9223372036854775807 : index
+      %c24 = arith.constant 24 : index
       %c0_i32 = arith.constant 0 : i32
+      %c8 = arith.constant 8 : index
+      %c9 = arith.constant 9 : index
+      %c10 = arith.constant 10 : index
+      %c11 = arith.constant 11 : index
+      %c12 = arith.constant 12 : index
+      %c32 = arith.constant 32 : index
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
-        func.call @begin(%buffer_sums_0_2, %buffer_side_0_2) : (memref<128xi8>, memref<256xi8>) -> ()
-        %1 = aie.objectfifo.acquire @x(Consume, 1) : memref<256xi8>
-        %2 = aie.objectfifo.acquire @w_0_0(Consume, 1) : memref<2176xi8>
-        func.call @step(%1, %2, %buffer_sums_0_2) : (memref<256xi8>, memref<2176xi8>, memref<128xi8>) -> ()
-        aie.objectfifo.release @x(Consume, 1)
-        aie.objectfifo.release @w_0_0(Consume, 1)
-        %3 = memref.load %buffer_rtp_0_2[%c0] : memref<16xi32>
-        %4 = arith.index_cast %3 : i32 to index
-        scf.for %5 = %c0 to %4 step %c1 {
-          %6 = aie.objectfifo.acquire @x(Consume, 1) : memref<256xi8>
-          %7 = aie.objectfifo.acquire @w_0_0(Consume, 1) : memref<2176xi8>
-          func.call @step(%6, %7, %buffer_sums_0_2) : (memref<256xi8>, memref<2176xi8>, memref<128xi8>) -> ()
-          aie.objectfifo.release @x(Consume, 1)
-          aie.objectfifo.release @w_0_0(Consume, 1)
+        %1 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+        func.call @command_256_192(%1, %buffer_command_0_2) : (memref<256xi8>, memref<48xi32>) -> ()
+        aie.objectfifo.release @x_0(Consume, 1)
+        %2 = memref.load %buffer_command_0_2[%c24] : memref<48xi32>
+        %3 = arith.index_cast %2 : i32 to index
+        scf.for %4 = %c0 to %3 step %c1 {
+          func.call @begin(%buffer_command_0_2, %buffer_sums_0_2, %buffer_state_0_2, %c0_i32) : (memref<48xi32>, memref<256xi8>, memref<832xi8>, i32) -> ()
+          %5 = memref.load %buffer_command_0_2[%c8] : memref<48xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @w_0_cores(Consume, 1) : memref<2048xi8>
+            %9 = memref.load %buffer_command_0_2[%c1] : memref<48xi32>
+            %10 = arith.index_cast %9 : i32 to index
+            scf.for %11 = %c0 to %10 step %c1 {
+              %12 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+              func.call @small(%12, %8, %buffer_sums_0_2, %buffer_state_0_2) : (memref<256xi8>, memref<2048xi8>, memref<256xi8>, memref<832xi8>) -> ()
+              aie.objectfifo.release @x_0(Consume, 1)
+            }
+            aie.objectfifo.release @w_0_cores(Consume, 1)
+          }
+          %13 = memref.load %buffer_command_0_2[%c9] : memref<48xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = memref.load %buffer_command_0_2[%c10] : memref<48xi32>
+            %17 = arith.index_cast %16 : i32 to index
+            scf.for %18 = %c0 to %17 step %c1 {
+              %19 = aie.objectfifo.acquire @w_0_cores(Consume, 1) : memref<2048xi8>
+              func.call @stage(%19, %buffer_staged_0_2, %buffer_state_0_2) : (memref<2048xi8>, memref<36864xi8>, memref<832xi8>) -> ()
+              aie.objectfifo.release @w_0_cores(Consume, 1)
+            }
+            %20 = memref.load %buffer_command_0_2[%c11] : memref<48xi32>
+            %21 = arith.index_cast %20 : i32 to index
+            scf.for %22 = %c0 to %21 step %c1 {
+              %23 = memref.load %buffer_command_0_2[%c1] : memref<48xi32>
+              %24 = arith.index_cast %23 : i32 to index
+              scf.for %25 = %c0 to %24 step %c1 {
+                %26 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+                func.call @large(%26, %buffer_staged_0_2, %buffer_sums_0_2, %buffer_state_0_2) : (memref<256xi8>, memref<36864xi8>, memref<256xi8>, memref<832xi8>) -> ()
+                aie.objectfifo.release @x_0(Consume, 1)
+              }
+            }
+          }
+          %27 = memref.load %buffer_command_0_2[%c12] : memref<48xi32>
+          %28 = arith.index_cast %27 : i32 to index
+          scf.for %29 = %c0 to %28 step %c1 {
+            %30 = aie.objectfifo.acquire @y_0_0(Produce, 1) : memref<64xi8>
+            func.call @finish(%buffer_sums_0_2, %buffer_state_0_2, %30) : (memref<256xi8>, memref<832xi8>, memref<64xi8>) -> ()
+            aie.objectfifo.release @y_0_0(Produce, 1)
+          }
         }
-        %8 = memref.load %buffer_rtp_0_2[%c1] : memref<16xi32>
-        %9 = arith.index_cast %8 : i32 to index
-        scf.for %10 = %c0 to %9 step %c1 {
-          %11 = aie.objectfifo.acquire @w_0_0(Consume, 1) : memref<2176xi8>
-          func.call @trailer(%11, %buffer_side_0_2) : (memref<2176xi8>, memref<256xi8>) -> ()
-          aie.objectfifo.release @w_0_0(Consume, 1)
+        %31 = memref.load %buffer_command_0_2[%c32] : memref<48xi32>
+        %32 = arith.index_cast %31 : i32 to index
+        scf.for %33 = %c0 to %32 step %c1 {
+          %34 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+          aie.objectfifo.release @x_0(Consume, 1)
         }
-        %12 = aie.objectfifo.acquire @y_0_0(Produce, 1) : memref<64xi8>
-        func.call @finish(%buffer_sums_0_2, %buffer_side_0_2, %12, %c0_i32) : (memref<128xi8>, memref<256xi8>, memref<64xi8>, i32) -> ()
-        aie.objectfifo.release @y_0_0(Produce, 1)
       }
       aie.end
-    } {dynamic_objfifo_lowering = true, stack_size = 4096 : i32}
+    } {dynamic_objfifo_lowering = true, stack_size = 3072 : i32}
     aie.core(%tile_0_3) {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index
       %c9223372036854775807 = arith.constant 9223372036854775807 : index
-      %c0_i32 = arith.constant 0 : i32
+      %c24 = arith.constant 24 : index
+      %c1_i32 = arith.constant 1 : i32
+      %c8 = arith.constant 8 : index
+      %c9 = arith.constant 9 : index
+      %c10 = arith.constant 10 : index
+      %c11 = arith.constant 11 : index
+      %c12 = arith.constant 12 : index
+      %c32 = arith.constant 32 : index
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
-        func.call @begin(%buffer_sums_0_3, %buffer_side_0_3) : (memref<128xi8>, memref<256xi8>) -> ()
-        %1 = aie.objectfifo.acquire @x(Consume, 1) : memref<256xi8>
-        %2 = aie.objectfifo.acquire @w_0_1(Consume, 1) : memref<2176xi8>
-        func.call @step(%1, %2, %buffer_sums_0_3) : (memref<256xi8>, memref<2176xi8>, memref<128xi8>) -> ()
-        aie.objectfifo.release @x(Consume, 1)
-        aie.objectfifo.release @w_0_1(Consume, 1)
-        %3 = memref.load %buffer_rtp_0_3[%c0] : memref<16xi32>
-        %4 = arith.index_cast %3 : i32 to index
-        scf.for %5 = %c0 to %4 step %c1 {
-          %6 = aie.objectfifo.acquire @x(Consume, 1) : memref<256xi8>
-          %7 = aie.objectfifo.acquire @w_0_1(Consume, 1) : memref<2176xi8>
-          func.call @step(%6, %7, %buffer_sums_0_3) : (memref<256xi8>, memref<2176xi8>, memref<128xi8>) -> ()
-          aie.objectfifo.release @x(Consume, 1)
-          aie.objectfifo.release @w_0_1(Consume, 1)
+        %1 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+        func.call @command_256_192(%1, %buffer_command_0_3) : (memref<256xi8>, memref<48xi32>) -> ()
+        aie.objectfifo.release @x_0(Consume, 1)
+        %2 = memref.load %buffer_command_0_3[%c24] : memref<48xi32>
+        %3 = arith.index_cast %2 : i32 to index
+        scf.for %4 = %c0 to %3 step %c1 {
+          func.call @begin(%buffer_command_0_3, %buffer_sums_0_3, %buffer_state_0_3, %c1_i32) : (memref<48xi32>, memref<256xi8>, memref<832xi8>, i32) -> ()
+          %5 = memref.load %buffer_command_0_3[%c8] : memref<48xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @w_0_cores(Consume, 1) : memref<2048xi8>
+            %9 = memref.load %buffer_command_0_3[%c1] : memref<48xi32>
+            %10 = arith.index_cast %9 : i32 to index
+            scf.for %11 = %c0 to %10 step %c1 {
+              %12 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+              func.call @small(%12, %8, %buffer_sums_0_3, %buffer_state_0_3) : (memref<256xi8>, memref<2048xi8>, memref<256xi8>, memref<832xi8>) -> ()
+              aie.objectfifo.release @x_0(Consume, 1)
+            }
+            aie.objectfifo.release @w_0_cores(Consume, 1)
+          }
+          %13 = memref.load %buffer_command_0_3[%c9] : memref<48xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = memref.load %buffer_command_0_3[%c10] : memref<48xi32>
+            %17 = arith.index_cast %16 : i32 to index
+            scf.for %18 = %c0 to %17 step %c1 {
+              %19 = aie.objectfifo.acquire @w_0_cores(Consume, 1) : memref<2048xi8>
+              func.call @stage(%19, %buffer_staged_0_3, %buffer_state_0_3) : (memref<2048xi8>, memref<36864xi8>, memref<832xi8>) -> ()
+              aie.objectfifo.release @w_0_cores(Consume, 1)
+            }
+            %20 = memref.load %buffer_command_0_3[%c11] : memref<48xi32>
+            %21 = arith.index_cast %20 : i32 to index
+            scf.for %22 = %c0 to %21 step %c1 {
+              %23 = memref.load %buffer_command_0_3[%c1] : memref<48xi32>
+              %24 = arith.index_cast %23 : i32 to index
+              scf.for %25 = %c0 to %24 step %c1 {
+                %26 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+                func.call @large(%26, %buffer_staged_0_3, %buffer_sums_0_3, %buffer_state_0_3) : (memref<256xi8>, memref<36864xi8>, memref<256xi8>, memref<832xi8>) -> ()
+                aie.objectfifo.release @x_0(Consume, 1)
+              }
+            }
+          }
+          %27 = memref.load %buffer_command_0_3[%c12] : memref<48xi32>
+          %28 = arith.index_cast %27 : i32 to index
+          scf.for %29 = %c0 to %28 step %c1 {
+            %30 = aie.objectfifo.acquire @y_0_1(Produce, 1) : memref<64xi8>
+            func.call @finish(%buffer_sums_0_3, %buffer_state_0_3, %30) : (memref<256xi8>, memref<832xi8>, memref<64xi8>) -> ()
+            aie.objectfifo.release @y_0_1(Produce, 1)
+          }
         }
-        %8 = memref.load %buffer_rtp_0_3[%c1] : memref<16xi32>
-        %9 = arith.index_cast %8 : i32 to index
-        scf.for %10 = %c0 to %9 step %c1 {
-          %11 = aie.objectfifo.acquire @w_0_1(Consume, 1) : memref<2176xi8>
-          func.call @trailer(%11, %buffer_side_0_3) : (memref<2176xi8>, memref<256xi8>) -> ()
-          aie.objectfifo.release @w_0_1(Consume, 1)
+        %31 = memref.load %buffer_command_0_3[%c32] : memref<48xi32>
+        %32 = arith.index_cast %31 : i32 to index
+        scf.for %33 = %c0 to %32 step %c1 {
+          %34 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
+          aie.objectfifo.release @x_0(Consume, 1)
         }
-        %12 = aie.objectfifo.acquire @y_0_1(Produce, 1) : memref<64xi8>
-        func.call @finish(%buffer_sums_0_3, %buffer_side_0_3, %12, %c0_i32) : (memref<128xi8>, memref<256xi8>, memref<64xi8>, i32) -> ()
-        aie.objectfifo.release @y_0_1(Produce, 1)
       }
       aie.end
-    } {dynamic_objfifo_lowering = true, stack_size = 4096 : i32}
-    aie.runtime_sequence(%arg0: memref<1792xi8>, %arg1: memref<4526080xi8>, %arg2: memref<16640xi8>) {
-      %c6_i32 = arith.constant 6 : i32
-      %c1_i32 = arith.constant 1 : i32
-      aiex.npu.rtp_write(@rtp_0_2, 0, %c6_i32) : i32
-      aiex.npu.rtp_write(@rtp_0_2, 1, %c1_i32) : i32
-      aiex.npu.rtp_write(@rtp_0_3, 0, %c6_i32) : i32
-      aiex.npu.rtp_write(@rtp_0_3, 1, %c1_i32) : i32
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 8192][0, 0, 0, 1]) {id = 0 : i64, metadata = @y_0, issue_token = true} : memref<16640xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][64, 1, 1, 1792][0, 0, 0, 1]) {id = 1 : i64, metadata = @x} : memref<1792xi8>
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 2228224][0, 0, 0, 1]) {id = 2 : i64, metadata = @w_0} : memref<4526080xi8>
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 8192][1, 1, 1, 8192][0, 0, 0, 1]) {id = 3 : i64, metadata = @y_0, issue_token = true} : memref<16640xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][64, 1, 1, 1792][0, 0, 0, 1]) {id = 4 : i64, metadata = @x} : memref<1792xi8>
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 2228224][1, 1, 1, 2228224][0, 0, 0, 1]) {id = 5 : i64, metadata = @w_0} : memref<4526080xi8>
+    } {dynamic_objfifo_lowering = true, stack_size = 3072 : i32}
+    aie.runtime_sequence(%arg0: memref<2048xi8>, %arg1: memref<1597440xi8>, %arg2: memref<33280xi8>, %arg3: memref<256xi8>) {
+      aiex.npu.dma_memcpy_nd(%arg3[0, 0, 0, 0][1, 1, 1, 256][0, 0, 0, 1]) {id = 0 : i64, metadata = @x_0} : memref<256xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 786432][0, 0, 0, 1]) {id = 4 : i64, metadata = @w_0} : memref<1597440xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 64, 2, 128][0, 128, 16640, 1]) {id = 8 : i64, metadata = @y_0, issue_token = true} : memref<33280xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][64, 4, 2, 256][0, 256, 1024, 1]) {id = 1 : i64, metadata = @x_0} : memref<2048xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 786432][1, 1, 1, 786432][0, 0, 0, 1]) {id = 5 : i64, metadata = @w_0} : memref<1597440xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 8192][1, 64, 2, 128][0, 128, 16640, 1]) {id = 9 : i64, metadata = @y_0, issue_token = true} : memref<33280xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][64, 4, 2, 256][0, 256, 1024, 1]) {id = 2 : i64, metadata = @x_0} : memref<2048xi8>
       aiex.npu.dma_wait {symbol = @y_0}
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 16384][1, 1, 1, 256][0, 0, 0, 1]) {id = 0 : i64, metadata = @y_0, issue_token = true} : memref<16640xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][2, 1, 1, 1792][0, 0, 0, 1]) {id = 1 : i64, metadata = @x} : memref<1792xi8>
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 4456448][1, 1, 1, 69632][0, 0, 0, 1]) {id = 2 : i64, metadata = @w_0} : memref<4526080xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 1572864][1, 1, 1, 24576][0, 0, 0, 1]) {id = 6 : i64, metadata = @w_0} : memref<1597440xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 16384][1, 2, 2, 128][0, 128, 16640, 1]) {id = 10 : i64, metadata = @y_0, issue_token = true} : memref<33280xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][2, 4, 2, 256][0, 256, 1024, 1]) {id = 3 : i64, metadata = @x_0} : memref<2048xi8>
       aiex.npu.dma_wait {symbol = @y_0}
       aiex.npu.dma_wait {symbol = @y_0}
     }

@@ -1,95 +1,539 @@
 module {
-  aie.device(npu2_1col) {
+  aie.device(npu2_5col) {
     %tile_0_0 = aie.tile(0, 0)
     %tile_0_2 = aie.tile(0, 2)
-    func.func private @matmul_begin(memref<4096xi8>, memref<16384xi8>, memref<2368xi8>) attributes {link_with = "matmul_ends_31f43b7d67ef.o"}
-    func.func private @int8_expand(memref<4096xi8>, memref<4096xi8>) attributes {link_with = "gemm_i8_d8aa5affcf01.o"}
-    func.func private @int8_gemm(memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) attributes {link_with = "gemm_i8_d8aa5affcf01.o"}
-    func.func private @matmul_trailer(memref<4096xi8>, memref<2368xi8>) attributes {link_with = "matmul_ends_31f43b7d67ef.o"}
-    func.func private @matmul_finish(memref<16384xi8>, memref<2368xi8>, memref<2048xi8>, i32) attributes {link_with = "matmul_ends_31f43b7d67ef.o"}
-    aie.objectfifo @x(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<4096xi8>>
-    aie.objectfifo @w_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<4096xi8>>
-    aie.objectfifo @y_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
-    %buffer_rtp_0_2 = aie.buffer(%tile_0_2) {address = 4096 : i32, sym_name = "rtp_0_2"} : memref<16xi32>
-    %buffer_sums_0_2 = aie.buffer(%tile_0_2) {sym_name = "sums_0_2"} : memref<16384xi8>
-    %buffer_side_0_2 = aie.buffer(%tile_0_2) {sym_name = "side_0_2"} : memref<2368xi8>
-    %buffer_tile_0_2 = aie.buffer(%tile_0_2) {sym_name = "tile_0_2"} : memref<4096xi8>
+    %tile_1_0 = aie.tile(1, 0)
+    %tile_1_2 = aie.tile(1, 2)
+    %tile_2_0 = aie.tile(2, 0)
+    %tile_2_2 = aie.tile(2, 2)
+    %tile_3_0 = aie.tile(3, 0)
+    %tile_3_2 = aie.tile(3, 2)
+    %tile_4_0 = aie.tile(4, 0)
+    %tile_4_1 = aie.tile(4, 1)
+    %tile_4_2 = aie.tile(4, 2)
+    func.func private @command_2048_512(memref<2048xi8>, memref<128xi32>) attributes {link_with = "command_af745b25f460.o"}
+    func.func private @rows_begin(memref<128xi32>, memref<46848xi8>) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_next(memref<46848xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_take(memref<2048xi8>, memref<46848xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_give(memref<46848xi8>, memref<2048xi8>) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_peaks_bf16(memref<46848xi8>) attributes {link_with = "peaks_1fce13058edf.o"}
+    func.func private @rows_codes_bf16_1(memref<46848xi8>) attributes {link_with = "codes_f18aef7abe35.o"}
+    func.func private @rows_give_records(memref<46848xi8>, memref<1152xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @command_2304_192(memref<2304xi8>, memref<48xi32>) attributes {link_with = "command_b8d7c7429a03.o"}
+    func.func private @matmul_begin(memref<48xi32>, memref<16384xi8>, memref<832xi8>, i32) attributes {link_with = "matmul_ends_13f6ab558466.o"}
+    func.func private @int8_expand_int8_g256_channel_row(memref<16640xi8>, memref<14464xi8>, memref<832xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
+    func.func private @int8_gemm_int8_g256_channel_row(memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<832xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
+    func.func private @matmul_finish(memref<16384xi8>, memref<832xi8>, memref<64xi8>) attributes {link_with = "matmul_ends_13f6ab558466.o"}
+    aie.objectfifo @u0_a_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_b_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_out_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_records_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<1152xi8>>
+    aie.objectfifo @u0_a_1(%tile_1_0, {%tile_1_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_b_1(%tile_1_0, {%tile_1_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_out_1(%tile_1_2, {%tile_1_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_records_1(%tile_1_2, {%tile_1_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<1152xi8>>
+    aie.objectfifo @u0_a_2(%tile_2_0, {%tile_2_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_b_2(%tile_2_0, {%tile_2_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_out_2(%tile_2_2, {%tile_2_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_records_2(%tile_2_2, {%tile_2_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<1152xi8>>
+    aie.objectfifo @u0_a_3(%tile_3_0, {%tile_3_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_b_3(%tile_3_0, {%tile_3_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_out_3(%tile_3_2, {%tile_3_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @u0_records_3(%tile_3_2, {%tile_3_0}, 2 : i32) {cons_dma_channels = array<i32: 1>} : !aie.objectfifo<memref<1152xi8>>
+    aie.objectfifo @u1_x_0(%tile_4_0, {%tile_4_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2304xi8>>
+    aie.objectfifo @u1_y_0(%tile_4_2, {%tile_4_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<64xi8>>
+    aie.objectfifo @u1_w_0(%tile_4_0, {%tile_4_1}, [4 : i32, 4 : i32]) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<16640xi8>>
+    aie.objectfifo @u1_w_0_cores(%tile_4_1, {%tile_4_2}, [4 : i32, 1 : i32]) : !aie.objectfifo<memref<16640xi8>>
+    aie.objectfifo.link [@u1_w_0] -> [@u1_w_0_cores]([] [])
+    %buffer_u0_command_0_2 = aie.buffer(%tile_0_2) {sym_name = "u0_command_0_2"} : memref<128xi32>
+    %buffer_u0_work_0_2 = aie.buffer(%tile_0_2) {sym_name = "u0_work_0_2"} : memref<46848xi8>
+    %buffer_u0_command_1_2 = aie.buffer(%tile_1_2) {sym_name = "u0_command_1_2"} : memref<128xi32>
+    %buffer_u0_work_1_2 = aie.buffer(%tile_1_2) {sym_name = "u0_work_1_2"} : memref<46848xi8>
+    %buffer_u0_command_2_2 = aie.buffer(%tile_2_2) {sym_name = "u0_command_2_2"} : memref<128xi32>
+    %buffer_u0_work_2_2 = aie.buffer(%tile_2_2) {sym_name = "u0_work_2_2"} : memref<46848xi8>
+    %buffer_u0_command_3_2 = aie.buffer(%tile_3_2) {sym_name = "u0_command_3_2"} : memref<128xi32>
+    %buffer_u0_work_3_2 = aie.buffer(%tile_3_2) {sym_name = "u0_work_3_2"} : memref<46848xi8>
+    %buffer_u1_command_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_command_0_2"} : memref<48xi32>
+    %buffer_u1_state_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_state_0_2"} : memref<832xi8>
+    %buffer_u1_sums_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_sums_0_2"} : memref<16384xi8>
+    %buffer_u1_work_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_work_0_2"} : memref<14464xi8>
     aie.core(%tile_0_2) {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index
       %c9223372036854775807 = arith.constant 9223372036854775807 : index
       %c0_i32 = arith.constant 0 : i32
+      %c2 = arith.constant 2 : index
       %c1_i32 = arith.constant 1 : i32
-      %c2_i32 = arith.constant 2 : i32
+      %c3 = arith.constant 3 : index
+      %c64 = arith.constant 64 : index
+      %c10 = arith.constant 10 : index
+      %c11 = arith.constant 11 : index
+      %c12 = arith.constant 12 : index
+      %c65 = arith.constant 65 : index
+      %c13 = arith.constant 13 : index
+      %c14 = arith.constant 14 : index
       %c3_i32 = arith.constant 3 : i32
+      %c33 = arith.constant 33 : index
+      %c5_i32 = arith.constant 5 : i32
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
-        %1 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-        func.call @matmul_begin(%1, %buffer_sums_0_2, %buffer_side_0_2) : (memref<4096xi8>, memref<16384xi8>, memref<2368xi8>) -> ()
-        aie.objectfifo.release @x(Consume, 1)
-        %2 = aie.objectfifo.acquire @w_0(Consume, 1) : memref<4096xi8>
-        func.call @int8_expand(%2, %buffer_tile_0_2) : (memref<4096xi8>, memref<4096xi8>) -> ()
-        aie.objectfifo.release @w_0(Consume, 1)
-        %3 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-        func.call @int8_gemm(%3, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c0_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-        aie.objectfifo.release @x(Consume, 1)
-        %4 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-        func.call @int8_gemm(%4, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c1_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-        aie.objectfifo.release @x(Consume, 1)
-        %5 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-        func.call @int8_gemm(%5, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c2_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-        aie.objectfifo.release @x(Consume, 1)
-        %6 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-        func.call @int8_gemm(%6, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c3_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-        aie.objectfifo.release @x(Consume, 1)
-        %7 = memref.load %buffer_rtp_0_2[%c0] : memref<16xi32>
-        %8 = arith.index_cast %7 : i32 to index
-        scf.for %9 = %c0 to %8 step %c1 {
-          %10 = aie.objectfifo.acquire @w_0(Consume, 1) : memref<4096xi8>
-          func.call @int8_expand(%10, %buffer_tile_0_2) : (memref<4096xi8>, memref<4096xi8>) -> ()
-          aie.objectfifo.release @w_0(Consume, 1)
-          %11 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-          func.call @int8_gemm(%11, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c0_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-          aie.objectfifo.release @x(Consume, 1)
-          %12 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-          func.call @int8_gemm(%12, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c1_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-          aie.objectfifo.release @x(Consume, 1)
-          %13 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-          func.call @int8_gemm(%13, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c2_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-          aie.objectfifo.release @x(Consume, 1)
-          %14 = aie.objectfifo.acquire @x(Consume, 1) : memref<4096xi8>
-          func.call @int8_gemm(%14, %buffer_tile_0_2, %buffer_sums_0_2, %buffer_side_0_2, %c3_i32) : (memref<4096xi8>, memref<4096xi8>, memref<16384xi8>, memref<2368xi8>, i32) -> ()
-          aie.objectfifo.release @x(Consume, 1)
+        %1 = aie.objectfifo.acquire @u0_a_0(Consume, 1) : memref<2048xi8>
+        func.call @command_2048_512(%1, %buffer_u0_command_0_2) : (memref<2048xi8>, memref<128xi32>) -> ()
+        aie.objectfifo.release @u0_a_0(Consume, 1)
+        func.call @rows_begin(%buffer_u0_command_0_2, %buffer_u0_work_0_2) : (memref<128xi32>, memref<46848xi8>) -> ()
+        %2 = memref.load %buffer_u0_command_0_2[%c0] : memref<128xi32>
+        %3 = arith.index_cast %2 : i32 to index
+        scf.for %4 = %c0 to %3 step %c1 {
+          func.call @rows_next(%buffer_u0_work_0_2, %c0_i32) : (memref<46848xi8>, i32) -> ()
+          %5 = memref.load %buffer_u0_command_0_2[%c1] : memref<128xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @u0_a_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%8, %buffer_u0_work_0_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_0(Consume, 1)
+          }
+          %9 = memref.load %buffer_u0_command_0_2[%c2] : memref<128xi32>
+          %10 = arith.index_cast %9 : i32 to index
+          scf.for %11 = %c0 to %10 step %c1 {
+            %12 = aie.objectfifo.acquire @u0_b_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%12, %buffer_u0_work_0_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_0(Consume, 1)
+          }
+          %13 = memref.load %buffer_u0_command_0_2[%c3] : memref<128xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = aie.objectfifo.acquire @u0_out_0(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_0_2, %16) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_0(Produce, 1)
+          }
+          %17 = memref.load %buffer_u0_command_0_2[%c64] : memref<128xi32>
+          %18 = arith.index_cast %17 : i32 to index
+          scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_peaks_bf16(%buffer_u0_work_0_2) : (memref<46848xi8>) -> ()
+          }
         }
-        %15 = memref.load %buffer_rtp_0_2[%c1] : memref<16xi32>
-        %16 = arith.index_cast %15 : i32 to index
-        scf.for %17 = %c0 to %16 step %c1 {
-          %18 = aie.objectfifo.acquire @w_0(Consume, 1) : memref<4096xi8>
-          func.call @matmul_trailer(%18, %buffer_side_0_2) : (memref<4096xi8>, memref<2368xi8>) -> ()
-          aie.objectfifo.release @w_0(Consume, 1)
+        %20 = memref.load %buffer_u0_command_0_2[%c10] : memref<128xi32>
+        %21 = arith.index_cast %20 : i32 to index
+        scf.for %22 = %c0 to %21 step %c1 {
+          func.call @rows_next(%buffer_u0_work_0_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
+          %23 = memref.load %buffer_u0_command_0_2[%c11] : memref<128xi32>
+          %24 = arith.index_cast %23 : i32 to index
+          scf.for %25 = %c0 to %24 step %c1 {
+            %26 = aie.objectfifo.acquire @u0_a_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%26, %buffer_u0_work_0_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_0(Consume, 1)
+          }
+          %27 = memref.load %buffer_u0_command_0_2[%c12] : memref<128xi32>
+          %28 = arith.index_cast %27 : i32 to index
+          scf.for %29 = %c0 to %28 step %c1 {
+            %30 = aie.objectfifo.acquire @u0_b_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%30, %buffer_u0_work_0_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_0(Consume, 1)
+          }
+          %31 = memref.load %buffer_u0_command_0_2[%c65] : memref<128xi32>
+          %32 = arith.index_cast %31 : i32 to index
+          scf.for %33 = %c0 to %32 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_0_2) : (memref<46848xi8>) -> ()
+          }
+          %34 = memref.load %buffer_u0_command_0_2[%c13] : memref<128xi32>
+          %35 = arith.index_cast %34 : i32 to index
+          scf.for %36 = %c0 to %35 step %c1 {
+            %37 = aie.objectfifo.acquire @u0_out_0(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_0_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_0(Produce, 1)
+          }
+          %38 = memref.load %buffer_u0_command_0_2[%c14] : memref<128xi32>
+          %39 = arith.index_cast %38 : i32 to index
+          scf.for %40 = %c0 to %39 step %c1 {
+            %41 = aie.objectfifo.acquire @u0_records_0(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_0_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+            aie.objectfifo.release @u0_records_0(Produce, 1)
+          }
         }
-        %19 = aie.objectfifo.acquire @y_0(Produce, 1) : memref<2048xi8>
-        func.call @matmul_finish(%buffer_sums_0_2, %buffer_side_0_2, %19, %c0_i32) : (memref<16384xi8>, memref<2368xi8>, memref<2048xi8>, i32) -> ()
-        aie.objectfifo.release @y_0(Produce, 1)
-        %20 = aie.objectfifo.acquire @y_0(Produce, 1) : memref<2048xi8>
-        func.call @matmul_finish(%buffer_sums_0_2, %buffer_side_0_2, %20, %c1_i32) : (memref<16384xi8>, memref<2368xi8>, memref<2048xi8>, i32) -> ()
-        aie.objectfifo.release @y_0(Produce, 1)
-        %21 = aie.objectfifo.acquire @y_0(Produce, 1) : memref<2048xi8>
-        func.call @matmul_finish(%buffer_sums_0_2, %buffer_side_0_2, %21, %c2_i32) : (memref<16384xi8>, memref<2368xi8>, memref<2048xi8>, i32) -> ()
-        aie.objectfifo.release @y_0(Produce, 1)
-        %22 = aie.objectfifo.acquire @y_0(Produce, 1) : memref<2048xi8>
-        func.call @matmul_finish(%buffer_sums_0_2, %buffer_side_0_2, %22, %c3_i32) : (memref<16384xi8>, memref<2368xi8>, memref<2048xi8>, i32) -> ()
-        aie.objectfifo.release @y_0(Produce, 1)
+        %42 = memref.load %buffer_u0_command_0_2[%c33] : memref<128xi32>
+        %43 = arith.index_cast %42 : i32 to index
+        scf.for %44 = %c0 to %43 step %c1 {
+          %45 = aie.objectfifo.acquire @u0_records_0(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_0_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          aie.objectfifo.release @u0_records_0(Produce, 1)
+        }
       }
       aie.end
-    } {dynamic_objfifo_lowering = true, stack_size = 4096 : i32}
-    aie.runtime_sequence(%arg0: memref<36864xi8>, %arg1: memref<24576xi8>, %arg2: memref<16384xi8>) {
+    } {dynamic_objfifo_lowering = true, stack_size = 2560 : i32}
+    aie.core(%tile_1_2) {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c9223372036854775807 = arith.constant 9223372036854775807 : index
+      %c0_i32 = arith.constant 0 : i32
+      %c2 = arith.constant 2 : index
       %c1_i32 = arith.constant 1 : i32
-      aiex.npu.rtp_write(@rtp_0_2, 0, %c1_i32) : i32
-      aiex.npu.rtp_write(@rtp_0_2, 1, %c1_i32) : i32
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 16384][0, 0, 0, 1]) {id = 0 : i64, metadata = @y_0, issue_token = true} : memref<16384xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][2, 1, 1, 36864][0, 0, 0, 1]) {id = 1 : i64, metadata = @x} : memref<36864xi8>
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 24576][0, 0, 0, 1]) {id = 2 : i64, metadata = @w_0} : memref<24576xi8>
-      aiex.npu.dma_wait {symbol = @y_0}
+      %c3 = arith.constant 3 : index
+      %c64 = arith.constant 64 : index
+      %c10 = arith.constant 10 : index
+      %c11 = arith.constant 11 : index
+      %c12 = arith.constant 12 : index
+      %c65 = arith.constant 65 : index
+      %c13 = arith.constant 13 : index
+      %c14 = arith.constant 14 : index
+      %c3_i32 = arith.constant 3 : i32
+      %c33 = arith.constant 33 : index
+      %c5_i32 = arith.constant 5 : i32
+      scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
+        %1 = aie.objectfifo.acquire @u0_a_1(Consume, 1) : memref<2048xi8>
+        func.call @command_2048_512(%1, %buffer_u0_command_1_2) : (memref<2048xi8>, memref<128xi32>) -> ()
+        aie.objectfifo.release @u0_a_1(Consume, 1)
+        func.call @rows_begin(%buffer_u0_command_1_2, %buffer_u0_work_1_2) : (memref<128xi32>, memref<46848xi8>) -> ()
+        %2 = memref.load %buffer_u0_command_1_2[%c0] : memref<128xi32>
+        %3 = arith.index_cast %2 : i32 to index
+        scf.for %4 = %c0 to %3 step %c1 {
+          func.call @rows_next(%buffer_u0_work_1_2, %c0_i32) : (memref<46848xi8>, i32) -> ()
+          %5 = memref.load %buffer_u0_command_1_2[%c1] : memref<128xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @u0_a_1(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%8, %buffer_u0_work_1_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_1(Consume, 1)
+          }
+          %9 = memref.load %buffer_u0_command_1_2[%c2] : memref<128xi32>
+          %10 = arith.index_cast %9 : i32 to index
+          scf.for %11 = %c0 to %10 step %c1 {
+            %12 = aie.objectfifo.acquire @u0_b_1(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%12, %buffer_u0_work_1_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_1(Consume, 1)
+          }
+          %13 = memref.load %buffer_u0_command_1_2[%c3] : memref<128xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = aie.objectfifo.acquire @u0_out_1(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_1_2, %16) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_1(Produce, 1)
+          }
+          %17 = memref.load %buffer_u0_command_1_2[%c64] : memref<128xi32>
+          %18 = arith.index_cast %17 : i32 to index
+          scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_peaks_bf16(%buffer_u0_work_1_2) : (memref<46848xi8>) -> ()
+          }
+        }
+        %20 = memref.load %buffer_u0_command_1_2[%c10] : memref<128xi32>
+        %21 = arith.index_cast %20 : i32 to index
+        scf.for %22 = %c0 to %21 step %c1 {
+          func.call @rows_next(%buffer_u0_work_1_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
+          %23 = memref.load %buffer_u0_command_1_2[%c11] : memref<128xi32>
+          %24 = arith.index_cast %23 : i32 to index
+          scf.for %25 = %c0 to %24 step %c1 {
+            %26 = aie.objectfifo.acquire @u0_a_1(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%26, %buffer_u0_work_1_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_1(Consume, 1)
+          }
+          %27 = memref.load %buffer_u0_command_1_2[%c12] : memref<128xi32>
+          %28 = arith.index_cast %27 : i32 to index
+          scf.for %29 = %c0 to %28 step %c1 {
+            %30 = aie.objectfifo.acquire @u0_b_1(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%30, %buffer_u0_work_1_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_1(Consume, 1)
+          }
+          %31 = memref.load %buffer_u0_command_1_2[%c65] : memref<128xi32>
+          %32 = arith.index_cast %31 : i32 to index
+          scf.for %33 = %c0 to %32 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_1_2) : (memref<46848xi8>) -> ()
+          }
+          %34 = memref.load %buffer_u0_command_1_2[%c13] : memref<128xi32>
+          %35 = arith.index_cast %34 : i32 to index
+          scf.for %36 = %c0 to %35 step %c1 {
+            %37 = aie.objectfifo.acquire @u0_out_1(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_1_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_1(Produce, 1)
+          }
+          %38 = memref.load %buffer_u0_command_1_2[%c14] : memref<128xi32>
+          %39 = arith.index_cast %38 : i32 to index
+          scf.for %40 = %c0 to %39 step %c1 {
+            %41 = aie.objectfifo.acquire @u0_records_1(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_1_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+            aie.objectfifo.release @u0_records_1(Produce, 1)
+          }
+        }
+        %42 = memref.load %buffer_u0_command_1_2[%c33] : memref<128xi32>
+        %43 = arith.index_cast %42 : i32 to index
+        scf.for %44 = %c0 to %43 step %c1 {
+          %45 = aie.objectfifo.acquire @u0_records_1(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_1_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          aie.objectfifo.release @u0_records_1(Produce, 1)
+        }
+      }
+      aie.end
+    } {dynamic_objfifo_lowering = true, stack_size = 2560 : i32}
+    aie.core(%tile_2_2) {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c9223372036854775807 = arith.constant 9223372036854775807 : index
+      %c0_i32 = arith.constant 0 : i32
+      %c2 = arith.constant 2 : index
+      %c1_i32 = arith.constant 1 : i32
+      %c3 = arith.constant 3 : index
+      %c64 = arith.constant 64 : index
+      %c10 = arith.constant 10 : index
+      %c11 = arith.constant 11 : index
+      %c12 = arith.constant 12 : index
+      %c65 = arith.constant 65 : index
+      %c13 = arith.constant 13 : index
+      %c14 = arith.constant 14 : index
+      %c3_i32 = arith.constant 3 : i32
+      %c33 = arith.constant 33 : index
+      %c5_i32 = arith.constant 5 : i32
+      scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
+        %1 = aie.objectfifo.acquire @u0_a_2(Consume, 1) : memref<2048xi8>
+        func.call @command_2048_512(%1, %buffer_u0_command_2_2) : (memref<2048xi8>, memref<128xi32>) -> ()
+        aie.objectfifo.release @u0_a_2(Consume, 1)
+        func.call @rows_begin(%buffer_u0_command_2_2, %buffer_u0_work_2_2) : (memref<128xi32>, memref<46848xi8>) -> ()
+        %2 = memref.load %buffer_u0_command_2_2[%c0] : memref<128xi32>
+        %3 = arith.index_cast %2 : i32 to index
+        scf.for %4 = %c0 to %3 step %c1 {
+          func.call @rows_next(%buffer_u0_work_2_2, %c0_i32) : (memref<46848xi8>, i32) -> ()
+          %5 = memref.load %buffer_u0_command_2_2[%c1] : memref<128xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @u0_a_2(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%8, %buffer_u0_work_2_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_2(Consume, 1)
+          }
+          %9 = memref.load %buffer_u0_command_2_2[%c2] : memref<128xi32>
+          %10 = arith.index_cast %9 : i32 to index
+          scf.for %11 = %c0 to %10 step %c1 {
+            %12 = aie.objectfifo.acquire @u0_b_2(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%12, %buffer_u0_work_2_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_2(Consume, 1)
+          }
+          %13 = memref.load %buffer_u0_command_2_2[%c3] : memref<128xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = aie.objectfifo.acquire @u0_out_2(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_2_2, %16) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_2(Produce, 1)
+          }
+          %17 = memref.load %buffer_u0_command_2_2[%c64] : memref<128xi32>
+          %18 = arith.index_cast %17 : i32 to index
+          scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_peaks_bf16(%buffer_u0_work_2_2) : (memref<46848xi8>) -> ()
+          }
+        }
+        %20 = memref.load %buffer_u0_command_2_2[%c10] : memref<128xi32>
+        %21 = arith.index_cast %20 : i32 to index
+        scf.for %22 = %c0 to %21 step %c1 {
+          func.call @rows_next(%buffer_u0_work_2_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
+          %23 = memref.load %buffer_u0_command_2_2[%c11] : memref<128xi32>
+          %24 = arith.index_cast %23 : i32 to index
+          scf.for %25 = %c0 to %24 step %c1 {
+            %26 = aie.objectfifo.acquire @u0_a_2(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%26, %buffer_u0_work_2_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_2(Consume, 1)
+          }
+          %27 = memref.load %buffer_u0_command_2_2[%c12] : memref<128xi32>
+          %28 = arith.index_cast %27 : i32 to index
+          scf.for %29 = %c0 to %28 step %c1 {
+            %30 = aie.objectfifo.acquire @u0_b_2(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%30, %buffer_u0_work_2_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_2(Consume, 1)
+          }
+          %31 = memref.load %buffer_u0_command_2_2[%c65] : memref<128xi32>
+          %32 = arith.index_cast %31 : i32 to index
+          scf.for %33 = %c0 to %32 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_2_2) : (memref<46848xi8>) -> ()
+          }
+          %34 = memref.load %buffer_u0_command_2_2[%c13] : memref<128xi32>
+          %35 = arith.index_cast %34 : i32 to index
+          scf.for %36 = %c0 to %35 step %c1 {
+            %37 = aie.objectfifo.acquire @u0_out_2(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_2_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_2(Produce, 1)
+          }
+          %38 = memref.load %buffer_u0_command_2_2[%c14] : memref<128xi32>
+          %39 = arith.index_cast %38 : i32 to index
+          scf.for %40 = %c0 to %39 step %c1 {
+            %41 = aie.objectfifo.acquire @u0_records_2(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_2_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+            aie.objectfifo.release @u0_records_2(Produce, 1)
+          }
+        }
+        %42 = memref.load %buffer_u0_command_2_2[%c33] : memref<128xi32>
+        %43 = arith.index_cast %42 : i32 to index
+        scf.for %44 = %c0 to %43 step %c1 {
+          %45 = aie.objectfifo.acquire @u0_records_2(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_2_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          aie.objectfifo.release @u0_records_2(Produce, 1)
+        }
+      }
+      aie.end
+    } {dynamic_objfifo_lowering = true, stack_size = 2560 : i32}
+    aie.core(%tile_3_2) {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c9223372036854775807 = arith.constant 9223372036854775807 : index
+      %c0_i32 = arith.constant 0 : i32
+      %c2 = arith.constant 2 : index
+      %c1_i32 = arith.constant 1 : i32
+      %c3 = arith.constant 3 : index
+      %c64 = arith.constant 64 : index
+      %c10 = arith.constant 10 : index
+      %c11 = arith.constant 11 : index
+      %c12 = arith.constant 12 : index
+      %c65 = arith.constant 65 : index
+      %c13 = arith.constant 13 : index
+      %c14 = arith.constant 14 : index
+      %c3_i32 = arith.constant 3 : i32
+      %c33 = arith.constant 33 : index
+      %c5_i32 = arith.constant 5 : i32
+      scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
+        %1 = aie.objectfifo.acquire @u0_a_3(Consume, 1) : memref<2048xi8>
+        func.call @command_2048_512(%1, %buffer_u0_command_3_2) : (memref<2048xi8>, memref<128xi32>) -> ()
+        aie.objectfifo.release @u0_a_3(Consume, 1)
+        func.call @rows_begin(%buffer_u0_command_3_2, %buffer_u0_work_3_2) : (memref<128xi32>, memref<46848xi8>) -> ()
+        %2 = memref.load %buffer_u0_command_3_2[%c0] : memref<128xi32>
+        %3 = arith.index_cast %2 : i32 to index
+        scf.for %4 = %c0 to %3 step %c1 {
+          func.call @rows_next(%buffer_u0_work_3_2, %c0_i32) : (memref<46848xi8>, i32) -> ()
+          %5 = memref.load %buffer_u0_command_3_2[%c1] : memref<128xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @u0_a_3(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%8, %buffer_u0_work_3_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_3(Consume, 1)
+          }
+          %9 = memref.load %buffer_u0_command_3_2[%c2] : memref<128xi32>
+          %10 = arith.index_cast %9 : i32 to index
+          scf.for %11 = %c0 to %10 step %c1 {
+            %12 = aie.objectfifo.acquire @u0_b_3(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%12, %buffer_u0_work_3_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_3(Consume, 1)
+          }
+          %13 = memref.load %buffer_u0_command_3_2[%c3] : memref<128xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = aie.objectfifo.acquire @u0_out_3(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_3_2, %16) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_3(Produce, 1)
+          }
+          %17 = memref.load %buffer_u0_command_3_2[%c64] : memref<128xi32>
+          %18 = arith.index_cast %17 : i32 to index
+          scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_peaks_bf16(%buffer_u0_work_3_2) : (memref<46848xi8>) -> ()
+          }
+        }
+        %20 = memref.load %buffer_u0_command_3_2[%c10] : memref<128xi32>
+        %21 = arith.index_cast %20 : i32 to index
+        scf.for %22 = %c0 to %21 step %c1 {
+          func.call @rows_next(%buffer_u0_work_3_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
+          %23 = memref.load %buffer_u0_command_3_2[%c11] : memref<128xi32>
+          %24 = arith.index_cast %23 : i32 to index
+          scf.for %25 = %c0 to %24 step %c1 {
+            %26 = aie.objectfifo.acquire @u0_a_3(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%26, %buffer_u0_work_3_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_a_3(Consume, 1)
+          }
+          %27 = memref.load %buffer_u0_command_3_2[%c12] : memref<128xi32>
+          %28 = arith.index_cast %27 : i32 to index
+          scf.for %29 = %c0 to %28 step %c1 {
+            %30 = aie.objectfifo.acquire @u0_b_3(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%30, %buffer_u0_work_3_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+            aie.objectfifo.release @u0_b_3(Consume, 1)
+          }
+          %31 = memref.load %buffer_u0_command_3_2[%c65] : memref<128xi32>
+          %32 = arith.index_cast %31 : i32 to index
+          scf.for %33 = %c0 to %32 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_3_2) : (memref<46848xi8>) -> ()
+          }
+          %34 = memref.load %buffer_u0_command_3_2[%c13] : memref<128xi32>
+          %35 = arith.index_cast %34 : i32 to index
+          scf.for %36 = %c0 to %35 step %c1 {
+            %37 = aie.objectfifo.acquire @u0_out_3(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_3_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            aie.objectfifo.release @u0_out_3(Produce, 1)
+          }
+          %38 = memref.load %buffer_u0_command_3_2[%c14] : memref<128xi32>
+          %39 = arith.index_cast %38 : i32 to index
+          scf.for %40 = %c0 to %39 step %c1 {
+            %41 = aie.objectfifo.acquire @u0_records_3(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_3_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+            aie.objectfifo.release @u0_records_3(Produce, 1)
+          }
+        }
+        %42 = memref.load %buffer_u0_command_3_2[%c33] : memref<128xi32>
+        %43 = arith.index_cast %42 : i32 to index
+        scf.for %44 = %c0 to %43 step %c1 {
+          %45 = aie.objectfifo.acquire @u0_records_3(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_3_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          aie.objectfifo.release @u0_records_3(Produce, 1)
+        }
+      }
+      aie.end
+    } {dynamic_objfifo_lowering = true, stack_size = 2560 : i32}
+    aie.core(%tile_4_2) {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c9223372036854775807 = arith.constant 9223372036854775807 : index
+      %c24 = arith.constant 24 : index
+      %c0_i32 = arith.constant 0 : i32
+      %c8 = arith.constant 8 : index
+      %c12 = arith.constant 12 : index
+      %c32 = arith.constant 32 : index
+      scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
+        %1 = aie.objectfifo.acquire @u1_x_0(Consume, 1) : memref<2304xi8>
+        func.call @command_2304_192(%1, %buffer_u1_command_0_2) : (memref<2304xi8>, memref<48xi32>) -> ()
+        aie.objectfifo.release @u1_x_0(Consume, 1)
+        %2 = memref.load %buffer_u1_command_0_2[%c24] : memref<48xi32>
+        %3 = arith.index_cast %2 : i32 to index
+        scf.for %4 = %c0 to %3 step %c1 {
+          func.call @matmul_begin(%buffer_u1_command_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2, %c0_i32) : (memref<48xi32>, memref<16384xi8>, memref<832xi8>, i32) -> ()
+          %5 = memref.load %buffer_u1_command_0_2[%c8] : memref<48xi32>
+          %6 = arith.index_cast %5 : i32 to index
+          scf.for %7 = %c0 to %6 step %c1 {
+            %8 = aie.objectfifo.acquire @u1_w_0_cores(Consume, 1) : memref<16640xi8>
+            func.call @int8_expand_int8_g256_channel_row(%8, %buffer_u1_work_0_2, %buffer_u1_state_0_2) : (memref<16640xi8>, memref<14464xi8>, memref<832xi8>) -> ()
+            aie.objectfifo.release @u1_w_0_cores(Consume, 1)
+            %9 = memref.load %buffer_u1_command_0_2[%c1] : memref<48xi32>
+            %10 = arith.index_cast %9 : i32 to index
+            scf.for %11 = %c0 to %10 step %c1 {
+              %12 = aie.objectfifo.acquire @u1_x_0(Consume, 1) : memref<2304xi8>
+              func.call @int8_gemm_int8_g256_channel_row(%12, %buffer_u1_work_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2) : (memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<832xi8>) -> ()
+              aie.objectfifo.release @u1_x_0(Consume, 1)
+            }
+          }
+          %13 = memref.load %buffer_u1_command_0_2[%c12] : memref<48xi32>
+          %14 = arith.index_cast %13 : i32 to index
+          scf.for %15 = %c0 to %14 step %c1 {
+            %16 = aie.objectfifo.acquire @u1_y_0(Produce, 1) : memref<64xi8>
+            func.call @matmul_finish(%buffer_u1_sums_0_2, %buffer_u1_state_0_2, %16) : (memref<16384xi8>, memref<832xi8>, memref<64xi8>) -> ()
+            aie.objectfifo.release @u1_y_0(Produce, 1)
+          }
+        }
+        %17 = memref.load %buffer_u1_command_0_2[%c32] : memref<48xi32>
+        %18 = arith.index_cast %17 : i32 to index
+        scf.for %19 = %c0 to %18 step %c1 {
+          %20 = aie.objectfifo.acquire @u1_x_0(Consume, 1) : memref<2304xi8>
+          aie.objectfifo.release @u1_x_0(Consume, 1)
+        }
+      }
+      aie.end
+    } {dynamic_objfifo_lowering = true, stack_size = 3072 : i32}
+    aie.runtime_sequence(%arg0: memref<72192xi8>, %arg1: memref<90112xi8>, %arg2: memref<33280xi8>) {
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 65536][1, 1, 1, 2048][0, 0, 0, 1]) {id = 0 : i64, metadata = @u0_a_0} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 1 : i64, metadata = @u0_a_0} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 32768][0, 0, 0, 1]) {id = 2 : i64, metadata = @u0_a_0} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 18432][0, 0, 0, 1]) {id = 4 : i64, metadata = @u0_records_0, issue_token = true} : memref<90112xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 65536][1, 1, 1, 2048][0, 0, 0, 1]) {id = 0 : i64, metadata = @u0_a_1} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 32768][1, 1, 1, 32768][0, 0, 0, 1]) {id = 1 : i64, metadata = @u0_a_1} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 32768][1, 1, 1, 32768][0, 0, 0, 1]) {id = 2 : i64, metadata = @u0_a_1} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 18432][1, 1, 1, 18432][0, 0, 0, 1]) {id = 4 : i64, metadata = @u0_records_1, issue_token = true} : memref<90112xi8>
+      aiex.npu.dma_wait {symbol = @u0_records_0}
+      aiex.npu.dma_wait {symbol = @u0_records_1}
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 67584][1, 1, 1, 2304][0, 0, 0, 1]) {id = 0 : i64, metadata = @u1_x_0} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 33280][0, 0, 0, 1]) {id = 4 : i64, metadata = @u1_w_0} : memref<33280xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 73728][1, 1, 128, 64][0, 0, 128, 1]) {id = 8 : i64, metadata = @u1_y_0, issue_token = true} : memref<90112xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 73728][0, 0, 0, 1]) {id = 1 : i64, metadata = @u1_x_0} : memref<90112xi8>
+      aiex.npu.dma_wait {symbol = @u1_y_0}
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 69888][1, 1, 1, 2304][0, 0, 0, 1]) {id = 2 : i64, metadata = @u1_x_0} : memref<72192xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 33280][0, 0, 0, 1]) {id = 5 : i64, metadata = @u1_w_0} : memref<33280xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 73792][1, 1, 128, 64][0, 0, 128, 1]) {id = 9 : i64, metadata = @u1_y_0, issue_token = true} : memref<90112xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 73728][0, 0, 0, 1]) {id = 3 : i64, metadata = @u1_x_0} : memref<90112xi8>
+      aiex.npu.dma_wait {symbol = @u1_y_0}
     }
   }
 }

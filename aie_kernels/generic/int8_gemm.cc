@@ -1,0 +1,308 @@
+// Bands of int8 activations times one record of integer weights, which is first expanded to bytes.
+// With IRON_ROW_MAJOR the weights are no record, but 64 plain rows of 256 bytes.
+#include <iron/int8_matmul.h>
+
+using namespace iron;
+
+namespace {
+
+using Band = aie::mmul<kBandRows, 8, 8, int8_t, Code>;
+using CodeTile = aie::vector<Code, 64>;
+using IntTile = aie::accum<acc32, 64>;
+using WideBf16 = aie::vector<bfloat16, 64>;
+using WideSum = aie::accum<accfloat, 64>;
+
+// Codes stay unsigned, which a CPU multiplies faster, and their zero point gets a product of its own. Groups'
+// own zero points are first moved to 16, but int8 has no room for that.
+constexpr int kCentre = IRON_ZEROS ? 16 : kMidpoint, kCodeMask = (IRON_ZEROS ? 32 : 1 << IRON_BITS) - 1;
+constexpr bool kSeparateZeros = IRON_ZEROS && IRON_BITS == 8;
+constexpr unsigned kLimbs = kShort ? 1 : kScaleLimbs, kOffsetLimbs = kShort ? 1 : 2;
+constexpr unsigned kPitch = kActivations == Activations::kPlain ? kSlices * kSlice : kQuantizedBytes;
+
+// A group's factors are its scale's limbs, and then its offset's or its separate zero points, 64 bytes each.
+constexpr unsigned kGroupBytes = 256, kOffsetsAt = 128;
+
+struct Work {
+  uint8_t weights[kSlices][4][kTilesPerBand][64]; // tiles [k][channel]
+  uint8_t factors[2 * kSlices][kGroupBytes];
+  uint8_t x[kSlices][4][64];                // tiles [row][k]
+  uint8_t x_scales[kSlices][kBandRows * 2]; // bf16
+};
+
+static_assert(sizeof(Work) == 14464);
+
+IRON_INLINE Tiles load_rows(const uint8_t *from, unsigned pitch) {
+  const auto two = [=](unsigned row) IRON_ALWAYS {
+    return aie::concat(load<int8_t>(from + row * pitch), load<int8_t>(from + (row + 1) * pitch));
+  };
+  return to_tiles(two(0), two(2), two(4), two(6));
+}
+
+// Eight channels' zero points in every row of a tile, for each eight of the 32.
+IRON_INLINE Tiles spread(const aie::vector<int8_t, kLanes> &zeros) {
+  const auto [left, right] = aie::interleave_zip(zeros, zeros, 8);
+  const auto tile = [](const auto &pairs, unsigned i)
+                        IRON_ALWAYS { return pairs.template extract<16>(i).template grow_replicate<64>(); };
+  return {tile(left, 0), tile(left, 1), tile(right, 0), tile(right, 1)};
+}
+
+IRON_INLINE void expand_codes(const Record &record, Work &work) {
+  IRON_NO_UNROLL
+  for (unsigned slice = 0; slice < record.slices; ++slice) {
+    const Tiles zeros = spread(aie::sub(record.zeros(slice * kSlice / IRON_GROUP), int8_t(kCentre)));
+    const auto tile = [&](const Codes &codes, unsigned j) IRON_ALWAYS {
+      const Tile turned = aie::transpose(codes.cast_to<int8_t>(), 8, 8);
+      return IRON_ZEROS && !kSeparateZeros ? aie::sub(turned, zeros.tile[j]) : turned;
+    };
+    IRON_UNROLL
+    for (unsigned pair = 0; pair < 8; ++pair) {
+      const auto [first, second] = load_pair<IRON_BITS>(record.codes(slice), pair);
+      const unsigned s = pair / kTilesPerBand, j = pair % kTilesPerBand;
+      store(work.weights[slice][s][j], tile(first, j));
+      store(work.weights[slice][s + 2][j], tile(second, j));
+    }
+  }
+}
+
+template <unsigned N, unsigned M> IRON_INLINE void store_limbs(uint8_t *to, const Limbs<M> &limbs) {
+  IRON_UNROLL
+  for (unsigned i = 0; i < N; ++i)
+    store_halves(to + 64 * i, as_bits(limbs.limb[i]));
+}
+
+IRON_INLINE void expand_factors(const Record &record, Work &work) {
+  IRON_NO_UNROLL
+  for (unsigned group = 0; group * IRON_GROUP < record.slices * kSlice; ++group) {
+    uint8_t *to = work.factors[group];
+    store_limbs<kLimbs>(to, record.scale(group));
+    if constexpr (IRON_OFFSETS) { // they will multiply kMidpoint times the sums of x
+      Limbs<kOffsetLimbs> offset = split<kOffsetLimbs>(record.offset(group));
+      IRON_UNROLL
+      for (Bf16 &limb : offset.limb)
+        limb = narrow(aie::mul(limb, constant<power_of_two(-kMidpointBits)>()));
+      store_limbs<kOffsetLimbs>(to + kOffsetsAt, offset);
+    }
+    if constexpr (kSeparateZeros)
+      store(to + kOffsetsAt, record.zeros(group));
+  }
+}
+
+IRON_INLINE void take_band(const uint8_t *x, unsigned slices, Work &work) {
+  IRON_NO_UNROLL
+  for (unsigned slice = 0; slice < slices; ++slice) {
+    const Tiles tiles = load_rows(x + slice * kSlice, kPitch);
+    IRON_UNROLL
+    for (unsigned s = 0; s < 4; ++s)
+      store(work.x[slice][s], tiles.tile[s]);
+  }
+  if constexpr (kShort) {
+    const auto four_rows = [=](unsigned first) IRON_ALWAYS {
+      const auto row = [=](unsigned i) IRON_ALWAYS {
+        return load<int16_t, 16>(x + (first + i) * kPitch + kActivationScalesAt);
+      };
+      return as_bits(upper_halves(aie::concat(row(0), row(1), row(2), row(3))));
+    };
+    store(work.x_scales[0], aie::transpose(aie::concat(four_rows(0), four_rows(4)), 8, 8));
+  }
+}
+
+// A band's activations for Count tiles of K.
+template <unsigned Count> class Rows {
+  Tile tiles[Count];
+  const uintptr_t first;
+
+public:
+  IRON_INLINE Rows(const Work &work, unsigned first_tile) : first(first_tile) {
+    IRON_UNROLL
+    for (unsigned s = 0; s < Count; ++s)
+      tiles[s] = load<int8_t, 64>(work.x[0][0] + 64 * (first + s));
+  }
+
+  // Adds their products with the weights `tile(k / 8)`.
+  template <class Weights> IRON_INLINE IntTile times(Weights tile, const IntTile &sums) const {
+    Band c(sums);
+    IRON_UNROLL
+    for (unsigned s = 0; s < Count; ++s)
+      c.mac(tiles[s], tile(first + s));
+    return c.to_accum();
+  }
+};
+
+// Of channels 8j and up. The mask changes nothing, but a CPU can sum codes that are known to be small in
+// int16.
+IRON_INLINE auto weights(const Work &work, unsigned j) {
+  return [&work, j](uintptr_t s) IRON_ALWAYS {
+    const CodeTile codes = load<Code, 64>(work.weights[0][0][j] + 64 * kTilesPerBand * s);
+    return IRON_BITS < 8 ? aie::bit_and(Code(kCodeMask), codes) : codes;
+  };
+}
+
+IRON_INLINE auto flat(const CodeTile &tile) {
+  return [tile](uintptr_t) IRON_ALWAYS { return tile; };
+}
+
+IRON_INLINE void add_integers(const Work &work, unsigned slices, uint8_t *sums) {
+  IntTile totals[kTilesPerBand];
+  IRON_UNROLL
+  for (unsigned j = 0; j < kTilesPerBand; ++j)
+    totals[j] = IntTile(load<int32_t, 64>(sums + 256 * j));
+  IRON_NO_UNROLL
+  for (unsigned slice = 0; slice < slices; ++slice) {
+    const Rows<4> rows(work, 4 * slice);
+    IRON_UNROLL
+    for (unsigned j = 0; j < kTilesPerBand; ++j)
+      totals[j] = rows.times(weights(work, j), totals[j]);
+  }
+  IRON_UNROLL
+  for (unsigned j = 0; j < kTilesPerBand; ++j)
+    store(sums + 256 * j, totals[j].to_vector<int32_t>());
+}
+
+// Eight channels' limbs, in each of four rows.
+template <unsigned N> IRON_INLINE Limbs<N> channel_limbs(const uint8_t *from) {
+  Limbs<N> limbs;
+  IRON_UNROLL
+  for (unsigned i = 0; i < N; ++i)
+    limbs.limb[i] = load<bfloat16, 8>(from + 64 * i).grow_replicate<kLanes>();
+  return limbs;
+}
+
+IRON_INLINE void add_exact(const WideSum &values, const WideSum &x_sums, const uint8_t *factors,
+                           uint8_t *sums) {
+  IRON_UNROLL
+  for (unsigned half = 0; half < 2; ++half, sums += 128) {
+    Sum total(load<float>(sums));
+    if constexpr (IRON_OFFSETS)
+      total = add_product<1>(total, split<2>(x_sums.extract<kLanes>(half)),
+                             channel_limbs<2>(factors + kOffsetsAt));
+    total = add_product<1>(total, split<2>(values.extract<kLanes>(half)), channel_limbs<kLimbs>(factors));
+    store(sums, total.to_vector<float>());
+  }
+}
+
+IRON_INLINE void add_short(const WideSum &values, const WideBf16 &x_scales, const WideBf16 &scaled_sums,
+                           const uint8_t *factors, uint8_t *sums) {
+  const auto channels = [](const uint8_t *from)
+                            IRON_ALWAYS { return load<bfloat16, 8>(from).grow_replicate<64>(); };
+  const WideBf16 scales =
+      kHasGroupScales ? aie::mul(channels(factors), x_scales).to_vector<bfloat16>() : x_scales;
+  WideSum total = aie::mac(WideSum(load<float, 64>(sums)), values.to_vector<bfloat16>(), scales);
+  if constexpr (IRON_OFFSETS)
+    total = aie::mac(total, channels(factors + kOffsetsAt), scaled_sums);
+  store(sums, total.to_vector<float>());
+}
+
+IRON_INLINE CodeTile zero_points(const uint8_t *factors, unsigned j) {
+  if constexpr (kSeparateZeros)
+    return spread(load<int8_t>(factors + kOffsetsAt)).tile[j].cast_to<Code>();
+  else
+    return aie::broadcast<Code, 64>(kCentre);
+}
+
+IRON_INLINE WideSum difference(const IntTile &biased, const IntTile &other) {
+  return aie::sub(biased.cast_to<accfloat>(), other.cast_to<accfloat>());
+}
+
+// For spans of several slices.
+IRON_INLINE void add_groups(const Work &work, unsigned slices, uint8_t *sums) {
+  constexpr unsigned kZeroTiles = kSeparateZeros ? kTilesPerBand : 1;
+  IRON_NO_UNROLL
+  for (unsigned slice = 0, group = 0; slice < slices; ++group) {
+    const unsigned end = slice + kSlicesPerSpan < slices ? slice + kSlicesPerSpan : slices;
+    const uint8_t *factors = work.factors[group];
+    IntTile products[kTilesPerBand], zeros[kTilesPerBand];
+    IRON_UNROLL
+    for (unsigned j = 0; j < kTilesPerBand; ++j)
+      products[j] = zeros[j] = magic<64>().cast_to<acc32>();
+    IRON_NO_UNROLL
+    for (; slice < end; ++slice) {
+      const Rows<4> rows(work, 4 * slice);
+      IRON_UNROLL
+      for (unsigned j = 0; j < kTilesPerBand; ++j) {
+        products[j] = rows.times(weights(work, j), products[j]);
+        if (kCentre != 0 && j < kZeroTiles)
+          zeros[j] = rows.times(flat(zero_points(factors, j)), zeros[j]);
+      }
+    }
+    IRON_UNROLL
+    for (unsigned j = 0; j < kTilesPerBand; ++j)
+      add_exact(difference(products[j], zeros[j % kZeroTiles]), {}, factors + 16 * j, sums + 256 * j);
+  }
+}
+
+IRON_INLINE void add_spans(const Work &work, unsigned slices, uint8_t *sums) {
+  constexpr unsigned kTiles = kSpan / 8;
+  IRON_NO_UNROLL
+  for (unsigned first = 0; first < 4 * slices; first += kTiles) {
+    const uint8_t *factors = work.factors[8 * first / IRON_GROUP];
+    const Rows<kTiles> rows(work, first);
+    const IntTile start = magic<64>().cast_to<acc32>();
+    IntTile zeros = start;
+    if constexpr (kCentre != 0 && !kSeparateZeros)
+      zeros = rows.times(flat(zero_points(factors, 0)), start);
+    const WideSum x_sums = IRON_OFFSETS ? difference(zeros, start) : aie::zeros<accfloat, 64>();
+    WideBf16 x_scales = aie::zeros<bfloat16, 64>(), scaled_sums = x_scales;
+    if constexpr (kShort) {
+      const auto across = load<int16_t, 8>(work.x_scales[first / 4]).grow_replicate<64>();
+      x_scales = aie::transpose(across, 8, 8).cast_to<bfloat16>();
+      if constexpr (IRON_OFFSETS)
+        scaled_sums = aie::mul(x_sums.to_vector<bfloat16>(), x_scales).to_vector<bfloat16>();
+    }
+    IRON_UNROLL
+    for (unsigned j = 0; j < kTilesPerBand; ++j) {
+      if constexpr (kSeparateZeros)
+        zeros = rows.times(flat(zero_points(factors, j)), start);
+      const WideSum values = difference(rows.times(weights(work, j), start), zeros);
+      if constexpr (kShort)
+        add_short(values, x_scales, scaled_sums, factors + 16 * j, sums + 256 * j);
+      else
+        add_exact(values, x_sums, factors + 16 * j, sums + 256 * j);
+    }
+  }
+}
+
+} // namespace
+
+extern "C" void IRON_TAGGED(int8_expand)(Input w, Output work_bytes, Output state_bytes) {
+  const Modes modes;
+  State &state = State::at(state_bytes);
+  Work &work = *reinterpret_cast<Work *>(work_bytes);
+  if constexpr (IRON_ROW_MAJOR) {
+    w += state.command.half * kLanes * kPitch;
+    IRON_NO_UNROLL
+    for (unsigned i = 0; i < state.slices() * kTilesPerBand; ++i) {
+      const unsigned slice = i / kTilesPerBand, j = i % kTilesPerBand;
+      const Tiles tiles = load_rows(w + 8 * j * kPitch + slice * kSlice, kPitch);
+      IRON_UNROLL
+      for (unsigned s = 0; s < 4; ++s)
+        store(work.weights[slice][s][j], aie::transpose(tiles.tile[s], 8, 8));
+    }
+  } else {
+    Record::Room room;
+    const Record record(w, state, room);
+    expand_codes(record, work);
+    if constexpr (kHasGroupScales)
+      expand_factors(record, work);
+  }
+}
+
+extern "C" void IRON_TAGGED(int8_gemm)(Input x, Output work_bytes, Output sums, Output state_bytes) {
+  const Modes modes;
+  State &state = State::at(state_bytes);
+  Work &work = *reinterpret_cast<Work *>(work_bytes);
+  const unsigned slices = state.slices();
+  sums += state.part * kBandSumsBytes;
+  if (kActivations == Activations::kRow && state.is_first_record()) {
+    IRON_NO_UNROLL
+    for (unsigned row = 0; row < kBandRows; ++row)
+      state.keep_row_scale(state.part * kBandRows + row, x + row * kPitch);
+  }
+  take_band(x, slices, work);
+  if constexpr (kIntegerSums)
+    add_integers(work, slices, sums);
+  else if constexpr (kSlicesPerSpan > 1)
+    add_groups(work, slices, sums);
+  else
+    add_spans(work, slices, sums);
+  state.next_part();
+}
