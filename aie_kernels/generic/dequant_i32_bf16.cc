@@ -1,6 +1,6 @@
 // int32 times a scale for each IRON_GROUP values, to bf16.
 // `side` holds the tile's scales, and after them, with IRON_COLUMNS, one f32 column scale for each value.
-#include <iron/factor.h>
+#include <iron/dequantize.h>
 
 using namespace iron;
 
@@ -10,13 +10,10 @@ constexpr unsigned kLimbs = limbs_of(IRON_SCALES);
 
 IRON_INLINE void dequantize(const uint8_t *acc, const Factor<kLimbs> &scale, const uint8_t *columns,
                             uint8_t *out) {
-  const Sum value = product(split<3>(Sum(aie::to_float<float>(load<int32_t>(acc)))), scale.mantissa);
-  if constexpr (IRON_COLUMNS) {
-    const Factor<3> column = factor<kF32>(columns);
-    store(out, times_powers(narrow(product(split<3>(value), column.mantissa)), scale.power, column.power));
-  } else {
-    store(out, times_power(narrow(value), scale.power));
-  }
+  if constexpr (IRON_COLUMNS)
+    store(out, dequantized(acc, scale, factor<kF32>(columns)));
+  else
+    store(out, dequantized(acc, scale));
 }
 
 } // namespace

@@ -1,10 +1,11 @@
 """Matmuls as steps of a program."""
 
+import numpy as np
 import pytest
-from support.numerics import BF16, assert_identical, normal
+from support.numerics import BF16, F32, assert_identical, normal, random_bits
 
 import iron
-from iron.operators import DynamicInt8Matmul, WeightOnlyMatmul
+from iron.operators import DequantI32, DynamicInt8Matmul, GemmI8, RMSNorm, WeightOnlyMatmul
 from iron.operators.common.weights import sample_weight
 
 MATMULS = {
@@ -56,6 +57,23 @@ def test_the_bits_that_a_weight_takes_from_dram_beside_another_format(scheme, bi
         for n in (512, 4608)
     )
     assert bits <= 8 * (many - few) / (4096 * 2048) < 1.01 * bits  # x is sent again for each strip
+
+
+@pytest.mark.parametrize("rows", [1, 21])
+@pytest.mark.parametrize("given", ["packed", "constant", "input"])
+def test_an_int8_gemm_feeds_a_norm(given, rows, place):
+    gemm, dequantize, norm = GemmI8(**place), DequantI32(-1, **place), RMSNorm(**place)
+    a, b = random_bits((rows, 576), np.int8), random_bits((192, 576), np.int8, 1)
+    scales, gamma, columns = np.abs(normal((rows, 1), F32)), normal(192, BF16), normal(192, F32)
+    weight = gemm.repack(b) if given == "packed" else b
+
+    def function(a, scales, b=weight):
+        return norm(dequantize(gemm(a, b), scales, column_scales=columns), gamma)
+
+    inputs = (a, scales, b) if given == "input" else (a, scales)
+    program = iron.Program(function)
+    assert program.cost(*inputs).host_steps == 0
+    assert_identical(program(*inputs), function(*inputs))
 
 
 def test_a_slice_of_columns_is_read_where_it_lies(place):

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from iron.operators.common.base import Case, Operator
 from iron.operators.common.streaming import records, stream
 from iron.operators.dequant_i32_bf16.design import design
 from iron.operators.dequant_i32_bf16.reference import dequant_i32
+from iron.operators.dequant_i32_bf16.rows import VECTOR, ScaledRowsTask, ScaledRowsUnit
 from iron.program import Array, Plan
 from iron.tensors import as_numpy
 
@@ -58,10 +60,12 @@ class DequantI32(Operator):
             column_scales = operand(column_scales, "column_scales", (BF16, F32))
             check_shape("column_scales", column_scales.shape, (k,), f"acc of shape {list(acc.shape)}")
 
+        if size < 0:
+            return self._plan_rows(plan, acc, scales, column_scales)
+
         # The kernel takes a scale for each 1, 32, 64 or 128 values, and larger groups repeat theirs.
-        group = 1 if size > 0 and size % 32 else 32 if size < 0 or has_columns else math.gcd(size, 128)
-        width = round_up(k, group) if size < 0 else k
-        out, acc = plan.output(acc.shape, BF16), plan.padded(acc, width)
+        group = 1 if size % 32 else 32 if has_columns else math.gcd(size, 128)
+        out = plan.output(acc.shape, BF16)
         side, repeats = scales, ceil_div(acc.size, group) // max(scales.size, 1)
         if repeats != 1:
             plan.copy(side := plan.scratch((*scales.shape, repeats), scales.dtype), scales[..., None])
@@ -72,10 +76,20 @@ class DequantI32(Operator):
                 plan.fill_with_zeros(halves[:, 0])
                 plan.copy(halves[:, 1], column_scales)
                 column_scales = halves.view(F32).reshape(k)
-            plan.copy(columns := plan.scratch(acc.shape, F32), plan.padded(column_scales, width))
+            plan.copy(columns := plan.scratch(acc.shape, F32), column_scales)
             fields = (side, tiling.tile // group * side.itemsize), (columns, 4 * tiling.tile)
             side = records(plan, tiling.tiles(acc.size), tiling.stream.inputs[1], *fields)
-        stream(plan, self, tiling, acc.size, acc, side, plan.cropped(out, width))
+        stream(plan, self, tiling, acc.size, acc, side, out)
+        return out
+
+    def _plan_rows(self, plan: Plan, acc: Array, scales: Array, column_scales: Array | None) -> Array:
+        out, width = plan.output(acc.shape, BF16), round_up(acc.shape[-1], VECTOR)
+        if acc.size:
+            columns = () if column_scales is None else (plan.padded(column_scales, width),)
+            unit = ScaledRowsUnit(NAMES[scales.dtype], NAMES[columns[0].dtype] if columns else None)
+            grids = tuple(dict.fromkeys(replace(grid, channels=1) for grid in self.grids))
+            task = ScaledRowsTask(unit, grids, acc.size // acc.shape[-1], width, scales.ndim == 0)
+            plan.step(task, (plan.padded(acc, width), scales, *columns), (plan.cropped(out, width),))
         return out
 
     def _reference(self, acc: np.ndarray, scales: Any, column_scales: np.ndarray | None = None) -> np.ndarray:
@@ -86,17 +100,29 @@ class DequantI32(Operator):
         return 0 if is_small and _scales(scales).dtype == BF16 and column_scales is None else 1
 
     def variant(self, acc: Any, scales: Any, column_scales: Any = None) -> dict[str, Any]:
-        return {"scales": NAMES[_scales(scales).dtype], "column_scales": column_scales is not None}
+        variant = {"scales": NAMES[_scales(scales).dtype], "column_scales": column_scales is not None}
+        if self.group_size < 0 and column_scales is not None and column_scales.dtype == BF16:
+            variant["narrow_columns"] = True
+        return variant
 
     def example(
-        self, shape: tuple[int, int], seed: int = 0, scales: str = "bf16", column_scales: bool = False
+        self,
+        shape: tuple[int, int],
+        seed: int = 0,
+        scales: str = "bf16",
+        column_scales: bool = False,
+        narrow_columns: bool = False,
     ) -> tuple[np.ndarray, ...]:
         rng, size = np.random.default_rng(seed), self.group_size
         rows, k = shape[0], round_up(shape[1], abs(size))
         acc = rng.integers(1 - 2**16, 2**16, (rows, k), np.int32)
         dtype = DTYPES[one_of(scales, "scales", ("bf16", "f32"))]
         inputs = acc, rng.uniform(0.001, 0.1, (rows, k // size if size > 0 else 1)).astype(dtype)
-        return (*inputs, rng.uniform(0.5, 2, k).astype(F32)) if column_scales else inputs
+        return (
+            (*inputs, rng.uniform(0.5, 2, k).astype(BF16 if narrow_columns else F32))
+            if column_scales
+            else inputs
+        )
 
 
 def _scales(scales: Any) -> Any:
