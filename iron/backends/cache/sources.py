@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from iron.dataflow import KernelSource
@@ -31,22 +33,27 @@ def _walk(source: KernelSource, include_dirs: Sequence[Path]) -> Iterator[tuple[
 
     Every #include counts, whatever #if it is under. One that is not found is the compiler's own.
     """
-    pending, seen = [(source.path.name, source.path)], set()
+    # On plain strings, and with each header looked for once, since every start-up walks dozens of kernels.
+    pending, seen, tried = [(source.path.name, str(source.path))], set(), set()
+    roots = tuple(map(str, include_dirs))
     while pending:
         name, path = pending.pop()
-        if (real := path.resolve()) in seen:
-            continue
-        seen.add(real)
         try:
-            text = path.read_bytes()
+            with open(path, "rb", buffering=0) as file:
+                status, text = os.fstat(file.fileno()), file.read()
         except OSError as error:
             raise BuildError(f"cannot read the kernel source {path}: {error.strerror}") from error
+        if (status.st_dev, status.st_ino) in seen:
+            continue
+        seen.add((status.st_dev, status.st_ino))
         yield name, text
         for quote, spelling in _INCLUDE.findall(text):
             header = spelling.decode(errors="surrogateescape")
-            folders = [path.parent, *include_dirs] if quote == b'"' else include_dirs
-            if found := next((f / header for f in folders if (f / header).is_file()), None):
-                pending.append((header, found))
+            folders = (os.path.dirname(path), *roots) if quote == b'"' else roots
+            if (header, folders) not in tried:
+                tried.add((header, folders))
+                paths = (os.path.join(folder, header) for folder in folders)
+                pending += [(header, found) for found in islice(filter(os.path.isfile, paths), 1)]
 
 
 def source_digest(source: KernelSource, include_dirs: Sequence[Path]) -> str:
