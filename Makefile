@@ -6,9 +6,10 @@ SAMPLE := build/golden/checkpoints/gptq-4bit-g32-actorder-asym
 
 .PHONY: run test test-all lint format packages sanitize toolchain clean
 
-# Check every operator on the layers of a real GPTQ checkpoint.
+# Check every operator on the layers of a real GPTQ checkpoint, and then generate with that tiny model.
 run: $(VENV)/.installed $(SAMPLE)
 	$(BIN)/iron selftest $(SAMPLE)
+	$(BIN)/iron generate $(SAMPLE) "t5 t6 t7" --max-new-tokens 16 --temperature 0
 
 # For example: make test ARGS="--backend npu -n 0"
 test: $(VENV)/.installed-dev

@@ -1,5 +1,6 @@
 """load_weights: a model's quantized layers, read one at a time."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -94,6 +95,15 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
     def tensor(self, name: str) -> np.ndarray:
         """Any stored tensor, by its full name, as a fresh and writable array. GGUF's blocks come as bytes."""
         return self._stored(name).read()
+
+    def mapped(self, name: str) -> np.ndarray:
+        """The same as a read-only view of the file, which takes memory only where it is used."""
+        return self._stored(name).mapped()
+
+    def release(self) -> None:
+        """Gives back the memory of what has been read of GGUF layers. They stay valid."""
+        for file in {layer.mapping for layer in self._layers.values() if layer.mapping is not None}:
+            file.madvise(mmap.MADV_DONTNEED)
 
     def tensor_shape(self, name: str) -> tuple[int, ...]:
         """The shape of what `tensor` gives, without reading it."""

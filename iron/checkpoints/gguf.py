@@ -60,6 +60,10 @@ class _BlockLayer(Layer):
         self.parts = Parts(tensor.name.removesuffix(".weight"), {"weight": tensor})
         self.info = LayerInfo(shape, spec.name, spec.group_size, F32, spec.zero_point != 0, False)
 
+    @property
+    def mapping(self) -> mmap.mmap:
+        return self._file.data
+
     def read(self) -> BlockWeight:
         tensor, data = self._tensor, self._file.data
         # Touching a map beyond the end of a file that has shrunk would kill the process.

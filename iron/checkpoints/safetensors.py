@@ -68,6 +68,14 @@ class StoredTensor:
                     raise IronValueError("the file has changed since it was opened; load it again")
         return data.view(self.dtype).reshape(self.shape)
 
+    def mapped(self) -> np.ndarray:
+        """A read-only view of the file, which takes memory only where it is used."""
+        with blaming(f"{self.file}: tensor {self.name}"):
+            if file_version(self.file) != self.version:
+                raise IronValueError("the file has changed since it was opened; load it again")
+            data = np.memmap(self.file, np.uint8, "r", self.offset, self.nbytes)
+        return np.asarray(data).view(self.dtype).reshape(self.shape)
+
 
 def read_header(file: Path) -> dict[str, StoredTensor]:
     """The tensors of one file, which must cover its data exactly."""

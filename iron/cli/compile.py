@@ -11,22 +11,33 @@ from click.core import ParameterSource
 from iron.backends import default_target, get_builder
 from iron.backends.cache import cache_dir, export
 from iron.backends.npu import MissingBuildError
-from iron.backends.npu.build import design_entries
+from iron.backends.npu.build import design_entries, is_built
 from iron.backends.npu.toolchain import find_toolchain
+from iron.cli import engines
 from iron.cli.operators import DEFAULT_SHAPE, OperatorCommand, OperatorType, flag, make_example
-from iron.cli.options import MODEL_OPTIONS, jobs_option, json_option, target_option
-from iron.cli.output import counted, print_json
+from iron.cli.options import (
+    DECODER_OPTIONS,
+    ENGINE_OPTION,
+    MODEL_OPTIONS,
+    jobs_option,
+    json_option,
+    target_option,
+)
+from iron.cli.output import counted, print_json, print_table
 from iron.cli.parallel import build_all
 from iron.dataflow import Design, Image
 from iron.operators import OPERATORS, Operator
 
 _SOURCES = (
     click.Option(["--all", "everything"], is_flag=True, help="Every case of every operator."),
-    click.Option(["--model"], metavar="CHECKPOINT", help="All that a model needs: a folder or a Hub id."),
+    click.Option(
+        ["--model"], metavar="CHECKPOINT", help="All that a model needs: a folder, a GGUF file or a Hub id."
+    ),
+    ENGINE_OPTION,
 )
 
 
-@click.command("compile", cls=OperatorCommand, otherwise=(*_SOURCES, *MODEL_OPTIONS))
+@click.command("compile", cls=OperatorCommand, otherwise=(*_SOURCES, *MODEL_OPTIONS, *DECODER_OPTIONS))
 @click.argument("operator", type=OperatorType(), required=False)
 @target_option
 @click.option(
@@ -43,6 +54,7 @@ _SOURCES = (
     type=click.Path(file_okay=False, path_type=Path),
     help="Also write a bundle for `iron cache import`.",
 )
+@click.option("--dry-run", is_flag=True, help="List the images, and build nothing.")
 @jobs_option
 @json_option
 def compile_(
@@ -50,6 +62,7 @@ def compile_(
     target: str | None,
     backend: str,
     output: Path | None,
+    dry_run: bool,
     jobs: int | None,
     as_json: bool,
     **values: Any,
@@ -67,6 +80,8 @@ def compile_(
         raise click.UsageError(f"--output is for npu: {backend} builds suit only the machine that made them.")
     start, target = time.perf_counter(), target or default_target()
     designs = _images_first(list(dict.fromkeys(_designs(operator, target, values))))
+    if dry_run:
+        return _list(list(dict.fromkeys(design.image for design in designs)), as_json)
     exported = []
     if backend == "npu":
         built = _build_for_npu(designs, jobs)
@@ -80,8 +95,8 @@ def compile_(
         bundle = {"path": output, "entries": len(exported)} if output else None
         return print_json({**report, "seconds": round(seconds, 2), "cache": cache_dir(), "bundle": bundle})
     click.echo(
-        f"{counted(images, 'image')} and {counted(len(designs), 'runtime sequence')} are ready for "
-        f"{target} on {backend}, in {cache_dir()} ({seconds:.1f} s)"
+        f"{counted(images, 'image')} {'is' if images == 1 else 'are'} ready for {target} on {backend}, "
+        f"in {cache_dir()} ({seconds:.1f} s)"
     )
     if output:
         click.echo(f"Wrote {counted(len(exported), 'entry', 'entries')} to {output}, for `iron cache import`")
@@ -96,9 +111,7 @@ def _designs(operator: type[Operator] | None, target: str, values: dict[str, Any
     if everything == (model is not None):
         raise click.UsageError("give exactly one of OPERATOR, --all and --model.")
     if model is not None:
-        from iron.nn.plan import model_designs
-
-        yield from model_designs(model, target, **values)
+        yield from engines.model_designs(model, target, both=True, **values)
         return
     for name in values:
         if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
@@ -107,6 +120,17 @@ def _designs(operator: type[Operator] | None, target: str, values: dict[str, Any
         for case in each.cases:
             op = each(**case.options, backend="npu", target=target)
             yield from op.all_designs(*op.example(DEFAULT_SHAPE, **case.variant))
+
+
+def _list(images: list[Image], as_json: bool) -> None:
+    rows = [
+        {"image": i.name, "target": i.device.target, "cores": len(i.workers), "built": is_built(i)}
+        for i in images
+    ]
+    if as_json:
+        return print_json(rows)
+    cells = ((i.name, i.device.target, str(len(i.workers)), "yes" if is_built(i) else "no") for i in images)
+    print_table(("Image", "Target", "Cores", "Built"), cells, right=("Cores",))
 
 
 def _images_first(designs: list[Design]) -> list[Design]:

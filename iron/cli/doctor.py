@@ -1,25 +1,38 @@
 """`iron doctor`."""
 
 import platform
+import shlex
 from dataclasses import asdict
+from typing import Any
 
 import click
+from click.core import ParameterSource
 from rich.text import Text
 
 from iron import __version__
+from iron.backends import default_target
 from iron.backends.doctor import diagnose
+from iron.backends.npu.build import is_built
 from iron.backends.npu.findings import Finding
-from iron.cli.options import json_option
+from iron.cli import engines
+from iron.cli.options import DECODER_OPTIONS, ENGINE_OPTION, MODEL_OPTIONS, json_option, target_option
 from iron.cli.output import print_json, print_table
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "dim"}
 
 
-@click.command()
+@click.command(params=[ENGINE_OPTION, *MODEL_OPTIONS, *DECODER_OPTIONS])
+@click.argument("model", required=False)
+@target_option
 @json_option
-def doctor(as_json: bool) -> None:
-    """Check this machine's set-up, and give the fix for each problem. Exits with 1 on an error."""
+def doctor(model: str | None, target: str | None, as_json: bool, **options: Any) -> None:
+    """Check this machine's set-up, and give the fix for each problem. Exits with 1 on an error.
+
+    With a MODEL, also say whether the cache has its NPU images. The other options are for that.
+    """
     findings = diagnose()
+    if model is not None:
+        findings += _images(model, target or default_target(), options)
     python, system = platform.python_version(), platform.platform()
     if as_json:
         versions = {"version": __version__, "python": python, "platform": system}
@@ -29,9 +42,27 @@ def doctor(as_json: bool) -> None:
         print_table(("Check", "Status", "Detail"), map(_row, findings))
         # Outside the table, where a long command is not folded, and so can be copied.
         for fix in dict.fromkeys(finding.fix for finding in findings if finding.fix):
-            click.echo(f"\n{', '.join(f.name for f in findings if f.fix == fix)}\n  Fix: {fix}")
+            click.echo(
+                f"\n{', '.join(dict.fromkeys(f.name for f in findings if f.fix == fix))}\n  Fix: {fix}"
+            )
     if any(finding.status == "error" for finding in findings):
         raise SystemExit(1)
+
+
+def _images(model: str, target: str, options: dict[str, Any]) -> list[Finding]:
+    context = click.get_current_context()
+    words = ["iron", "compile", "--model", model, "--target", target]
+    for name, value in options.items():
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value or "auto")])]
+    fix = f"run `{shlex.join(words)}`; or elsewhere with `--output DIR`, and then `iron cache import DIR`"
+    images = dict.fromkeys(design.image for design in engines.model_designs(model, target, **options))
+    return [
+        Finding("Image", "ok", f"{image.name} is built for {target}")
+        if is_built(image)
+        else Finding("Image", "warning", f"{image.name} is not built for {target}", fix)
+        for image in images
+    ]
 
 
 def _row(finding: Finding) -> tuple[str, Text, str]:

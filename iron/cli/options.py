@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+from typing import Any
+
 import click
 
 from iron.backends import BACKENDS
@@ -19,9 +21,49 @@ jobs_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
+_DTYPES = {
+    "bf16": ("bf16", "bfloat16"),
+    "f16": ("f16", "fp16", "float16", "half"),
+    "f32": ("f32", "fp32", "float32", "float"),
+    "fp8": ("fp8", "f8", "e4m3", "fp8_e4m3", "float8_e4m3fn"),
+    "auto": ("auto",),
+}
+
+
+class _Dtype(click.Choice):
+    """One of some dtypes, by any of its usual names. "auto" is none."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        spelled = str(value).lower().removeprefix("torch.")
+        name = next((name for name, spellings in _DTYPES.items() if spelled in spellings), value)
+        return None if (name := super().convert(name, param, ctx)) == "auto" else name
+
+
+ENGINE_OPTION = click.Option(
+    ["--engine"],
+    type=click.Choice(["auto", "iron", "torch"]),
+    default="auto",
+    help="iron needs no torch. [default: iron for the families that it knows]",
+)
+QUANTIZE_OPTION = click.Option(
+    ["--quantize"], type=click.Choice(SCHEMES), help="Quantize a dense model to this scheme."
+)
+# The further keywords of `iron.llm.load`.
+DECODER_OPTIONS = (
+    click.Option(["--head"], type=click.Choice(SCHEMES), help="Quantize the output head to this scheme."),
+    click.Option(
+        ["--kv"], type=_Dtype(["bf16", "fp8"]), default="bf16", show_default=True, help="Of the KV cache."
+    ),
+    click.Option(
+        ["--context"],
+        type=click.IntRange(min=1),
+        help="The most tokens, prompt and answer together. [default: the model's]",
+    ),
+    click.Option(["--revision"], help="A branch, tag or commit on the Hub."),
+)
 # The keywords of `load_model` that decide which kernels a model runs.
 MODEL_OPTIONS = (
-    click.Option(["--quantize"], type=click.Choice(SCHEMES), help="Quantize a dense model to this scheme."),
+    QUANTIZE_OPTION,
     click.Option(["--group-size"], default=32, show_default=True, help="For --quantize int4."),
     click.Option(["--lm-head"], is_flag=True, help="With --quantize, quantize the output head too."),
     click.Option(
@@ -29,7 +71,7 @@ MODEL_OPTIONS = (
     ),
     click.Option(
         ["--dtype"],
-        type=click.Choice(["bf16", "f16", "f32"]),
+        type=_Dtype(["bf16", "f16", "f32", "auto"]),
         help="Of a model's activations. [default: its own]",
     ),
 )

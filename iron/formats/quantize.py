@@ -3,6 +3,7 @@
 import numpy as np
 
 from iron.errors import IronValueError
+from iron.formats.dtypes import BF16
 from iron.formats.minifloat import ELEMENTS, encode, pack_nibbles, to_float64
 from iron.formats.mx import BLOCK, quantize_mx
 from iron.formats.packing import CHUNK_ELEMENTS, ceil_div, row_chunks
@@ -40,6 +41,23 @@ def quantize_rows(dense: np.ndarray, scheme: str) -> tuple[np.ndarray, np.ndarra
         scales[rows] = np.where(amax == 0, 1, np.maximum(amax / largest, _TINY))
         x = x / scales[rows]
         codes[rows] = encode(x, spec.element).view(codes.dtype) if spec.element else np.rint(x)
+    return codes, scales
+
+
+def quantize_int8_groups(dense: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """int8 codes, and a bf16 scale for each group. It is rounded up, so that no value is clipped."""
+    n, k = dense.shape
+    codes, scales = np.empty((n, k), np.int8), np.empty((n, ceil_div(k, group_size)), BF16)
+    for rows in row_chunks(n, k):
+        x = _finite_rows(dense, rows).astype(np.float32, copy=False)
+        x = np.pad(x, [(0, 0), (0, -k % group_size)]).reshape(len(x), -1, group_size)
+        sizes = np.abs(x)
+        while sizes.shape[-1] % 2 == 0:  # NumPy reduces a short axis slowly
+            sizes = np.maximum(sizes[..., ::2], sizes[..., 1::2])
+        step = np.maximum(sizes.max(axis=-1) / np.float32(127), np.float32(_TINY))
+        step = ((step.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
+        x /= step[..., None]
+        codes[rows], scales[rows] = np.rint(x, out=x).reshape(len(x), -1)[:, :k], step
     return codes, scales
 
 

@@ -1,1 +1,17 @@
-"""Language models without torch: their settings, tensors and text."""
+"""Language models without torch, on programs of the public operators."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from iron.llm.model import Model, load
+    from iron.llm.state import State
+
+__all__ = ["Model", "State", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use: reading a config or a tokenizer need not wait for the operators.
+    if name in __all__:
+        return getattr(importlib.import_module("iron.llm.model"), name)
+    raise AttributeError(f"module 'iron.llm' has no attribute {name!r}")

@@ -8,10 +8,11 @@ import numpy as np
 
 from iron.checkpoints import Checkpoint, side_files
 from iron.checkpoints.files import brief
-from iron.errors import ContextError, IronTypeError, IronValueError
+from iron.errors import IronTypeError, IronValueError
 from iron.llm.sampling import Sampler, check_number, model_sampling
 from iron.llm.stream import TextStream
-from iron.llm.tokenizer import Tokenizer, as_ids
+from iron.llm.tokenizer import Tokenizer
+from iron.llm.tokens import as_ids, context_error
 
 if TYPE_CHECKING:
     from iron.llm.template import ChatTemplate, Messages
@@ -33,13 +34,6 @@ class State(Protocol):
 
     def truncate(self, length: int) -> None:
         """Keeps the first `length` tokens, or fewer if it must."""
-
-
-def context_error(what: str, context: int) -> ContextError:
-    return ContextError(
-        f"{what}, but the context holds {context} tokens, prompt and answer together; shorten the text, or "
-        "raise --context (context= in Python) if the model allows more"
-    )
 
 
 class Generator:

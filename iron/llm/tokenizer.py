@@ -1,6 +1,5 @@
 """Between text and tokens."""
 
-import operator
 from collections.abc import Iterable
 
 from tokenizers import normalizers
@@ -9,6 +8,7 @@ from iron.checkpoints import Checkpoint
 from iron.checkpoints.files import brief
 from iron.errors import IronTypeError, IronValueError
 from iron.llm import tokenizer_files
+from iron.llm.tokens import as_ids
 
 # Unicode keeps this noncharacter for a program's own use. The normalizer drops it, but only after special
 # tokens have been looked for, so it hides the one that it stands in.
@@ -55,13 +55,3 @@ class Tokenizer:
             spelled = self.special[token]
             text = text.replace(spelled, spelled[0] + _BREAK + spelled[1:])
         return text
-
-
-def as_ids(ids: Iterable[int]) -> list[int]:
-    try:
-        tokens = [operator.index(token) for token in ids]
-    except TypeError:
-        raise IronTypeError(f"tokens must be a flat list of integers, but are {brief(ids)}") from None
-    if outside := [token for token in tokens if not 0 <= token < 1 << 32]:
-        raise IronValueError(f"{outside[0]} is not a token")
-    return tokens

@@ -1,6 +1,7 @@
 """A decoder's tensors under one set of names, in one layout, whatever the checkpoint."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -73,8 +74,10 @@ class Weights:
         self._check()
 
     def embedding(self) -> Matrix:
-        """[vocabulary, hidden], not yet scaled."""
-        return self._matrix(self._embedding)
+        """[vocabulary, hidden], not yet scaled. If it is dense or GGUF's, it is a view of the file."""
+        if (name := self._embedding) in self.checkpoint:
+            return self.checkpoint[name]
+        return self._dense(f"{name}.weight", self.checkpoint.mapped)
 
     def head(self) -> Matrix:
         """[vocabulary, hidden]. If it is tied, this reads the embedding once more."""
@@ -113,8 +116,8 @@ class Weights:
     def _matrix(self, name: str) -> Matrix:
         return self.checkpoint[name] if name in self.checkpoint else self._dense(f"{name}.weight")
 
-    def _dense(self, name: str) -> np.ndarray:
-        tensor = self.checkpoint.tensor(name)
+    def _dense(self, name: str, read: Callable[[str], np.ndarray] | None = None) -> np.ndarray:
+        tensor = (read or self.checkpoint.tensor)(name)
         if tensor.dtype not in WIDE_FLOATS:
             raise self._error(f"tensor {name} is {tensor.dtype}, but nothing says how it was quantized")
         return tensor

@@ -1,7 +1,7 @@
 """Arrays that stay on the device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import pairwise
@@ -125,6 +125,9 @@ class Array:
         views.broadcast(replace(part.where, shape=values.shape, strides=values.strides), part.shape)
         part.where.over(variable.pull(*part.where.bounds()))[...] = values
         variable.push(*part.where.bounds())
+
+    def __iter__(self) -> Iterator["Array"]:
+        return (self[i] for i in range(len(self)))
 
     def __len__(self) -> int:
         if not self.shape:

@@ -28,16 +28,22 @@ class StepCost:
 class Cost:
     """Nothing runs to count. For `seconds` and `steps`, `sim` first times each kind of kernel on a sample."""
 
-    def __init__(self, linked: Linked, designs: Sequence[Design], target: str, values: Sequence[int]) -> None:
-        self.target, self._linked, self._values = target, linked, values
+    def __init__(
+        self, calls: Sequence[tuple[Linked, Sequence[int]]], designs: Sequence[Design], target: str
+    ) -> None:
+        self.target, self._calls, self._designs = target, calls, designs
         self.dispatches = len(designs)
         # When calls repeat, the step from the last image back to the first counts too.
         self.image_switches = sum(
             design.image is not designs[i - 1].image for i, design in enumerate(designs)
         )
-        self.host_steps = sum(isinstance(step, Host) for step in linked.steps)
+        self.host_steps = sum(isinstance(step, Host) for linked, _ in calls for step in linked.steps)
         self.dram_bytes = sum(sum(shim_bytes(design).values()) for design in designs)
         self._steps: list[StepCost] | None = None
+
+    def __add__(self, other: "Cost") -> "Cost":
+        """Of one call and then the other."""
+        return Cost([*self._calls, *other._calls], [*self._designs, *other._designs], self.target)
 
     @property
     def steps(self) -> list[StepCost]:
@@ -82,8 +88,8 @@ class Cost:
 
     def _model(self) -> Iterator[StepCost]:
         number, npu = 0, NPUS[self.target]
-        for batch in self._linked.batches:
-            placed = [self._linked.placed[i] for i in batch]
+        for linked, values, batch in ((*call, batch) for call in self._calls for batch in call[0].batches):
+            placed = [linked.placed[i] for i in batch]
             if isinstance(host := placed[0].step, Host):
                 yield StepCost(getattr(host.function, "__name__", "function"), "the host", None)
                 for design in host.designs:
@@ -93,12 +99,12 @@ class Cost:
                         host.function.__name__, design.image.name, number, nbytes, parts[limit], limit
                     )
             else:
-                yield from self._dispatch(placed, number := number + 1)
+                yield from self._dispatch(placed, values, number := number + 1)
 
-    def _dispatch(self, placed: list[Placed], number: int) -> Iterator[StepCost]:
+    def _dispatch(self, placed: list[Placed], values: Sequence[int], number: int) -> Iterator[StepCost]:
         """Within a step the cores, the channels and DRAM overlap fully. Steps overlap only by prefetching."""
         npu, steps = NPUS[self.target], [each.step for each in placed if isinstance(each.step, Cores)]
-        designs = [bind(step.design, self._values) for step in steps]
+        designs = [bind(step.design, values) for step in steps]
         queued: list[list[tuple[Transfer, int]]] = [[] for _ in steps]
         for index, place, earlier in prefetches(steps):
             if isinstance(transfer := designs[index].sequence.steps[place], Transfer):

@@ -12,7 +12,9 @@ from iron.program.trials import trial_designs
 
 
 def cost(recording: Recording, values: Sequence[int] | None = None) -> Cost:
-    return Cost(recording.linked(), recording.designs(values), recording.target, values or recording.values)
+    return Cost(
+        [(recording.linked(), values or recording.values)], recording.designs(values), recording.target
+    )
 
 
 def mlir(recording: Recording, values: Sequence[int] | None = None) -> list[str]:

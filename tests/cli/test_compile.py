@@ -1,16 +1,20 @@
+import json
 import shlex
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import golden
+from click.testing import CliRunner
+from support import decoders, golden
 from support.fake_toolchain import write_program
 from support.processes import start_python, wait_until
 
 from iron.backends.npu import MissingBuildError
 from iron.cli import compile as compile_module
+from iron.cli import main
 from iron.dataflow import to_mlir
+from iron.llm import load
 from iron.nn.plan import model_designs
 from iron.operators import OPERATORS, UnpackInt
 
@@ -50,7 +54,7 @@ def test_each_thing_is_built_once(iron, machine):
     tools = machine.install_toolchain()
     assert iron("compile", *SMALL, "--jobs", 4, "--json")["images"] == 1
     assert sorted(tools.builds()) == ["object", "xclbin"]
-    assert "1 image and" in iron("compile", *SMALL).stdout
+    assert "1 image is" in iron("compile", *SMALL).stdout
     assert tools.builds() == []
 
 
@@ -84,6 +88,29 @@ def test_a_model_is_built_with_its_options(iron, built):
     iron("compile", "--model", folder, "--target", "npu1", "--activations", "int8", "--dtype", "f32")
     assert set(map(to_mlir, built)) == set(map(to_mlir, model_designs(folder, "npu1", "int8", "f32")))
     assert built
+
+
+def test_a_models_images_are_listed_built_and_found(iron, machine):
+    model, tools = decoders.locate("gemma3-iq4_nl"), machine.install_toolchain()
+    options = ("--target", "npu1", "--kv", "fp8")
+
+    def findings():
+        report = json.loads(CliRunner().invoke(main, ["doctor", str(model), *options, "--json"]).stdout)
+        return [finding for finding in report["findings"] if finding["name"] == "Image"]
+
+    listed, missing = iron("compile", "--model", model, *options, "--dry-run", "--json"), findings()
+    assert len(listed) == len(missing) >= 2 and not any(row["built"] for row in listed) and not tools.builds()
+    assert {finding["status"] for finding in missing} == {"warning"}
+    iron(*shlex.split(missing[0]["fix"].split("`")[1])[1:])
+    assert tools.builds().count("xclbin") == len(listed)
+    assert {finding["status"] for finding in findings()} == {"ok"}
+
+
+def test_a_folder_gets_the_images_of_both_engines(iron, built):
+    folder = golden.checkpoint("gptq-4bit-g128-sym")
+    iron("compile", "--model", folder, "--target", "npu1")
+    needed = [*model_designs(folder, "npu1"), *load(folder, backend="npu", target="npu1").designs()]
+    assert {design.image for design in needed} == {design.image for design in built}
 
 
 def test_options_that_need_a_scheme_are_not_ignored(iron, built):

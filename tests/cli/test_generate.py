@@ -8,21 +8,26 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
-from support import golden
+from support import decoders, golden
 
+import iron.llm
 import iron.nn
 from iron.cli import main
 from iron.nn.text import load_tokenizer
 
 SUMMARY = re.compile(
     r"backend: (?P<backend>.+) \| prefill: (?P<prompt>\d+) tokens, [\d.]+ tokens/s"
-    r" \| decode: (?P<decoded>\d+) tokens, (?P<rate>.+)"
+    r" \| decode: (?P<decoded>\d+) tokens, (?P<rate>.+) \| engine: (?P<engine>\w+)"
 )
 TEMPLATE = "{% for message in messages %}{{ message.content }} {{ message.content }} {% endfor %}"
 
 
-def generate(*arguments):
-    return CliRunner().invoke(main, ["generate", *map(str, arguments)], catch_exceptions=False)
+each_engine = pytest.mark.parametrize("engine", ["iron", "torch"])
+
+
+def generate(*arguments, engine="auto", stdin=None):
+    words = ["generate", *map(str, arguments), "--engine", engine]
+    return CliRunner().invoke(main, words, input=stdin, catch_exceptions=False)
 
 
 def summary(result):
@@ -42,7 +47,7 @@ def prompt(folder):
 
 
 def test_streams_what_the_model_generates(folder, prompt):
-    result = generate(folder, prompt, "-n", 5, "--temperature", 0)
+    result = generate(folder, prompt, "-n", 5, "--temperature", 0, engine="torch")
     tokens = iron.nn.load_model(folder).generate(
         torch.tensor([[10, 20, 30]]), max_new_tokens=5, do_sample=False, use_cache=True
     )[0, 3:]
@@ -53,16 +58,49 @@ def test_streams_what_the_model_generates(folder, prompt):
     assert result.stderr.startswith("Loading")
 
 
-def test_names_the_back_end(folder, backend):
+def test_our_engine_streams_what_its_model_generates(folder, prompt):
+    result = generate(folder, prompt, "-n", 5, "--temperature", 0, "--kv", "bfloat16", "--dtype", "BF16")
+    answer = iron.llm.load(folder).generate(prompt, max_tokens=5, temperature=0)
+    assert result.stdout == "".join(answer) + "\n"
+    assert summary(result).group("prompt", "decoded", "engine") == ("3", str(len(answer.ids) - 1), "iron")
+
+
+def test_torch_takes_what_our_engine_does_not(folder, prompt):
+    assert summary(generate(folder, prompt, "-n", 1, "--dtype", "float32"))["engine"] == "torch"
+    assert "--kv is not for the torch" in generate(folder, prompt, "--kv", "fp8", engine="torch").stderr
+    decoders.edit(folder / "config.json", hidden_act="relu")
+    assert summary(generate(folder, prompt, "-n", 1))["engine"] == "torch"
+    refused = generate(folder, prompt, engine="iron")
+    assert refused.exit_code == 1 and "hidden_act" in refused.stderr
+
+
+def test_a_prompt_from_standard_input(folder, prompt):
+    expected = generate(folder, prompt, "-n", 3, "--temperature", 0).stdout
+    for dash, data in [([], f"{prompt}\n".encode()), (["-"], f"{prompt}\r\n".encode("utf-8-sig"))]:
+        assert generate(folder, *dash, "-n", 3, "--temperature", 0, stdin=data).stdout == expected
+    assert "not UTF-8" in generate(folder, stdin=prompt.encode("utf-16")).stderr
+
+
+@each_engine
+def test_the_context_can_be_set(folder, prompt, engine):
+    assert (
+        summary(generate(folder, prompt, "--temperature", 0, "--context", 5, engine=engine))["decoded"] == "1"
+    )
+    assert "raise --context" in generate(folder, prompt, "--context", 3, engine=engine).stderr
+
+
+@each_engine
+def test_names_the_back_end(folder, backend, engine):
     one_token = transformers.AutoTokenizer.from_pretrained(folder).decode([10])
-    result = generate(folder, one_token, "-n", 1, "--backend", backend)
+    result = generate(folder, one_token, "-n", 1, "--backend", backend, engine=engine)
     assert summary(result).group("backend", "rate") == (backend, "too short to time")
 
 
-def test_chat_template(folder, prompt):
+@each_engine
+def test_chat_template(folder, prompt, engine):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     for options, tokens in [([], "6"), (["--system", prompt], "12"), (["--raw"], "3")]:
-        assert summary(generate(folder, prompt, "-n", 1, *options))["prompt"] == tokens
+        assert summary(generate(folder, prompt, "-n", 1, *options, engine=engine))["prompt"] == tokens
 
 
 def test_a_bom_is_no_part_of_a_template(folder):
@@ -70,24 +108,26 @@ def test_a_bom_is_no_part_of_a_template(folder):
     assert load_tokenizer(iron.load_weights(folder)).chat_template == TEMPLATE
 
 
-def test_a_seed_repeats_a_sample(folder, prompt):
+@each_engine
+def test_a_seed_repeats_a_sample(folder, prompt, engine):
     texts = [
-        generate(folder, prompt, "-n", 8, "--temperature", 5, "--seed", seed).stdout for seed in (1, 1, 2)
+        generate(folder, prompt, "-n", 8, "--temperature", 5, "--seed", seed, engine=engine).stdout
+        for seed in (1, 1, 2)
     ]
     assert texts[0] == texts[1] != texts[2]
 
 
-def test_stops_at_the_end_of_the_context(folder, prompt):
+@each_engine
+def test_stops_at_the_end_of_the_context(folder, prompt, engine):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 5}))
-    assert summary(generate(folder, prompt, "--temperature", 0))["decoded"] == "1"
-    assert (
-        "the prompt has 6 tokens, but the model's context holds 5"
-        in generate(folder, f"{prompt} {prompt}").stderr
-    )
+    assert summary(generate(folder, prompt, "--temperature", 0, engine=engine))["decoded"] == "1"
+    refused = generate(folder, f"{prompt} {prompt}", engine=engine)
+    assert re.search("the prompt has 6 tokens, but the.* context holds 5", refused.stderr)
 
 
-def test_bad_input(folder, prompt):
+@each_engine
+def test_bad_input(folder, prompt, engine):
     for arguments, message in [
         ((folder / "absent", prompt), "no such folder"),
         ((folder, ""), "at least one token"),
@@ -95,27 +135,33 @@ def test_bad_input(folder, prompt):
         ((folder, prompt, "--quantize", "int4"), "quantized already"),
         ((folder, prompt, "--system", prompt), "needs a chat template"),
         ((folder, prompt, "--temperature", "nan"), "finite"),
-        ((folder, prompt, "--temperature", 1e-40), "cannot generate"),
+        *[((folder, prompt, "--temperature", 1e-40), "cannot generate")] * (engine == "torch"),
     ]:
-        result = generate(*arguments)
+        result = generate(*arguments, engine=engine)
         assert result.exit_code and message in result.stderr and not result.stdout
     for file in folder.glob("tokenizer*"):
         file.unlink()
-    assert "cannot load a tokenizer" in generate(folder, prompt).stderr
+    assert "tokenizer" in generate(folder, prompt, engine=engine).stderr.splitlines()[-1]
 
 
-def test_without_the_extra(folder):
-    script = "import sys; sys.modules['torch'] = None; from iron.cli import main; main()"
-    result = subprocess.run(
-        [sys.executable, "-c", script, "generate", folder, "hello"], capture_output=True, text=True
-    )
-    assert result.returncode == 1
-    assert 'pip install ".[torch]"' in result.stderr and "Traceback" not in result.stderr
+def test_without_the_extra(folder, prompt):
+    def run(*options):
+        script = "import sys; sys.modules['torch'] = None; from iron.cli import main; main()"
+        command = [sys.executable, "-c", script, "generate", folder, prompt, "-n", "2", *options]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "is for the torch engine" in (result := run("--dtype", "f32")).stderr
+    assert result.returncode == 0 and result.stderr.endswith("engine: iron\n")
+    decoders.edit(folder / "config.json", model_type="olmo")
+    for result in (run(), run("--engine", "torch")):
+        assert result.returncode == 1
+        assert 'pip install ".[torch]"' in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("scheme", ["int4", "int8", "mxfp8"])
-def test_a_real_model_answers(smollm, scheme):
-    result = generate(smollm, "What is the capital of France?", "--quantize", scheme, "-n", 12)
+@each_engine
+def test_a_real_model_answers(smollm, scheme, engine):
+    result = generate(smollm, "What is the capital of France?", "--quantize", scheme, "-n", 12, engine=engine)
     assert "Paris" in result.stdout
     assert summary(result)["backend"] in ("cpu", "npu")
 

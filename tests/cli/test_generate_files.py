@@ -23,9 +23,13 @@ def folder(tmp_path):
     return shutil.copytree(golden.checkpoint("ct-w8a16"), tmp_path / "model")
 
 
-@pytest.fixture
-def words(iron, folder):
+torch_alone = pytest.mark.parametrize("words", ["torch"], indirect=True)
+
+
+@pytest.fixture(params=["iron", "torch"])
+def words(iron, folder, request):
     def run(*options, prompt="t5 t6 t7", status=0):
+        options += ("--engine", request.param)
         result = iron("generate", folder, prompt, "-n", 6, "--temperature", 0, *options, status=status)
         return result.stderr if status else result.stdout.split()
 
@@ -108,7 +112,7 @@ def test_a_tokenizer_with_code_of_its_own(folder, words):
     assert words() == free
     (folder / "tokenizer.json").unlink()
     said = words(status=1)
-    assert "tokenizer_config.json" in said and "trust_remote_code" not in said
+    assert re.search(r"tokenizer(_config)?\.json", said) and "trust_remote_code" not in said
 
 
 def test_a_template_that_loses_the_prompt_is_warned_of(iron, folder):
@@ -116,6 +120,7 @@ def test_a_template_that_loses_the_prompt_is_warned_of(iron, folder):
     assert "leaves the prompt out" in iron("generate", folder, "t5", "-n", 1).stderr
 
 
+@torch_alone
 def test_an_overflow_names_the_dtype(folder, words):
     edit(folder, lambda tensors: tensors["model.layers.0.post_attention_layernorm.weight"].mul_(5000))
     assert "--dtype bf16" in words("--dtype", "f16", status=1)
@@ -172,6 +177,7 @@ def test_a_damaged_or_odd_file_is_named(folder, words, name, data):
     assert name in words(status=1)
 
 
+@torch_alone
 def test_errors_advise_nothing_that_a_command_cannot_do(folder, words):
     update(folder / "config.json", num_hidden_layers=0)
     said = words(status=1)

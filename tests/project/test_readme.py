@@ -34,6 +34,12 @@ def test_the_programs_page(capsys):
     assert "Dispatches: 1. Image switches: 0. Host steps: 0." in capsys.readouterr().out
 
 
+def test_the_language_models_page(smollm, capsys):
+    names = run(*snippets("docs/llm.md", "python"))
+    assert "Paris" in (printed := capsys.readouterr().out) and "Dispatches: 1." in printed
+    assert names["logits"].shape == (49152,)
+
+
 def test_the_model_snippet(smollm):
     logits = run(snippets("README.md", "python")[1])["logits"]
     assert logits.shape[:2] == (1, 3) and logits.isfinite().all()

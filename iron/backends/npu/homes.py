@@ -48,7 +48,7 @@ class Homes:
         """Into so few buffers that one dispatch can name them all."""
         # Neighbours move along, or two programs that share some would take them from each other for ever.
         for with_neighbours in (True, False):
-            for kind in (Variable, Resident):
+            for kind in (Resident, Variable):  # weights stay together, but new Arrays keep coming
                 if len({self[tenant].buffer for tenant in tenants}) <= LASTING_BUFFERS:
                     return
                 own = [tenant for tenant in tenants if isinstance(tenant, kind)]

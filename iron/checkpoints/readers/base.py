@@ -2,6 +2,7 @@
 
 import abc
 import json
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
@@ -72,6 +73,11 @@ class Layer(abc.ABC):
 
     @abc.abstractmethod
     def read(self) -> QuantizedWeight: ...
+
+    @property
+    def mapping(self) -> mmap.mmap | None:
+        """The map of which its weight is a view, if it is one."""
+        return None
 
 
 class Reader(abc.ABC):

@@ -1,0 +1,75 @@
+"""The decoder of every family, as programs. Its Config says which parts there are."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from iron.formats.dtypes import BF16
+from iron.llm.config import Config
+from iron.llm.packing import Block, Linear
+from iron.operators import GLU, Attention, Cast, RMSNorm, RoPE
+from iron.program import Array, Program
+
+Angles = tuple[Array, Array]  # cos and sin
+
+
+class Decoder:
+    """Each program takes the embeddings x, f32 [T, hidden], of the tokens from `position` on.
+
+    It also takes their angles for each of `ropes`, and Arrays of the KV cache, each of some layers as
+    [layers, 2, positions, heads, head size], to which it appends. `logits` may write to `out`.
+    """
+
+    def __init__(
+        self, config: Config, blocks: Sequence[Block], norm: np.ndarray, head: Linear, kv: str, **place: Any
+    ) -> None:
+        self.config, self.blocks, self.final_norm, self.head = config, blocks, norm, head
+        self.ropes = list(dict.fromkeys(config.ropes))
+        self.rms_norm, self.glu = RMSNorm(config.eps, **place), GLU(config.activation, **place)
+        self.rope, self.cast, self.kv = RoPE(**place), Cast(kv, **place), kv
+        self.attentions = {w: Attention(config.attention_scale, w, **place) for w in set(config.windows)}
+        self.logits = Program(self._logits)
+        self.prefill = Program(self._prefill)
+
+    def _logits(
+        self,
+        x: Array,
+        position: int,
+        angles: Sequence[Angles],
+        cache: Sequence[Array],
+        out: Array | None = None,
+    ) -> Array:
+        c = self.config
+        h: Any = np.zeros(x.shape, BF16)  # x is the residual stream, and h what is yet to be added to it
+        for block, past, rope, window in zip(self.blocks, chain(*cache), c.ropes, c.windows, strict=True):
+            h, x = self.rms_norm(h, block.attention_norm, residual=x)
+            h = self._attend(block, h, position, angles[self.ropes.index(rope)], past, window)
+            h, x = self.rms_norm(self._norm(h, block.post_attention_norm), block.mlp_norm, residual=x)
+            (h,) = block.down(self.glu(*block.gate_up(h)))
+            h = self._norm(h, block.post_mlp_norm)
+        h, _ = self.rms_norm(h, self.final_norm, residual=x)
+        return self.head(h, out)[0]
+
+    def _prefill(self, *inputs: Any) -> None:
+        """With no result, the head and all of the last layer but its keys and values fall away."""
+        self._logits(*inputs)
+
+    def _attend(
+        self, block: Block, h: Array, position: int, angles: Angles, past: Array, window: int | None
+    ) -> Array:
+        (keys, values), tokens = past, len(h)
+        q, k, v = (each.reshape(tokens, -1, self.config.head_size) for each in block.qkv(h))
+        new, end = slice(position, position + tokens), position + tokens
+        q = self.rope(self._norm(q, block.q_norm), *angles)
+        if self.kv == "bf16":
+            self.rope(self._norm(k, block.k_norm), *angles, out=keys[new])
+        else:
+            self.cast(self.rope(self._norm(k, block.k_norm), *angles), out=keys[new])
+        self.cast(v, out=values[new])
+        mixed = self.attentions[window](q, keys[:end], values[:end])
+        return block.o(mixed.reshape(tokens, -1))[0]
+
+    def _norm(self, h: Array, weight: np.ndarray | None) -> Array:
+        return h if weight is None else self.rms_norm(h, weight)

@@ -1,0 +1,103 @@
+"""A decoder's matrices, quantized if they are dense, and packed for the matmuls."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iron.formats import QuantizedWeight
+from iron.formats.quantize import quantize_int8_groups
+from iron.llm import weights
+from iron.llm.weights import Matrix
+from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
+from iron.program import Array
+
+GROUP = 32  # of the activations, and of a dense matrix that is held as int8
+
+
+class _Product(NamedTuple):
+    op: DynamicInt8Matmul | WeightOnlyMatmul
+    packed: PackedWeight
+    widths: list[int]
+
+
+class Linear:
+    """Some matrices that share an input. Neighbours of one format are one product."""
+
+    def __init__(self, products: Sequence[_Product]) -> None:
+        self._products = products
+
+    def __call__(self, x: Array, out: Array | None = None) -> list[Array]:
+        results = []
+        for op, packed, widths in self._products:
+            y = op(x, packed, out=out)
+            results += [y[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
+        return results
+
+    @property
+    def nbytes(self) -> int:
+        return sum(product.packed.nbytes for product in self._products)
+
+
+class Block(NamedTuple):
+    attention_norm: np.ndarray
+    qkv: Linear
+    o: Linear
+    mlp_norm: np.ndarray
+    gate_up: Linear
+    down: Linear
+    q_norm: np.ndarray | None
+    k_norm: np.ndarray | None
+    post_attention_norm: np.ndarray | None
+    post_mlp_norm: np.ndarray | None
+
+
+class Packer:
+    """A dense matrix becomes `scheme`, or else int8 in groups. With `floats`, activations stay bf16."""
+
+    def __init__(self, scheme: str | None, group_size: int, floats: bool, **place: Any) -> None:
+        self._scheme, self._group_size, self._floats = scheme, group_size, floats
+        self._int8, self._bf16 = DynamicInt8Matmul(GROUP, **place), WeightOnlyMatmul(**place)
+
+    def block(self, layer: weights.Layer) -> Block:
+        parts = {name: getattr(layer, name) for name in Block._fields if name.endswith("norm")}
+        return Block(
+            qkv=self._linear([layer.q, layer.k, layer.v], self._scheme),
+            o=self._linear([layer.o], self._scheme),
+            gate_up=self._linear([layer.gate, layer.up], self._scheme),
+            down=self._linear([layer.down], self._scheme),
+            **parts,
+        )
+
+    def head(self, matrix: Matrix, scheme: str | None) -> Linear:
+        """With `scheme`, even a matrix that is quantized is quantized anew."""
+        if scheme and isinstance(matrix, QuantizedWeight):
+            rows, step = matrix.shape[0], 4096  # so that it is never all dense
+            parts = (matrix.take_rows(slice(at, at + step)).dequantize("f32") for at in range(0, rows, step))
+            matrix = QuantizedWeight.concatenate([self._quantized(part, scheme) for part in parts])
+        return self._linear([weights.Linear(matrix, None)], scheme)
+
+    def _quantized(self, matrix: Matrix, scheme: str | None) -> QuantizedWeight:
+        if isinstance(matrix, QuantizedWeight):
+            return matrix
+        if scheme:
+            return QuantizedWeight.quantize(matrix, scheme, self._group_size)
+        return QuantizedWeight.from_int8(*quantize_int8_groups(matrix, GROUP), group_size=GROUP)
+
+    def _linear(self, parts: Sequence[weights.Linear], scheme: str | None) -> Linear:
+        runs: list[list[tuple[QuantizedWeight, np.ndarray | None]]] = []
+        for matrix, bias in parts:
+            weight = self._quantized(matrix, scheme)
+            if not runs or not runs[-1][0][0].can_concatenate(weight):
+                runs.append([])
+            runs[-1].append((weight, bias))
+        return Linear([self._product(run) for run in runs])
+
+    def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _Product:
+        weight = QuantizedWeight.concatenate([each for each, _ in run]) if run[1:] else run[0][0]
+        widths, bias = [each.shape[0] for each, _ in run], None
+        if any(own is not None for _, own in run):
+            bias = np.concatenate([np.zeros(w.shape[0], np.float32) if b is None else b for w, b in run])
+        op = self._bf16 if self._floats or not self._int8.accepts(weight) else self._int8
+        return _Product(op, op.repack(weight, bias), widths)
