@@ -17,7 +17,7 @@ from iron.backends.host import get_num_threads
 from iron.bench.timing import Call, race
 from iron.bench.workloads import LLAMA_CPP, TORCH, TORCHAO, Job, Peer, Workload
 from iron.errors import DeviceError, IronWarning
-from iron.operators import GLU, RMSNorm, RoPE
+from iron.operators import GLU, Attention, RMSNorm, RoPE
 from iron.operators.common.accuracy import ulps
 from iron.operators.matmul.base import PackedMatmul
 from iron.tensors import as_numpy
@@ -115,7 +115,7 @@ def same_job(job: Job, ours: Any, theirs: Any) -> bool:
         actual = as_numpy(result, "a peer's result")
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return False
-        if isinstance(job.op, PackedMatmul | RMSNorm | GLU | RoPE):  # these round more than once
+        if isinstance(job.op, PackedMatmul | RMSNorm | GLU | RoPE | Attention):  # these round more than once
             a, e = actual.astype(np.float64), expected.astype(np.float64)
             if not np.linalg.norm(a - e) <= _DIFFERENCE * np.linalg.norm(e):
                 return False
