@@ -117,9 +117,10 @@ class SimBackend(Backend):
         parts = {s: buffers[i][at : at + memory[s].nbytes] for s, (i, at) in packing.places.items()}
         for store, part in parts.items():
             part[:] = as_bytes(memory[store])
+        before = {view.store: parts[view.store].copy() for view in step.outputs}
         self.run(design, buffers)
-        for view in step.outputs:
-            as_bytes(memory[view.store])[:] = parts[view.store]
+        for store, old in before.items():  # only what changed, since another thread may write the rest
+            np.copyto(as_bytes(memory[store]), parts[store], where=parts[store] != old)
 
 
 def _junk(nbytes: int) -> np.ndarray:
