@@ -1,28 +1,19 @@
 // int32 times a scale for each IRON_GROUP values, to bf16.
 // `side` holds the tile's scales, and after them, with IRON_COLUMNS, one f32 column scale for each value.
-#include <iron/dequantize.h>
+#include <iron/dequant_i32.h>
 
 using namespace iron;
 
-namespace {
-
 constexpr unsigned kLimbs = limbs_of(IRON_SCALES);
-
-IRON_INLINE void dequantize(const uint8_t *acc, const Factor<kLimbs> &scale, const uint8_t *columns,
-                            uint8_t *out) {
-  if constexpr (IRON_COLUMNS)
-    store(out, dequantized(acc, scale, factor<kF32>(columns)));
-  else
-    store(out, dequantized(acc, scale));
-}
-
-} // namespace
 
 extern "C" void dequant_i32_bf16(Input acc, Input side, Output out) {
   const Modes modes;
   const uint8_t *columns = side + IRON_TILE / IRON_GROUP / kLanes * vector_bytes(IRON_SCALES);
   const auto next = [&](const Factor<kLimbs> &scale) IRON_ALWAYS {
-    dequantize(acc, scale, columns, out);
+    if constexpr (IRON_COLUMNS)
+      store(out, dequantize(acc, scale, factor<kF32>(columns)));
+    else
+      store(out, dequantize(acc, scale));
     acc += 128, columns += 128 * IRON_COLUMNS, out += 64;
   };
   IRON_NO_UNROLL

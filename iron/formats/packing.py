@@ -18,6 +18,14 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def by_periods(start: int, stop: int, period: int) -> list[tuple[int, int, int]]:
+    """The start, length and count of what lies before, in and after the whole periods of a range."""
+    low = min(round_up(start, period), stop)
+    high = max(stop // period * period, low)
+    head, tail = (start, low - start, int(low > start)), (high, stop - high, int(stop > high))
+    return [head, (low, period, (high - low) // period), tail]
+
+
 def row_chunks(rows: int, length: int, elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:
     step = max(1, elements // max(1, length))
     return (slice(start, start + step) for start in range(0, rows if length else 0, step))

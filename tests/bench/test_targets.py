@@ -40,11 +40,8 @@ STREAMING = [key for key in CASES if not issubclass(OPERATORS[key[0]], MatmulOpe
 
 # docs/performance.md shows the slots of each. A miss that is mended fails its test until it is taken out.
 KNOWN_MISSES = {
-    ("dequant_i32_bf16", "row and column scales", "npu1"): "two f32 scales multiply each element",
-    ("dequant_i32_bf16", "row and column scales", "npu2"): "two f32 scales multiply each element",
     ("dequant_weight_bf16", "int4, groups of 32", "npu2"): "each vector broadcasts its scale and zero point",
     ("dequant_weight_bf16", "q2_k"): "by 0.05%: groups of 16 have two levels of scales and offsets",
-    ("combine_backward_mx", "default"): "by 5%: it multiplies and quantizes each element",
 }
 
 

@@ -22,7 +22,6 @@ STEERING = (
     "rows_begin",
     "rows_next",
     "matmul_begin",
-    "dequant_i32_rows_begin",
 )
 
 

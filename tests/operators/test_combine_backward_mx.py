@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -18,10 +20,13 @@ from support.numerics import (
     wide,
 )
 
+import iron
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.minifloat import round_to
 from iron.formats.mx import quantize_mx
 from iron.operators import CombineBackwardMX
+from iron.operators.combine_backward_mx import op as module
+from iron.operators.combine_backward_mx import routing
 
 
 def assert_combines(result, dout, src_row, weights, pad_to=256, where=True):
@@ -86,6 +91,44 @@ def test_unused_slots_read_neither_input(on):
     dout, weights = np.full((1, 2, 40), np.nan, BF16), np.full((1, 2, 4), np.nan, F32)
     for part in CombineBackwardMX(**on)(dout, np.full((1, 3), -1, np.int32), weights):
         assert len(part) == 3 and not any(part.tobytes())
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(module, "_PIECE", 1 << 14)
+    monkeypatch.setattr(routing, "_AT_ONCE", 1 << 12)
+
+
+@pytest.mark.parametrize(("slots", "hidden"), [(64, 512), (67, 1100), (3, 40_001)])
+def test_pieces_may_end_within_a_row(slots, hidden, place, small_pieces):
+    op = CombineBackwardMX(**place)
+    inputs = op.example((slots, hidden))
+    assert_combines(op(*inputs), *inputs)
+    assert (op.cost(*inputs).host_steps, op.cost(*inputs).dispatches) == (1, 1)
+
+
+def test_bad_routing_in_an_array_is_refused_before_anything_is_written(place, small_pieces):
+    op = CombineBackwardMX(**place)
+    dout, src_row, weights = op.example((64, 1024))
+    before = op(dout, src_row, weights)
+    out, src_row[0, -1] = tuple(map(iron.Array, before)), 1000
+    with pytest.raises(IronValueError, match="slot 63 of group 0 is 1000"):
+        op(-dout, iron.Array(src_row), weights, out=out)
+    assert_identical(tuple(each.numpy() for each in out), before)
+
+
+def test_the_scratch_does_not_grow():
+    op = CombineBackwardMX(backend="cpu")
+    inputs = op.example((16, 4096))
+    inputs = inputs[0], inputs[1].repeat(512, axis=1), inputs[2]
+    op.compile(*inputs)
+    tracemalloc.start()
+    try:
+        results = sum(part.nbytes for part in op(*inputs))
+        extra = tracemalloc.get_traced_memory()[1] - results
+    finally:
+        tracemalloc.stop()
+    assert results > 100e6 and extra < 16e6
 
 
 DOUT, SRC_ROW, WEIGHTS = normal((1, 2, 32), BF16), np.int32([[0, 7, -1]]), normal((1, 2, 4))

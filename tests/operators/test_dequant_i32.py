@@ -23,6 +23,7 @@ from iron.dataflow import COLUMNS
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.minifloat import round_to
 from iron.operators import DequantI32
+from iron.operators.dequant_i32_bf16 import op as module
 
 pytestmark = pytest.mark.variants
 
@@ -116,6 +117,42 @@ def test_a_scalar_scale_needs_no_whole_groups(scale, group_size, place):
     acc, op = small((3, 50)), DequantI32(group_size, **place)
     assert_ulps(op(acc, scale), exact(acc, scale))
     assert_ulps(op.reference(acc, scale), exact(acc, scale))
+
+
+def scaled_case(group, shape, dtype, column_dtype):
+    """The inputs, and what they should give. A group of 0 is one scale in all."""
+    (rows, k), acc = shape, random_bits(shape, np.int32) >> 8
+    scales = normal((rows, k // group if group > 0 else 1) if group else (), dtype, 1)
+    columns = [normal(k, column_dtype, 2)] if column_dtype else []
+    return (acc, scales, *columns), exact(acc, scales.repeat(group, 1) if group > 0 else scales, *columns)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "column_dtype"), [(F32, F32), (F32, BF16), (BF16, F32), (BF16, None)], ids=str
+)
+def test_long_runs_need_no_host_step_and_one_image(dtype, column_dtype, place):
+    shapes = {
+        -1: [(1, 32), (2999, 32), (1031, 96), (7, 4128), (3, 11008)],
+        0: [(1, 32), (1031, 96), (3, 8224)],
+        160: [(1, 160), (601, 480)],
+    }
+    for group, sizes in shapes.items():
+        op, images = DequantI32(group or 32, num_aie_columns=2, **place), set()
+        for shape in sizes:
+            inputs, expected = scaled_case(group, shape, dtype, column_dtype)
+            assert_ulps(op(*inputs), expected, 1)
+            assert (op.cost(*inputs).host_steps, op.cost(*inputs).dispatches) == (0, 1)
+            images |= {design.image for design in op.designs(*inputs)}
+        assert len(images) == 1
+
+
+@pytest.mark.parametrize("group", [-1, 0, 96, 4128])
+@pytest.mark.parametrize("limit", [None, "_STEP_VALUES", "MAX_STRIDE"])
+def test_wide_rows_in_panels_and_in_several_steps(group, limit, place, monkeypatch):
+    if limit:
+        monkeypatch.setattr(module, limit, 20_000)
+    inputs, expected = scaled_case(group, (5, 8256), BF16, F32)
+    assert_ulps(DequantI32(group or 32, num_channels=1, **place)(*inputs), expected, 1)
 
 
 ACC, SCALES = small((2, 64)), np.ones((2, 2), BF16)

@@ -1,3 +1,4 @@
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -5,17 +6,19 @@ import numpy as np
 from iron.errors import IronValueError
 from iron.formats.checks import integer
 from iron.formats.dtypes import BF16, E4M3, F32, I32, U8
-from iron.formats.packing import round_up
+from iron.formats.packing import ceil_div, round_up
 from iron.limits import MAX_ELEMENTS, MAX_K, check_limit
-from iron.operators.combine_backward_mx.design import design
+from iron.operators.combine_backward_mx.design import ROUNDS, CombineTask, CombineUnit
 from iron.operators.combine_backward_mx.reference import combine_backward
+from iron.operators.combine_backward_mx.routing import check_routing, gather
 from iron.operators.common.accuracy import Verdict, ulps
-from iron.operators.common.arrays import operand, records, sample
+from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Operator
-from iron.operators.common.streaming import stream
 from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_mx.reference import quantize_mx
 from iron.program import Array, Plan
+
+_PIECE = 1 << 22  # values in a step. The last has up to twice as many
 
 
 class CombineBackwardMX(Operator):
@@ -43,7 +46,7 @@ class CombineBackwardMX(Operator):
             "the size of the result", src_row.size * round_up(dout.shape[2], self.pad_to), MAX_ELEMENTS
         )
         if isinstance(src_row, np.ndarray):
-            _check_routing(src_row, weights)
+            check_routing(src_row, weights)
         return dout, src_row, weights
 
     def _plan(self, plan: Plan, dout: Array, src_row: Array, weights: Array) -> tuple[Array, ...]:
@@ -51,21 +54,29 @@ class CombineBackwardMX(Operator):
         out, codes, scales = plan.outputs(
             ((slots, width), BF16), ((slots, width), E4M3), ((slots, width // 32), U8)
         )
-        tiling = design(self.tile_size)
-        tiles, tile, rows = tiling.tiles(out.size), tiling.tile, plan.scratch(out.shape, BF16)
-        side, both = (
-            plan.scratch((tiles, sizes[1]), U8) for sizes in (tiling.stream.inputs, tiling.stream.outputs)
+        unit, flat = CombineUnit(self.tile_size), [each.reshape(-1) for each in (out, codes.view(U8), scales)]
+        length = round_up(_PIECE, self.max_channels * unit.tile)  # whole objects
+        starts = range(0, max(out.size - length, 0) + 1, length)
+        pieces = list(pairwise([*starts, out.size]))
+        # What a piece reads waits where the next one's results will go, so only the last needs scratch.
+        staged = [
+            (flat[0][b : b + length], flat[1][b : b + length // unit.tile * unit.side_bytes])
+            for _, b in pieces[:-1]
+        ]
+        rest = out.size - starts[-1]
+        staged.append(
+            (plan.scratch((rest,), BF16), plan.scratch((ceil_div(rest, unit.tile) * unit.side_bytes,), U8))
         )
 
         def route(*arrays: np.ndarray) -> None:
-            _route(*arrays, tile=tile)
+            check_routing(*arrays[1:3])
+            for start, rows, side in zip(starts, arrays[3::2], arrays[4::2], strict=True):
+                gather(arrays[0], arrays[1], arrays[2], width, unit, start, rows, side)
 
-        plan.host(route, (dout, src_row, weights), (rows, side))
-        stream(plan, self, tiling, out.size, rows, side, out, both)
-        for result, field in ((codes, both[:, :tile]), (scales, both[:, tile : tile + tile // 32])):
-            flat, (whole, rest) = result.reshape(-1).view(U8), divmod(result.size, field.shape[1])
-            plan.copy(flat[: result.size - rest].reshape(whole, field.shape[1]), field[:whole])
-            plan.copy(flat[result.size - rest :], field[whole:, :rest].reshape(-1))
+        plan.host(route, (dout, src_row, weights), [each for pair in staged for each in pair])
+        for (a, b), inputs in zip(pieces, staged, strict=True):
+            task = CombineTask(unit, self.grids, ceil_div(b - a, unit.tile))
+            plan.step(task, inputs, (flat[0][a:b], flat[1][a:b], flat[2][a // 32 : b // 32]))
         return out, codes, scales
 
     def _reference(self, dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, ...]:
@@ -78,37 +89,17 @@ class CombineBackwardMX(Operator):
 
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
         (plain,) = super().trials(*inputs, **keywords)
-        return [plain, with_extremes(plain.inputs)]
+        # Each core fills an object with scales, and starts another.
+        slots = ceil_div(
+            (ROUNDS + 1) * self.grid.cores * CombineUnit(self.tile_size).tile, round_up(1000, self.pad_to)
+        )
+        return [plain, with_extremes(plain.inputs), Trial("many padded rows", self.example((slots, 1000)))]
 
     def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray, ...]:
         rng, (slots, hidden) = np.random.default_rng(seed), shape
         tokens = slots // 4 + 1
         src_row = rng.integers(-1, 4 * tokens, (1, slots), np.int32)
         return sample((1, tokens, hidden), "bf16", seed), src_row, rng.random((1, tokens, 4), np.float32)
-
-
-def _route(
-    dout: np.ndarray,
-    src_row: np.ndarray,
-    weights: np.ndarray,
-    rows: np.ndarray,
-    side: np.ndarray,
-    *,
-    tile: int,
-) -> None:
-    """Each slot's row of `dout`, and for each tile the weights and the live values of its blocks."""
-    _check_routing(src_row, weights)
-    hidden, (slots, width), blocks = dout.shape[2], rows.shape, tile // 32
-    group, slot = np.nonzero(src_row >= 0)
-    token, choice = np.divmod(src_row[group, slot].astype(np.int64), max(weights.shape[2], 1))
-    used = group * src_row.shape[1] + slot
-    factors, counts = (np.zeros((slots, width // 32), dtype) for dtype in (F32, np.int16))
-    rows[used, :hidden] = dout[group, token]
-    rows[src_row.reshape(-1) < 0] = rows[:, hidden:] = 0
-    factors[used] = weights[group, token, choice][:, None]
-    counts[used] = np.clip(hidden - np.arange(0, width, 32), 0, 32)
-    lanes = np.tile(np.arange(32, dtype=np.int16), len(side))
-    side[...] = records(len(side), side.shape[1], (lanes, 64), (factors, 4 * blocks), (counts, 2 * blocks))
 
 
 def _operands(dout: Any, src_row: Any, weights: Any) -> tuple[Any, Any, Any]:
@@ -124,14 +115,3 @@ def _operands(dout: Any, src_row: Any, weights: Any) -> tuple[Any, Any, Any]:
             f"[groups, tokens, top_k], but have {dout.shape}, {src_row.shape} and {weights.shape}"
         )
     return (dout, src_row, weights) if dout.ndim == 3 else (dout[None], src_row[None], weights[None])
-
-
-def _check_routing(src_row: np.ndarray, weights: Any) -> None:
-    choices = weights.shape[1] * weights.shape[2]
-    outside = np.argwhere((src_row < -1) | (src_row >= choices))
-    if len(outside):
-        group, slot = outside[0]
-        raise IronValueError(
-            f"src_row must be -1 or below tokens * top_k = {choices}, "
-            f"but slot {slot} of group {group} is {src_row[group, slot]}"
-        )
