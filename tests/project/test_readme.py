@@ -4,29 +4,20 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support.manual import ROOT, run, snippets
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-
-
-def run(code):
-    names = {}
-    exec(code, names)
-    return names
 
 
 def test_the_operator_snippet():
     names = run(snippets("README.md", "python")[0])
     expected = np.tile(names["weight"].dequantize().sum(axis=1), (8, 1))
-    assert np.linalg.norm(names["y"] - expected) < 0.005 * np.linalg.norm(expected)
+    for name in "yz":  # the norm of ones is ones
+        assert np.linalg.norm(names[name] - expected) < 0.005 * np.linalg.norm(expected)
+    assert names["layer"].cost(names["x"]).dispatches == 1
 
 
 def test_the_programs_page(capsys):
@@ -41,8 +32,7 @@ def test_the_language_models_page(smollm, capsys):
 
 
 def test_the_model_snippet(smollm):
-    logits = run(snippets("README.md", "python")[1])["logits"]
-    assert logits.shape[:2] == (1, 3) and logits.isfinite().all()
+    assert "Paris" in run(snippets("README.md", "python")[1])["answer"]
 
 
 def test_the_command(smollm):

@@ -1,6 +1,6 @@
 """Running the elementwise pattern on arrays of any length."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
@@ -19,9 +19,6 @@ from iron.tensors import as_bytes
 
 if TYPE_CHECKING:
     from iron.operators.common.base import Operator
-
-BUCKETS = (1, 4, 16, 64, 256)
-_CHEAP = 16
 
 _STEP_BYTES = 1 << 30  # of one array in one step, as an instruction holds an offset in one word
 _DEFAULT_TILE = 4096
@@ -58,20 +55,6 @@ def tiled(granule: Callable[..., int]) -> Callable[[Callable[..., Stream]], Call
         return settle
 
     return decorate
-
-
-def cut(rounds: int, buckets: Sequence[int] = BUCKETS) -> Iterator[tuple[int, int]]:
-    """The first round and the bucket of each dispatch. There is always one."""
-    first = 0
-    while True:
-        left = rounds - first
-        bucket = next((b for b in buckets if b >= left), buckets[-1])
-        if bucket > _CHEAP and 2 * left < bucket:
-            bucket = buckets[buckets.index(bucket) - 1]
-        yield first, bucket
-        first += bucket
-        if first >= rounds:
-            return
 
 
 @dataclass(frozen=True)
