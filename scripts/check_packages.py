@@ -1,11 +1,15 @@
 """Install the wheel, the sdist and the git URL into empty environments, and run `iron selftest` in each.
 
 The self-test runs outside the checkout, with no torch, and with nothing on PATH, so with no system compiler.
-The git URL installs the last commit.
+The git URL installs the last commit. The wheel then gets the `serve` extra, and must answer a request.
 """
 
+import http.client
+import json
+import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 import venv
 from pathlib import Path
@@ -22,6 +26,27 @@ assert "make " not in fixes and "requirements" not in fixes, f"a fix needs a che
 """
 
 
+def check_server(programs: Path, folder: Path, env: dict[str, str]) -> None:
+    with tarfile.open(ROOT / "tests" / "data" / "decoders.tar.xz") as archive:
+        (folder / "tiny.gguf").write_bytes(archive.extractfile("gguf/llama-iq4_xs.gguf").read())
+    command = [programs / "iron", "serve", "tiny.gguf", "--port", "0"]
+    with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            log = ""
+            while not (found := re.search(r"http://(\S+)/v1", log)):
+                line = server.stderr.readline()
+                assert line, log
+                log += line
+            connection = http.client.HTTPConnection(found[1], timeout=300)
+            ask = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+            connection.request("POST", "/v1/chat/completions", json.dumps(ask))
+            answer = json.load(connection.getresponse())
+            assert "usage" in answer and answer["usage"]["completion_tokens"] == 4, answer
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
 def check(requirement: str) -> None:
     with tempfile.TemporaryDirectory(prefix="iron-package-") as name:
         folder = Path(name)
@@ -33,6 +58,10 @@ def check(requirement: str) -> None:
             subprocess.run(
                 [programs / program, *arguments], check=True, cwd=folder, env=bare, stdout=subprocess.PIPE
             )
+        if requirement.endswith(".whl"):
+            extra = f"{requirement}[serve]"
+            subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", extra], check=True)
+            check_server(programs, folder, bare)
     print(f"ok: {requirement}", flush=True)
 
 

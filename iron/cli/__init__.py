@@ -21,6 +21,7 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "bench": _Command("bench", "Time the operators."),
     "cache": _Command("cache", "Inspect, fill or empty the build cache."),
+    "chat": _Command("chat", "Chat with a model."),
     "compile": _Command("compile_", "Build operators ahead of time; needs no NPU."),
     "completion": _Command("completion", "Print a shell's completion script."),
     "doctor": _Command("doctor", "Check this machine's set-up."),
@@ -29,6 +30,7 @@ _COMMANDS = {
     "mlir": _Command("mlir", "Print an operator's design as MLIR."),
     "quantize": _Command("quantize", "Quantize a model, and save it."),
     "selftest": _Command("selftest", "Check every operator against its reference."),
+    "serve": _Command("serve", "Serve a model with OpenAI's API."),
     "sweep": _Command("sweep", "Check and time operators over sizes and grids."),
 }
 

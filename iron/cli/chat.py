@@ -8,9 +8,12 @@ from typing import Any
 
 import click
 
+from iron.cli import llm
 from iron.cli.output import counted
 from iron.errors import ContextError, IronValueError
-from iron.llm.generation import Generator, State, context_error
+from iron.llm.generation import Generator, State
+from iron.llm.sampling import Sampling
+from iron.llm.tokens import context_error
 
 _HELP = """\
 /clear        Start afresh, with the same system message
@@ -18,6 +21,39 @@ _HELP = """\
 /exit         Leave, as Ctrl-D does
 Ctrl-C stops an answer."""
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with which a model could command the terminal
+
+
+@click.command()
+@click.argument("model")
+@click.option("--system", help="A system message.")
+@click.option("-n", "--max-new-tokens", type=click.IntRange(min=1), help="End each answer after this many.")
+@click.option("--temperature", type=float, help="0 always takes the likeliest token. [default: the model's]")
+@click.option("--seed", type=int, help="Make sampling repeatable.")
+@llm.model_options
+def chat(
+    model: str,
+    system: str | None,
+    max_new_tokens: int | None,
+    temperature: float | None,
+    seed: int | None,
+    **loading: Any,
+) -> None:
+    """Chat with a language model.
+
+    MODEL is a folder, a GGUF file or a Hugging Face id. Ctrl-C stops an answer, /clear starts afresh, and
+    Ctrl-D leaves.
+
+    \b
+    Example:
+      iron chat HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    Sampling().overridden(temperature=temperature, seed=seed)  # a mistake is reported before any download
+    loaded = llm.load(model, **loading)
+    if not loaded.text.has_template:
+        raise IronValueError(f"{model} has no chat template; `iron generate` can continue a text with it")
+    state = loaded.new_state()
+    with llm.prompt_progress(state):
+        converse(Conversation(loaded.text, state, system, max_new_tokens, temperature=temperature, seed=seed))
 
 
 def _note(text: str) -> None:

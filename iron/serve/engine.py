@@ -1,23 +1,21 @@
 """One model and one KV cache, for callers who take turns."""
 
 import asyncio
-import threading
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
 import anyio
-import numpy as np
 
 from iron.errors import ContextError, IronTypeError, IronValueError
 from iron.limits import MAX_REQUESTS
-from iron.llm.generation import Generation, Generator, State
+from iron.llm import State
+from iron.llm.generation import Generation, Generator
 from iron.serve.errors import ApiError
 from iron.serve.requests import Ask
 
-_BLOCK = 256  # tokens of a prompt, between two looks at whether its caller is still there
 _GATHER_SECONDS = 0.05  # to wake the event loop for every token would take a core from a fast model
 
 
@@ -25,34 +23,12 @@ class _Abandoned(Exception):
     pass
 
 
-class _Stoppable:
-    """A state that gives up, even within a prompt, once `abandoned` is set."""
-
-    def __init__(self, state: State) -> None:
-        self.abandoned = threading.Event()
-        self._state, self.context = state, state.context
-
-    @property
-    def ids(self) -> list[int]:
-        return self._state.ids
-
-    def truncate(self, length: int) -> None:
-        self._state.truncate(length)
-
-    def feed(self, ids: Sequence[int]) -> np.ndarray:
-        for start in range(0, len(ids), _BLOCK):
-            if self.abandoned.is_set():
-                raise _Abandoned
-            logits = self._state.feed(ids[start : start + _BLOCK])
-        return logits
-
-
 class Engine:
     """Call it from the event loop. The model has a thread of its own, and never waits for a slow reader."""
 
     def __init__(self, text: Generator, state: State) -> None:
         self.context = state.context
-        self._text, self._state = text, _Stoppable(state)
+        self._text, self._state = text, state
         self._requests: set[anyio.CancelScope] = set()
         self._closed = False
         self._turn = asyncio.Lock()  # first come, first served
@@ -98,12 +74,16 @@ class Engine:
 
     async def run(self, answer: Generation, stream: bool) -> AsyncGenerator[list[str], None]:
         """The pieces of the answer, a few at a time or all at once. To close this stops the work."""
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
         batches: asyncio.Queue[list[str] | None] = asyncio.Queue()
+
+        def within_prompt(done: int, total: int) -> None:
+            if answer.finish_reason == "cancelled":
+                raise _Abandoned
 
         def decode() -> list[str]:
             """Returns the pieces that it has not sent."""
-            self._state.abandoned = abandoned
+            self._state.progress = within_prompt
             pieces, due = [], 0.0
             try:
                 for piece in answer:
@@ -129,5 +109,5 @@ class Engine:
                 yield batch
             yield await work
         finally:
-            abandoned.set()
+            answer.cancel()
             work.cancel()

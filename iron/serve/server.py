@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import uvicorn
 
 from iron.errors import IronValueError
-from iron.llm.generation import Generator, State
+from iron.llm import State
+from iron.llm.generation import Generator
 from iron.serve.access import Access
 from iron.serve.app import create_app
 from iron.serve.engine import Engine

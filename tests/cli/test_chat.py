@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -10,9 +11,12 @@ import sys
 import click
 import pytest
 from click.testing import CliRunner
+from support import decoders
 from support.processes import TESTS, wait_until
-from support.serving import Parrot, tiny_text
+from support.serving import TINY, Parrot, tiny_text, user
 
+import iron.llm
+from iron.cli import main
 from iron.cli.chat import Conversation, converse
 
 
@@ -142,3 +146,30 @@ def test_at_a_terminal():
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+def chat(lines, *words):
+    return CliRunner().invoke(main, ["chat", *map(str, words)], input=lines, catch_exceptions=False)
+
+
+def test_the_command_answers_as_the_library_does():
+    path = decoders.locate(TINY)
+    messages = [{"role": "system", "content": "b"}, *user("a")]
+    expected = "".join(iron.llm.load(path).generate(messages, max_tokens=6, temperature=0.7, seed=3))
+    result = chat("a\n", path, "--system", "b", "-n", 6, "--temperature", 0.7, "--seed", 3)
+    assert (result.exit_code, result.stdout) == (0, f"{expected}\n")
+
+
+def test_mistakes(tmp_path):
+    path = decoders.rewrite_gguf(TINY, tmp_path / "base.gguf", {"tokenizer.chat_template": None})
+    result = chat("a\n", path)
+    assert result.exit_code == 1 and "no chat template" in result.stderr and "iron generate" in result.stderr
+    result = chat("a\n", path, "--temperature", "nan")
+    assert result.exit_code == 1 and "temperature" in result.stderr
+
+
+@pytest.mark.extensive
+def test_the_readmes_chat(smollm):
+    (command,) = re.findall(r"^iron chat (\S+)", (TESTS.parent / "README.md").read_text(), re.M)
+    questions = "What is the capital of France?\nWhat is the capital of Germany?\n"
+    assert re.search(r"Paris.*\n.*Berlin", chat(questions, command, "-n", 12).stdout, re.S)

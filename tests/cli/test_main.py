@@ -108,7 +108,7 @@ def test_completion_scripts(iron, shell):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("iron c", ["cache", "compile", "completion"]),
+        ("iron c", ["cache", "chat", "compile", "completion"]),
         ("iron mlir quant", ["quantize_mx", "quantize_i8"]),
         ("iron compile --target npu1 ge", ["gemm_i8"]),
         ("iron compile QuantizeMX --sc", ["--scale-rule"]),

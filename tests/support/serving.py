@@ -32,12 +32,16 @@ class Parrot(State):
 
     def __init__(self, context=512, before=None):
         super().__init__(self._next, context)
-        self.before = before
+        self.before, self.progress = before, None
 
     def feed(self, ids):
-        if self.before:
-            self.before(self)
-        return super().feed(ids)
+        for start in range(0, len(ids), 256):
+            if start and self.progress:
+                self.progress(start, len(ids))
+            if self.before:
+                self.before(self)
+            logits = super().feed(ids[start : start + 256])
+        return logits
 
     def _next(self, ids):
         tokenizer = tiny_text().tokenizer
