@@ -6,7 +6,8 @@ This layer knows no operator. An operator declares its outputs and steps to a `P
 from iron.program.array import Array
 from iron.program.cost import Cost
 from iron.program.plan import Plan
+from iron.program.profile import Profile
 from iron.program.program import Program
 from iron.program.tasks import Task, Unit
 
-__all__ = ["Array", "Cost", "Plan", "Program", "Task", "Unit"]
+__all__ = ["Array", "Cost", "Plan", "Profile", "Program", "Task", "Unit"]

@@ -13,6 +13,7 @@ from iron.dataflow.expression import Expression, evaluate, same
 from iron.errors import IronValueError
 from iron.program.array import Array, store_of
 from iron.program.linking import Linked
+from iron.program.profile import kinds, profiling
 from iron.program.recording import Recording
 from iron.tensors import empty, maker
 
@@ -34,6 +35,7 @@ class Runner:
         views = [view for step in linked.steps for view in step.views]
         self._closed = {view.store.buffer for view in views if isinstance(view.store.buffer, Variable)}
         self._execute = backend.prepare(Schedule(stores, linked.steps))
+        self._kinds = kinds(linked)
 
     def __call__(
         self, buffers: list[HostBuffer], values: Sequence[int], into: list[np.ndarray] | None = None
@@ -54,7 +56,10 @@ class Runner:
         given = [*map(_contiguous, buffers), *outputs]
         if self._commands:
             given.append(self._commands.words(values))
-        self._execute(given, values)
+        if profile := profiling.get():
+            profile.run(self._execute, self._kinds, given, values)
+        else:
+            self._execute(given, values)
         return outputs if self.is_direct else [self._result(each, given, values) for each in self.results]
 
     def _result(self, result: Any, given: list[HostBuffer], values: Sequence[int]) -> Any:

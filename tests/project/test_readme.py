@@ -20,9 +20,11 @@ def test_the_operator_snippet():
     assert names["layer"].cost(names["x"]).dispatches == 1
 
 
-def test_the_programs_page(capsys):
-    run(*snippets("docs/programs.md", "python"))
+def test_the_programs_page(capsys, monkeypatch):
+    monkeypatch.setenv("IRON_BACKEND", "cpu")  # which alone has a profile
+    names = run("".join(snippets("docs/programs.md", "python")))
     assert "Dispatches: 1. Image switches: 0. Host steps: 0." in capsys.readouterr().out
+    assert {step.operator for step in names["profile"].steps} == {"QuantizeMX", "DequantMX"}
 
 
 def test_the_language_models_page(smollm, capsys):

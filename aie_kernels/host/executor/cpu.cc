@@ -144,13 +144,15 @@ private:
 
 } // namespace
 
-extern "C" Status iron_cpu_run(const Plan *plan, PyObject *buffers, int64_t threads) {
+// Unless `times` is null, it gets the nanoseconds of each step.
+extern "C" Status iron_cpu_run(const Plan *plan, PyObject *buffers, int64_t threads, int64_t *times) {
   const HostBuffers host(plan->arguments, buffers);
   if (host.status() != kDone)
     return host.status();
   const auto *table = reinterpret_cast<const int64_t *>(host.data(plan->arguments.size - 1));
   Caller caller;
   for (const Work &step : plan->steps) {
+    const int64_t start = times ? nanoseconds() : 0;
     const Frame frame(step.places, host, table);
     if (step.code == Work::kCopy)
       copy_runs(step.axes, frame(step.nbytes), frame);
@@ -158,6 +160,8 @@ extern "C" Status iron_cpu_run(const Plan *plan, PyObject *buffers, int64_t thre
       take_items(step.axes, frame(step.nbytes), frame);
     else if (const Status status = Job(step.cores, frame, threads).run(caller); status != kDone)
       return status;
+    if (times)
+      *times++ = nanoseconds() - start;
   }
   return kDone;
 }

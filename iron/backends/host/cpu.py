@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from array import array
 from collections.abc import Sequence
 from functools import cache
@@ -49,7 +50,7 @@ def set_num_threads(count: int) -> None:
 def _executor() -> Any:
     library = load_executor("cpu")
     os.register_at_fork(after_in_child=library.iron_forget_threads)
-    library.iron_cpu_run.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
+    library.iron_cpu_run.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p)
     return library.iron_cpu_run
 
 
@@ -81,23 +82,35 @@ class _Prepared:
         images = (step.design.image.name for step in schedule.steps if isinstance(step, Cores))
         self._name, self._run = ", ".join(dict.fromkeys(images)), _executor()
         planner = Planner(self._numbers)
-        self._parts: list[Any] = []
+        self._parts: list[tuple[int, Any]] = []  # each with the number of its first step
+        self._steps = 0
         for native, group in groupby(schedule.steps, is_native):
             steps = list(group)
-            self._parts += [ctypes.byref(planner.plan(steps))] if native else steps
+            self._parts += enumerate([ctypes.byref(planner.plan(steps))] if native else steps, self._steps)
+            self._steps += len(steps)
         self._slots = planner.slots
 
-    def __call__(self, buffers: Sequence[HostBuffer], values: Sequence[int]) -> None:
+    def timed(self, buffers: Sequence[HostBuffer], values: Sequence[int]) -> Sequence[int]:
+        """Runs, and returns the nanoseconds of each step."""
+        self(buffers, values, times := array("q", [0]) * self._steps)
+        return times
+
+    def __call__(self, buffers: Sequence[HostBuffer], values: Sequence[int], times: Any = None) -> None:
         for variable in self._variables:
             variable.take_back()
         scratch = [*map(_borrow, self._scratch)] if self._scratch else ()
         table = array("q", self._slots.table(values)) if values else _NO_VALUES
         memory: list[Any] = [each if type(each) is np.ndarray else on_host(each) for each in buffers]
         memory += (*self._fixed, *scratch, table)
-        for part in self._parts:
+        for number, part in self._parts:
             if type(part) is Host:
+                start = time.perf_counter_ns() if times else 0
                 part.function(*(view.over(memory[self._numbers[view.store]], values) for view in part.views))
-            elif status := self._run(part, memory, _threads or get_num_threads()):
+                if times:
+                    times[number] = time.perf_counter_ns() - start
+                continue
+            address = times.buffer_info()[0] + number * times.itemsize if times else None
+            if status := self._run(part, memory, _threads or get_num_threads(), address):
                 raise self._error(status)
         if scratch and scratch[0].nbytes <= _KEPT_SCRATCH and not _spare:
             _spare.append(scratch[0])
