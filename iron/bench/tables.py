@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from iron.bench.llama import Token
+from iron.bench.llm.targets import POSITIONS
 from iron.bench.measured import Measurement
 from iron.bench.model import Npu
 from iron.bench.modelled import Modelled
@@ -148,9 +149,12 @@ def llama_table(tokens: Iterable[Token]) -> Table:
             str(token.image_switches),
             figure(token.seconds * 1e3),
             figure(token.blocks_seconds * 1e3),
+            figure(1 / token.seconds),
+            f"{token.goal}, {token.verdict}" if token.verdict else "",
         )
         for token in tokens
     ]
     numeric = "Group size", "DRAM, MB", "Dispatches", "Image switches", "Modelled ms", "Without lm_head"
-    caption = "Modelled: all the linear layers of Llama 3.2 1B, in int4, for one token."
-    return Table(caption, ("Operator", "NPU", "Limit", *numeric), rows, numeric)
+    rate = "Modelled tokens/s"
+    caption = f"Modelled: one token of Llama 3.2 1B after {POSITIONS} others, in int4, head too."
+    return Table(caption, ("Operator", "NPU", "Limit", *numeric, rate, "Target"), rows, (*numeric, rate))

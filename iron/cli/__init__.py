@@ -19,7 +19,7 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
-    "bench": _Command("bench", "Time the operators."),
+    "bench": _Command("bench", "Time the operators, or a whole model."),
     "cache": _Command("cache", "Inspect, fill or empty the build cache."),
     "chat": _Command("chat", "Chat with a model."),
     "compile": _Command("compile_", "Build operators ahead of time; needs no NPU."),

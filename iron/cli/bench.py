@@ -1,4 +1,4 @@
-"""`iron bench`: time the operators on `cpu` or the NPU, or model them."""
+"""`iron bench`: time the operators or a whole model, on `cpu` or the NPU, or model them."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from iron.backends import default_target
 from iron.backends.host import set_num_threads
@@ -15,6 +16,7 @@ from iron.bench.model import NPUS
 from iron.bench.overheads import overheads
 from iron.bench.timing import keep_pages
 from iron.bench.workloads import workloads
+from iron.cli import bench_model
 from iron.cli.operators import ShapeType, shape_text
 from iron.cli.options import json_option
 from iron.cli.output import print_json, print_table, tracked
@@ -25,10 +27,14 @@ _OVERHEADS, _LLAMA = "overheads", "llama"
 _Report = tuple[dict[str, Any], list[tables.Table]]
 
 
-@click.command()
+@click.command(params=list(bench_model.OPTIONS))
 @click.argument("names", nargs=-1, type=click.Choice([*OPERATORS, _OVERHEADS, _LLAMA]), metavar="[NAME]...")
 @click.option(
-    "--backend", type=click.Choice(["cpu", "npu"]), default="cpu", show_default=True, help="Where ours run."
+    "--backend",
+    type=click.Choice(["cpu", "npu", "sim"]),
+    default="cpu",
+    show_default=True,
+    help="Where ours run; sim only with --model.",
 )
 @click.option(
     "--shape",
@@ -43,7 +49,7 @@ _Report = tuple[dict[str, Any], list[tables.Table]]
     type=click.IntRange(1),
     help="For us and each peer. [default: IRON_NUM_THREADS, else all CPUs]",
 )
-@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Turns for each side.")
+@click.option("--rounds", type=click.IntRange(1), help="Turns for each side. [default: 5; with --model, 3]")
 @json_option
 @click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
 @click.option(
@@ -57,14 +63,17 @@ def bench(
     shape: tuple[int, int],
     is_modelled: bool,
     threads: int | None,
-    rounds: int,
+    rounds: int | None,
     as_json: bool,
     markdown: bool,
     save: Path | None,
+    **whole: Any,
 ) -> None:
     """Time the operators, beside torch, torchao and llama.cpp where those are installed.
 
     A NAME is an operator from `iron list`, or "overheads", or with --modelled "llama". The default is all.
+
+    With --model, time a language model's prefill, decode and start-up, and take its peak memory.
     """
     if as_json and markdown:
         raise click.UsageError("give --json or --markdown, not both")
@@ -72,18 +81,28 @@ def bench(
         raise click.UsageError(f"{_OVERHEADS} are measured, so leave out --modelled")
     if _LLAMA in names and not is_modelled:
         raise click.UsageError(f"{_LLAMA} is modelled, so add --modelled")
-    if backend == "npu" and is_modelled:
-        raise click.UsageError("--backend npu measures, so leave out --modelled")
+    if backend != "cpu" and is_modelled:
+        raise click.UsageError(f"--backend {backend} measures, so leave out --modelled")
     if backend == "npu" and _OVERHEADS in names:
         raise click.UsageError(f"{_OVERHEADS} are those of cpu, so leave out --backend npu")
+    source = click.get_current_context().get_parameter_source
+    given = [name for name in (*whole, "shape") if source(name) is not ParameterSource.DEFAULT]
+    if "model" in given and (names or "shape" in given):
+        raise click.UsageError("a NAME and --shape are for operators, so leave them out with --model")
+    if "model" not in given and (stray := [name for name in given if name in whole]):
+        raise click.UsageError(f"--{stray[0].replace('_', '-')} goes with --model")
+    if "model" not in given and backend == "sim":
+        raise click.UsageError("--backend sim goes with --model; for the operators, try --modelled")
     if threads:
         set_num_threads(threads)
     operators = [name for name in dict.fromkeys(names or OPERATORS) if name in OPERATORS]
-    if is_modelled:
+    if "model" in given:
+        report, shown = bench_model.run(backend=backend, is_modelled=is_modelled, rounds=rounds or 3, **whole)
+    elif is_modelled:
         report, shown = _modelled(operators, shape, with_llama=_LLAMA in names or not names)
     else:
         with_overheads = backend == "cpu" and (_OVERHEADS in names or not names)
-        report, shown = _measured(operators, backend, shape, rounds, with_overheads)
+        report, shown = _measured(operators, backend, shape, rounds or 5, with_overheads)
     shown = [table for table in shown if table.rows]
     if as_json:
         print_json(report)

@@ -74,6 +74,8 @@ def test_modelled_json_and_markdown(tmp_path):
         (["--backend", "npu", "--modelled"], "leave out --modelled"),
         (["--backend", "npu", "overheads"], "leave out --backend npu"),
         (["llama"], "add --modelled"),
+        (["--profile"], "--profile goes with --model"),
+        (["--backend", "sim"], "goes with --model"),
         (["overheads", "--modelled"], "leave out --modelled"),
     ],
 )

@@ -90,7 +90,7 @@ def test_the_multiplier_is_the_busiest_slot_of_the_int8_gemm(npu):
 @pytest.mark.parametrize("kind", [WeightOnlyMatmul, DynamicInt8Matmul])
 def test_decoding_llama_switches_no_image(kind):
     token = llama.token(kind, 128, "npu2")
-    assert (token.image_switches, token.dispatches) == (0, 16 * 4 + 1)
+    assert (token.image_switches, token.dispatches) == (0, 1)
     weights = 1_235_814_400 - 33 * 2048  # the model's parameters, less its norms
     assert weights / 2 < token.dram_bytes < 1.15 * weights / 2
     assert token.dram_bytes / 55e9 < token.seconds

@@ -1,0 +1,3 @@
+"""Whole language models: measured beside llama.cpp, profiled, and modelled for the NPU."""
+
+OURS, PEER = "iron", "llama.cpp"
