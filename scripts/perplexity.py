@@ -1,5 +1,7 @@
 """Perplexity of a dense model, and of that model in each quantization scheme.
 
+Of a GGUF file: on `iron.llm`, beside llama.cpp where llama-cpp-python is installed. That needs no torch.
+
 The default text is the Python language reference (PSF licence), as the standard library ships it for
 `help()`. It changes a little with Python's version, so the output names both the version and a digest.
 """
@@ -7,17 +9,20 @@ The default text is the Python language reference (PSF licence), as the standard
 import hashlib
 import math
 import platform
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import click
-import torch
+import numpy as np
 
-from iron.checkpoints import load_weights
+import iron.llm
+from iron.backends.host import get_num_threads
+from iron.bench.llm.measured import has_peer
+from iron.checkpoints import Checkpoint, load_weights
 from iron.formats import SCHEMES
-from iron.nn import load_model
-from iron.nn.text import load_tokenizer
+from iron.llm.generation import Generator
+from iron.llm.weights import read_config
 
 TOPICS = ("execmodel", "objects", "import", "function", "class", "exceptions", "assignment", "calls", "types")
 VARIANTS = (*SCHEMES, "int8+int8", "int4+int8")
@@ -29,15 +34,74 @@ def reference_text() -> str:
     return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
-@torch.inference_mode()
-def score(model: Any, windows: torch.Tensor) -> tuple[float, torch.Tensor]:
-    """The perplexity, and the likeliest next token at each position."""
+def encode(checkpoint: Checkpoint, text: str) -> list[int]:
+    if checkpoint.gguf:
+        return Generator(checkpoint, read_config(checkpoint).vocabulary).prompt(text)
+    from iron.nn.text import load_tokenizer
+
+    return load_tokenizer(checkpoint)(text, verbose=False)["input_ids"]
+
+
+def score(forward: Callable[[list[int]], np.ndarray], windows: np.ndarray) -> tuple[float, np.ndarray]:
+    """The perplexity, and the likeliest next token at each position. `forward` gives all the f32 logits."""
     losses, choices = [], []
     for window in windows:
-        logits = model(window[None], use_cache=False).logits[0, :-1].float()
-        losses.append(torch.nn.functional.cross_entropy(logits, window[1:]))
+        logits = forward(window.tolist())[:-1]
+        logits = logits - logits.max(-1, keepdims=True)
+        losses.append(np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), window[1:]])
         choices.append(logits.argmax(-1))
-    return math.exp(torch.stack(losses).mean()), torch.cat(choices)
+    return math.exp(np.mean(losses, dtype=np.float64)), np.concatenate(choices)
+
+
+def against(result: tuple[float, np.ndarray], baseline: tuple[float, np.ndarray], digits: int) -> str:
+    same = np.mean(result[1] == baseline[1])
+    return f"{result[0]:.2f} | {result[0] / baseline[0] - 1:+.{digits}%} | {same:.1%}"
+
+
+def compare_engines(checkpoint: Checkpoint, batch: np.ndarray, backend: str | None) -> None:
+    ours = score(iron.llm.load(checkpoint, backend=backend).logits, batch)
+    click.echo("| Engine | Perplexity | Against llama.cpp | Same likeliest token |")
+    click.echo("|---|---|---|---|")
+    if not has_peer():
+        click.echo(f"| iron | {ours[0]:.2f} | | |")
+        click.echo("For llama.cpp's, install llama-cpp-python.", err=True)
+        return
+    from iron.bench.llm.llama_cpp_engine import LlamaCpp
+
+    peer = LlamaCpp(str(checkpoint.path), batch.shape[1], get_num_threads())
+
+    def forward(ids: list[int]) -> np.ndarray:
+        peer.truncate(0)
+        return peer.feed_all(ids)
+
+    theirs = score(forward, batch)
+    click.echo(f"| llama.cpp | {theirs[0]:.2f} | | |")
+    click.echo(f"| iron | {against(ours, theirs, 2)} |")
+
+
+def compare_schemes(
+    checkpoint: Checkpoint, batch: np.ndarray, backend: str | None, variants: Iterable[str]
+) -> None:
+    import torch
+
+    from iron.nn import load_model
+
+    def scored(model: torch.nn.Module) -> tuple[float, np.ndarray]:
+        with torch.inference_mode():
+            return score(
+                lambda ids: model(torch.tensor([ids]), use_cache=False).logits[0].float().numpy(), batch
+            )
+
+    dense = scored(load_model(checkpoint, dtype="bf16"))
+    click.echo("| Weights | Activations | Perplexity | Against bf16 | Same likeliest token |")
+    click.echo("|---|---|---|---|---|")
+    click.echo(f"| bf16 | bf16 | {dense[0]:.2f} | | |")
+    for variant in variants:
+        scheme, _, activations = variant.partition("+")
+        network = load_model(
+            checkpoint, backend, dtype="bf16", quantize=scheme, activations=activations or None
+        )
+        click.echo(f"| {scheme} | {activations or 'bf16'} | {against(scored(network), dense, 1)} |")
 
 
 @click.command(help=__doc__)
@@ -50,7 +114,6 @@ def score(model: Any, windows: torch.Tensor) -> tuple[float, torch.Tensor]:
     "variants",
     type=click.Choice(VARIANTS),
     multiple=True,
-    default=VARIANTS,
     help="Repeatable; +int8 quantizes the activations too.  [default: all]",
 )
 @click.option("--backend")
@@ -59,30 +122,20 @@ def main(
 ) -> None:
     checkpoint = load_weights(model)
     content = text.read_text(encoding="utf-8") if text else reference_text()
-    tokens = load_tokenizer(checkpoint)(content, verbose=False)["input_ids"]
+    if checkpoint.gguf and variants:
+        raise click.UsageError("a GGUF file is scored as it is, so leave out --scheme")
+    tokens = encode(checkpoint, content)
     windows = min(windows, len(tokens) // window)
     if not windows:
         raise click.UsageError(f"the text has {len(tokens)} tokens, but one window needs {window}")
-    batch = torch.tensor(tokens[: windows * window]).view(windows, window)
+    batch = np.array(tokens[: windows * window]).reshape(windows, window)
     source = text or f"the Python {platform.python_version()} language reference"
     digest = hashlib.sha256(content.encode()).hexdigest()[:12]
     click.echo(f"{model} on {source} (SHA-256 {digest}), {windows} windows of {window} tokens\n")
-
-    dense, dense_choices = score(load_model(checkpoint, dtype="bf16"), batch)
-    click.echo("| Weights | Activations | Perplexity | Against bf16 | Same likeliest token |")
-    click.echo("|---|---|---|---|---|")
-    click.echo(f"| bf16 | bf16 | {dense:.2f} | | |")
-    for variant in variants:
-        scheme, _, activations = variant.partition("+")
-        network = load_model(
-            checkpoint, backend, dtype="bf16", quantize=scheme, activations=activations or None
-        )
-        perplexity, choices = score(network, batch)
-        same = (choices == dense_choices).float().mean()
-        click.echo(
-            f"| {scheme} | {activations or 'bf16'} | {perplexity:.2f} "
-            f"| {perplexity / dense - 1:+.1%} | {same:.1%} |"
-        )
+    if checkpoint.gguf:
+        compare_engines(checkpoint, batch, backend)
+    else:
+        compare_schemes(checkpoint, batch, backend, variants or VARIANTS)
 
 
 if __name__ == "__main__":
