@@ -58,7 +58,7 @@ def test_modelled_json_and_markdown(tmp_path):
     results = json.loads(bench("--modelled", "unpack_int", "--json").stdout)["operators"]
     uint4 = next(r for r in results if (r["case"], r["target"]) == ("uint4", "npu2"))
     assert (uint4["dram_bytes"], uint4["dispatches"]) == (4096 * 4096 * 3 // 2, 1)
-    assert uint4["time"]["seconds"] == pytest.approx(uint4["dram_bytes"] / 50e9 + 107e-6)
+    assert uint4["time"]["seconds"] == pytest.approx(uint4["dram_bytes"] / 55e9 + 110e-6)
     lines = bench("--modelled", "unpack_int", "--markdown", "--save", tmp_path / "saved").stdout.splitlines()
     assert json.loads((tmp_path / "saved").read_text())["operators"] == results
     assert sum(line.startswith("| UnpackInt |") for line in lines) == len(results)
