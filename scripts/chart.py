@@ -1,6 +1,6 @@
-"""Draw the speed-ups in a report of `iron bench --json` as an SVG chart.
+"""Draw the speed-ups in reports of `iron bench --json`, on operators or on models, as an SVG chart.
 
-python scripts/chart.py bench.json docs/performance.svg
+python scripts/chart.py REPORT.json... docs/performance.svg
 """
 
 import json
@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 import click
 
 WIDTH, TOP, ROW, BAR = 920, 104, 27, 16
-CASE_X, PLOT_LEFT, PLOT_RIGHT = 182, 394, 890
+CASE_X, PLOT_LEFT, PLOT_RIGHT = 270, 480, 890
 INK, FAINT, GRID = "#1f2328", "#59636e", "#e1e4e8"
 COLOURS = {"torch": "#2f6fb5", "torchao": "#8fb8e0", "llama.cpp": "#e0903a"}
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -25,18 +25,29 @@ def add(parent: Element, tag: str, text: str | None = None, **attributes: float 
 
 
 def comparisons(report: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for result in report["operators"]:
-        for peer in result["peers"]:
-            yield peer | {"operator": result["operator"], "case": result["case"]}
+    if "model" not in report:
+        for result in report["operators"]:
+            for peer in result["peers"]:
+                yield peer | {"operator": result["operator"], "case": result["case"]}
+        return
+    for result in report["results"]:
+        if result["ratio"]:
+            power = 1 if result["unit"] == "tokens/s" else -1  # less time and memory is better
+            yield {
+                "library": "llama.cpp",
+                "operator": Path(report["model"]).stem,
+                "case": result["name"],
+                "speedup": result["ratio"] ** power,
+                "target": result["target"] and result["target"] ** power,
+            }
 
 
 def add_heading(svg: Element, report: dict[str, Any], libraries: list[str]) -> None:
-    machine, (n, k) = report["machine"], report["shape"]
-    title = "Speed-up of the cpu back end over each peer at its fastest"
+    machine = report["machine"]
+    title = "The cpu back end against each peer: further right is better"
     add(svg, "text", title, x=20, y=32, font_size=17, font_weight="bold")
-    where = (
-        f"Measured at {n}{TIMES}{k} on {machine['cpu']}, threads: {machine['threads']}. Logarithmic scale."
-    )
+    shape = " at {}{}{}".format(report["shape"][0], TIMES, report["shape"][1]) if "shape" in report else ""
+    where = f"Measured{shape} on {machine['cpu']}, threads: {machine['threads']}. Logarithmic scale."
     add(svg, "text", where, x=20, y=53, fill=FAINT)
     x = PLOT_LEFT
     for library in libraries:
@@ -51,11 +62,11 @@ def add_target(svg: Element, x: float, y: float) -> None:
     add(svg, "path", d=f"M{x - 5:.1f},{y}l5,-6l5,6l-5,6z", fill=INK, stroke="white")
 
 
-def draw(report: dict[str, Any]) -> Element:
-    rows = list(comparisons(report))
+def draw(reports: list[dict[str, Any]]) -> Element:
+    rows = [row for report in reports for row in comparisons(report)]
     if not rows:
         raise click.ClickException(
-            "the report has no peers: install torch, and run `iron bench --json` again"
+            "the report has no peers: install torch or llama-cpp-python, and run `iron bench --json` again"
         )
     powers = [math.log2(value) for row in rows for value in (row["speedup"], row["target"] or 1)]
     low, high = math.floor(min(*powers, 0) - 0.1), math.ceil(max(*powers, 0) + 0.1)
@@ -68,7 +79,7 @@ def draw(report: dict[str, Any]) -> Element:
     style = {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13", "fill": INK}
     svg = Element("svg", size | style, xmlns="http://www.w3.org/2000/svg")
     add(svg, "rect", width="100%", height="100%", fill="white")
-    add_heading(svg, report, list(dict.fromkeys(row["library"] for row in rows)))
+    add_heading(svg, reports[0], list(dict.fromkeys(row["library"] for row in rows)))
     for power in range(low, high + 1):
         x = place(2**power)
         add(svg, "line", x1=x, x2=x, y1=TOP - 4, y2=bottom + 4, stroke=GRID if power else INK)
@@ -87,11 +98,11 @@ def draw(report: dict[str, Any]) -> Element:
 
 
 @click.command(help=__doc__)
-@click.argument("report", type=click.File())
+@click.argument("reports", type=click.File(), nargs=-1, required=True)
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
-def main(report: TextIO, output: Path) -> None:
+def main(reports: tuple[TextIO, ...], output: Path) -> None:
     try:
-        svg = draw(json.load(report))
+        svg = draw([json.load(report) for report in reports])
     except (ValueError, KeyError, TypeError) as error:
         raise click.ClickException(f"expected the output of `iron bench --json`, but met {error!r}") from None
     indent(svg)

@@ -100,8 +100,9 @@ def test_chart(tmp_path):
         "operators": [{"operator": "UnpackInt", "case": "uint4", "seconds": 0.002, "peers": [peer]}],
     }
     (tmp_path / "in.json").write_text(json.dumps(report))
-    subprocess.run(
-        [sys.executable, ROOT / "scripts/chart.py", "in.json", "out.svg"], cwd=tmp_path, check=True
-    )
+    start = {"name": "Start-up", "unit": "s", "ratio": 5.0, "target": 4.0}
+    (tmp_path / "model.json").write_text(json.dumps({"model": "a/tiny.gguf", "results": [start]}))
+    command = [sys.executable, ROOT / "scripts/chart.py", "in.json", "model.json", "out.svg"]
+    subprocess.run(command, cwd=tmp_path, check=True)
     text = " ".join(ElementTree.parse(tmp_path / "out.svg").getroot().itertext())
-    assert all(words in text for words in ("UnpackInt", "2.50", "R&D <1>"))
+    assert all(words in text for words in ("UnpackInt", "2.50", "R&D <1>", "tiny", "0.20"))
