@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.arrays import layouts
 from support.numerics import BF16, F32, WIDE, assert_ulps, cast, normal, seeds, wide
 
+import iron
 from iron.errors import IronTypeError, IronValueError
 from iron.operators import RoPE
 
@@ -42,8 +43,32 @@ def test_any_shape(place, tokens, heads, half, rest, layout, seed):
     assert_turned(RoPE(**place)(layout(x), layout(cos), sin), x, cos, sin)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "heads", "head", "turned"),
+    [(1, 4, 32, 24), (70, 4, 32, 24), (70, 3, 24, 24), (9, 2, 40, 10), (1, 90, 100, 100), (1, 3, 120, 64)],
+)
+def test_heads_that_are_not_aligned_take_no_host_step(tokens, heads, head, turned, on):
+    rope, (cos, sin) = RoPE(**on), angles(tokens, turned // 2, first=7)
+    qkv, expected = normal((tokens, heads + 2, head), BF16), normal((tokens + 5, heads, head), BF16, 1)
+    cache = iron.Array(expected)
+
+    @iron.Program
+    def append(qkv, cos, sin, position):
+        rope(qkv[:, 1:-1], cos, sin, out=cache[position : position + tokens])
+
+    append(qkv, cos, sin, 3)
+    assert append.cost(qkv, cos, sin, 3).host_steps == 0
+    assert_turned(cache.numpy()[3:-2], qkv[:, 1:-1], cos, sin)
+    assert_ulps(cache.numpy()[[0, 1, 2, -2, -1]], expected[[0, 1, 2, -2, -1]])
+
+
+def test_jobs_begin_on_whole_words_of_the_angles(on):
+    x, (cos, sin) = normal((45, 32, 32), BF16), angles(45, 3, BF16)
+    assert_turned(RoPE(**on)(x, cos, sin), x, cos, sin)
+
+
 @pytest.mark.parametrize("dtype", WIDE.values(), ids=WIDE)
-@pytest.mark.parametrize("head", [64, 80])
+@pytest.mark.parametrize("head", [64, 80, 100])
 def test_every_dtype_and_size(head, dtype, on):
     reach = 12 if dtype == WIDE["f16"] else 100
     x = cast(normal((67, 3, head)) * 2.0 ** np.linspace(-reach, reach, 67)[:, None, None], dtype)

@@ -7,31 +7,33 @@ using namespace iron::rows;
 
 namespace {
 
+constexpr unsigned kStep = step_of(IRON_LANES);
+
 struct Sizes {
   unsigned head, half, sines, lo;
 };
 
 // One set of angles serves every head, so they stay in registers.
-IRON_INLINE void turn(Input x, Input angles, Output y, unsigned count, const Sizes &sizes) {
-  const auto cos = load_held<IRON_LIMBS, IRON_LANES>(angles, sizes.lo);
-  const auto sin = load_held<IRON_LIMBS, IRON_LANES>(angles + sizes.sines, sizes.lo);
+IRON_INLINE void turn(Input x, Input angles, Output y, unsigned count, unsigned left, const Sizes &sizes) {
+  const auto cos = load_held<IRON_LIMBS, IRON_LANES>(angles, sizes.lo, left);
+  const auto sin = load_held<IRON_LIMBS, IRON_LANES>(angles + sizes.sines, sizes.lo, left);
   Limbs<IRON_LIMBS> minus_sin;
   IRON_UNROLL
   for (unsigned i = 0; i < IRON_LIMBS; ++i)
     minus_sin.limb[i] = aie::neg(sin.limb[i]);
   IRON_NO_UNROLL
   for (unsigned i = 0; i < count; i += sizes.head, x += bytes_of(IRON_X, sizes.head), y += 2 * sizes.head) {
-    const auto a = load_value<IRON_X, IRON_LANES>(x);
-    const auto b = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, sizes.half));
-    store_some<IRON_LANES>(y, narrow(add_product<1>(product<1>(a, cos), b, minus_sin)));
-    store_some<IRON_LANES>(y + 2 * sizes.half, narrow(add_product<1>(product<1>(b, cos), a, sin)));
+    const auto a = load_value<IRON_X, IRON_LANES>(x, left);
+    const auto b = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, sizes.half), left);
+    store_some<IRON_LANES>(y, narrow(add_product<1>(product<1>(a, cos), b, minus_sin)), left);
+    store_some<IRON_LANES>(y + 2 * sizes.half, narrow(add_product<1>(product<1>(b, cos), a, sin)), left);
   }
 }
 
-IRON_INLINE void keep(Input x, Output y, unsigned count, unsigned head) {
+IRON_INLINE void keep(Input x, Output y, unsigned count, unsigned left, unsigned head) {
   IRON_NO_UNROLL
   for (unsigned i = 0; i < count; i += head, x += bytes_of(IRON_X, head), y += 2 * head)
-    store_some<IRON_LANES>(y, load_value<IRON_X, IRON_LANES>(x).limb[0]);
+    store_some<IRON_LANES>(y, load_value<IRON_X, IRON_LANES>(x, left).limb[0], left);
 }
 
 } // namespace
@@ -47,10 +49,10 @@ extern "C" void IRON_NAME(Output work) {
                   *angles = work + at.held + 2 * s.row * sizes.half;
     uint8_t *y = work + at.y + 2 * s.offset;
     IRON_NO_UNROLL
-    for (unsigned i = 0; i < sizes.half; i += IRON_LANES)
-      turn(x + bytes_of(IRON_X, i), angles + 2 * i, y + 2 * i, s.length, sizes);
+    for (unsigned i = 0; i < sizes.half; i += kStep)
+      turn(x + bytes_of(IRON_X, i), angles + 2 * i, y + 2 * i, s.length, sizes.half - i, sizes);
     IRON_NO_UNROLL
-    for (unsigned i = 2 * sizes.half; i < sizes.head; i += IRON_LANES)
-      keep(x + bytes_of(IRON_X, i), y + 2 * i, s.length, sizes.head);
+    for (unsigned i = 2 * sizes.half; i < sizes.head; i += kStep)
+      keep(x + bytes_of(IRON_X, i), y + 2 * i, s.length, sizes.head - i, sizes.head);
   });
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "limbs.h"
+#include "unaligned.h"
 
 namespace iron::rows {
 
@@ -68,27 +69,48 @@ template <class Visit> IRON_INLINE void for_each_segment(const Job &job, Visit v
 
 constexpr unsigned bytes_of(Format f, unsigned values) { return values * (bits_of(f) / 8); }
 
-// Rows that are no multiple of 32 values are taken `Lanes` at a time, repeated to fill a vector.
-template <class Lane, unsigned Lanes> IRON_INLINE aie::vector<Lane, kLanes> load_some(const uint8_t *from) {
-  if constexpr (Lanes == kLanes)
+// Rows that are no multiple of 32 values are taken `Lanes` at a time, repeated to fill a vector. If they
+// are no multiple of 8 either, `Lanes` is 1: up to 32 of the `left` values are taken, wherever they lie.
+constexpr unsigned step_of(unsigned lanes) { return lanes == 1 ? kLanes : lanes; }
+IRON_INLINE unsigned one_vector(unsigned left) { return left < kLanes ? left : kLanes; }
+
+template <class Lane, unsigned Lanes>
+IRON_INLINE aie::vector<Lane, kLanes> load_some(const uint8_t *from, unsigned left) {
+  if constexpr (Lanes == kLanes) {
     return load<Lane>(from);
-  else
+  } else if constexpr (Lanes > 1) {
     return load<Lane, Lanes>(from).template grow_replicate<kLanes>();
+  } else if constexpr (sizeof(Lane) == 2) {
+    return load_run(from, one_vector(left)).cast_to<Lane>();
+  } else {
+    const Bits high =
+        left > 16 ? load_run(from + 64, one_vector(2 * left - 32)) : aie::zeros<int16_t, kLanes>();
+    return aie::concat(load_run(from, one_vector(2 * left)).cast_to<Lane>(), high.cast_to<Lane>());
+  }
 }
 
 template <unsigned Lanes, class Lane>
-IRON_INLINE void store_some(uint8_t *to, const aie::vector<Lane, kLanes> &v) {
-  store(to, v.template extract<Lanes>(0));
+IRON_INLINE void store_some(uint8_t *to, const aie::vector<Lane, kLanes> &v, unsigned left) {
+  if constexpr (Lanes > 1) {
+    store(to, v.template extract<Lanes>(0));
+  } else if constexpr (sizeof(Lane) == 2) {
+    store_run(to, v.template cast_to<int16_t>(), one_vector(left));
+  } else {
+    store_run(to, v.template extract<16>(0).template cast_to<int16_t>(), one_vector(2 * left));
+    if (left > 16)
+      store_run(to + 64, v.template extract<16>(1).template cast_to<int16_t>(), one_vector(2 * left - 32));
+  }
 }
 
-template <Format F, unsigned Lanes = kLanes> IRON_INLINE Sum load_sum(const uint8_t *from) {
+template <Format F, unsigned Lanes = kLanes>
+IRON_INLINE Sum load_sum(const uint8_t *from, unsigned left = kLanes) {
   if constexpr (F == kF16) {
-    const Decoded d = decode_f16(load_some<int16_t, Lanes>(from));
+    const Decoded d = decode_f16(load_some<int16_t, Lanes>(from, left));
     return Sum(join_halves(with_sign(d.high, d.sign), d.low));
   } else if constexpr (F == kF32) {
-    return Sum(load_some<float, Lanes>(from));
+    return Sum(load_some<float, Lanes>(from, left));
   } else {
-    return Sum(load_some<bfloat16, Lanes>(from));
+    return Sum(load_some<bfloat16, Lanes>(from, left));
   }
 }
 
@@ -96,18 +118,19 @@ template <Format F, unsigned Lanes = kLanes> IRON_INLINE Sum load_sum(const uint
 constexpr unsigned short_limbs(Format f) { return f == kBf16 ? 1 : 2; }
 
 template <Format F, unsigned Lanes = kLanes, bool Truncate = false>
-IRON_INLINE auto load_value(const uint8_t *from) {
+IRON_INLINE auto load_value(const uint8_t *from, unsigned left = kLanes) {
   if constexpr (F == kBf16)
-    return Limbs<1>{load_some<bfloat16, Lanes>(from)};
+    return Limbs<1>{load_some<bfloat16, Lanes>(from, left)};
   else
-    return split<2, Truncate>(load_sum<F, Lanes>(from));
+    return split<2, Truncate>(load_sum<F, Lanes>(from, left));
 }
 
-template <unsigned N, unsigned Lanes> IRON_INLINE Limbs<N> load_held(const uint8_t *from, unsigned lo) {
+template <unsigned N, unsigned Lanes>
+IRON_INLINE Limbs<N> load_held(const uint8_t *from, unsigned lo, unsigned left) {
   Limbs<N> limbs;
   IRON_UNROLL
   for (unsigned i = 0; i < N; ++i)
-    limbs.limb[i] = load_some<bfloat16, Lanes>(from + i * lo);
+    limbs.limb[i] = load_some<bfloat16, Lanes>(from + i * lo, left);
   return limbs;
 }
 
@@ -133,10 +156,10 @@ template <Format F, unsigned Lanes> IRON_INLINE void shift_exponents(uint8_t *x,
   constexpr W kUnit = 1 << (bits_of(F) - 9);
   const W delta = W(shift * kUnit), least = W(shift < 0 ? kUnit - delta : kUnit);
   IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += Lanes, x += bytes_of(F, Lanes)) {
-    const auto bits = load_some<W, Lanes>(x), size = aie::bit_and(kMagnitudeBits<F>, bits);
+  for (unsigned i = 0; i < count; i += step_of(Lanes), x += bytes_of(F, step_of(Lanes))) {
+    const auto bits = load_some<W, Lanes>(x, count - i), size = aie::bit_and(kMagnitudeBits<F>, bits);
     const auto moved = aie::select(aie::add(bits, delta), W(0), aie::lt(size, least));
-    store_some<Lanes>(x, aie::select(moved, bits, aie::ge(size, W(255 * kUnit))));
+    store_some<Lanes>(x, aie::select(moved, bits, aie::ge(size, W(255 * kUnit))), count - i);
   }
 }
 

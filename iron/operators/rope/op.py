@@ -1,4 +1,3 @@
-import math
 from typing import Any
 
 import numpy as np
@@ -7,14 +6,15 @@ from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import one_of
 from iron.formats.dtypes import BF16, DTYPES, NAMES, WIDE
 from iron.formats.minifloat import round_to
-from iron.formats.packing import ceil_div, round_up
+from iron.formats.packing import ceil_div
 from iron.limits import MAX_HEAD, check_limit
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
-from iron.operators.rope.design import design, spread_out
+from iron.operators.rope.design import ONE_TILE, design
 from iron.operators.rope.reference import pair_lengths, rope
 from iron.operators.rows.accuracy import TINY, share_of
+from iron.operators.rows.routine import lanes_for
 from iron.operators.rows.steps import RowsOperator, alike, declare, streamed
 from iron.program import Array, Plan
 
@@ -30,6 +30,7 @@ class RoPE(RowsOperator):
         Case("heads of 64"),
         Case("96 of 128, bf16 angles", variant={"head": 128, "turned": 96, "angles": "bf16"}),
         Case("heads of 80, f16", variant={"head": 80, "turned": 80, "dtype": "f16"}),
+        Case("24 of 32", variant={"head": 32, "turned": 24}),
     )
 
     def _plan(self, plan: Plan, x: Array, cos: Array, sin: Array) -> Array:
@@ -48,19 +49,25 @@ class RoPE(RowsOperator):
         if sin.dtype != cos.dtype:
             raise IronTypeError(f"cos and sin must have one dtype, but are {cos.dtype} and {sin.dtype}")
         check_limit("the head size", x.shape[2], MAX_HEAD)
-        y, head, half = plan.output(x.shape, BF16), x.shape[2], cos.shape[1]
-        if not x.size:
-            return y
-        if math.gcd(head, half) % 8 == 0:
+        y, (tokens, heads, head) = plan.output(x.shape, BF16), x.shape
+        lanes = lanes_for(head, cos.shape[1])
+
+        def turn(x: Array, y: Array, unbroken: int) -> bool:
             sources, streams = streamed(plan, x, axes=2)
-            if (work := design(x, streams, cos)).most_lines:
+            if (work := design(x, streams, cos, lanes, unbroken)).most_lines:
                 declare(plan, self, work, (*sources, cos, sin), (y,))
-                return y
-        places, order = spread_out(head, half)
-        x, cos, sin = plan.take(x, order), *(plan.padded(table, round_up(half, 32)) for table in (cos, sin))
-        (sources, streams), wide = streamed(plan, x, axes=2), plan.scratch(x.shape, BF16)
-        declare(plan, self, design(x, streams, cos), (*sources, cos, sin), (wide,))
-        plan.take(wide, places, out=y)
+            return work.most_lines > 0
+
+        if not x.size or (head % 2 == 0 and turn(x, y, head)):
+            return y
+        # A tile of whole heads that is also whole objects is too large, as for heads of 100.
+        if tokens == 1 and head % 2 == 0:
+            for first in range(0, heads, most := ONE_TILE // head):
+                some = slice(first, min(first + most, heads))
+                turn(x[:, some], y[:, some], ONE_TILE)
+        else:
+            width = 1 << (head - 1).bit_length()
+            turn(plan.padded(x, width), plan.cropped(y, width), width)
         return y
 
     def _reference(self, x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:

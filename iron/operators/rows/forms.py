@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from iron.dataflow.checks.hardware import MAX_COUNT
+from iron.dataflow.sequences import WORD
 from iron.formats.dtypes import BF16, F32, I8, NAMES, U8
 from iron.formats.minifloat import round_to, to_float64
 from iron.formats.packing import ceil_div, round_up
@@ -19,6 +21,7 @@ from iron.operators.rows.work import GROUP, Work
 from iron.program import Array, Plan
 
 MOST_ROWS = 8192  # so that a transfer's stride reaches from one of a row's records to the next
+_MOST_OVERLAPPED = GROUP * MAX_COUNT  # values of a row that a strided transfer can surely cut into runs
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,22 @@ def quantized(plan: Plan, op: Any, x: Array, form: Quantized) -> Array:
     """Made by the step that made x if it can, and else by one step for all who ask."""
     if (q := plan.form(x, form)) is None:
         q = _records(plan, x)
-        whole = in_groups(plan, x)
-        sources, streams = streamed(plan, whole)
-        declare(plan, op, quantizing(whole, streams, form.group_size, records=True), sources, (q,))
+        declare(plan, op, *_quantizing(plan, x, form.group_size), (q,))
         plan.offer(x, form, q)
     return q
+
+
+def _quantizing(plan: Plan, x: Array, group_size: int | None) -> tuple[Work, tuple[Array, ...]]:
+    """A row that is not whole groups is read with what follows it, which the core then zeroes."""
+    values, width = x.shape[-1], round_up(x.shape[-1], GROUP)
+    trim = routine("trim", x=NAMES[x.dtype]) if values % GROUP else None
+    can_overlap = not values * x.itemsize % WORD and width <= _MOST_OVERLAPPED
+    whole = x if trim and (x.size == values or can_overlap) else in_groups(plan, x)
+    sources, streams = streamed(plan, whole)
+    work = quantizing(whole, streams, group_size, records=True)
+    if trim:
+        work = replace(work, line=width, width=width, trim=trim, constants=(values,))
+    return work, sources
 
 
 def declare_with_records(

@@ -1,5 +1,6 @@
 """The routines that a core of the rows unit may hold."""
 
+import math
 from dataclasses import dataclass
 
 from iron.dataflow import Kernel, KernelSource
@@ -10,6 +11,7 @@ from iron.operators.common.kernels import source
 OPERATIONS = {
     "hold": (21, 34, 62),
     "add": (31, 33, 89),
+    "trim": (30, 30, 30),
     "squares": (145, 178, 158),
     "peaks": (186, 188, 199),
     "roots": (69, 69, 69),
@@ -20,6 +22,7 @@ OPERATIONS = {
     "groups": (203, 272, 281),
     "codes": (148, 166, 127),
 }
+_UNALIGNED = {"squares": (0, 0, 0), "normalize": (0, 0, 0), "rope": (0, 0, 0)}  # with `lanes` of 1
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,19 @@ class Routine:
     @property
     def operations(self) -> int:
         inputs = {value for name, value in self.options if name != "y"}
-        return OPERATIONS[self.kind][2 if "f16" in inputs else "f32" in inputs]
+        counts = _UNALIGNED if ("lanes", 1) in self.options else OPERATIONS
+        return counts[self.kind][2 if "f16" in inputs else "f32" in inputs]
 
     @property
     def kernel(self) -> Kernel:
         plain = source(f"rows/{self.kind}", **dict(self.options))
         return Kernel(self.name, KernelSource(plain.path, (*plain.defines, ("IRON_NAME", self.name))))
+
+
+def lanes_for(*lengths: int) -> int:
+    """How many values of such runs are aligned. A core loads at least 8, so 1 stands for all that is less."""
+    lanes = math.gcd(32, *lengths)
+    return lanes if lanes >= 8 else 1
 
 
 def routine(kind: str, **options: int | str) -> Routine:

@@ -64,6 +64,7 @@ class Work:
     outputs: tuple[str | None, ...] = ("y",)
     held: Held | None = None
     add: Routine | None = None  # a + b, on which the rest then works
+    trim: Routine | None = None  # zeroes the end of each row, in both passes
     scan: Routine | None = None
     between: Routine | None = None
     main: Routine | None = None  # makes y; without it, y is what would be worked on
@@ -89,6 +90,7 @@ class Work:
     @cached_property
     def slots(self) -> frozenset[Slot]:
         slots = [(SUM, self.add if self.scan else None), (SCAN, self.scan), (BETWEEN, self.between)]
+        slots += [(SCAN, self.trim if self.scan else None), (MAIN, self.trim)]
         slots += [(HOLD, self.held and self.held.routine), (MAIN, self.add), (MAIN, self.main)]
         slots += [(MAIN, self.quantize if "records" in self.outputs else None)]
         return frozenset((stage, routine) for stage, routine in slots if routine)
@@ -154,9 +156,10 @@ class Work:
 
     @cached_property
     def period(self) -> int:
-        """The fewest lines that fill whole tiles in every pass."""
+        """The fewest lines that fill whole tiles in every pass, and whole words of what is held."""
         runs = (self.line, *(part.run for part in self.parts))
-        return self.tile // math.gcd(self.tile, *runs) if self.lines > 1 else 1
+        least = 2 if self.held and self.held.per_line * self.held.itemsize % 4 else 1
+        return math.lcm(self.tile // math.gcd(self.tile, *runs), least) if self.lines > 1 else 1
 
     @cached_property
     def most_lines(self) -> int:
