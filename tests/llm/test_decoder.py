@@ -21,7 +21,6 @@ IDS = np.random.default_rng(0).integers(0, 400, 48).tolist()
 ORIGINAL = "original_max_position_embeddings"
 FACTORS = {"short_factor": np.linspace(1, 2, 12).tolist(), "long_factor": np.linspace(1, 30, 12).tolist()}
 FIRST = "gemma3-iq4_nl"
-NEED_THE_HOST = {"llama", "phi3", "mistral-f16.gguf"}
 
 
 def assert_close(logits, expected):
@@ -76,8 +75,6 @@ def test_on_every_back_end(name, anywhere):
 
 @pytest.mark.parametrize("name", [*decoders.GGUFS, *decoders.full_set()])
 def test_a_token_is_one_dispatch_with_no_host_step(name, target):
-    if decoders.locate(name).name in NEED_THE_HOST:
-        pytest.xfail("its heads or its MLP are of a size that an operator pads on the host")
     cost = load(name, target=target).cost(position=40)
     assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1, 0, 0)
 

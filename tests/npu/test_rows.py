@@ -7,7 +7,8 @@ import pytest
 from support.numerics import BF16, E4M3, F32, assert_identical, normal
 
 import iron
-from iron.operators import GLU, Cast, RMSNorm, RoPE
+from iron.formats import QuantizedWeight
+from iron.operators import GLU, Cast, DynamicInt8Matmul, RMSNorm, RoPE
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
@@ -32,3 +33,10 @@ def test_a_program_passes_its_trials_and_writes_only_its_part_of_a_cache(tokens,
 
     with warnings.catch_warnings(action="error", category=iron.errors.IronWarning):
         assert_identical(run("npu"), run("sim"))
+
+
+def test_the_trials_reach_the_routine_that_ends_a_short_row():
+    op, weight = DynamicInt8Matmul(32), QuantizedWeight.quantize(normal((64, 144)), "int8")
+    inputs = normal((1, 144), BF16), op.repack(weight)
+    assert "rows_trim" in op.mlir(*inputs) and op.cost(*inputs).host_steps == 0
+    assert any("rows_trim" in op.mlir(*trial.inputs) for trial in op.trials(*inputs))

@@ -285,3 +285,22 @@ def test_a_position_before_the_first_token_is_refused():
     q, k, v = inputs(3, 9)
     with pytest.raises(iron.IronError, match="3 tokens, but k and v have only 2"):
         cached(Attention(), k, v)[0](q, -1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "formats", "channels"),
+    [
+        ((4, 2, 16), {}, None),
+        ((15, 5, 24), {"cache": "e4m3", "dtype": "f32"}, 4),
+        pytest.param((3, 1, 50), {}, None, marks=pytest.mark.extensive),
+        pytest.param((32, 32, 80), {}, None, marks=pytest.mark.extensive),
+    ],
+)
+def test_a_token_of_any_head_size_takes_no_host_step(layout, formats, channels, on):
+    q, k, v = inputs(1, 300, layout, **formats)
+    for columns in (None, SHARED[on["target"]]):
+        attend, fill = cached(op := Attention(num_aie_columns=columns, num_channels=channels, **on), k, v)
+        fill(200)
+        verdict = op.check(np.asarray(attend(q, 199)), q, k[:200], v[:200])
+        assert verdict.ok, verdict
+        assert attend.cost(q, 199).host_steps == 0

@@ -27,7 +27,7 @@ IRON_INLINE unsigned query_of(const Job &job, unsigned row) {
   return row % kRows < kGroup ? (own / kPiece * kSharers + job.sharer) * kPiece + own % kPiece : job.queries;
 }
 
-IRON_INLINE Bits limb_of(const Work &work, unsigned row, unsigned d, unsigned limb) {
+IRON_INLINE Bits whole_limb_of(const Work &work, unsigned row, unsigned d, unsigned limb) {
   if (query_of(work.job, row) >= unsigned(work.job.queries))
     return aie::zeros<int16_t, kLanes>();
   const uint8_t *from =
@@ -38,6 +38,11 @@ IRON_INLINE Bits limb_of(const Work &work, unsigned row, unsigned d, unsigned li
   const Decoded value = decode<kQuery>(from);
   const Limbs<3> limbs = split<3, true>(magnitude<kQuery>(value));
   return with_sign(as_bits(limb ? limbs.limb[1] : limbs.limb[0]), value.sign);
+}
+
+IRON_INLINE Bits limb_of(const Work &work, unsigned row, unsigned d, unsigned limb) {
+  const Bits bits = whole_limb_of(work, row, d, limb);
+  return kRagged && d + 32 == kDepth ? aie::select(i16(0), bits, first_lanes(kSize + 32 - kDepth)) : bits;
 }
 
 // Lays out 32 values of some rows as products.cc reads them: transposed if wide, else in tiles of 4 by 8.

@@ -176,7 +176,7 @@ extern "C" void attention_softmax(Work *__restrict work) {
     total(*work, v, cells);
 }
 
-// Gives the next piece of the results.
+// Gives the next piece of the results. A token's last ones, which no report follows, have no padding.
 extern "C" void attention_divide(Work *__restrict work, Output result) {
   const Modes modes;
   Job &job = work->job;
@@ -184,15 +184,22 @@ extern "C" void attention_divide(Work *__restrict work, Output result) {
   const unsigned first = job.given, end = limited(job.heads * kGroup, 0, first + kPiece);
   job.given += kPiece;
   IRON_NO_UNROLL
-  for (unsigned query = first; query < end;) {
+  for (unsigned query = first, offset = 0; query < end;) {
     unsigned row = query / kGroup * kRows + query % kGroup;
     const LimbTable<2> inverses(
         split<2>(product<1>(split<2>(reciprocal(whole_total(*work, row / kDown))), scale)));
     do {
       const Limbs<2> inverse = inverses[row % kDown * kAcross];
       IRON_NO_UNROLL
-      for (unsigned d = 0; d < kDepth; d += 32, result += 64)
-        store(result, narrow(product<1>(split<2>(load_sum(work->sums[row] + 4 * d)), inverse)));
+      for (unsigned d = 0; d < kDepth; d += 32) {
+        const Bf16 values = narrow(product<1>(split<2>(load_sum(work->sums[row] + 4 * d)), inverse));
+        const unsigned count = kRagged && !job.reports && d + 32 == kDepth ? kSize + 32 - kDepth : 32;
+        if constexpr (kRagged)
+          store_run(result, offset, as_bits(values), count);
+        else
+          store(result + offset, values);
+        offset += 2 * count;
+      }
     } while (++query < end && query % kGroup && ++row % kDown);
   }
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "elementary.h"
+#include "unaligned.h"
 
 namespace iron {
 
@@ -28,10 +29,11 @@ constexpr unsigned kVectors = kHeads * kRows / kDown;
 
 // Codes, and heads with junk after them, are copied out of an object before use.
 constexpr bool kStaged = kCache != kBf16 || kSize != kDepth;
+constexpr bool kRagged = kByHead && kSize != kDepth; // a token's heads lie end to end in DRAM all the same
 constexpr unsigned kPitch = 2 * kDepth * (kStaged ? kHeads : kSlab);
 
 struct Job {
-  int32_t loops[7], pieces;
+  int32_t loops[6], reports, pieces;
   int32_t keys;           // how many of those that are sent are real
   int32_t distance;       // from the first key to the first query
   int32_t window, oldest; // the last query sees no key before that one, counted from the first query

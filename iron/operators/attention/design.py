@@ -42,13 +42,13 @@ def attend(
     v: Array,
     y: Array,
 ) -> None:
-    """Heads that are no multiple of 32 values take host steps for q and y."""
-    depth = unit.of.depth
+    """In a block of queries, heads that are no multiple of 32 values take host steps for q and y."""
     if unit.of.size * k.itemsize % WORD:  # the DMA cannot find the start of such a head
         k, v = (plan.padded(x, unit.of.size + 2) for x in (k, v))
         unit = replace(unit, of=replace(unit.of, size=unit.of.size + 2))
-    inputs, pitches = zip(*(plan.pitched(x, axes=2) for x in (plan.padded(q, depth), k, v)), strict=True)
-    task, y = AttentionTask(unit, grids, replace(problem, pitches=pitches)), plan.cropped(y, depth)
+    width = unit.of.size if unit.group else unit.of.depth
+    inputs, pitches = zip(*(plan.pitched(x, axes=2) for x in (plan.padded(q, width), k, v)), strict=True)
+    task, y = AttentionTask(unit, grids, replace(problem, pitches=pitches)), plan.cropped(y, width)
     if unit.group:
         plan.step(task, inputs, (partial := plan.scratch((task.partial_bytes,), U8),))
         plan.step(replace(task, merges=True), (partial,), (y,))

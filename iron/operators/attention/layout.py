@@ -52,6 +52,10 @@ class Heads:
         return self.depth * _ITEMSIZES[self.query]
 
     @property
+    def query_pitch(self) -> int:
+        return self.size * _ITEMSIZES[self.query]
+
+    @property
     def cache_itemsize(self) -> int:
         return _ITEMSIZES[self.cache]
 

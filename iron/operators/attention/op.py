@@ -40,6 +40,7 @@ class Attention(Operator):
         Case("40 tokens", variant={"tokens": 40}),
         Case("one token"),
         Case("one token, f32 and e4m3, a window", {"window": 100}, {"dtype": "f32", "cache": "e4m3"}),
+        Case("one token, heads of 40", variant={"head_size": 40}),
         Case(
             "40 tokens, f16, heads of 250, a window",
             {"window": 9},

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from iron.dataflow import RuntimeSequence
+from iron.dataflow import ObjectFifo, RuntimeSequence
+from iron.dataflow.checks.hardware import QUEUE_DEPTH
 from iron.dataflow.expression import Int, maximum, minimum
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.packing import ceil_div, round_up
@@ -69,8 +70,10 @@ class TokenWriter(Writer):
             queries_a_token=self.queries,
         )
         script.command(team.keys, (*job, *problem.constants(1)))
+        of = layout.of  # each head is sent with what follows it, up to a multiple of 32 values
+        heads = [(job.query_objects * layout.object_bytes // of.query_bytes, of.query_pitch)]
         script.send(
-            team.values, Q, slab * query_bytes, round_up(query_bytes, layout.object_bytes), token=spans > 1
+            team.values, Q, slab * self.queries * of.query_pitch, of.query_bytes, heads, token=spans > 1
         )
         if spans == 1:
             self.send_cache(team, slab * layout.slab, first, blocks * layout.block)
@@ -94,7 +97,7 @@ class TokenWriter(Writer):
             )
 
     def merge(self) -> RuntimeSequence:
-        layout, script, size = self.layout, self.script, 2 * self.layout.of.depth * self.queries
+        layout, script = self.layout, self.script
         parts = self.ways * (covering(self.keys, self.range_keys) if self.ranges > 1 else 1)
         objects = layout.part_bytes // layout.object_bytes
         job = Job(parts=parts, part_objects=objects, queries=self.queries, queries_a_token=self.queries)
@@ -103,9 +106,19 @@ class TokenWriter(Writer):
             script.command(team.keys, (*job, *self.problem.constants(self.problem.value_scale)))
             script.send(team.keys, 0, slab * self.slab_bytes, parts * layout.part_bytes)
             for column, results in enumerate(team.results):
-                start = column * results.nbytes
-                real = 0 if column and self.ways > 1 else min(max(size - start, 0), results.nbytes)
-                if real:
-                    script.receive(results, 1, slab * size + start, real)
-                self.drop(results, 1, results.nbytes - real)
+                self._receive(results, slab, column)
         return script.sequence(2)
+
+    def _receive(self, results: ObjectFifo, slab: int, column: int) -> None:
+        """Each core's results begin its part of the object. They fill it, unless heads were padded."""
+        of, cores = self.layout.of, self.grid.channels
+        runs = 1 if of.size == of.depth else cores
+        size, run = 2 * of.size * self.queries, 2 * of.size * self.layout.piece * cores // runs
+        for i in range(runs):
+            start = (column * runs + i) * run
+            real = 0 if column and self.ways > 1 else min(max(size - start, 0), run)
+            if 2 * i >= QUEUE_DEPTH:
+                self.script.wait(keep=QUEUE_DEPTH - 2)
+            if real:
+                self.script.receive(results, 1, slab * size + start, real)
+            self.drop(results, 1, results.nbytes // runs - real)

@@ -187,7 +187,8 @@ class PackedMatmul(MatmulOperator):
             "symmetric": not layout.zeros,
             "scales": _SCALE_DTYPES.get(layout.scales, "f16"),
         }
-        return weights | {"bias": packed.has_bias, "dtype": NAMES[x.dtype], "rows": 1 if is_gemv else 40}
+        inputs = {"bias": packed.has_bias, "dtype": NAMES[x.dtype], "rows": 1 if is_gemv else 40}
+        return weights | inputs | ({"short": True} if _width(packed) % SLICE else {})
 
     def example(
         self,
@@ -201,8 +202,11 @@ class PackedMatmul(MatmulOperator):
         rows: int = 1,
         scales: str = "f16",
         symmetric: bool = False,
+        short: bool = False,
     ) -> tuple[np.ndarray, PackedWeight]:
-        """`zeros` gives int8 zero points, and `symmetric` takes int4's away."""
+        """`zeros` gives int8 zero points, `symmetric` takes int4's away. `short` ends K inside a slice."""
+        if short and shape[1] and shape[1] % SLICE == 0:
+            shape = shape[0], shape[1] - 8
         weight = sample_weight(shape, seed, scheme, group_size, scales, zeros, symmetric)
         packed = self.repack(weight, sample(shape[:1], "f32", seed + 1) if bias else None)
         return sample((rows, weight.shape[1]), dtype, seed + 2), packed

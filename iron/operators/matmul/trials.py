@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MANY_ROWS, FEW_ROWS = 40, 9
 # A strip for each column, and then one more for the first alone; a short last record, and then none.
 EVEN, RAGGED = (512, 512), (576, 320)
+SHORT = (64, 296)  # the rows unit has a routine for a K that ends inside a slice
 
 
 def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
@@ -48,11 +49,14 @@ def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
     half = x[:, : k // 2]
     noise = 2.0**-21 * float(np.abs(weight.dequantize("float64")).mean()) * k**0.5
     cancelling = trial("sums that cancel", np.hstack([half, -half]), _first_half_twice(weight))
-    return [
+    trials = [
         replace(first, exact=is_exact),
         trial("sums that are rounded", x, weight),
         replace(cancelling, noise=noise),
     ]
+    if variant.get("short"):
+        trials.append(trial("a short last slice", sample((many, SHORT[1]), "bf16", 1), sampled(SHORT)))
+    return trials
 
 
 def _whole_steps(rng: np.random.Generator, rows: int, k: int) -> np.ndarray:

@@ -15,7 +15,9 @@ _MOST_RAGGED = 2048  # beside such a weight, the tables have room for all the ro
 def taken_width(x: Array) -> int:
     """Rows lie end to end in the tiles. Where there are several, long or odd ones are padded."""
     values = x.shape[-1]
-    return values if x.size == values or (values <= _MOST_RAGGED and values % 2 == 0) else round_up(values, 32)
+    return (
+        values if x.size == values or (values <= _MOST_RAGGED and values % 2 == 0) else round_up(values, 32)
+    )
 
 
 def design(
