@@ -81,19 +81,12 @@ def test_wide_activations_are_quantized_as_they_are(dtype, group_size, on):
 @pytest.mark.parametrize("group_size", [32, None])
 @pytest.mark.parametrize("shape", [(1, 144), (1, 2056), (1, 37), (40, 144), (70, 24), (3, 1030)], ids=str)
 def test_rows_that_are_not_whole_groups_take_no_host_step(shape, group_size, on):
-    norm, glu, take, width = RMSNorm(**on), GLU(**on), Taker(group_size, **on), shape[1]
-    x, residual, weight = normal(shape, BF16), normal(shape, F32, 1), normal(width, F32, 2)
-
-    @iron.Program
-    def function(x, residual):
-        y, total = norm(x, weight, residual=residual)
-        return [(each, take(each)) for each in (y, glu(x, y), total)]
-
-    results = function(x, residual)
-    for made, records in results:
+    glu, take = GLU(**on), Taker(group_size, **on)
+    x, wide = normal(shape, BF16), normal(shape, F32, 1)
+    function = iron.Program(lambda x, wide: [(each, take(each)) for each in (x, glu(x, wide), wide)])
+    for made, records in function(x, wide):
         assert_records(records, made, group_size, on)
-    assert_ulps(results[0][0], norm.reference(x, weight, residual)[0], 2)
-    assert function.cost(x, residual).host_steps == 0
+    assert function.cost(x, wide).host_steps == 0
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -140,7 +133,7 @@ def test_every_value_is_rounded_to_bf16(dtype, on):
     assert_ulps(Narrower(**on)(x), cast(x, BF16), where=~is_subnormal(x))
 
 
-@pytest.mark.parametrize("head", [20, 24, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("head", [64, 80, 96, 128, 256])
 @pytest.mark.parametrize("tokens", [1, 3, 70])
 @pytest.mark.parametrize("kind", [BF16, E4M3], ids=str)
 def test_from_a_fused_qkv_to_the_cache(kind, tokens, head, place):

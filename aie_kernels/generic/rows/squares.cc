@@ -7,8 +7,6 @@ using namespace iron::rows;
 
 namespace {
 
-constexpr unsigned kStep = step_of(IRON_LANES);
-
 // mantissa * 2^(exponent - 23), for sums that are beyond the range of an f32. The mantissa has 24 bits.
 struct Wide {
   int32_t mantissa, exponent;
@@ -38,15 +36,15 @@ IRON_INLINE Wide times(Wide a, Wide b) {
 IRON_INLINE uint32_t sum_of_squares(Input x, unsigned count) {
   Sum large = aie::zeros<accfloat, kLanes>(), small = large;
   IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += kStep, x += bytes_of(IRON_X, kStep)) {
-    const auto value = load_value<IRON_X, IRON_LANES>(x, count - i);
+  for (unsigned i = 0; i < count; i += IRON_LANES, x += bytes_of(IRON_X, IRON_LANES)) {
+    const auto value = load_value<IRON_X, IRON_LANES>(x);
     large = aie::mac(large, value.limb[0], value.limb[0]);
     if constexpr (IRON_X != kBf16)
       small = aie::mac(small, value.limb[0], value.limb[short_limbs(IRON_X) - 1]);
   }
   if constexpr (IRON_X != kBf16)
     large = aie::add(large, aie::add(small, small));
-  return __builtin_bit_cast(uint32_t, aie::reduce_add(large.to_vector<float>().extract<kStep>(0)));
+  return __builtin_bit_cast(uint32_t, aie::reduce_add(large.to_vector<float>().extract<IRON_LANES>(0)));
 }
 
 // If the squares are near either end of f32's range, they are summed again from values moved to its middle.

@@ -75,7 +75,7 @@ constexpr unsigned step_of(unsigned lanes) { return lanes == 1 ? kLanes : lanes;
 IRON_INLINE unsigned one_vector(unsigned left) { return left < kLanes ? left : kLanes; }
 
 template <class Lane, unsigned Lanes>
-IRON_INLINE aie::vector<Lane, kLanes> load_some(const uint8_t *from, unsigned left) {
+IRON_INLINE aie::vector<Lane, kLanes> load_some(const uint8_t *from, unsigned left = kLanes) {
   if constexpr (Lanes == kLanes) {
     return load<Lane>(from);
   } else if constexpr (Lanes > 1) {
@@ -90,16 +90,12 @@ IRON_INLINE aie::vector<Lane, kLanes> load_some(const uint8_t *from, unsigned le
 }
 
 template <unsigned Lanes, class Lane>
-IRON_INLINE void store_some(uint8_t *to, const aie::vector<Lane, kLanes> &v, unsigned left) {
-  if constexpr (Lanes > 1) {
+IRON_INLINE void store_some(uint8_t *to, const aie::vector<Lane, kLanes> &v, unsigned left = kLanes) {
+  static_assert(Lanes > 1 || sizeof(Lane) == 2);
+  if constexpr (Lanes > 1)
     store(to, v.template extract<Lanes>(0));
-  } else if constexpr (sizeof(Lane) == 2) {
+  else
     store_run(to, v.template cast_to<int16_t>(), one_vector(left));
-  } else {
-    store_run(to, v.template extract<16>(0).template cast_to<int16_t>(), one_vector(2 * left));
-    if (left > 16)
-      store_run(to + 64, v.template extract<16>(1).template cast_to<int16_t>(), one_vector(2 * left - 32));
-  }
 }
 
 template <Format F, unsigned Lanes = kLanes>
@@ -126,7 +122,7 @@ IRON_INLINE auto load_value(const uint8_t *from, unsigned left = kLanes) {
 }
 
 template <unsigned N, unsigned Lanes>
-IRON_INLINE Limbs<N> load_held(const uint8_t *from, unsigned lo, unsigned left) {
+IRON_INLINE Limbs<N> load_held(const uint8_t *from, unsigned lo, unsigned left = kLanes) {
   Limbs<N> limbs;
   IRON_UNROLL
   for (unsigned i = 0; i < N; ++i)
@@ -156,10 +152,10 @@ template <Format F, unsigned Lanes> IRON_INLINE void shift_exponents(uint8_t *x,
   constexpr W kUnit = 1 << (bits_of(F) - 9);
   const W delta = W(shift * kUnit), least = W(shift < 0 ? kUnit - delta : kUnit);
   IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += step_of(Lanes), x += bytes_of(F, step_of(Lanes))) {
-    const auto bits = load_some<W, Lanes>(x, count - i), size = aie::bit_and(kMagnitudeBits<F>, bits);
+  for (unsigned i = 0; i < count; i += Lanes, x += bytes_of(F, Lanes)) {
+    const auto bits = load_some<W, Lanes>(x), size = aie::bit_and(kMagnitudeBits<F>, bits);
     const auto moved = aie::select(aie::add(bits, delta), W(0), aie::lt(size, least));
-    store_some<Lanes>(x, aie::select(moved, bits, aie::ge(size, W(255 * kUnit))), count - i);
+    store_some<Lanes>(x, aie::select(moved, bits, aie::ge(size, W(255 * kUnit))));
   }
 }
 

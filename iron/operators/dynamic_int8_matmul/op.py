@@ -11,6 +11,7 @@ from iron.operators.dynamic_int8_matmul import reference
 from iron.operators.matmul.base import PackedMatmul
 from iron.operators.matmul.design import Activations
 from iron.operators.matmul.layout import SLICE, Layout
+from iron.operators.matmul.steps import Weights
 from iron.operators.matmul.terms import Terms
 from iron.operators.rows.forms import Quantized, quantized
 from iron.program import Array, Plan
@@ -68,8 +69,8 @@ class DynamicInt8Matmul(PackedMatmul):
             )
         return Layout.of(weight, "tiles", rounded=self.group_size is not None)
 
-    def _convert(self, plan: Plan, x: Array) -> Array:
-        return quantized(plan, self, x, Quantized(self.group_size))
+    def _convert(self, plan: Plan, weights: Weights, x: Array) -> Array:
+        return quantized(plan, self, x, Quantized(self.group_size), weights.any_width)
 
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
         return reference.dynamic_int8_linear(x, weight, bias, self.group_size)

@@ -76,7 +76,7 @@ class PackedMatmul(MatmulOperator):
     def _layout(self, weight: QuantizedWeight) -> Layout: ...
 
     @abstractmethod
-    def _convert(self, plan: Plan, x: Array) -> Array:
+    def _convert(self, plan: Plan, weights: Weights, x: Array) -> Array:
         """x [M, K] as the kernels take it."""
 
     @abstractmethod
@@ -144,7 +144,7 @@ class PackedMatmul(MatmulOperator):
         y, rows = plan.output((*x.shape[:-1], n), x.dtype), prod(x.shape[:-1])
         x = x.reshape(rows, k)
         x = x if order is None else plan.take(x, order)
-        convert = partial(self._convert, plan)
+        convert = partial(self._convert, plan, weights)
         declare(plan, self._grids, x, self._activations, convert, weights, slabs, y.reshape(rows, n))
         return y
 
@@ -187,8 +187,7 @@ class PackedMatmul(MatmulOperator):
             "symmetric": not layout.zeros,
             "scales": _SCALE_DTYPES.get(layout.scales, "f16"),
         }
-        inputs = {"bias": packed.has_bias, "dtype": NAMES[x.dtype], "rows": 1 if is_gemv else 40}
-        return weights | inputs | ({"short": True} if _width(packed) % SLICE else {})
+        return weights | {"bias": packed.has_bias, "dtype": NAMES[x.dtype], "rows": 1 if is_gemv else 40}
 
     def example(
         self,
@@ -202,11 +201,8 @@ class PackedMatmul(MatmulOperator):
         rows: int = 1,
         scales: str = "f16",
         symmetric: bool = False,
-        short: bool = False,
     ) -> tuple[np.ndarray, PackedWeight]:
-        """`zeros` gives int8 zero points, `symmetric` takes int4's away. `short` ends K inside a slice."""
-        if short and shape[1] and shape[1] % SLICE == 0:
-            shape = shape[0], shape[1] - 8
+        """`zeros` gives int8 zero points, and `symmetric` takes int4's away."""
         weight = sample_weight(shape, seed, scheme, group_size, scales, zeros, symmetric)
         packed = self.repack(weight, sample(shape[:1], "f32", seed + 1) if bias else None)
         return sample((rows, weight.shape[1]), dtype, seed + 2), packed

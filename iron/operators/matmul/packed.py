@@ -53,7 +53,9 @@ class PackedWeight:
 
     @property
     def described(self) -> Weights:
-        return Weights(self.layout, self.shape, self.slices, self.has_bias)
+        return Weights(
+            self.layout, self.shape, self.slices, self.has_bias, not SCHEME_TABLE[self.scheme].block
+        )
 
     def strips(self) -> np.ndarray:
         return self.slabs[0].data if len(self.slabs) == 1 else np.concatenate([s.data for s in self.slabs])

@@ -21,6 +21,7 @@ class Weights(NamedTuple):
     shape: tuple[int, int]
     slices: int
     has_bias: bool = False
+    any_width: bool = True  # GGUF's blocks are whole slices
 
 
 def declare(

@@ -54,7 +54,7 @@ def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
         trial("sums that are rounded", x, weight),
         replace(cancelling, noise=noise),
     ]
-    if variant.get("short"):
+    if op._activations != "bf16" and not isinstance(ragged, BlockWeight):
         trials.append(trial("a short last slice", sample((many, SHORT[1]), "bf16", 1), sampled(SHORT)))
     return trials
 

@@ -1,23 +1,18 @@
 import math
 
 from iron.formats.dtypes import NAMES
-from iron.formats.packing import round_up
 from iron.operators.add.design import adding
-from iron.operators.rows.routine import lanes_for, routine
+from iron.operators.rows.routine import routine
 from iron.operators.rows.steps import held, line_axes, streamed
 from iron.operators.rows.work import Work
 from iron.program import Array, Plan
 
 _NONE = -1000  # the kernel's exponent of zero
-_MOST_RAGGED = 2048  # beside such a weight, the tables have room for all the rows up to a tile's end
 
 
-def taken_width(x: Array) -> int:
-    """Rows lie end to end in the tiles. Where there are several, long or odd ones are padded."""
-    values = x.shape[-1]
-    return (
-        values if x.size == values or (values <= _MOST_RAGGED and values % 2 == 0) else round_up(values, 32)
-    )
+def lanes_for(shape: tuple[int, ...]) -> int:
+    """Heads of 80 values and their like get kernels that take 16 at a time. Other ragged rows are padded."""
+    return 16 if len(shape) > 2 and shape[-1] % 32 == 16 and shape[-1] < 256 else 32
 
 
 def design(
@@ -26,7 +21,7 @@ def design(
     """A scan finds each row's root mean square, over `values`. The terms are then read, and added, again."""
     x, kept = terms[0], held(weight)
     add = adding(x, terms[1], "f32") if terms[1:] else None
-    options: dict[str, int | str] = {"x": "f32" if add else NAMES[x.dtype], "lanes": lanes_for(values)}
+    options: dict[str, int | str] = {"x": "f32" if add else NAMES[x.dtype], "lanes": lanes_for(x.shape)}
     for axes, as_they_lie in ((line_axes(*terms), True), (1, False)):
         sources, streams = streamed(plan, *terms, axes=axes, as_they_lie=as_they_lie)
         work = Work.over(

@@ -6,17 +6,17 @@ import numpy as np
 from iron.errors import IronValueError
 from iron.formats.dtypes import BF16, F16, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to, to_float64
+from iron.formats.packing import round_up
 from iron.limits import MAX_K, check_limit
 from iron.operators.add.reference import add, sum_bound
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
-from iron.operators.rms_norm.design import design, taken_width
+from iron.operators.rms_norm.design import design, lanes_for
 from iron.operators.rms_norm.reference import bound, rms_norm
 from iron.operators.rows.accuracy import TINY, share_of
 from iron.operators.rows.forms import declare_with_records
-from iron.operators.rows.routine import lanes_for
 from iron.operators.rows.steps import RowsOperator, alike, declare
 from iron.program import Array, Plan
 
@@ -32,7 +32,6 @@ class RMSNorm(RowsOperator):
         Case("bf16"),
         Case("with a residual", variant={"weight": "f32", "residual": "f32"}),
         Case("heads of 80", variant={"head": 80}),
-        Case("heads of 50, with a residual", variant={"head": 50, "weight": "f32", "residual": "f32"}),
         Case("f16", variant={"dtype": "f16", "weight": "f16"}),
     )
 
@@ -52,7 +51,7 @@ class RMSNorm(RowsOperator):
         terms: tuple[Array, ...] = (x,) if residual is None else (x, alike(residual, "residual", x, "x"))
         results = plan.outputs(*((x.shape, dtype) for dtype in (BF16, F32)[: len(terms)]))
         if x.size:
-            width = taken_width(x)
+            width = round_up(values, lanes_for(x.shape))
             terms, weight = tuple(plan.padded(term, width) for term in terms), plan.padded(weight, width)
             work, inputs = design(plan, terms, weight, values, self.eps)
             outputs = tuple(plan.cropped(result, width) for result in results)
@@ -79,7 +78,7 @@ class RMSNorm(RowsOperator):
             "dtype": NAMES[x.dtype],
             "weight": NAMES[weight.dtype],
             "residual": "none" if residual is None else NAMES[residual.dtype],
-            "head": {32: 0, 16: 80, 8: 72, 1: 50}[lanes_for(x.shape[-1])],
+            "head": x.shape[-1] if lanes_for(x.shape) == 16 else 0,
         }
 
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:

@@ -43,25 +43,30 @@ class Quantized:
         return right and not codes[:, width : round_up(width, GROUP)].any()
 
 
-def quantized(plan: Plan, op: Any, x: Array, form: Quantized) -> Array:
-    """Made by the step that made x if it can, and else by one step for all who ask."""
+def quantized(plan: Plan, op: Any, x: Array, form: Quantized, any_width: bool = True) -> Array:
+    """Made by the step that made x if it can, and else by one step for all who ask.
+
+    Without `any_width` the caller's rows are always whole groups, and the image needs no code for others.
+    """
     if (q := plan.form(x, form)) is None:
         q = _records(plan, x)
-        declare(plan, op, *_quantizing(plan, x, form.group_size), (q,))
+        declare(plan, op, *_quantizing(plan, x, form.group_size, any_width), (q,))
         plan.offer(x, form, q)
     return q
 
 
-def _quantizing(plan: Plan, x: Array, group_size: int | None) -> tuple[Work, tuple[Array, ...]]:
+def _quantizing(
+    plan: Plan, x: Array, group_size: int | None, any_width: bool
+) -> tuple[Work, tuple[Array, ...]]:
     """A row that is not whole groups is read with what follows it, which the core then zeroes."""
     values, width = x.shape[-1], round_up(x.shape[-1], GROUP)
-    trim = routine("trim", x=NAMES[x.dtype]) if values % GROUP else None
     can_overlap = not values * x.itemsize % WORD and width <= _MOST_OVERLAPPED
-    whole = x if trim and (x.size == values or can_overlap) else in_groups(plan, x)
-    sources, streams = streamed(plan, whole)
-    work = quantizing(whole, streams, group_size, records=True)
-    if trim:
-        work = replace(work, line=width, width=width, trim=trim, constants=(values,))
+    rows = x if any_width and values and (x.size == values or can_overlap) else in_groups(plan, x)
+    sources, streams = streamed(plan, rows)
+    work = quantizing(rows, streams, group_size, records=True)
+    if any_width:
+        trim, width = routine("trim", x=NAMES[x.dtype]), width or GROUP
+        work = replace(work, line=width, width=width, trim=trim, constants=(rows.shape[-1],))
     return work, sources
 
 

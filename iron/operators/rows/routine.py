@@ -22,7 +22,7 @@ OPERATIONS = {
     "groups": (203, 272, 281),
     "codes": (148, 166, 127),
 }
-_UNALIGNED = {"squares": (0, 0, 0), "normalize": (0, 0, 0), "rope": (0, 0, 0)}  # with `lanes` of 1
+_UNALIGNED = 300  # an allowance for RoPE's runs that begin anywhere: up to 10 loads of 18, and 3 stores of 40
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Routine:
     @property
     def operations(self) -> int:
         inputs = {value for name, value in self.options if name != "y"}
-        counts = _UNALIGNED if ("lanes", 1) in self.options else OPERATIONS
-        return counts[self.kind][2 if "f16" in inputs else "f32" in inputs]
+        count = OPERATIONS[self.kind][2 if "f16" in inputs else "f32" in inputs]
+        return count + _UNALIGNED * (("lanes", 1) in self.options)
 
     @property
     def kernel(self) -> Kernel:

@@ -81,7 +81,7 @@ class _Job:
         if work.held and work.held.per_line:  # the second table follows the whole objects of the first
             job = job._replace(constants=(*work.constants, 2 * held[0][1] // work.held.itemsize))
         calls = [
-            0 if slot not in work.slots
+            0 if slot not in work.called
             else sum(length for _, length in held) // OBJECT if slot[0] == HOLD
             else int(slot != (MAIN, work.quantize) or main.record_objects > 0)
             for slot in unit.ordered

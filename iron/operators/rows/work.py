@@ -64,7 +64,7 @@ class Work:
     outputs: tuple[str | None, ...] = ("y",)
     held: Held | None = None
     add: Routine | None = None  # a + b, on which the rest then works
-    trim: Routine | None = None  # zeroes the end of each row, in both passes
+    trim: Routine | None = None  # zeroes each row after as many values as the first constant says
     scan: Routine | None = None
     between: Routine | None = None
     main: Routine | None = None  # makes y; without it, y is what would be worked on
@@ -94,6 +94,12 @@ class Work:
         slots += [(HOLD, self.held and self.held.routine), (MAIN, self.add), (MAIN, self.main)]
         slots += [(MAIN, self.quantize if "records" in self.outputs else None)]
         return frozenset((stage, routine) for stage, routine in slots if routine)
+
+    @cached_property
+    def called(self) -> frozenset[Slot]:
+        """Rows of whole groups have `trim` too, though they need none, so that one image serves all."""
+        is_idle = self.trim and self.constants[0] == self.width
+        return frozenset(slot for slot in self.slots if not (is_idle and slot[1] == self.trim))
 
     @cached_property
     def tile(self) -> int:
