@@ -62,15 +62,15 @@ def test_a_fork_while_another_thread_lays_out_a_weight():
     code = """
         import os, signal, threading
         from iron.operators import WeightOnlyMatmul
-        from iron.operators.matmul import layout
+        from iron.operators.matmul.layout import Layout
 
-        inside, code_bits = threading.Event(), layout.code_bits
-        def stall(scheme):
+        inside, half_bytes = threading.Event(), Layout.half_bytes  # which a cached property calls
+        def stall(layout, slices):
             if threading.current_thread() is not threading.main_thread():
                 inside.set()
                 threading.Event().wait()
-            return code_bits(scheme)
-        layout.code_bits = stall
+            return half_bytes(layout, slices)
+        Layout.half_bytes = stall
 
         pack = lambda: WeightOnlyMatmul(backend="cpu").example((32, 128))
         threading.Thread(target=pack, daemon=True).start()
