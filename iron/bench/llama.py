@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from iron.bench.llm.steps import verdict
-from iron.bench.llm.targets import LLAMA, POSITIONS, RATES, Subject
 from iron.bench.llm.trials import DECODE, Trial
+from iron.bench.targets import LLAMA, POSITIONS, RATES, Subject
 from iron.formats import QuantizedWeight
 from iron.formats.dtypes import BF16, F32
 from iron.llm.config import Config

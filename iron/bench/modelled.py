@@ -1,23 +1,12 @@
 """Each operator's modelled cost on each NPU, against its targets."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from iron.bench import SHAPE
 from iron.bench.counts import busiest, extrapolate, sample_counts, slot_cycles
 from iron.bench.model import NPUS, Estimate, estimate
-from iron.operators import (
-    OPERATORS,
-    Case,
-    ConvertFP8,
-    DequantI32,
-    DequantMX,
-    DequantWeight,
-    Operator,
-    QuantizeMX,
-)
-from iron.operators.matmul.base import MatmulOperator, PackedMatmul
+from iron.bench.targets import most_cycles, must_wait_for_dram
+from iron.operators import OPERATORS, Case
 
 # Cases that have a target, but that the registry lacks.
 _FURTHER_CASES = {
@@ -28,7 +17,6 @@ _FURTHER_CASES = {
     ),
     "dynamic_int8_matmul": (Case("int4 GEMV, groups of 32", variant={"group_size": 32}),),
 }
-_FP8_AND_BF16 = ({"e4m3", "bf16"}, {"e5m2", "bf16"})
 
 
 @dataclass(frozen=True)
@@ -64,12 +52,10 @@ def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelle
     elements, variant = op.elements(*inputs), op.variant(*inputs)
     cycles = sum(kernel.cycles for kernel in kernels) / elements
     slots = {slot: busy / elements for slot, busy in slot_cycles(kernels).items()}
-    goal, doubled = _cycles_goals(op, variant).get(target), estimate(runs, NPUS[target], compute_factor=2)
+    goal, doubled = most_cycles(op, variant).get(target), estimate(runs, NPUS[target], compute_factor=2)
     if shape != SHAPE:
         goal = None
-    must_wait_for_dram = (target, shape) == ("npu2", SHAPE) and (
-        not isinstance(op, MatmulOperator) or _is_int4_gemv(op, variant)
-    )
+    is_judged = (target, shape) == ("npu2", SHAPE) and must_wait_for_dram(op, variant)
     return Modelled(
         operator=type(op).__name__,
         case=case.label,
@@ -83,23 +69,5 @@ def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelle
         doubled=doubled,
         cycles_goal=goal,
         cycles_met=None if goal is None else cycles <= goal,
-        dram_limited_met=doubled.limit == "DRAM" if must_wait_for_dram else None,
+        dram_limited_met=doubled.limit == "DRAM" if is_judged else None,
     )
-
-
-def _is_int4_gemv(op: Operator, variant: Mapping[str, Any]) -> bool:
-    return isinstance(op, PackedMatmul) and variant["scheme"] == "int4" and variant["rows"] == 1
-
-
-def _cycles_goals(op: Operator, variant: Mapping[str, Any]) -> dict[str, float]:
-    if isinstance(op, DequantI32):
-        return {"npu1": 1.0, "npu2": 0.5}
-    if isinstance(op, DequantWeight) and variant["scheme"] in ("int4", "int8"):
-        return {"npu1": 0.25, "npu2": 0.15}
-    if (
-        isinstance(op, DequantMX)
-        or (isinstance(op, QuantizeMX) and variant["dtype"] == "bf16")
-        or (isinstance(op, ConvertFP8) and {variant["source"], op.dtype} in _FP8_AND_BF16)
-    ):
-        return {"npu1": 0.8, "npu2": 0.6}
-    return {"npu1": 0.25, "npu2": 0.12} if _is_int4_gemv(op, variant) else {}

@@ -10,10 +10,11 @@ from functools import partial, reduce
 
 import numpy as np
 
+from iron.bench.targets import FIRST_CALL, IMPORT, SMALL_CALL, STEP
 from iron.bench.timing import race
 from iron.errors import IronError
 from iron.operators import DequantI32, DynamicInt8Matmul, Operator, UnpackInt, WeightOnlyMatmul
-from iron.operators.common.weights import sample_weight
+from iron.operators.common.sample_weights import sample_weight
 from iron.program import Program
 
 _SMALL = (32, 128)
@@ -34,15 +35,17 @@ class Overhead:
 
 def overheads(shape: tuple[int, int], rounds: int) -> Iterator[Overhead]:
     for kind in (DequantI32, WeightOnlyMatmul, DynamicInt8Matmul):
-        yield Overhead(f"Cached call, {kind.__name__}, {_SMALL[0]}x{_SMALL[1]}", _small(kind, rounds), 50e-6)
-    yield Overhead("A step of a program", _step(rounds), 3e-6)
-    for module, target in (("iron", 0.3), ("iron.operators", None)):
+        yield Overhead(
+            f"Cached call, {kind.__name__}, {_SMALL[0]}x{_SMALL[1]}", _small(kind, rounds), SMALL_CALL
+        )
+    yield Overhead("A step of a program", _step(rounds), STEP)
+    for module, target in (("iron", IMPORT), ("iron.operators", None)):
         yield Overhead(f"import {module}", min(_in_new_process(f"import {module}") for _ in range(3)), target)
     for kind in (DequantI32, DynamicInt8Matmul):
         with tempfile.TemporaryDirectory() as cache:
             setup = _FIRST_CALL.format(kind.__name__, _SMALL)
             seconds = _in_new_process("op(*inputs)", setup, IRON_CACHE_DIR=cache)
-        yield Overhead(f"First call on an empty cache, {kind.__name__}", seconds, 10)
+        yield Overhead(f"First call on an empty cache, {kind.__name__}", seconds, FIRST_CALL)
     weight = sample_weight(shape, 0, "int4", 128)
     for matmul in (WeightOnlyMatmul(backend="cpu"), DynamicInt8Matmul(backend="cpu")):
         name = f"{type(matmul).__name__}.repack, int4, {shape[0]}x{shape[1]}"

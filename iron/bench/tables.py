@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from iron.bench.llama import Token
-from iron.bench.llm.targets import POSITIONS
 from iron.bench.measured import Measurement
 from iron.bench.model import Npu
 from iron.bench.modelled import Modelled
 from iron.bench.overheads import Overhead
+from iron.bench.targets import POSITIONS
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
-"""What `iron bench` times, against whom, and the speed-up that each aims for."""
+"""What `iron bench` times, and against whom."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from iron.bench.targets import SPEED_UPS
 from iron.bench.timing import Call
 from iron.formats import QuantizedWeight
 from iron.operators import OPERATORS, Case, Operator
 from iron.operators.common.arrays import sample
-from iron.operators.common.weights import sample_weight
+from iron.operators.common.sample_weights import sample_weight
 from iron.operators.matmul.base import PackedMatmul
 
 TORCH, TORCHAO, LLAMA_CPP = "torch", "torchao", "llama.cpp"
@@ -64,15 +65,15 @@ def _int4_matmul(rows: int, group_size: int, dtype: str) -> Case:
 
 _LLAMA_HEADS = {"heads": 32, "kv_heads": 8, "head_size": 64}
 _COMPARED = (
-    Workload("dequant_i32_bf16", Case("groups of 32"), {TORCH: "dequant_i32"}, 1.5),
+    Workload("dequant_i32_bf16", Case("groups of 32"), {TORCH: "dequant_i32"}),
     Workload("unpack_int", Case("uint4"), {TORCH: "unpack_uint4"}),
-    Workload("dequant_weight_bf16", Case("int4, groups of 128"), {TORCH: "dequant_int4"}, 4),
+    Workload("dequant_weight_bf16", Case("int4, groups of 128"), {TORCH: "dequant_int4"}),
     Workload(
         "dequant_weight_bf16",
         Case("int8, per row", variant={"scheme": "int8", "group_size": -1, "scales": "f32"}),
         {TORCH: "dequant_int8"},
     ),
-    Workload("quantize_mx", Case("bf16 to e4m3"), {TORCH: "quantize_mx", TORCHAO: "torchao_quantize_mx"}, 3),
+    Workload("quantize_mx", Case("bf16 to e4m3"), {TORCH: "quantize_mx", TORCHAO: "torchao_quantize_mx"}),
     Workload("dequant_mx_bf16", Case("e4m3"), {TORCH: "dequant_mx"}),
     Workload("convert_fp8", Case("bf16 to e4m3", {"dtype": "e4m3"}), {TORCH: "to_e4m3"}),
     Workload(
@@ -80,23 +81,23 @@ _COMPARED = (
     ),
     Workload("quantize_i8", Case("bf16"), {TORCH: "quantize_i8"}),
     Workload("quantize_i8", Case("bf16, groups of 32", {"group_size": 32}), {TORCH: "quantize_groups"}),
-    Workload("rms_norm", Case("bf16"), {TORCH: "rms_norm"}, 1),
-    Workload("rms_norm", Case("with a residual", variant={"residual": "f32"}), {TORCH: "add_rms_norm"}, 1),
-    Workload("glu", Case("silu"), {TORCH: "silu_glu"}, 1),
-    Workload("glu", Case("gelu", {"activation": "gelu"}), {TORCH: "gelu_glu"}, 1),
-    Workload("rope", Case("heads of 64"), {TORCH: "rope"}, 1),
-    Workload("add", Case("bf16"), {TORCH: "add"}, 1),
-    Workload("cast", Case("bf16 to e4m3", {"dtype": "e4m3"}), {TORCH: "to_e4m3"}, 1),
+    Workload("rms_norm", Case("bf16"), {TORCH: "rms_norm"}),
+    Workload("rms_norm", Case("with a residual", variant={"residual": "f32"}), {TORCH: "add_rms_norm"}),
+    Workload("glu", Case("silu"), {TORCH: "silu_glu"}),
+    Workload("glu", Case("gelu", {"activation": "gelu"}), {TORCH: "gelu_glu"}),
+    Workload("rope", Case("heads of 64"), {TORCH: "rope"}),
+    Workload("add", Case("bf16"), {TORCH: "add"}),
+    Workload("cast", Case("bf16 to e4m3", {"dtype": "e4m3"}), {TORCH: "to_e4m3"}),
     Workload("gemm_i8", Case("128 rows"), {TORCH: "gemm_i8"}),
-    Workload("weight_only_matmul", _int4_matmul(1, 128, "bf16"), {TORCH: "int4_matmul"}, 1),
-    Workload("weight_only_matmul", _int4_matmul(128, 128, "bf16"), {TORCH: "int4_matmul"}, 0.8),
+    Workload("weight_only_matmul", _int4_matmul(1, 128, "bf16"), {TORCH: "int4_matmul"}),
+    Workload("weight_only_matmul", _int4_matmul(128, 128, "bf16"), {TORCH: "int4_matmul"}),
     *(
         Workload("dynamic_int8_matmul", _int4_matmul(rows, group_size, "f32"), {LLAMA_CPP: "q4_0_matmul"})
         for rows in (1, 128)
         for group_size in (32, 128)
     ),
     *(
-        Workload("attention", Case(label, variant=_LLAMA_HEADS | {"tokens": tokens}), {TORCH: "attention"}, 1)
+        Workload("attention", Case(label, variant=_LLAMA_HEADS | {"tokens": tokens}), {TORCH: "attention"})
         for label, tokens in (("one token", 1), ("32 tokens", 32))
     ),
 )
@@ -104,5 +105,9 @@ _COMPARED = (
 
 def workloads(name: str) -> Iterator[Workload]:
     """An operator that has no peer is timed alone, on its default case."""
-    compared = [workload for workload in _COMPARED if workload.operator == name]
+    compared = [
+        replace(each, target=SPEED_UPS.get((name, each.case.label), SPEED_UPS.get(name)))
+        for each in _COMPARED
+        if each.operator == name
+    ]
     yield from compared or [Workload(name, OPERATORS[name].cases[0])]

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from iron.backends import get_backend
-from iron.bench.llm import measured, steps, tables, targets
+from iron.bench import targets
+from iron.bench.llm import measured, steps, tables
 from iron.bench.llm.trials import DECODE, PREFILL, Trial
 from iron.bench.measured import machine
 from iron.bench.tables import Table

@@ -14,7 +14,8 @@ from click.testing import CliRunner
 from support import decoders
 
 import iron.llm
-from iron.bench.llm import OURS, PEER, measured, steps, tables, targets
+from iron.bench import targets
+from iron.bench.llm import OURS, PEER, measured, steps, tables
 from iron.bench.llm.processes import seconds_to_output, started
 from iron.bench.llm.trials import DECODE, PREFILL, Feeder, Trial
 from iron.checkpoints import load_weights

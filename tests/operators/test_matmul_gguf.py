@@ -10,7 +10,7 @@ from support.weights import INTEGER_FORMATS, assert_bounded, random_weight
 from iron.errors import IronValueError
 from iron.formats import BLOCK_SCHEMES, BlockWeight
 from iron.operators import DynamicInt8Matmul, QuantizeI8, WeightOnlyMatmul
-from iron.operators.common.weights import sample_weight
+from iron.operators.common.sample_weights import sample_weight
 
 pytestmark = pytest.mark.variants
 

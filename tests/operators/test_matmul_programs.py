@@ -6,7 +6,7 @@ from support.numerics import BF16, F32, assert_identical, normal, random_bits
 
 import iron
 from iron.operators import DequantI32, DynamicInt8Matmul, GemmI8, RMSNorm, WeightOnlyMatmul
-from iron.operators.common.weights import sample_weight
+from iron.operators.common.sample_weights import sample_weight
 
 MATMULS = {
     "bf16": WeightOnlyMatmul,

@@ -13,9 +13,9 @@ import numpy as np
 from iron.backends.host import get_num_threads
 from iron.bench.llm import OURS, PEER
 from iron.bench.llm.processes import Process, seconds_to_output, started
-from iron.bench.llm.targets import PEAK_MEMORY, RATIOS, START_UP, subject
 from iron.bench.llm.trials import Trial
 from iron.bench.measured import machine
+from iron.bench.targets import PEAK_MEMORY, RATIOS, START_UP, subject
 from iron.checkpoints import Checkpoint
 from iron.errors import IronError, IronWarning
 from iron.llm.config import Config

@@ -6,8 +6,9 @@ from iron.formats import BLOCK_SCHEMES, BlockWeight, QuantizedWeight
 from iron.formats.dtypes import BF16, F32, I32, NAMES
 from iron.operators.common.arrays import records
 from iron.operators.common.base import Case, Operator
+from iron.operators.common.sample_weights import sample_weight
 from iron.operators.common.streaming import Tiled, stream
-from iron.operators.common.weights import Columns, expect_weight, kernel_group, sample_weight
+from iron.operators.common.weights import Columns, expect_weight, kernel_group
 from iron.operators.dequant_weight_bf16.blocks import block_design, block_inputs
 from iron.operators.dequant_weight_bf16.design import design
 from iron.operators.dequant_weight_bf16.reference import dequant_weight

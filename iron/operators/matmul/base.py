@@ -14,24 +14,23 @@ from iron.dataflow.patterns.wiring import Grid
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.checks import check_shape
-from iron.formats.dtypes import DTYPES, F32, NAMES, WIDE
+from iron.formats.dtypes import DTYPES, F32, WIDE
 from iron.formats.minifloat import round_to, to_float64
 from iron.operators.common.accuracy import Verdict
-from iron.operators.common.arrays import operand, padded, sample
+from iron.operators.common.arrays import operand, padded
 from iron.operators.common.base import Operator
 from iron.operators.common.trials import Trial
-from iron.operators.common.weights import expect_weight, sample_weight
+from iron.operators.common.weights import expect_weight
 from iron.operators.matmul import packed as packing
 from iron.operators.matmul.accuracy import check_product
 from iron.operators.matmul.design import Activations
-from iron.operators.matmul.layout import CHANNELS, SLICE, Layout
+from iron.operators.matmul.examples import PackedExamples
+from iron.operators.matmul.layout import CHANNELS, Layout
 from iron.operators.matmul.packed import PackedWeight
 from iron.operators.matmul.steps import Weights, declare
 from iron.operators.matmul.terms import Terms
 from iron.operators.matmul.trials import matmul_trials
 from iron.program import Array, Plan
-
-_SCALE_DTYPES = {"bf16": "bf16", "limbs": "f32"}
 
 
 class MatmulOperator(Operator):
@@ -65,7 +64,7 @@ class MatmulOperator(Operator):
         return self.trials(*inputs, **keywords)[0].inputs
 
 
-class PackedMatmul(MatmulOperator):
+class PackedMatmul(PackedExamples, MatmulOperator):
     """`packed = op.repack(weight, bias)` once, and then `op(x, packed)` gives `x @ weight.T + bias`."""
 
     @property
@@ -171,41 +170,6 @@ class PackedMatmul(MatmulOperator):
 
     def trials(self, x: Any, packed: PackedWeight) -> list[Trial]:
         return matmul_trials(self, self.variant(operand(x, "x", WIDE), self._own(packed)))
-
-    def _shape(self, x: np.ndarray, packed: PackedWeight) -> tuple[int, int]:
-        return max(packed.shape[0], 1), packed.slices * SLICE
-
-    def elements(self, x: Any, packed: PackedWeight) -> int:
-        return operand(x, "x", WIDE).size * packed.shape[0]
-
-    def variant(self, x: np.ndarray, packed: PackedWeight) -> dict[str, Any]:
-        layout, is_gemv = packed.layout, 0 < prod(x.shape[:-1]) <= GEMV_ROWS
-        weights = {
-            "scheme": packed.scheme,
-            "group_size": -1 if layout.scales == "channel" else layout.group,
-            "zeros": layout.zeros,
-            "symmetric": not layout.zeros,
-            "scales": _SCALE_DTYPES.get(layout.scales, "f16"),
-        }
-        return weights | {"bias": packed.has_bias, "dtype": NAMES[x.dtype], "rows": 1 if is_gemv else 40}
-
-    def example(
-        self,
-        shape: tuple[int, int],
-        seed: int = 0,
-        scheme: str = "int4",
-        group_size: int = 128,
-        zeros: bool = False,
-        bias: bool = False,
-        dtype: str = "bf16",
-        rows: int = 1,
-        scales: str = "f16",
-        symmetric: bool = False,
-    ) -> tuple[np.ndarray, PackedWeight]:
-        """`zeros` gives int8 zero points, and `symmetric` takes int4's away."""
-        weight = sample_weight(shape, seed, scheme, group_size, scales, zeros, symmetric)
-        packed = self.repack(weight, sample(shape[:1], "f32", seed + 1) if bias else None)
-        return sample((rows, weight.shape[1]), dtype, seed + 2), packed
 
 
 def _width(packed: PackedWeight) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 from iron.formats import BlockWeight, QuantizedWeight
 from iron.formats.dtypes import DTYPES, E4M3, U8
 from iron.operators.common.arrays import sample
+from iron.operators.common.sample_weights import sample_weight
 from iron.operators.common.trials import Trial
-from iron.operators.common.weights import sample_weight
 
 if TYPE_CHECKING:
     from iron.operators.matmul.base import PackedMatmul

@@ -1,11 +1,55 @@
-"""Every target for whole models. They hold for these models, in these formats, and for no others."""
+"""Every target of the benchmarks."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from iron.bench.llm.trials import DECODE, PREFILL, Trial
 from iron.checkpoints import Checkpoint
 from iron.llm.config import Config
+from iron.operators import ConvertFP8, DequantI32, DequantMX, DequantWeight, Operator, QuantizeMX
+from iron.operators.matmul.base import MatmulOperator, PackedMatmul
 
+# Operators on `cpu`, at the default shape: the speed-up over torch, of all cases or of one.
+SPEED_UPS: dict[str | tuple[str, str], float] = {
+    "dequant_i32_bf16": 1.5,
+    ("dequant_weight_bf16", "int4, groups of 128"): 4,
+    "quantize_mx": 3,
+    ("weight_only_matmul", "int4, groups of 128, 1 row"): 1,
+    ("weight_only_matmul", "int4, groups of 128, 128 rows"): 0.8,
+    **dict.fromkeys(("gemm_i8", "rms_norm", "glu", "rope", "add", "cast", "attention"), 1),
+}
+# The most seconds of an overhead.
+SMALL_CALL, STEP, IMPORT, FIRST_CALL = 50e-6, 3e-6, 0.3, 10
+
+
+def most_cycles(op: Operator, variant: Mapping[str, Any]) -> dict[str, float]:
+    """Modelled, for each element and core of each NPU."""
+    if isinstance(op, DequantI32):
+        return {"npu1": 1.0, "npu2": 0.5}
+    if isinstance(op, DequantWeight) and variant["scheme"] in ("int4", "int8"):
+        return {"npu1": 0.25, "npu2": 0.15}
+    if (
+        isinstance(op, DequantMX)
+        or (isinstance(op, QuantizeMX) and variant["dtype"] == "bf16")
+        or (
+            isinstance(op, ConvertFP8)
+            and {variant["source"], op.dtype} in ({"e4m3", "bf16"}, {"e5m2", "bf16"})
+        )
+    ):
+        return {"npu1": 0.8, "npu2": 0.6}
+    return {"npu1": 0.25, "npu2": 0.12} if _is_int4_gemv(op, variant) else {}
+
+
+def must_wait_for_dram(op: Operator, variant: Mapping[str, Any]) -> bool:
+    """On npu2, even with its cycles doubled."""
+    return not isinstance(op, MatmulOperator) or _is_int4_gemv(op, variant)
+
+
+def _is_int4_gemv(op: Operator, variant: Mapping[str, Any]) -> bool:
+    return isinstance(op, PackedMatmul) and variant["scheme"] == "int4" and variant["rows"] == 1
+
+
+# Whole models. Their targets hold for these shapes, in these formats, and for no others.
 START_UP, PEAK_MEMORY = "Start-up", "Peak memory"
 LLAMA, SMOL = "Llama 3.2 1B", "SmolLM2-135M"
 POSITIONS = 1024  # at which the modelled targets hold
