@@ -15,13 +15,13 @@ from iron.errors import IronValueError
 from iron.operators import Operator
 from iron.program.model import shim_bytes
 
-_SAMPLE_SHAPE = (1024, 256)
+_SAMPLE_VALUES = 1 << 18
 
 
-def sample_counts(op: Operator, variant: Mapping[str, Any]) -> RunCounts:
-    """A small dispatch of `op`, which is on `sim`."""
+def sample_counts(op: Operator, variant: Mapping[str, Any], columns: int = 256) -> RunCounts:
+    """A small dispatch of `op`, which is on `sim`. What a call costs can depend on the length of the rows."""
     with profile() as runs:
-        op(*op.example(_SAMPLE_SHAPE, **variant))
+        op(*op.example((max(_SAMPLE_VALUES // columns // 64, 1) * 64, columns), **variant))
     return runs[0]
 
 

@@ -46,7 +46,7 @@ def cases(name: str) -> list[Case]:
 
 def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelled:
     op = OPERATORS[name](**case.options, backend="sim", target=target)
-    sample, inputs = sample_counts(op, case.variant), op.example(shape, **case.variant)
+    sample, inputs = sample_counts(op, case.variant, shape[1]), op.example(shape, **case.variant)
     runs = [extrapolate(sample, design) for design in op.designs(*inputs)]
     kernels = [kernel for run in runs for core in run.cores.values() for kernel in core.kernels.values()]
     elements, variant = op.elements(*inputs), op.variant(*inputs)

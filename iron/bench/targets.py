@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from iron.bench.llm.trials import DECODE, PREFILL, Trial
 from iron.checkpoints import Checkpoint
 from iron.llm.config import Config
-from iron.operators import ConvertFP8, DequantI32, DequantMX, DequantWeight, Operator, QuantizeMX
+from iron.operators import Attention, ConvertFP8, DequantI32, DequantMX, DequantWeight, Operator, QuantizeMX
 from iron.operators.matmul.base import MatmulOperator, PackedMatmul
 
 # Operators on `cpu`, at the default shape: the speed-up over torch, of all cases or of one.
@@ -42,7 +42,7 @@ def most_cycles(op: Operator, variant: Mapping[str, Any]) -> dict[str, float]:
 
 def must_wait_for_dram(op: Operator, variant: Mapping[str, Any]) -> bool:
     """On npu2, even with its cycles doubled."""
-    return not isinstance(op, MatmulOperator) or _is_int4_gemv(op, variant)
+    return not isinstance(op, MatmulOperator | Attention) or _is_int4_gemv(op, variant)
 
 
 def _is_int4_gemv(op: Operator, variant: Mapping[str, Any]) -> bool:

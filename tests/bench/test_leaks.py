@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 
 from iron.backends.host import build
-from iron.operators import QuantizeI8, WeightOnlyMatmul
+from iron.operators import OPERATORS, QuantizeI8, WeightOnlyMatmul
 
 scaling = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "scaling.py"))
 
 
 @pytest.mark.extensive
 def test_new_shapes_need_no_new_cache_entry(monkeypatch):
-    scaling["changing_calls"](66, seed=0)
+    scaling["changing_calls"](12 * len(OPERATORS), seed=0)
     # Counting entries would also count those of tests that run beside this one.
     monkeypatch.setattr(build, "get_or_build", lambda *_: pytest.fail("a new shape asked for a build"))
-    scaling["changing_calls"](110, seed=1)
+    scaling["changing_calls"](10 * len(OPERATORS), seed=1)
 
 
 @pytest.mark.extensive

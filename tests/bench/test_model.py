@@ -19,7 +19,7 @@ from iron.operators import OPERATORS, UnpackInt
         ("dequant_i32_bf16", {}, (1280, 1024), "npu2"),  # two dispatches
         ("dequant_weight_bf16", {}, (2048, 1024), "npu1"),
         ("quantize_mx", {}, (1024, 1024), "npu2"),
-        ("quantize_i8", {}, (128, 1536), "npu2"),
+        ("quantize_i8", {}, (384, 1536), "npu2"),
         ("weight_only_matmul", {"bias": True}, (2048, 640), "npu1"),
         ("dynamic_int8_matmul", {}, (3000, 1024), "npu2"),
         ("dynamic_int8_matmul", {"scheme": "int8", "group_size": -1, "rows": 128}, (2048, 384), "npu2"),
@@ -31,7 +31,7 @@ def test_scaled_counts_equal_a_real_run(name, variant, shape, npu):
     inputs = op.example(shape, **variant)
     with profile() as real:
         op(*inputs)
-    sample = sample_counts(op, variant)
+    sample = sample_counts(op, variant, shape[1])
     assert op.designs(*inputs) != [sample.design]
     assert [extrapolate(sample, design) for design in op.designs(*inputs)] == real
 

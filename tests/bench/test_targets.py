@@ -7,7 +7,7 @@ import pytest
 from iron.bench import SHAPE, llama, modelled
 from iron.bench.counts import busiest, sample_counts, slot_cycles
 from iron.dataflow import TARGETS
-from iron.operators import OPERATORS, DynamicInt8Matmul, WeightOnlyMatmul
+from iron.operators import OPERATORS, Attention, DynamicInt8Matmul, WeightOnlyMatmul
 from iron.operators.matmul.base import MatmulOperator
 
 CASES = {(name, case.label): case for name in OPERATORS for case in modelled.cases(name)}
@@ -36,12 +36,24 @@ CYCLES = [
     (MINIFLOAT, 0.8, 0.6),
     (INT4_GEMV, 0.25, 0.12),
 ]
-STREAMING = [key for key in CASES if not issubclass(OPERATORS[key[0]], MatmulOperator)]
+STREAMING = [key for key in CASES if not issubclass(OPERATORS[key[0]], MatmulOperator | Attention)]
 
-# docs/performance.md shows the slots of each. A miss that is mended fails its test until it is taken out.
+# A miss that is mended fails its test until it is taken out.
+F16 = "the chip has no f16, so each value is decoded in integer lanes"
+ONE_CORE = "by up to a third: the rows unit has one core a column, and copies each object"
 KNOWN_MISSES = {
     ("dequant_weight_bf16", "int4, groups of 32", "npu2"): "each vector broadcasts its scale and zero point",
     ("dequant_weight_bf16", "q2_k"): "by 0.05%: groups of 16 have two levels of scales and offsets",
+    ("quantize_i8", "f16, groups of 32"): F16,
+    ("rms_norm", "f16"): F16,
+    ("glu", "silu, f16"): F16,
+    ("rope", "heads of 80, f16"): F16,
+    ("quantize_i8", "bf16, groups of 32"): ONE_CORE,
+    ("quantize_i8", "f32, groups of 32"): ONE_CORE,
+    ("glu", "gelu"): ONE_CORE,
+    ("rope", "24 of 32"): ONE_CORE,
+    ("cast", "bf16 to e4m3"): ONE_CORE,
+    ("cast", "f32 to bf16"): ONE_CORE,
 }
 
 
