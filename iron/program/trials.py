@@ -27,7 +27,7 @@ def origins(linked: Linked) -> dict[Group, list[Origin]]:
 
 
 class Rehearsal:
-    """A call, with all its steps on `group` that can be, and the forms of its results that it can make."""
+    """A call, with all its steps on `group` that can be, and the forms of its inputs and results."""
 
     def __init__(self, call: Callable[[], Any], group: Group) -> None:
         self._forms: list[Any] = []
@@ -42,14 +42,12 @@ class Rehearsal:
         result, pairs = trees.unflatten(runner.structure, iter(runner([], [])))
         for form, (made, of) in zip(self._forms, pairs, strict=True):
             if not form.check(made, of):
-                raise DeviceError(f"a result and its form {form} disagree")
+                raise DeviceError(f"an array's form {form} differs from its reference")
         return result
 
     def _record(self, call: Callable[[], Any], with_forms: bool, plan: Plan, _: list[Any]) -> Any:
-        result, leaves = call(), list[Any]()
-        trees.flatten(result, leaves)
-        stores = {each.where.store for each in leaves if isinstance(each, Array)}
-        offers = [offer for offer in plan.offers.values() if with_forms and offer.of.store in stores]
+        result = call()
+        offers = list(plan.offers.values()) if with_forms else []
         self._forms = [offer.form for offer in offers]
         return result, [(offer.array, Array.of(offer.of)) for offer in offers]
 

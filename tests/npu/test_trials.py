@@ -87,6 +87,10 @@ def left_in_floor(source, folder):
 def test_a_kernel_left_in_floor_rounding_is_refused(operator, case, miscompile, tmp_path):
     load = program.load_kernels
     op, inputs = example(operator, SHAPE, case, backend="sim", target="npu1")
+    if op.name == "dynamic_int8_matmul":  # else one code that is a near tie changes a whole row of results
+        x = wide(inputs[0])
+        step = np.abs(x).max(axis=-1, keepdims=True) / 127
+        inputs = (np.round(x / step) * step).astype(inputs[0].dtype), inputs[1]
     right = as_tuple(op(*inputs))
     for broken in {source for design in op.designs(*inputs) for source in kernel_sources(design.image)}:
 

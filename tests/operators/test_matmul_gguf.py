@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from support.gguf_blocks import judged, random_blocks
 from support.numerics import BF16, F16, F32, WIDE, assert_identical, cast, normal, relative_l2, wide
 from support.weights import INTEGER_FORMATS, assert_bounded, random_weight
@@ -109,7 +109,7 @@ def test_f16_scales_of_any_size(matmul, rows, scale, place):
     if scale:
         assert_multiplies(matmul, op, normal((rows, 256), BF16), weight)
     else:
-        assert_allclose(wide(op(normal((rows, 256), BF16), op.repack(weight))), 0, atol=2.0**-100)
+        assert not wide(op(normal((rows, 256), BF16), op.repack(weight))).any()
 
 
 @each_design

@@ -83,10 +83,12 @@ IRON_INLINE Sum load_f16(const uint8_t *from) {
   return f16_magnitude(code, with_sign(unit, bits));
 }
 
-// By its exponent, so zero becomes 2^-123 or less.
-IRON_INLINE Sum times_midpoint(const Sum &v) {
-  return aie::add(v.cast_to<acc32>(), Sum(constant<(kMidpointBits << 7)>()).cast_to<acc32>())
-      .cast_to<accfloat>();
+// By doubling, as the chip cannot multiply an f32.
+IRON_INLINE Sum times_midpoint(Sum v) {
+  IRON_UNROLL
+  for (int i = 0; i < kMidpointBits; ++i)
+    v = aie::add(v, v);
+  return v;
 }
 
 // A core's half of the present record. Groups and slices count from its start.

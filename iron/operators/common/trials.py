@@ -35,6 +35,7 @@ class Trial:
     expected: Callable[[], Any] | None = None
     exact: bool = False
     noise: float = 0  # errors this small have no side
+    most: float | None = None  # a limit on the errors, where these inputs allow a lower one than the promise
 
     def fault(self, op: "Operator", result: Any) -> str | None:
         if not (verdict := op.check(result, *self.inputs)).ok:
@@ -44,6 +45,8 @@ class Trial:
         for actual, wanted in pairs:
             if self.exact and (distance := ulps(actual, wanted)):
                 return f"by {distance:.3g} ulp, where it must be exact"
+            if self.most is not None and not (np.abs(to_float64(actual) - wanted) <= self.most).all():
+                return f"by more than {self.most:.3g}, as in a wrong rounding mode"
             if (share := lean(actual, wanted, self.noise)) > _MOST_LEAN:
                 return f"to one side in {share:.0%} of the results, as in a wrong rounding mode"
         return None

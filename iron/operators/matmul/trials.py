@@ -44,7 +44,7 @@ def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
     first = trial("exact sums" if is_exact else "a bias", steps, _short(rng, ragged), bias)
     # With no negative x, whatever is rounded down on the way lowers the result.
     k = weight.shape[1]
-    x = np.abs(sample((few, k), "bf16", 0))
+    x = np.abs(sample((few, k), variant["dtype"], 0))
     # Here all cancels but what is rounded down, however fine that is beside the sums.
     half = x[:, : k // 2]
     noise = 2.0**-21 * float(np.abs(weight.dequantize("float64")).mean()) * k**0.5
@@ -52,7 +52,7 @@ def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
     trials = [
         replace(first, exact=is_exact),
         trial("sums that are rounded", x, weight),
-        replace(cancelling, noise=noise),
+        replace(cancelling, noise=noise, most=64 * noise),
     ]
     if op._activations != "bf16" and not isinstance(ragged, BlockWeight):
         trials.append(trial("a short last slice", sample((many, SHORT[1]), "bf16", 1), sampled(SHORT)))
