@@ -196,10 +196,10 @@ class TestSmolLM2:
             else:
                 chat(client, user(f"Is {n} {'very ' * (n % 3)}large?"), n % 2 == 0, max_tokens=2)
 
-        for n in range(70):
+        for n in range(100, 170):  # of three digits, so that no later request is larger
             ask(n)
         before = resident(process)
-        for n in range(70, 570):
+        for n in range(170, 670):
             ask(n)
         growth = resident(process) - before
         print(f"{before / 1e6:.1f} MB grew by {growth / 1e6:.2f} MB")

@@ -81,6 +81,7 @@ def random_model(family, parent, drop=(), **changes):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         spread = parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3
+        spread *= 0.7 if "qkv" in name else 1  # LongRoPE sharpens attention, which magnifies all rounding
         parameter.data.normal_(float("norm" in name and family != "gemma3"), spread, generator=generator)
     save_file({name: each.data for name, each in model.named_parameters()}, folder / "model.safetensors")
     return folder, model

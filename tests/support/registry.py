@@ -38,6 +38,7 @@ def leading_cases(operator):
     for case in operator.cases:
         names = kernel_names(*example(operator, case=case, backend="sim"))
         names = {re.sub(r"^(rows_[a-z]+)_.*", r"\1", name) for name in names}  # without its dtypes
+        names = {re.sub(r"_(gemv|gemm|expand)_.*?(_slice)?$", r"_\1\2", name) for name in names}  # or format
         if not names <= seen:
             leading.append(case)
         seen |= names
