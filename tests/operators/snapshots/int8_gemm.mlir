@@ -16,6 +16,7 @@ module {
     func.func private @rows_next(memref<46848xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
     func.func private @rows_take(memref<2048xi8>, memref<46848xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
     func.func private @rows_give(memref<46848xi8>, memref<2048xi8>) attributes {link_with = "move_e3b0c44298fc.o"}
+    func.func private @rows_trim_bf16(memref<46848xi8>) attributes {link_with = "trim_cae678482cb2.o"}
     func.func private @rows_peaks_bf16(memref<46848xi8>) attributes {link_with = "peaks_1fce13058edf.o"}
     func.func private @rows_codes_bf16_1(memref<46848xi8>) attributes {link_with = "codes_f18aef7abe35.o"}
     func.func private @rows_give_records(memref<46848xi8>, memref<1152xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
@@ -66,10 +67,12 @@ module {
       %c1_i32 = arith.constant 1 : i32
       %c3 = arith.constant 3 : index
       %c64 = arith.constant 64 : index
+      %c65 = arith.constant 65 : index
       %c10 = arith.constant 10 : index
       %c11 = arith.constant 11 : index
       %c12 = arith.constant 12 : index
-      %c65 = arith.constant 65 : index
+      %c66 = arith.constant 66 : index
+      %c67 = arith.constant 67 : index
       %c13 = arith.constant 13 : index
       %c14 = arith.constant 14 : index
       %c3_i32 = arith.constant 3 : i32
@@ -108,52 +111,62 @@ module {
           %17 = memref.load %buffer_u0_command_0_2[%c64] : memref<128xi32>
           %18 = arith.index_cast %17 : i32 to index
           scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_trim_bf16(%buffer_u0_work_0_2) : (memref<46848xi8>) -> ()
+          }
+          %20 = memref.load %buffer_u0_command_0_2[%c65] : memref<128xi32>
+          %21 = arith.index_cast %20 : i32 to index
+          scf.for %22 = %c0 to %21 step %c1 {
             func.call @rows_peaks_bf16(%buffer_u0_work_0_2) : (memref<46848xi8>) -> ()
           }
         }
-        %20 = memref.load %buffer_u0_command_0_2[%c10] : memref<128xi32>
-        %21 = arith.index_cast %20 : i32 to index
-        scf.for %22 = %c0 to %21 step %c1 {
+        %23 = memref.load %buffer_u0_command_0_2[%c10] : memref<128xi32>
+        %24 = arith.index_cast %23 : i32 to index
+        scf.for %25 = %c0 to %24 step %c1 {
           func.call @rows_next(%buffer_u0_work_0_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
-          %23 = memref.load %buffer_u0_command_0_2[%c11] : memref<128xi32>
-          %24 = arith.index_cast %23 : i32 to index
-          scf.for %25 = %c0 to %24 step %c1 {
-            %26 = aie.objectfifo.acquire @u0_a_0(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%26, %buffer_u0_work_0_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %26 = memref.load %buffer_u0_command_0_2[%c11] : memref<128xi32>
+          %27 = arith.index_cast %26 : i32 to index
+          scf.for %28 = %c0 to %27 step %c1 {
+            %29 = aie.objectfifo.acquire @u0_a_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%29, %buffer_u0_work_0_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_a_0(Consume, 1)
           }
-          %27 = memref.load %buffer_u0_command_0_2[%c12] : memref<128xi32>
-          %28 = arith.index_cast %27 : i32 to index
-          scf.for %29 = %c0 to %28 step %c1 {
-            %30 = aie.objectfifo.acquire @u0_b_0(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%30, %buffer_u0_work_0_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %30 = memref.load %buffer_u0_command_0_2[%c12] : memref<128xi32>
+          %31 = arith.index_cast %30 : i32 to index
+          scf.for %32 = %c0 to %31 step %c1 {
+            %33 = aie.objectfifo.acquire @u0_b_0(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%33, %buffer_u0_work_0_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_b_0(Consume, 1)
           }
-          %31 = memref.load %buffer_u0_command_0_2[%c65] : memref<128xi32>
-          %32 = arith.index_cast %31 : i32 to index
-          scf.for %33 = %c0 to %32 step %c1 {
-            func.call @rows_codes_bf16_1(%buffer_u0_work_0_2) : (memref<46848xi8>) -> ()
-          }
-          %34 = memref.load %buffer_u0_command_0_2[%c13] : memref<128xi32>
+          %34 = memref.load %buffer_u0_command_0_2[%c66] : memref<128xi32>
           %35 = arith.index_cast %34 : i32 to index
           scf.for %36 = %c0 to %35 step %c1 {
-            %37 = aie.objectfifo.acquire @u0_out_0(Produce, 1) : memref<2048xi8>
-            func.call @rows_give(%buffer_u0_work_0_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            func.call @rows_trim_bf16(%buffer_u0_work_0_2) : (memref<46848xi8>) -> ()
+          }
+          %37 = memref.load %buffer_u0_command_0_2[%c67] : memref<128xi32>
+          %38 = arith.index_cast %37 : i32 to index
+          scf.for %39 = %c0 to %38 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_0_2) : (memref<46848xi8>) -> ()
+          }
+          %40 = memref.load %buffer_u0_command_0_2[%c13] : memref<128xi32>
+          %41 = arith.index_cast %40 : i32 to index
+          scf.for %42 = %c0 to %41 step %c1 {
+            %43 = aie.objectfifo.acquire @u0_out_0(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_0_2, %43) : (memref<46848xi8>, memref<2048xi8>) -> ()
             aie.objectfifo.release @u0_out_0(Produce, 1)
           }
-          %38 = memref.load %buffer_u0_command_0_2[%c14] : memref<128xi32>
-          %39 = arith.index_cast %38 : i32 to index
-          scf.for %40 = %c0 to %39 step %c1 {
-            %41 = aie.objectfifo.acquire @u0_records_0(Produce, 1) : memref<1152xi8>
-            func.call @rows_give_records(%buffer_u0_work_0_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          %44 = memref.load %buffer_u0_command_0_2[%c14] : memref<128xi32>
+          %45 = arith.index_cast %44 : i32 to index
+          scf.for %46 = %c0 to %45 step %c1 {
+            %47 = aie.objectfifo.acquire @u0_records_0(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_0_2, %47, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
             aie.objectfifo.release @u0_records_0(Produce, 1)
           }
         }
-        %42 = memref.load %buffer_u0_command_0_2[%c33] : memref<128xi32>
-        %43 = arith.index_cast %42 : i32 to index
-        scf.for %44 = %c0 to %43 step %c1 {
-          %45 = aie.objectfifo.acquire @u0_records_0(Produce, 1) : memref<1152xi8>
-          func.call @rows_give_records(%buffer_u0_work_0_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+        %48 = memref.load %buffer_u0_command_0_2[%c33] : memref<128xi32>
+        %49 = arith.index_cast %48 : i32 to index
+        scf.for %50 = %c0 to %49 step %c1 {
+          %51 = aie.objectfifo.acquire @u0_records_0(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_0_2, %51, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
           aie.objectfifo.release @u0_records_0(Produce, 1)
         }
       }
@@ -168,10 +181,12 @@ module {
       %c1_i32 = arith.constant 1 : i32
       %c3 = arith.constant 3 : index
       %c64 = arith.constant 64 : index
+      %c65 = arith.constant 65 : index
       %c10 = arith.constant 10 : index
       %c11 = arith.constant 11 : index
       %c12 = arith.constant 12 : index
-      %c65 = arith.constant 65 : index
+      %c66 = arith.constant 66 : index
+      %c67 = arith.constant 67 : index
       %c13 = arith.constant 13 : index
       %c14 = arith.constant 14 : index
       %c3_i32 = arith.constant 3 : i32
@@ -210,52 +225,62 @@ module {
           %17 = memref.load %buffer_u0_command_1_2[%c64] : memref<128xi32>
           %18 = arith.index_cast %17 : i32 to index
           scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_trim_bf16(%buffer_u0_work_1_2) : (memref<46848xi8>) -> ()
+          }
+          %20 = memref.load %buffer_u0_command_1_2[%c65] : memref<128xi32>
+          %21 = arith.index_cast %20 : i32 to index
+          scf.for %22 = %c0 to %21 step %c1 {
             func.call @rows_peaks_bf16(%buffer_u0_work_1_2) : (memref<46848xi8>) -> ()
           }
         }
-        %20 = memref.load %buffer_u0_command_1_2[%c10] : memref<128xi32>
-        %21 = arith.index_cast %20 : i32 to index
-        scf.for %22 = %c0 to %21 step %c1 {
+        %23 = memref.load %buffer_u0_command_1_2[%c10] : memref<128xi32>
+        %24 = arith.index_cast %23 : i32 to index
+        scf.for %25 = %c0 to %24 step %c1 {
           func.call @rows_next(%buffer_u0_work_1_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
-          %23 = memref.load %buffer_u0_command_1_2[%c11] : memref<128xi32>
-          %24 = arith.index_cast %23 : i32 to index
-          scf.for %25 = %c0 to %24 step %c1 {
-            %26 = aie.objectfifo.acquire @u0_a_1(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%26, %buffer_u0_work_1_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %26 = memref.load %buffer_u0_command_1_2[%c11] : memref<128xi32>
+          %27 = arith.index_cast %26 : i32 to index
+          scf.for %28 = %c0 to %27 step %c1 {
+            %29 = aie.objectfifo.acquire @u0_a_1(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%29, %buffer_u0_work_1_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_a_1(Consume, 1)
           }
-          %27 = memref.load %buffer_u0_command_1_2[%c12] : memref<128xi32>
-          %28 = arith.index_cast %27 : i32 to index
-          scf.for %29 = %c0 to %28 step %c1 {
-            %30 = aie.objectfifo.acquire @u0_b_1(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%30, %buffer_u0_work_1_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %30 = memref.load %buffer_u0_command_1_2[%c12] : memref<128xi32>
+          %31 = arith.index_cast %30 : i32 to index
+          scf.for %32 = %c0 to %31 step %c1 {
+            %33 = aie.objectfifo.acquire @u0_b_1(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%33, %buffer_u0_work_1_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_b_1(Consume, 1)
           }
-          %31 = memref.load %buffer_u0_command_1_2[%c65] : memref<128xi32>
-          %32 = arith.index_cast %31 : i32 to index
-          scf.for %33 = %c0 to %32 step %c1 {
-            func.call @rows_codes_bf16_1(%buffer_u0_work_1_2) : (memref<46848xi8>) -> ()
-          }
-          %34 = memref.load %buffer_u0_command_1_2[%c13] : memref<128xi32>
+          %34 = memref.load %buffer_u0_command_1_2[%c66] : memref<128xi32>
           %35 = arith.index_cast %34 : i32 to index
           scf.for %36 = %c0 to %35 step %c1 {
-            %37 = aie.objectfifo.acquire @u0_out_1(Produce, 1) : memref<2048xi8>
-            func.call @rows_give(%buffer_u0_work_1_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            func.call @rows_trim_bf16(%buffer_u0_work_1_2) : (memref<46848xi8>) -> ()
+          }
+          %37 = memref.load %buffer_u0_command_1_2[%c67] : memref<128xi32>
+          %38 = arith.index_cast %37 : i32 to index
+          scf.for %39 = %c0 to %38 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_1_2) : (memref<46848xi8>) -> ()
+          }
+          %40 = memref.load %buffer_u0_command_1_2[%c13] : memref<128xi32>
+          %41 = arith.index_cast %40 : i32 to index
+          scf.for %42 = %c0 to %41 step %c1 {
+            %43 = aie.objectfifo.acquire @u0_out_1(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_1_2, %43) : (memref<46848xi8>, memref<2048xi8>) -> ()
             aie.objectfifo.release @u0_out_1(Produce, 1)
           }
-          %38 = memref.load %buffer_u0_command_1_2[%c14] : memref<128xi32>
-          %39 = arith.index_cast %38 : i32 to index
-          scf.for %40 = %c0 to %39 step %c1 {
-            %41 = aie.objectfifo.acquire @u0_records_1(Produce, 1) : memref<1152xi8>
-            func.call @rows_give_records(%buffer_u0_work_1_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          %44 = memref.load %buffer_u0_command_1_2[%c14] : memref<128xi32>
+          %45 = arith.index_cast %44 : i32 to index
+          scf.for %46 = %c0 to %45 step %c1 {
+            %47 = aie.objectfifo.acquire @u0_records_1(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_1_2, %47, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
             aie.objectfifo.release @u0_records_1(Produce, 1)
           }
         }
-        %42 = memref.load %buffer_u0_command_1_2[%c33] : memref<128xi32>
-        %43 = arith.index_cast %42 : i32 to index
-        scf.for %44 = %c0 to %43 step %c1 {
-          %45 = aie.objectfifo.acquire @u0_records_1(Produce, 1) : memref<1152xi8>
-          func.call @rows_give_records(%buffer_u0_work_1_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+        %48 = memref.load %buffer_u0_command_1_2[%c33] : memref<128xi32>
+        %49 = arith.index_cast %48 : i32 to index
+        scf.for %50 = %c0 to %49 step %c1 {
+          %51 = aie.objectfifo.acquire @u0_records_1(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_1_2, %51, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
           aie.objectfifo.release @u0_records_1(Produce, 1)
         }
       }
@@ -270,10 +295,12 @@ module {
       %c1_i32 = arith.constant 1 : i32
       %c3 = arith.constant 3 : index
       %c64 = arith.constant 64 : index
+      %c65 = arith.constant 65 : index
       %c10 = arith.constant 10 : index
       %c11 = arith.constant 11 : index
       %c12 = arith.constant 12 : index
-      %c65 = arith.constant 65 : index
+      %c66 = arith.constant 66 : index
+      %c67 = arith.constant 67 : index
       %c13 = arith.constant 13 : index
       %c14 = arith.constant 14 : index
       %c3_i32 = arith.constant 3 : i32
@@ -312,52 +339,62 @@ module {
           %17 = memref.load %buffer_u0_command_2_2[%c64] : memref<128xi32>
           %18 = arith.index_cast %17 : i32 to index
           scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_trim_bf16(%buffer_u0_work_2_2) : (memref<46848xi8>) -> ()
+          }
+          %20 = memref.load %buffer_u0_command_2_2[%c65] : memref<128xi32>
+          %21 = arith.index_cast %20 : i32 to index
+          scf.for %22 = %c0 to %21 step %c1 {
             func.call @rows_peaks_bf16(%buffer_u0_work_2_2) : (memref<46848xi8>) -> ()
           }
         }
-        %20 = memref.load %buffer_u0_command_2_2[%c10] : memref<128xi32>
-        %21 = arith.index_cast %20 : i32 to index
-        scf.for %22 = %c0 to %21 step %c1 {
+        %23 = memref.load %buffer_u0_command_2_2[%c10] : memref<128xi32>
+        %24 = arith.index_cast %23 : i32 to index
+        scf.for %25 = %c0 to %24 step %c1 {
           func.call @rows_next(%buffer_u0_work_2_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
-          %23 = memref.load %buffer_u0_command_2_2[%c11] : memref<128xi32>
-          %24 = arith.index_cast %23 : i32 to index
-          scf.for %25 = %c0 to %24 step %c1 {
-            %26 = aie.objectfifo.acquire @u0_a_2(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%26, %buffer_u0_work_2_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %26 = memref.load %buffer_u0_command_2_2[%c11] : memref<128xi32>
+          %27 = arith.index_cast %26 : i32 to index
+          scf.for %28 = %c0 to %27 step %c1 {
+            %29 = aie.objectfifo.acquire @u0_a_2(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%29, %buffer_u0_work_2_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_a_2(Consume, 1)
           }
-          %27 = memref.load %buffer_u0_command_2_2[%c12] : memref<128xi32>
-          %28 = arith.index_cast %27 : i32 to index
-          scf.for %29 = %c0 to %28 step %c1 {
-            %30 = aie.objectfifo.acquire @u0_b_2(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%30, %buffer_u0_work_2_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %30 = memref.load %buffer_u0_command_2_2[%c12] : memref<128xi32>
+          %31 = arith.index_cast %30 : i32 to index
+          scf.for %32 = %c0 to %31 step %c1 {
+            %33 = aie.objectfifo.acquire @u0_b_2(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%33, %buffer_u0_work_2_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_b_2(Consume, 1)
           }
-          %31 = memref.load %buffer_u0_command_2_2[%c65] : memref<128xi32>
-          %32 = arith.index_cast %31 : i32 to index
-          scf.for %33 = %c0 to %32 step %c1 {
-            func.call @rows_codes_bf16_1(%buffer_u0_work_2_2) : (memref<46848xi8>) -> ()
-          }
-          %34 = memref.load %buffer_u0_command_2_2[%c13] : memref<128xi32>
+          %34 = memref.load %buffer_u0_command_2_2[%c66] : memref<128xi32>
           %35 = arith.index_cast %34 : i32 to index
           scf.for %36 = %c0 to %35 step %c1 {
-            %37 = aie.objectfifo.acquire @u0_out_2(Produce, 1) : memref<2048xi8>
-            func.call @rows_give(%buffer_u0_work_2_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            func.call @rows_trim_bf16(%buffer_u0_work_2_2) : (memref<46848xi8>) -> ()
+          }
+          %37 = memref.load %buffer_u0_command_2_2[%c67] : memref<128xi32>
+          %38 = arith.index_cast %37 : i32 to index
+          scf.for %39 = %c0 to %38 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_2_2) : (memref<46848xi8>) -> ()
+          }
+          %40 = memref.load %buffer_u0_command_2_2[%c13] : memref<128xi32>
+          %41 = arith.index_cast %40 : i32 to index
+          scf.for %42 = %c0 to %41 step %c1 {
+            %43 = aie.objectfifo.acquire @u0_out_2(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_2_2, %43) : (memref<46848xi8>, memref<2048xi8>) -> ()
             aie.objectfifo.release @u0_out_2(Produce, 1)
           }
-          %38 = memref.load %buffer_u0_command_2_2[%c14] : memref<128xi32>
-          %39 = arith.index_cast %38 : i32 to index
-          scf.for %40 = %c0 to %39 step %c1 {
-            %41 = aie.objectfifo.acquire @u0_records_2(Produce, 1) : memref<1152xi8>
-            func.call @rows_give_records(%buffer_u0_work_2_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          %44 = memref.load %buffer_u0_command_2_2[%c14] : memref<128xi32>
+          %45 = arith.index_cast %44 : i32 to index
+          scf.for %46 = %c0 to %45 step %c1 {
+            %47 = aie.objectfifo.acquire @u0_records_2(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_2_2, %47, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
             aie.objectfifo.release @u0_records_2(Produce, 1)
           }
         }
-        %42 = memref.load %buffer_u0_command_2_2[%c33] : memref<128xi32>
-        %43 = arith.index_cast %42 : i32 to index
-        scf.for %44 = %c0 to %43 step %c1 {
-          %45 = aie.objectfifo.acquire @u0_records_2(Produce, 1) : memref<1152xi8>
-          func.call @rows_give_records(%buffer_u0_work_2_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+        %48 = memref.load %buffer_u0_command_2_2[%c33] : memref<128xi32>
+        %49 = arith.index_cast %48 : i32 to index
+        scf.for %50 = %c0 to %49 step %c1 {
+          %51 = aie.objectfifo.acquire @u0_records_2(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_2_2, %51, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
           aie.objectfifo.release @u0_records_2(Produce, 1)
         }
       }
@@ -372,10 +409,12 @@ module {
       %c1_i32 = arith.constant 1 : i32
       %c3 = arith.constant 3 : index
       %c64 = arith.constant 64 : index
+      %c65 = arith.constant 65 : index
       %c10 = arith.constant 10 : index
       %c11 = arith.constant 11 : index
       %c12 = arith.constant 12 : index
-      %c65 = arith.constant 65 : index
+      %c66 = arith.constant 66 : index
+      %c67 = arith.constant 67 : index
       %c13 = arith.constant 13 : index
       %c14 = arith.constant 14 : index
       %c3_i32 = arith.constant 3 : i32
@@ -414,52 +453,62 @@ module {
           %17 = memref.load %buffer_u0_command_3_2[%c64] : memref<128xi32>
           %18 = arith.index_cast %17 : i32 to index
           scf.for %19 = %c0 to %18 step %c1 {
+            func.call @rows_trim_bf16(%buffer_u0_work_3_2) : (memref<46848xi8>) -> ()
+          }
+          %20 = memref.load %buffer_u0_command_3_2[%c65] : memref<128xi32>
+          %21 = arith.index_cast %20 : i32 to index
+          scf.for %22 = %c0 to %21 step %c1 {
             func.call @rows_peaks_bf16(%buffer_u0_work_3_2) : (memref<46848xi8>) -> ()
           }
         }
-        %20 = memref.load %buffer_u0_command_3_2[%c10] : memref<128xi32>
-        %21 = arith.index_cast %20 : i32 to index
-        scf.for %22 = %c0 to %21 step %c1 {
+        %23 = memref.load %buffer_u0_command_3_2[%c10] : memref<128xi32>
+        %24 = arith.index_cast %23 : i32 to index
+        scf.for %25 = %c0 to %24 step %c1 {
           func.call @rows_next(%buffer_u0_work_3_2, %c1_i32) : (memref<46848xi8>, i32) -> ()
-          %23 = memref.load %buffer_u0_command_3_2[%c11] : memref<128xi32>
-          %24 = arith.index_cast %23 : i32 to index
-          scf.for %25 = %c0 to %24 step %c1 {
-            %26 = aie.objectfifo.acquire @u0_a_3(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%26, %buffer_u0_work_3_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %26 = memref.load %buffer_u0_command_3_2[%c11] : memref<128xi32>
+          %27 = arith.index_cast %26 : i32 to index
+          scf.for %28 = %c0 to %27 step %c1 {
+            %29 = aie.objectfifo.acquire @u0_a_3(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%29, %buffer_u0_work_3_2, %c0_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_a_3(Consume, 1)
           }
-          %27 = memref.load %buffer_u0_command_3_2[%c12] : memref<128xi32>
-          %28 = arith.index_cast %27 : i32 to index
-          scf.for %29 = %c0 to %28 step %c1 {
-            %30 = aie.objectfifo.acquire @u0_b_3(Consume, 1) : memref<2048xi8>
-            func.call @rows_take(%30, %buffer_u0_work_3_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
+          %30 = memref.load %buffer_u0_command_3_2[%c12] : memref<128xi32>
+          %31 = arith.index_cast %30 : i32 to index
+          scf.for %32 = %c0 to %31 step %c1 {
+            %33 = aie.objectfifo.acquire @u0_b_3(Consume, 1) : memref<2048xi8>
+            func.call @rows_take(%33, %buffer_u0_work_3_2, %c1_i32) : (memref<2048xi8>, memref<46848xi8>, i32) -> ()
             aie.objectfifo.release @u0_b_3(Consume, 1)
           }
-          %31 = memref.load %buffer_u0_command_3_2[%c65] : memref<128xi32>
-          %32 = arith.index_cast %31 : i32 to index
-          scf.for %33 = %c0 to %32 step %c1 {
-            func.call @rows_codes_bf16_1(%buffer_u0_work_3_2) : (memref<46848xi8>) -> ()
-          }
-          %34 = memref.load %buffer_u0_command_3_2[%c13] : memref<128xi32>
+          %34 = memref.load %buffer_u0_command_3_2[%c66] : memref<128xi32>
           %35 = arith.index_cast %34 : i32 to index
           scf.for %36 = %c0 to %35 step %c1 {
-            %37 = aie.objectfifo.acquire @u0_out_3(Produce, 1) : memref<2048xi8>
-            func.call @rows_give(%buffer_u0_work_3_2, %37) : (memref<46848xi8>, memref<2048xi8>) -> ()
+            func.call @rows_trim_bf16(%buffer_u0_work_3_2) : (memref<46848xi8>) -> ()
+          }
+          %37 = memref.load %buffer_u0_command_3_2[%c67] : memref<128xi32>
+          %38 = arith.index_cast %37 : i32 to index
+          scf.for %39 = %c0 to %38 step %c1 {
+            func.call @rows_codes_bf16_1(%buffer_u0_work_3_2) : (memref<46848xi8>) -> ()
+          }
+          %40 = memref.load %buffer_u0_command_3_2[%c13] : memref<128xi32>
+          %41 = arith.index_cast %40 : i32 to index
+          scf.for %42 = %c0 to %41 step %c1 {
+            %43 = aie.objectfifo.acquire @u0_out_3(Produce, 1) : memref<2048xi8>
+            func.call @rows_give(%buffer_u0_work_3_2, %43) : (memref<46848xi8>, memref<2048xi8>) -> ()
             aie.objectfifo.release @u0_out_3(Produce, 1)
           }
-          %38 = memref.load %buffer_u0_command_3_2[%c14] : memref<128xi32>
-          %39 = arith.index_cast %38 : i32 to index
-          scf.for %40 = %c0 to %39 step %c1 {
-            %41 = aie.objectfifo.acquire @u0_records_3(Produce, 1) : memref<1152xi8>
-            func.call @rows_give_records(%buffer_u0_work_3_2, %41, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+          %44 = memref.load %buffer_u0_command_3_2[%c14] : memref<128xi32>
+          %45 = arith.index_cast %44 : i32 to index
+          scf.for %46 = %c0 to %45 step %c1 {
+            %47 = aie.objectfifo.acquire @u0_records_3(Produce, 1) : memref<1152xi8>
+            func.call @rows_give_records(%buffer_u0_work_3_2, %47, %c3_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
             aie.objectfifo.release @u0_records_3(Produce, 1)
           }
         }
-        %42 = memref.load %buffer_u0_command_3_2[%c33] : memref<128xi32>
-        %43 = arith.index_cast %42 : i32 to index
-        scf.for %44 = %c0 to %43 step %c1 {
-          %45 = aie.objectfifo.acquire @u0_records_3(Produce, 1) : memref<1152xi8>
-          func.call @rows_give_records(%buffer_u0_work_3_2, %45, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
+        %48 = memref.load %buffer_u0_command_3_2[%c33] : memref<128xi32>
+        %49 = arith.index_cast %48 : i32 to index
+        scf.for %50 = %c0 to %49 step %c1 {
+          %51 = aie.objectfifo.acquire @u0_records_3(Produce, 1) : memref<1152xi8>
+          func.call @rows_give_records(%buffer_u0_work_3_2, %51, %c5_i32) : (memref<46848xi8>, memref<1152xi8>, i32) -> ()
           aie.objectfifo.release @u0_records_3(Produce, 1)
         }
       }
