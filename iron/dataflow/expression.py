@@ -104,7 +104,7 @@ def maximum(a: Int, b: Int) -> Int:
 
 def same(a: Int, b: Int) -> bool:
     """Are they equal for all values of the parameters?"""
-    return bool(_key(a) == _key(b))
+    return a == b if type(a) is type(b) is int else bool(_key(a) == _key(b))
 
 
 def evaluate(value: Int, values: Sequence[int]) -> int:

@@ -95,9 +95,13 @@ class Packer:
         return Linear([self._product(run) for run in runs])
 
     def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _Product:
-        weight = QuantizedWeight.concatenate([each for each, _ in run]) if run[1:] else run[0][0]
-        widths, bias = [each.shape[0] for each, _ in run], None
-        if any(own is not None for _, own in run):
-            bias = np.concatenate([np.zeros(w.shape[0], np.float32) if b is None else b for w, b in run])
-        op = self._bf16 if self._floats or not self._int8.accepts(weight) else self._int8
-        return _Product(op, op.repack(weight, bias), widths)
+        matrices, biases = [each for each, _ in run], [bias for _, bias in run]
+        widths = [each.shape[0] for each in matrices]
+        op = self._bf16 if self._floats or not self._int8.accepts(matrices[0]) else self._int8
+        if all(width % 64 == 0 for width in widths):  # `repack` stacks these with no copy
+            return _Product(op, op.repack(matrices, biases), widths)
+        bias = np.concatenate([np.zeros(w.shape[0], np.float32) if b is None else b for w, b in run])
+        has_bias = any(own is not None for own in biases)
+        return _Product(
+            op, op.repack(QuantizedWeight.concatenate(matrices), bias if has_bias else None), widths
+        )

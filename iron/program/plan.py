@@ -46,6 +46,7 @@ class Plan:
         self.offers: dict[Hashable, Offer] = {}
         self.place: tuple[str, str] | None = None  # the back end and the target
         self._stores: set[Store] = set()
+        self._offered: set[Store] = set()
         self._constants: dict[int, tuple[Any, Array]] = {}
         self._calls = [_Call()]
 
@@ -130,6 +131,7 @@ class Plan:
 
     def offer(self, x: Array, form: Hashable, array: Array) -> None:
         self.offers[_identity(x.where), form] = Offer(x.where, form, array, self._calls[:2][-1])
+        self._offered |= {x.where.store, array.where.store}
 
     def form(self, x: Array, form: Hashable) -> Array | None:
         offer = self.offers.get((_identity(x.where), form))
@@ -238,6 +240,8 @@ class Plan:
         if any(store.role in (Role.INPUT, Role.CONSTANT) for store in written):
             raise IronValueError("a program can write only to iron.Arrays and to its own results")
         self.steps.append(step)
+        if written.isdisjoint(self._offered):
+            return
         for key, offer in list(self.offers.items()):
             if offer.call is not self._calls[:2][-1] and written & {offer.of.store, offer.array.where.store}:
                 del self.offers[key]

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,19 +32,23 @@ def entry_name(kind: str, key_parts: Sequence[object]) -> str:
     return name
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+def _files(folder: str | Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """On plain strings, since every start-up checks a thousand files."""
+    for file in sorted(os.scandir(folder), key=lambda file: file.name):
+        if file.is_dir(follow_symlinks=False):
+            yield from _files(file.path, f"{prefix}{file.name}/")
+        else:
+            yield prefix + file.name, file
 
 
 def _checksums(folder: Path) -> dict[str, str]:
     """Names come from the folder and never from a manifest, so none can lead outside it."""
     checksums = {}
-    for path in _files(folder):
-        name = path.relative_to(folder).as_posix()
-        if path.is_symlink() or not path.is_file():
+    for name, file in _files(folder):
+        if not file.is_file(follow_symlinks=False):
             raise ValueError(f"{name} is not a plain file")
-        with path.open("rb") as file:
-            checksums[name] = hashlib.file_digest(file, "sha256").hexdigest()
+        with open(file, "rb", buffering=0) as stream:
+            checksums[name] = hashlib.sha256(stream.read()).hexdigest()
     checksums.pop(MANIFEST, None)
     return checksums
 
@@ -71,7 +76,7 @@ def damage(folder: Path, name: str) -> str | None:
 def describe(folder: Path) -> Entry:
     try:
         label = str(json.loads((folder / MANIFEST).read_bytes())["label"])
-        nbytes = sum(path.lstat().st_size for path in _files(folder))
+        nbytes = sum(file.stat(follow_symlinks=False).st_size for _, file in _files(folder))
     except (OSError, ValueError, KeyError, TypeError):
         label, nbytes = "(damaged)", 0
     return Entry(folder, folder.name.removeprefix("iron-").rpartition("-")[0], label, nbytes)

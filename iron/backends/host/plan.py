@@ -48,10 +48,7 @@ class Planner:
         if isinstance(step, Cores):
             if len(step.views) > tables.MAX_PLACES:
                 raise DesignError(f"a step has {len(step.views)} arguments; cpu takes {tables.MAX_PLACES}")
-            cores = _fixed_cores if all(map(is_fixed, step.design.sequence.steps)) else self._cores
-            if step.design not in cores:
-                cores[step.design] = self._plan_cores(step.design)
-            return tables.Work(WorkCode.CORES, self._places(step.views), cores[step.design])
+            return tables.Work(WorkCode.CORES, self._places(step.views), self._cores_of(step.design))
         (source, *indices), (to,) = step.inputs, step.outputs
         axes = list(zip(to.shape, to.strides, source.strides, strict=True))[: -1 if indices else None]
         axes, run = [axis for axis in axes if not same(axis[0], 1)], to.itemsize
@@ -63,6 +60,13 @@ class Planner:
             axes=span(tables.Axis, [(self.slots.add(count), *strides) for count, *strides in axes]),
             nbytes=self.slots.add(run),
         )
+
+    def _cores_of(self, design: Design) -> Any:
+        if design not in self._cores:
+            self._cores[design] = _fixed_cores[design] if design in _fixed_cores else self._plan_cores(design)
+            if all(map(is_fixed, design.sequence.steps)):
+                _fixed_cores[design] = self._cores[design]
+        return self._cores[design]
 
     def _places(self, views: Sequence[View]) -> Any:
         value = self.slots.add

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -25,7 +26,7 @@ from iron.operators.matmul import packed as packing
 from iron.operators.matmul.accuracy import check_product
 from iron.operators.matmul.design import Activations
 from iron.operators.matmul.examples import PackedExamples
-from iron.operators.matmul.layout import CHANNELS, Layout
+from iron.operators.matmul.layout import CHANNELS, STRIP, Layout
 from iron.operators.matmul.packed import PackedWeight
 from iron.operators.matmul.steps import Weights, declare
 from iron.operators.matmul.terms import Terms
@@ -98,19 +99,22 @@ class PackedMatmul(PackedExamples, MatmulOperator):
 
     def repack(self, weight: QuantizedWeight | Sequence[QuantizedWeight], bias: Any = None) -> PackedWeight:
         """Lay a weight out for the cores. A list of weights, with a list of biases, is stacked along N."""
-        if isinstance(weight, list | tuple):
-            biases = [None] * len(weight) if bias is None else bias
-            if not isinstance(biases, list | tuple) or len(biases) != len(weight):
-                raise IronValueError(
-                    f"bias must be a list with an entry for each of the {len(weight)} weights"
-                )
-            return self.stack([self.repack(w, b) for w, b in zip(weight, biases, strict=True)])
-        weight = expect_weight(weight)
-        if bias is not None:
-            bias = operand(bias, "bias", (*DTYPES.values(), np.dtype(np.float64)))
-            check_shape("bias", bias.shape, weight.shape[:1], f"a weight of shape {list(weight.shape)}")
-            bias = round_to(to_float64(bias), F32)
-        return packing.pack(self._kind, weight, bias, self._layout(weight))
+        if not isinstance(weight, list | tuple):
+            weight = expect_weight(weight)
+            return packing.pack(self._kind, weight, _bias(bias, weight), self._layout(weight))
+        biases = [None] * len(weight) if bias is None else bias
+        if not isinstance(biases, list | tuple) or len(biases) != len(weight):
+            raise IronValueError(f"bias must be a list with an entry for each of the {len(weight)} weights")
+        pairs = [(expect_weight(w), b) for w, b in zip(weight, biases, strict=True)]
+        layouts = {self._layout(w) for w in weight}
+        if len(layouts) != 1 or any(
+            a.shape[0] % STRIP or not a.can_concatenate(b) for a, b in pairwise(weight)
+        ):
+            return self.stack([self.repack(*pair) for pair in pairs])
+        # Whole strips are written where they belong, which spares a copy on the way to a model's first token.
+        joined = np.concatenate([np.zeros(w.shape[0], F32) if b is None else _bias(b, w) for w, b in pairs])
+        has_bias = any(b is not None for b in biases)
+        return packing.pack(self._kind, weight[0], joined if has_bias else None, layouts.pop(), *weight[1:])
 
     def can_stack(self, parts: Sequence[PackedWeight | QuantizedWeight]) -> bool:
         """Whether they agree in format, K and column order, and only the last has N % 32 != 0."""
@@ -170,6 +174,14 @@ class PackedMatmul(PackedExamples, MatmulOperator):
 
     def trials(self, x: Any, packed: PackedWeight) -> list[Trial]:
         return matmul_trials(self, self.variant(operand(x, "x", WIDE), self._own(packed)))
+
+
+def _bias(bias: Any, weight: QuantizedWeight) -> Any:
+    if bias is None:
+        return None
+    bias = operand(bias, "bias", (*DTYPES.values(), np.dtype(np.float64)))
+    check_shape("bias", bias.shape, weight.shape[:1], f"a weight of shape {list(weight.shape)}")
+    return round_to(to_float64(bias), F32)
 
 
 def _width(packed: PackedWeight) -> int:

@@ -61,7 +61,10 @@ class PackedWeight:
         return self.slabs[0].data if len(self.slabs) == 1 else np.concatenate([s.data for s in self.slabs])
 
 
-def pack(operator: str, weight: QuantizedWeight, bias: np.ndarray | None, layout: Layout) -> PackedWeight:
+def pack(
+    operator: str, weight: QuantizedWeight, bias: np.ndarray | None, layout: Layout, *below: QuantizedWeight
+) -> PackedWeight:
+    """The rows of any weights `below` follow, each from a new strip."""
     is_regular = isinstance(weight, BlockWeight)
     columns = (
         Columns(round_up(weight.shape[1], DEPTH), np.arange(0), None)
@@ -70,10 +73,14 @@ def pack(operator: str, weight: QuantizedWeight, bias: np.ndarray | None, layout
     )
     slices = max(ceil_div(_used_columns(weight.shape[1], columns.order), SLICE), 1)
     order = None if columns.order is None else columns.order[: slices * SLICE].astype(np.int32)
-    data = records.write(weight, columns, layout, slices, bias)
-    return PackedWeight(
-        operator, weight.scheme, weight.shape, layout, slices, order, bias is not None, _slabs(data)
-    )
+    shape = sum(part.shape[0] for part in (weight, *below)), weight.shape[1]
+    data = rest = empty((ceil_div(shape[0], STRIP), layout.strip_bytes(slices, bias is not None)), U8)
+    for part in (weight, *below):
+        own, rest = np.split(rest, [ceil_div(part.shape[0], STRIP)])
+        records.write(own, part, columns, layout, slices)
+    if bias is not None:
+        records.write_bias(data, bias)
+    return PackedWeight(operator, weight.scheme, shape, layout, slices, order, bias is not None, _slabs(data))
 
 
 def can_stack(parts: Sequence[PackedWeight]) -> bool:

@@ -16,7 +16,7 @@ from iron.formats.blocks import Plane
 from iron.formats.dtypes import BF16, F16, F32, I8, U8
 from iron.formats.minifloat import decode, decode_e8m0, to_float64, unpack_nibbles
 from iron.formats.packing import ceil_div
-from iron.operators.common.arrays import empty, padded
+from iron.operators.common.arrays import padded
 from iron.operators.common.weights import Columns
 from iron.operators.matmul.layout import (
     BIAS_BYTES,
@@ -47,12 +47,9 @@ class Contents(NamedTuple):
     shared: np.ndarray | None = None  # of two levels: the part of each scale that is its block's
 
 
-def write(
-    weight: QuantizedWeight, columns: Columns, layout: Layout, slices: int, bias: np.ndarray | None
-) -> np.ndarray:
-    """Bytes [strips, bytes of a strip]."""
-    strips = ceil_div(weight.shape[0], STRIP)
-    data = empty((strips, layout.strip_bytes(slices, bias is not None)), U8)
+def write(data: np.ndarray, weight: QuantizedWeight, columns: Columns, layout: Layout, slices: int) -> None:
+    """Into bytes [strips, bytes of a strip], but for the bias."""
+    strips = len(data)
     count, step = ceil_div(slices, SLICES), max(_PIECE_BYTES // data.shape[1], 1)
 
     def write_piece(first: int) -> None:
@@ -76,9 +73,6 @@ def write(
             list(pool.map(write_piece, firsts))
     else:
         list(map(write_piece, firsts))
-    if bias is not None:
-        write_bias(data, bias)
-    return data
 
 
 def write_bias(data: np.ndarray, bias: np.ndarray) -> None:
