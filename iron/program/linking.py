@@ -60,7 +60,7 @@ class Linked:
     def _cores(self, work: Work, group: Group | None, values: Sequence[int]) -> Cores:
         task = work.task
         if (design := self._designs.get((task, group))) is None:
-            design = group.design(task) if group else task.design(task.unit, task.grids[0])
+            design = group.design(task) if group else task.design(task.unit, task.host_grid(task.grids[0]))
             check_step(bind(design, values))
             self._designs[task, group] = design
         views, sizes = work.views + self.commands.add(design), design.sequence.arguments

@@ -40,6 +40,10 @@ class Task(ABC):
         """Nobody reads these outputs, so it need not make them."""
         return self
 
+    def host_grid(self, largest: Grid) -> Grid:
+        """For `cpu`, where a thread runs many cores in turn, so that work which they repeat costs time."""
+        return largest
+
 
 class Sized(Protocol):
     """A Task, for the type checker, which cannot let a field stand for an abstract property."""
@@ -53,6 +57,8 @@ class Sized(Protocol):
     def design(self, unit: Any, grid: Grid) -> Design: ...
 
     def without(self, unused: frozenset[int]) -> Any: ...
+
+    def host_grid(self, largest: Grid) -> Grid: ...
 
 
 class Probe(NamedTuple):

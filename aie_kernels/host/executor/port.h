@@ -46,6 +46,7 @@ public:
     scratch_ = scratch;
     is_output_ = variable.kind == Variable::kOutput;
     prefetch_ = variable.bursts || (prefetch && !is_output_);
+    lead_ = variable.bursts ? 3 * period_ : 0; // so that memory is busy while the core works on a burst
     scatter_ = false;
     live_ = is_output_ ? live_objects(plan, frame) : 0;
     for (int i = 0; i < 3; ++i)
@@ -64,8 +65,8 @@ public:
     }
     char *object = data_ + position_;
     skip(period_);
-    if (prefetch_ && left_ >= nbytes_ && position_ + nbytes_ <= size_)
-      prefetch(data_ + position_);
+    if (const int64_t ahead = position_ + lead_; prefetch_ && ahead + nbytes_ <= size_)
+      prefetch(data_ + ahead);
     return object;
   }
 
@@ -167,7 +168,7 @@ private:
   }
 
   char *data_;
-  int64_t size_, position_, left_, period_, nbytes_, live_;
+  int64_t size_, position_, left_, period_, nbytes_, lead_, live_;
   bool is_output_, prefetch_, scatter_;
   const Frame *frame_;
   const Transfer *next_, *last_;

@@ -5,7 +5,15 @@ from functools import cache
 from typing import ClassVar, Literal
 
 from iron.dataflow import Design, Image, Kernel, KernelSource
-from iron.dataflow.patterns.matmul import Matmul, Product, Routine, matmul_design, matmul_image
+from iron.dataflow.patterns.matmul import (
+    GEMM_ROWS,
+    Matmul,
+    Product,
+    Routine,
+    matmul_design,
+    matmul_image,
+    used_grid,
+)
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.dtypes import DTYPES
 from iron.operators.common.kernels import source
@@ -71,6 +79,10 @@ class MatmulTask(Task):
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, MatmulUnit)
         return matmul_design(_spec(unit), grid, self.product)
+
+    def host_grid(self, largest: Grid) -> Grid:
+        """A second group of rows expands every record once more."""
+        return used_grid(largest, self.product.rows > GEMM_ROWS)
 
 
 @cache
