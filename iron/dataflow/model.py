@@ -48,7 +48,11 @@ class ObjectFifo:
 
 @dataclass(frozen=True)
 class Link:
-    """A memory tile splits each object of one fifo over several, in order, or joins several into one."""
+    """A memory tile splits each object of one fifo over several, in order, or joins several into one.
+
+    With one fifo on each side, an input object may be a batch of output objects, since a tile has more memory
+    than descriptors. None of a batch goes on before all of it has come.
+    """
 
     inputs: tuple[ObjectFifo, ...]
     outputs: tuple[ObjectFifo, ...]

@@ -64,12 +64,16 @@ def rtp_addresses(image: Image) -> dict[str, int]:
 
 
 class Route(NamedTuple):
-    """A core's objects are the part from `offset` of the objects of the fifo `shim`: one of `parts`."""
+    """A core's objects are the part from `offset` of the objects of the fifo `shim`: one of `parts`.
+
+    Or else each of those holds a `batch` of them.
+    """
 
     shim: ObjectFifo
     offset: int = 0
     part: int = 0
     parts: int = 1
+    batch: int = 1
 
 
 def routes(image: Image) -> dict[str, Route]:
@@ -78,8 +82,9 @@ def routes(image: Image) -> dict[str, Route]:
     for link in image.links:
         inward = link.inputs[0].producer.kind == "shim"
         (whole,), parts = (link.inputs, link.outputs) if inward else (link.outputs, link.inputs)
+        batch = whole.nbytes // sum(part.nbytes for part in parts)
         for i, part in enumerate(parts):
-            found[part.name] = Route(whole, sum(other.nbytes for other in parts[:i]), i, len(parts))
+            found[part.name] = Route(whole, sum(other.nbytes for other in parts[:i]), i, len(parts), batch)
     return found
 
 

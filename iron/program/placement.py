@@ -89,13 +89,14 @@ def _grown(kinds: tuple[Kind, ...]) -> Group:
         members = ((kinds[0].unit, kinds[0].grids[0]),)
         return _fit(members) or Group(members)  # which raises the reason
     sizes = [kind.grids[-1] for kind in kinds]
+    shares = [kind.unit.share_among([other.unit for other in kinds]) for kind in kinds]
     larger = [list(kind.grids[:-1]) for kind in kinds]
 
     def group(sizes: list[Grid]) -> Group | None:
         return _fit(tuple((kind.unit, grid) for kind, grid in zip(kinds, sizes, strict=True)))
 
     while growing := [i for i in range(len(kinds)) if larger[i]]:
-        i = max(growing, key=lambda i: kinds[i].unit.share / larger[i][-1].cores)
+        i = max(growing, key=lambda i: shares[i] / larger[i][-1].cores)
         if group(grown := [*sizes[:i], larger[i].pop(), *sizes[i + 1 :]]):
             sizes = grown
     best = group(sizes)

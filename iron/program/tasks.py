@@ -1,7 +1,7 @@
 """What an operator gives a program: the cores that it needs, the work that they do, and how to try them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from iron.backends.schedule import Host, View
@@ -17,6 +17,14 @@ class Unit(ABC):
     @abstractmethod
     def image(self, grid: Grid) -> Image:
         """The same object each time, in coordinates of its own from column 0."""
+
+    @property
+    def takes_blocks(self) -> bool:
+        """Whether it works on many rows at once, so that the steps around it have many too."""
+        return False
+
+    def share_among(self, units: Sequence["Unit"]) -> float:
+        return self.share
 
     def joined(self, other: "Unit") -> "Unit | None":
         """One unit that does the work of both, if there is one."""

@@ -72,6 +72,14 @@ def test_each_core_follows_its_own_command(host, jobs):
     np.testing.assert_array_equal(y.reshape(-1, WORDS), folded(x, 2, jobs))
 
 
+def test_a_link_passes_on_a_batch_as_several_objects(host):
+    jobs = [(9, 5), (1, 3)]  # the first goes round the memory tile's ring twice
+    design = folds(Grid("npu1", 2, 2), jobs, batch=3)
+    x, y = (words(nbytes // 4) for nbytes in design.sequence.arguments[:2])
+    host.run(design, [x, y, commands_of(design)])
+    np.testing.assert_array_equal(y.reshape(-1, WORDS), folded(x, 2, jobs))
+
+
 def through_one_buffer(*moves):
     """Each move is (from, to) in objects, or None for a wait."""
     (image, x, y), steps = copier(1), []

@@ -61,8 +61,9 @@ def test_aiecc_encodes_the_probe_of_a_merged_image_as_we_do(device, tmp_path):
     assert (tmp_path / "insts.bin").read_bytes() == encode(design)
 
 
-def test_aiecc_accepts_commands_and_deep_fifos(tmp_path):
-    assert_both_accept(folds(Grid("npu1", 4, 2), [(3, 2), (1, 5)]), tmp_path)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_aiecc_accepts_commands_and_deep_fifos(batch, tmp_path):
+    assert_both_accept(folds(Grid("npu1", 4, 2), [(3, 2), (1, 9)], batch), tmp_path)
 
 
 def test_aiecc_encodes_strided_transfers_as_we_do(tmp_path):

@@ -18,6 +18,12 @@ ONE = folds(GRID, [(3, 2)])
 OUT, COMMAND, DATA, WAIT = ONE.sequence.steps
 
 
+def test_a_batch_that_stays_half_full_is_refused():
+    check(folds(GRID, [(3, 2)], batch=2))
+    with pytest.raises(DesignError, match="not a whole number of 128-byte objects"):
+        check(folds(GRID, [(3, 1)], batch=2))
+
+
 def ordered(*parts):
     return replace(COMMAND, command=parts)
 

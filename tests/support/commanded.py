@@ -19,13 +19,13 @@ class Folding(NamedTuple):
 
 
 @cache
-def folding(grid):
+def folding(grid, batch=1):
     """Commands are split among a column's cores, and its data is broadcast to them from a deep fifo."""
     wiring, columns = Wiring(grid), []
     for column in range(grid.columns):
         tiles = tuple(Tile.core(column, i) for i in range(grid.channels))
         orders, y = wiring.split("orders", column, OBJECT), wiring.join("y", column, OBJECT)
-        deep = ObjectFifo(f"x_{column}", Tile.shim(column), (Tile.memory(column),), OBJECT, 6)
+        deep = ObjectFifo(f"x_{column}", Tile.shim(column), (Tile.memory(column),), batch * OBJECT, 6)
         x = ObjectFifo(f"x_{column}_all", Tile.memory(column), tiles, OBJECT, 6, core_depth=2)
         wiring.fifos += [deep, x]
         wiring.links.append(Link((deep,), (x,)))
@@ -41,9 +41,9 @@ def folding(grid):
     return Folding(wiring.image("folding"), columns)
 
 
-def folds(grid, jobs):
+def folds(grid, jobs, batch=1):
     """Column c does jobs[c] = (results, run), from the start of x. Arguments: x, y and the commands."""
-    wired, script, start = folding(grid), Script(), 0
+    wired, script, start = folding(grid, batch), Script(), 0
     for (orders, x, y), (results, run) in zip(wired.columns, jobs, strict=False):
         script.receive(y, 1, start, results * y.nbytes)
         script.command(orders, *((results, run, core) for core in range(grid.channels)))

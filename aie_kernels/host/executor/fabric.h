@@ -91,7 +91,8 @@ public:
   char *object(int64_t end) const {
     const Ring &ring = ring_of(end);
     const End &part = network_.ends[end];
-    return storage_[part.ring] + passed(end) % ring.depth * Memory::footprint(ring.nbytes) + part.offset;
+    const int64_t offset = part.offset + report_.objects[end] % part.batch * (ring.nbytes / part.batch);
+    return storage_[part.ring] + passed(end) % ring.depth * Memory::footprint(ring.nbytes) + offset;
   }
 
   // False, with a message, if the shim would lose this transfer or corrupt an earlier one.
@@ -191,7 +192,7 @@ private:
   };
 
   const Ring &ring_of(int64_t end) const { return network_.rings[network_.ends[end].ring]; }
-  int64_t passed(int64_t end) const { return report_.objects[end]; }
+  int64_t passed(int64_t end) const { return report_.objects[end] / network_.ends[end].batch; }
 
   int64_t slowest(Span<int64_t> ends) const {
     int64_t objects = INT64_MAX;

@@ -14,9 +14,10 @@ struct Ring {
   Span<int64_t> writers, readers;
 };
 
-// Goes round a ring. At a link it takes only its own part of each object, from `offset`.
+// Goes round a ring. At a link it takes only its own part of each object, from `offset`, or all of it as a
+// `batch` of smaller ones.
 struct End {
-  int64_t ring, offset;
+  int64_t ring, offset, batch;
 };
 
 // The DMAs of a fifo move an object once every consumer has room for it.

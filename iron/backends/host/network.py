@@ -14,7 +14,7 @@ class Network:
     def __init__(self, image: Image) -> None:
         self.programs = load_programs(image, "sim")
         self.core_ends: list[list[int]] = []  # for each core, the end that it has at each of its ports
-        self.ends: list[tuple[int, int]] = []
+        self.ends: list[tuple[int, int, int]] = []
         self.tally_count = 0
         self._rings: list[tables.Ring] = []
         self._dma_ends: dict[tuple[str, Tile], int] = {}
@@ -40,9 +40,9 @@ class Network:
         arguments = span(tables.Argument, [(i in written,) for i in range(len(design.sequence.arguments))])
         return tables.SimSequence(ctypes.pointer(self._table), arguments, steps)
 
-    def _add_end(self, offset: int = 0) -> int:
+    def _add_end(self, offset: int = 0, batch: int = 1) -> int:
         """An end of the ring that is added next."""
-        self.ends.append((len(self._rings), offset))
+        self.ends.append((len(self._rings), offset, batch))
         return len(self.ends) - 1
 
     def _add_ring(self, fifo: ObjectFifo, tile: Tile, writers: list[int], readers: list[int]) -> None:
@@ -60,13 +60,16 @@ class Network:
     def _add_link(self, link: Link) -> None:
         """The fifos of a link share the objects of the one that is split, or joined into."""
         tile = link.outputs[0].producer
+        whole = link.inputs[0] if len(link.inputs) == 1 else link.outputs[0]
         sides: list[list[int]] = []
         for fifos in (link.inputs, link.outputs):
             sides.append([])
+            batch = whole.nbytes // sum(part.nbytes for part in fifos)
             for i, fifo in enumerate(fifos):
-                end = self._dma_ends[fifo.name, tile] = self._add_end(sum(part.nbytes for part in fifos[:i]))
+                offset = sum(part.nbytes for part in fifos[:i])
+                end = self._dma_ends[fifo.name, tile] = self._add_end(offset, batch)
                 sides[-1].append(end)
-        self._add_ring(link.inputs[0] if len(link.inputs) == 1 else link.outputs[0], tile, *sides)
+        self._add_ring(whole, tile, *sides)
 
     def _fifo(self, fifo: ObjectFifo) -> tables.Fifo:
         tiles = (fifo.producer, *fifo.consumers)

@@ -93,7 +93,12 @@ class Planner:
         for program, ways in programs(design.image):
             if any(way.shim.name in spans for way in ways):
                 ports = [
-                    (spans.get(way.shim.name, idle), way.offset, way.shim.nbytes, fifo != way.shim)
+                    (
+                        spans.get(way.shim.name, idle),
+                        way.offset,
+                        way.shim.nbytes // way.batch,
+                        fifo != way.shim,
+                    )
                     for fifo, way in zip(program.ports, ways, strict=True)
                 ]
                 values = [

@@ -127,7 +127,7 @@ class Ring(Structure):
 
 
 class End(Structure):
-    _fields_ = _integers("ring offset")
+    _fields_ = _integers("ring offset batch")
 
 
 class Fifo(Structure):

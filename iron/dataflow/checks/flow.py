@@ -1,6 +1,6 @@
 """An image reduced to counts: how many objects of each shim fifo a core needs to get to a given point.
 
-A link passes on one object for each that it takes, so a core's fifo counts the same objects as its shim fifo.
+They are counted as the core sees them. An object of the shim fifo holds one, or a batch.
 """
 
 from collections import defaultdict
@@ -36,6 +36,7 @@ class Port(NamedTuple):
     is_output: bool
     part: int  # of the shim's object
     parts: int
+    batch: int
     slack: int  # objects that fit between the core and the shim
 
 
@@ -76,12 +77,12 @@ class Flow:
 def _ports(image: Image) -> dict[Tile, list[Port]]:
     ports, ways = defaultdict(list), routes(image)
     for fifo in image.fifos:
-        shim, _, part, parts = ways[fifo.name]
+        shim, _, part, parts, batch = ways[fifo.name]
         for tile in ends(fifo):
             if tile.kind == "core":
                 # aiecc may give a core only two buffers of a deeper fifo.
-                slack = min(fifo.depth_at(tile), 2) + (0 if fifo is shim else shim.depth)
-                ports[tile].append(Port(fifo, shim, tile == fifo.producer, part, parts, slack))
+                slack = min(fifo.depth_at(tile), 2) + (0 if fifo is shim else shim.depth * batch)
+                ports[tile].append(Port(fifo, shim, tile == fifo.producer, part, parts, batch, slack))
     return ports
 
 

@@ -43,7 +43,7 @@ class Timeline:
         if len(transfer.command) not in (1, port.parts):
             raise fifo_error(port.shim, f"a command has {len(transfer.command)} parts, not 1 or {port.parts}")
         words = [known(word) for word in transfer.command[port.part % len(transfer.command)]]
-        if WORD * len(words) > buffer.nbytes or known(transfer.nbytes) != port.shim.nbytes:
+        if WORD * len(words) > buffer.nbytes or known(transfer.nbytes) != port.shim.nbytes or port.batch > 1:
             raise fifo_error(
                 port.shim, f"a command must be one object, with at most {buffer.nbytes} bytes set"
             )
@@ -64,7 +64,7 @@ class Timeline:
             if (nbytes := sent[port.shim.name]) % port.shim.nbytes:
                 size = f"{port.shim.nbytes:,}-byte objects"
                 raise fifo_error(port.shim, f"{nbytes:,} bytes is not a whole number of {size}; pad it")
-            moved.append(nbytes // port.shim.nbytes - before)
+            moved.append(nbytes // port.shim.nbytes * port.batch - before)
         if not any(moved):
             return
         if core.command:

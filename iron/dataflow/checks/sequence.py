@@ -86,19 +86,20 @@ def _wait(channel: _Channel, channels: dict[str, _Channel], flow: Flow, lines: d
     objects = -(-nbytes // channel.fifo.nbytes)
     for core, number in flow.users[channel.fifo.name]:
         # An input has left the shim once all but the objects that fit on the way have been used.
-        releases = objects if channel.is_output else max(0, objects - core.ports[number].slack)
+        own = core.ports[number]
+        releases = objects if channel.is_output else max(0, objects * own.batch - own.slack)
         # The first parts of a joined object may leave before the later ones are made.
-        is_sure = nbytes % channel.fifo.nbytes == 0 or core.ports[number].part == 0
+        is_sure = nbytes % channel.fifo.nbytes == 0 or own.part == 0
         for port, acquired in zip(core.ports, lines[core].acquired(number, releases), strict=True):
             other = channels[port.shim.name]
             needed = acquired - port.slack if port.is_output else acquired
-            if needed > (queued := other.queued // other.fifo.nbytes):
+            if needed > (queued := other.queued // other.fifo.nbytes * port.batch):
                 raise channel.error(
                     f"a wait would hang: {core.tile} first needs {needed:,} objects of fifo "
                     f"{other.fifo.name} moved, and {queued:,} are queued; queue them before the wait"
                 )
             if channel.is_output and is_sure and not port.is_output:
-                other.moved((acquired - (port.part < port.parts - 1)) * other.fifo.nbytes)
+                other.moved((-(-acquired // port.batch) - (port.part < port.parts - 1)) * other.fifo.nbytes)
 
 
 def _check_finished(channels: list[_Channel]) -> None:

@@ -125,7 +125,8 @@ def _check_link(link: Link, image: Image) -> None:
     if tuple(outer) not in (link.inputs, link.outputs) or len(outer) != 1:
         raise DesignError(f"{tile}: {what} must have one shim fifo on one side, and cores on the other")
     taken, given = (sum(fifo.nbytes for fifo in side) for side in (link.inputs, link.outputs))
-    if taken != given:
+    is_batched = len(fifos) == 2 and tuple(outer) == link.inputs and taken > 0 and taken % given == 0
+    if taken != given and not is_batched:
         raise DesignError(f"{tile}: {what} takes {taken:,} bytes and gives {given:,}; make them equal")
     if len({fifo.depth for fifo in fifos}) > 1:
         raise DesignError(f"{tile}: the fifos of {what} share their buffers; give them one depth")

@@ -37,13 +37,19 @@ MAX_ROUTINES = 8
 
 _X, _W, _Y = range(3)
 _PREFETCHED = 12  # objects; 14 would use up the memory tile's descriptors
+_MOST_PAIRED = 10 << 10  # a GEMV's objects of up to so many bytes wait in pairs, so that twice as many can
 _STAGED_BYTES = 36 << 10
 _STACK_BYTES = 3072
 _COMMAND_BYTES, _STATE_BYTES, _ROW_SUMS_BYTES = 192, 832, 128
 
 # The words of a command. Those before _DIRECT are the `Command` of matmul.h.
 _PARTS, _DIRECT, _WINDOWS, _PIECES, _SPAN, _ROWS = 1, 8, 9, 10, 11, 12
-_ROUTINES, _STRIPS, _UNUSED_X = 16, 24, 32  # a word for each routine, and two for each column
+_ROUTINES, _STRIPS, _UNUSED_X, _UNUSED_W = (
+    16,
+    24,
+    32,
+    40,
+)  # a word for each routine, and three for each column
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,10 @@ class Matmul:
     @property
     def is_gemm(self) -> bool:
         return self.work_bytes > 0
+
+    @property
+    def is_paired(self) -> bool:
+        return not self.is_gemm and self.w_bytes <= _MOST_PAIRED
 
 
 @dataclass(frozen=True)
@@ -133,7 +143,9 @@ def _wire(spec: Matmul, grid: Grid) -> _Wired:
         # In this order the weights' two channels draw on different halves of the tile's descriptors.
         results = wiring.join("y", column, spec.y_bytes)
         memory = Tile.memory(column)
-        outer = ObjectFifo(f"w_{column}", Tile.shim(column), (memory,), spec.w_bytes, depth)
+        outer = ObjectFifo(
+            f"w_{column}", Tile.shim(column), (memory,), (1 + spec.is_paired) * spec.w_bytes, depth
+        )
         inner = ObjectFifo(f"w_{column}_cores", memory, tuple(tiles), spec.w_bytes, depth, core_depth)
         wiring.fifos += [outer, inner]
         wiring.links.append(Link((outer,), (inner,)))
@@ -181,6 +193,7 @@ def _worker(
     body = (
         loop(_STRIPS + tile.column, begin, *records, loop(_ROWS, *finish)),
         loop(_UNUSED_X + tile.column, Acquire(x), Release(x)),  # for a strip fewer than other columns have
+        *([loop(_UNUSED_W + tile.column, Acquire(w), Release(w))] if spec.is_paired else []),
     )
     return commanded(tile, x, command, body, _STACK_BYTES)
 
@@ -233,6 +246,7 @@ def _write_round(
     for column, count in enumerate(counts):
         words[_STRIPS + column] = count
         words[_UNUSED_X + column] = (counts[0] - count) * product.records * parts
+        words[_UNUSED_W + column] = spec.is_paired * (count * (product.records // span) * pieces % 2)
     for x in wired.x:
         script.command(x, words)
 
@@ -247,6 +261,8 @@ def _write_round(
             if count <= 0:
                 continue
             _send_weights(script, w, product, first, count, span, pieces * spec.w_bytes)
+            if done + count == counts[column] and words[_UNUSED_W + column]:  # it completes the last pair
+                script.send(w, _W, 0, spec.w_bytes)
             at = product.y_offset + starts[0] * product.y_pitch + first * strip_y + half * spec.y_bytes
             if len(starts) == 1:
                 script.receive(y, _Y, at, y.nbytes, ((rows, product.y_pitch), (count, strip_y)))

@@ -60,6 +60,10 @@ class MatmulUnit(Unit):
     most_routines: int
     share: ClassVar[float] = 8  # nearly all the bytes and the work of a model are a matmul's
 
+    @property
+    def takes_blocks(self) -> bool:
+        return self.gemm
+
     def image(self, grid: Grid) -> Image:
         return matmul_image(_spec(self), grid)
 

@@ -1,5 +1,6 @@
 """The cores of the rows unit, and the one loop nest that they all run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -55,6 +56,10 @@ class RowsUnit(Unit):
         """An estimate, at 8 bytes an operation. The loop nest and the copies have 255, and each call 6."""
         routines = {routine for _, routine in self.slots}
         return 8 * (255 + 6 * len(self.slots) + sum(routine.operations for routine in routines))
+
+    def share_among(self, units: Sequence[Unit]) -> float:
+        """In prefill it has about a seventh of the matmuls' work."""
+        return max((unit.share / 6.5 for unit in units if unit.takes_blocks), default=self.share)
 
     def image(self, grid: Grid) -> Image:
         return wired(self, grid)[0]

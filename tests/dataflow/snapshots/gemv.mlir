@@ -14,7 +14,7 @@ module {
     aie.objectfifo @y_0(%tile_0_1, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<128xi8>>
     aie.objectfifo @y_0_0(%tile_0_2, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo @y_0_1(%tile_0_3, {%tile_0_1}, 2 : i32) : !aie.objectfifo<memref<64xi8>>
-    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, [12 : i32, 12 : i32]) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
+    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, [12 : i32, 12 : i32]) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<4096xi8>>
     aie.objectfifo @w_0_cores(%tile_0_1, {%tile_0_2, %tile_0_3}, [12 : i32, 2 : i32, 2 : i32]) : !aie.objectfifo<memref<2048xi8>>
     aie.objectfifo.link [@y_0_0, @y_0_1] -> [@y_0]([0, 64] [])
     aie.objectfifo.link [@w_0] -> [@w_0_cores]([] [])
@@ -38,6 +38,7 @@ module {
       %c11 = arith.constant 11 : index
       %c12 = arith.constant 12 : index
       %c32 = arith.constant 32 : index
+      %c40 = arith.constant 40 : index
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
         %1 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
         func.call @command_256_192(%1, %buffer_command_0_2) : (memref<256xi8>, memref<48xi32>) -> ()
@@ -95,6 +96,12 @@ module {
           %34 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
           aie.objectfifo.release @x_0(Consume, 1)
         }
+        %35 = memref.load %buffer_command_0_2[%c40] : memref<48xi32>
+        %36 = arith.index_cast %35 : i32 to index
+        scf.for %37 = %c0 to %36 step %c1 {
+          %38 = aie.objectfifo.acquire @w_0_cores(Consume, 1) : memref<2048xi8>
+          aie.objectfifo.release @w_0_cores(Consume, 1)
+        }
       }
       aie.end
     } {dynamic_objfifo_lowering = true, stack_size = 3072 : i32}
@@ -110,6 +117,7 @@ module {
       %c11 = arith.constant 11 : index
       %c12 = arith.constant 12 : index
       %c32 = arith.constant 32 : index
+      %c40 = arith.constant 40 : index
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
         %1 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
         func.call @command_256_192(%1, %buffer_command_0_3) : (memref<256xi8>, memref<48xi32>) -> ()
@@ -166,6 +174,12 @@ module {
         scf.for %33 = %c0 to %32 step %c1 {
           %34 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<256xi8>
           aie.objectfifo.release @x_0(Consume, 1)
+        }
+        %35 = memref.load %buffer_command_0_3[%c40] : memref<48xi32>
+        %36 = arith.index_cast %35 : i32 to index
+        scf.for %37 = %c0 to %36 step %c1 {
+          %38 = aie.objectfifo.acquire @w_0_cores(Consume, 1) : memref<2048xi8>
+          aie.objectfifo.release @w_0_cores(Consume, 1)
         }
       }
       aie.end

@@ -56,12 +56,12 @@ module {
       aie.end
     } {dynamic_objfifo_lowering = true, stack_size = 4096 : i32}
     aie.runtime_sequence(%arg0: memref<40960xi8>, %arg1: memref<640xi8>, %arg2: memref<20480xi8>, %arg3: memref<640xi8>) {
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 20480][0, 0, 0, 1]) {id = 2 : i64, metadata = @out0_0, issue_token = true} : memref<20480xi8>
-      aiex.npu.dma_memcpy_nd(%arg3[0, 0, 0, 0][1, 1, 1, 640][0, 0, 0, 1]) {id = 3 : i64, metadata = @out1_0, issue_token = true} : memref<640xi8>
-      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 40960][0, 0, 0, 1]) {id = 0 : i64, metadata = @in0_0} : memref<40960xi8>
-      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 640][0, 0, 0, 1]) {id = 1 : i64, metadata = @in1_0} : memref<640xi8>
-      aiex.npu.dma_wait {symbol = @out0_0}
+      aiex.npu.dma_memcpy_nd(%arg3[0, 0, 0, 0][1, 1, 1, 640][0, 0, 0, 1]) {id = 0 : i64, metadata = @out1_0, issue_token = true} : memref<640xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 20480][0, 0, 0, 1]) {id = 4 : i64, metadata = @out0_0, issue_token = true} : memref<20480xi8>
+      aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 640][0, 0, 0, 1]) {id = 8 : i64, metadata = @in1_0} : memref<640xi8>
+      aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 40960][0, 0, 0, 1]) {id = 12 : i64, metadata = @in0_0} : memref<40960xi8>
       aiex.npu.dma_wait {symbol = @out1_0}
+      aiex.npu.dma_wait {symbol = @out0_0}
     }
   }
 }

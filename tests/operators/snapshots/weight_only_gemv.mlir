@@ -9,7 +9,7 @@ module {
     func.func private @matmul_finish(memref<256xi8>, memref<832xi8>, memref<64xi8>) attributes {link_with = "matmul_ends_933dda8dad39.o"}
     aie.objectfifo @x_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<512xi8>>
     aie.objectfifo @y_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<64xi8>>
-    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, [12 : i32, 12 : i32]) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<8576xi8>>
+    aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, [12 : i32, 12 : i32]) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<17152xi8>>
     aie.objectfifo @w_0_cores(%tile_0_1, {%tile_0_2}, [12 : i32, 2 : i32]) : !aie.objectfifo<memref<8576xi8>>
     aie.objectfifo.link [@w_0] -> [@w_0_cores]([] [])
     %buffer_command_0_2 = aie.buffer(%tile_0_2) {sym_name = "command_0_2"} : memref<48xi32>
@@ -24,6 +24,7 @@ module {
       %c8 = arith.constant 8 : index
       %c12 = arith.constant 12 : index
       %c32 = arith.constant 32 : index
+      %c40 = arith.constant 40 : index
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
         %1 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<512xi8>
         func.call @command_512_192(%1, %buffer_command_0_2) : (memref<512xi8>, memref<48xi32>) -> ()
@@ -59,17 +60,25 @@ module {
           %20 = aie.objectfifo.acquire @x_0(Consume, 1) : memref<512xi8>
           aie.objectfifo.release @x_0(Consume, 1)
         }
+        %21 = memref.load %buffer_command_0_2[%c40] : memref<48xi32>
+        %22 = arith.index_cast %21 : i32 to index
+        scf.for %23 = %c0 to %22 step %c1 {
+          %24 = aie.objectfifo.acquire @w_0_cores(Consume, 1) : memref<8576xi8>
+          aie.objectfifo.release @w_0_cores(Consume, 1)
+        }
       }
       aie.end
     } {dynamic_objfifo_lowering = true, stack_size = 3072 : i32}
     aie.runtime_sequence(%arg0: memref<1536xi8>, %arg1: memref<128xi8>, %arg2: memref<8576xi8>) {
       aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 512][1, 1, 1, 512][0, 0, 0, 1]) {id = 0 : i64, metadata = @x_0} : memref<1536xi8>
       aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 8576][0, 0, 0, 1]) {id = 4 : i64, metadata = @w_0} : memref<8576xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 8576][0, 0, 0, 1]) {id = 5 : i64, metadata = @w_0} : memref<8576xi8>
       aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 0][1, 1, 1, 64][0, 0, 0, 1]) {id = 8 : i64, metadata = @y_0, issue_token = true} : memref<128xi8>
       aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 512][0, 0, 0, 1]) {id = 1 : i64, metadata = @x_0} : memref<1536xi8>
       aiex.npu.dma_wait {symbol = @y_0}
       aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 1024][1, 1, 1, 512][0, 0, 0, 1]) {id = 2 : i64, metadata = @x_0} : memref<1536xi8>
-      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 8576][0, 0, 0, 1]) {id = 5 : i64, metadata = @w_0} : memref<8576xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 8576][0, 0, 0, 1]) {id = 6 : i64, metadata = @w_0} : memref<8576xi8>
+      aiex.npu.dma_memcpy_nd(%arg2[0, 0, 0, 0][1, 1, 1, 8576][0, 0, 0, 1]) {id = 7 : i64, metadata = @w_0} : memref<8576xi8>
       aiex.npu.dma_memcpy_nd(%arg1[0, 0, 0, 64][1, 1, 1, 64][0, 0, 0, 1]) {id = 9 : i64, metadata = @y_0, issue_token = true} : memref<128xi8>
       aiex.npu.dma_memcpy_nd(%arg0[0, 0, 0, 0][1, 1, 1, 512][0, 0, 0, 1]) {id = 3 : i64, metadata = @x_0} : memref<1536xi8>
       aiex.npu.dma_wait {symbol = @y_0}
