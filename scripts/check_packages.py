@@ -1,7 +1,7 @@
-"""Install the wheel, the sdist and the git URL into empty environments, and run `iron selftest` in each.
+"""Install the wheel, the sdist and the git URL into empty environments, and use each.
 
-The self-test runs outside the checkout, with no torch, and with nothing on PATH, so with no system compiler.
-The git URL installs the last commit. The wheel then gets the `serve` extra, and must answer a request.
+The self-test, a sweep and a GGUF model run outside the checkout, with no torch, and with nothing on PATH, so
+with no system compiler. The git URL installs the last commit. Then the `serve` extra must answer a request.
 """
 
 import http.client
@@ -24,11 +24,16 @@ from iron.backends.doctor import diagnose
 fixes = " ".join(finding.fix or "" for finding in diagnose())
 assert "make " not in fixes and "requirements" not in fixes, f"a fix needs a checkout: {fixes}"
 """
+COMMANDS = (
+    ["python", "-c", PROBE],
+    ["iron", "--version"],
+    ["iron", "selftest"],
+    ["iron", "sweep", "unpack_int", "--sizes", "64", "--csv", "sweep.csv"],
+    ["iron", "generate", "tiny.gguf", "Hello", "-n", "4"],
+)
 
 
 def check_server(programs: Path, folder: Path, env: dict[str, str]) -> None:
-    with tarfile.open(ROOT / "tests" / "data" / "decoders.tar.xz") as archive:
-        (folder / "tiny.gguf").write_bytes(archive.extractfile("gguf/llama-iq4_xs.gguf").read())
     command = [programs / "iron", "serve", "tiny.gguf", "--port", "0"]
     with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -47,22 +52,23 @@ def check_server(programs: Path, folder: Path, env: dict[str, str]) -> None:
     assert server.returncode == 0
 
 
-def check(requirement: str) -> None:
+def check(source: str, cache: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="iron-package-") as name:
         folder = Path(name)
         venv.create(folder / "venv", with_pip=True)
         programs = folder / "venv" / "bin"
-        subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", requirement], check=True)
-        bare = {"PATH": str(programs), "IRON_CACHE_DIR": str(folder / "cache"), "IRON_BACKEND": "cpu"}
-        for program, *arguments in (["python", "-c", PROBE], ["iron", "--version"], ["iron", "selftest"]):
+        install = [programs / "pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*install, f"iron-quant @ {source}"], check=True)
+        with tarfile.open(ROOT / "tests" / "data" / "decoders.tar.xz") as archive:
+            (folder / "tiny.gguf").write_bytes(archive.extractfile("gguf/llama-iq4_xs.gguf").read())
+        bare = {"PATH": str(programs), "IRON_CACHE_DIR": str(cache), "IRON_BACKEND": "cpu"}
+        for program, *arguments in COMMANDS:
             subprocess.run(
                 [programs / program, *arguments], check=True, cwd=folder, env=bare, stdout=subprocess.PIPE
             )
-        if requirement.endswith(".whl"):
-            extra = f"{requirement}[serve]"
-            subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", extra], check=True)
-            check_server(programs, folder, bare)
-    print(f"ok: {requirement}", flush=True)
+        subprocess.run([*install, f"iron-quant[serve] @ {source}"], check=True)
+        check_server(programs, folder, bare)
+    print(f"ok: {source}", flush=True)
 
 
 def main() -> None:
@@ -71,8 +77,9 @@ def main() -> None:
             [sys.executable, "-m", "build", "--outdir", dist, ROOT], check=True, stdout=subprocess.PIPE
         )
         wheel, sdist = (next(Path(dist).glob(pattern)) for pattern in ("*.whl", "*.tar.gz"))
-        for requirement in (str(wheel), str(sdist), f"git+{ROOT.as_uri()}"):
-            check(requirement)
+        # An entry's key covers its sources, so a package that lacks one finds nothing in the others' cache.
+        for source in (wheel.as_uri(), sdist.as_uri(), f"git+{ROOT.as_uri()}"):
+            check(source, Path(dist) / "cache")
 
 
 if __name__ == "__main__":
