@@ -124,9 +124,8 @@ def test_a_killed_build_is_redone_and_its_remains_removed(root):
 
 def test_ctrl_c_stops_a_build_and_all_its_children(root, tmp_path):
     code = """
-        import signal, sys
+        import sys
         from iron.backends.cache import get_or_build, run_compiler
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         compiler = ["sh", "-c", 'sleep 0.2; sleep 100 & echo $$ $! > "$0"; wait', sys.argv[1]]
         try:
             get_or_build("test", [], lambda folder: run_compiler(compiler, folder))

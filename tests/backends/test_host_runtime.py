@@ -145,12 +145,11 @@ def test_fork_while_another_thread_runs():
 @pytest.mark.parametrize("name", ["CpuBackend", "SimBackend"])
 def test_ctrl_c_stops_a_run(name):
     code = """
-        import signal, sys
+        import sys
         import numpy as np
         from support.host_designs import unary_design
         from iron.backends import host
         from iron.dataflow.patterns.wiring import Grid
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         backend, design = getattr(host, sys.argv[1])(), unary_design("dawdle", 100_000, Grid("npu2", 2, 1))
         backend.compile(design)
         x, y = np.full((2, 200_000, 16), 1000, np.uint32)  # minutes of work

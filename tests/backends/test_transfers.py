@@ -72,6 +72,7 @@ def test_each_core_follows_its_own_command(host, jobs):
     np.testing.assert_array_equal(y.reshape(-1, WORDS), folded(x, 2, jobs))
 
 
+@each_host
 def test_a_link_passes_on_a_batch_as_several_objects(host):
     jobs = [(9, 5), (1, 3)]  # the first goes round the memory tile's ring twice
     design = folds(Grid("npu1", 2, 2), jobs, batch=3)

@@ -126,9 +126,7 @@ def test_ctrl_c_stops_the_compilers(machine, tmp_path):
     )
     write_program(tools.mlir_aie / "bin/aiecc", sleep)
     code = """
-        import signal
         from iron.cli import main
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
         main()
     """
     process = start_python(

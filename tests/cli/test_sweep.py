@@ -145,7 +145,7 @@ def test_a_build_that_fails_or_hangs_fails_its_own_rows(iron, machine):
 
 def test_rows_are_written_as_they_come_and_outlive_ctrl_c(tmp_path):
     code = """
-        import os, signal, sys, time
+        import os, sys, time
         from iron.cli import main
         from iron.testing import Point
         run, note = Point.run, sys.argv.pop()
@@ -155,7 +155,6 @@ def test_rows_are_written_as_they_come_and_outlive_ctrl_c(tmp_path):
                 time.sleep(100)
             return run(point, repeats)
         Point.run = run_or_sleep
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         main()
     """
     path, note = tmp_path / "rows", tmp_path / "pid"
