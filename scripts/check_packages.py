@@ -77,8 +77,9 @@ def main() -> None:
             [sys.executable, "-m", "build", "--outdir", dist, ROOT], check=True, stdout=subprocess.PIPE
         )
         wheel, sdist = (next(Path(dist).glob(pattern)) for pattern in ("*.whl", "*.tar.gz"))
+        git = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # older pips want a host
         # An entry's key covers its sources, so a package that lacks one finds nothing in the others' cache.
-        for source in (wheel.as_uri(), sdist.as_uri(), f"git+{ROOT.as_uri()}"):
+        for source in (wheel.as_uri(), sdist.as_uri(), git):
             check(source, Path(dist) / "cache")
 
 
