@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 import click
 
 WIDTH, TOP, ROW, BAR = 920, 104, 27, 16
-CASE_X, PLOT_LEFT, PLOT_RIGHT = 270, 480, 890
+CASE_X, PLOT_LEFT, PLOT_RIGHT = 230, 480, 890
 INK, FAINT, GRID = "#1f2328", "#59636e", "#e1e4e8"
 COLOURS = {"torch": "#2f6fb5", "torchao": "#8fb8e0", "llama.cpp": "#e0903a"}
 TIMES = "\N{MULTIPLICATION SIGN}"

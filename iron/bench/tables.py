@@ -1,4 +1,4 @@
-"""The benchmarks' results as tables, for the terminal and for docs/performance.md."""
+"""The benchmarks' results as tables, for the terminal and as Markdown."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

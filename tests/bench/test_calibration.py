@@ -19,6 +19,7 @@ SOURCE = KernelSource(Path(__file__).parent / "kernels" / "calibration.cc")
 CLOCK_HZ = {"npu1": 1.03e9, "npu2": 1.8e9}
 
 # The loop, the NPU, its bound as the slots' widths give it, that slot, and the fewest cycles measured.
+# Where a matmul's measurement states no shape, it is taken as 64x32x64, that of mlir-aie's default test.
 CALIBRATION = [
     ("scale_int16", "npu1", 64, "S", 72),
     ("multiply_bf16", "npu1", 64, "V", 78),
