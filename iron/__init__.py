@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from iron.formats import QuantizedWeight
     from iron.program import Array, Program
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Array", "IronError", "IronWarning", "Program", "QuantizedWeight", "load_weights", "operators"]
 _MODULES = ("backends", "checkpoints", "dataflow", "formats", "llm", "nn", "operators", "program", "testing")
 
