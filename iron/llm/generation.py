@@ -9,13 +9,14 @@ import numpy as np
 from iron.checkpoints import Checkpoint, side_files
 from iron.checkpoints.files import brief
 from iron.errors import IronTypeError, IronValueError
+from iron.llm.prompts import Prompter
 from iron.llm.sampling import Sampler, check_number, model_sampling
 from iron.llm.stream import TextStream
 from iron.llm.tokenizer import Tokenizer
 from iron.llm.tokens import as_ids, context_error
 
 if TYPE_CHECKING:
-    from iron.llm.template import ChatTemplate, Messages
+    from iron.llm.template import Messages
 
 
 class State(Protocol):
@@ -36,48 +37,17 @@ class State(Protocol):
         """Keeps the first `length` tokens, or fewer if it must."""
 
 
-class Generator:
+class Generator(Prompter):
     """All that a model's files say about text. It keeps no state, so one serves any number of answers."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
-        self.tokenizer = Tokenizer(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__(checkpoint, tokenizer)
         self.sampling = model_sampling(checkpoint)
         self.stops = side_files.stop_strings(checkpoint)
         self.ends = side_files.end_tokens(checkpoint, self.tokenizer.token_id)
         if (end := self.tokenizer.token_id(self.tokenizer.named.get("eos_token", ""))) is not None:
             self.ends |= {end}  # the tokenizer's default, where no file names one
-        self._path, self._vocabulary = checkpoint.path, vocabulary
-        self._source = side_files.chat_template(checkpoint)
-        self._template: ChatTemplate | None = None
-
-    @property
-    def has_template(self) -> bool:
-        return self._source is not None
-
-    def render(self, messages: "Messages", **variables: Any) -> str:
-        """The conversation in the chat template, as transformers gives it with the generation prompt."""
-        from iron.llm.template import ChatTemplate, plain_messages  # a raw prompt need not wait for Jinja
-
-        if self._source is None:
-            raise IronValueError(f"{self._path} has no chat template, so it takes text, but not messages")
-        self._template = self._template or ChatTemplate(self._source, self.tokenizer.named)
-        return self._template.render(plain_messages(messages), **variables)
-
-    def prompt(self, prompt: "str | Messages", **variables: Any) -> list[int]:
-        """The tokens of messages in the chat template, or of text behind the BOS that the model wants.
-
-        Special tokens are recognized in text, but not in messages, whose writer could forge a turn with them.
-        """
-        if isinstance(prompt, str):
-            ids, prefix = self.tokenizer.encode(prompt), self.tokenizer.prefix
-            return ids if ids[: len(prefix)] == prefix else prefix + ids
-        from iron.llm.template import plain_messages
-
-        messages = [
-            message | {key: self.tokenizer.literal(message[key]) for key in ("role", "content")}
-            for message in plain_messages(prompt)
-        ]
-        return self.tokenizer.encode(self.render(messages, **variables))
+        self._vocabulary = vocabulary
 
     def generate(
         self,
