@@ -24,7 +24,6 @@ from iron.dataflow.model import (
     Transfer,
     Wait,
     Worker,
-    WriteRtp,
 )
 from iron.dataflow.query import kernel_sources, object_name
 
@@ -55,7 +54,6 @@ __all__ = [
     "Transfer",
     "Wait",
     "Worker",
-    "WriteRtp",
     "check",
     "check_step",
     "encode",

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from iron.dataflow.device import Device, Tile
-from iron.dataflow.model import Design, Image, Step, Transfer, Wait, WriteRtp
-from iron.dataflow.query import Channel, rtp_addresses, shim_channels
+from iron.dataflow.model import Design, Image, Step, Transfer, Wait
+from iron.dataflow.query import Channel, shim_channels
 from iron.dataflow.sequences import WORD, Sizes, is_linear, known, pattern
 
 HEADER_WORDS = 4
 DESCRIPTOR_WORD, ARGUMENT_WORD, OFFSET_WORD = 4, 20, 22  # of a transfer
-VALUE_WORD = 4  # of a write
 
 _GENERATIONS = {"npu1": 0x06030100, "npu2": 0x06040100}
 _BURSTS = {"npu1": 2, "npu2": 3}  # 256 and 512 bytes
@@ -88,11 +87,9 @@ def stream(device: Device, steps: Sequence[Encoded]) -> bytes:
 
 
 def encode_steps(image: Image, steps: Sequence[Step]) -> Iterator[Encoded]:
-    channels, addresses = shim_channels(image), rtp_addresses(image)
+    channels = shim_channels(image)
     for step in steps:
         match step:
-            case WriteRtp(rtp, value):
-                yield write(rtp.buffer.tile, addresses[rtp.buffer.name] + WORD * rtp.index, known(value))
             case Transfer(fifo, argument, offset, _, bd):
                 where = image.device.target, channels[fifo.name], bd
                 yield transfer(*where, argument, known(offset), pattern(step), step.token)

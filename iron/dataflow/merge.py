@@ -23,7 +23,6 @@ from iron.dataflow.model import (
     Statement,
     Step,
     Worker,
-    WriteRtp,
 )
 from iron.dataflow.patterns.script import numbered
 from iron.dataflow.query import calls, ends
@@ -152,8 +151,6 @@ class _Part:
         ]
 
     def step(self, step: Step) -> Step:
-        if isinstance(step, WriteRtp):
-            return WriteRtp(self._rtp(step.rtp), step.value)
         return replace(step, fifo=self.fifos[step.fifo.name])
 
     def _place(self, image: Image, array: _Array) -> dict[str, int]:

@@ -23,9 +23,8 @@ from iron.dataflow.model import (
     Transfer,
     Wait,
     Worker,
-    WriteRtp,
 )
-from iron.dataflow.query import Channel, calls, ends, object_name, rtp_addresses, rtps, shim_channels
+from iron.dataflow.query import Channel, calls, ends, object_name, shim_channels
 from iron.dataflow.sequences import WORD, known, pattern
 
 _FOR_EVER = (1 << 63) - 1
@@ -60,11 +59,10 @@ def _bytes(nbytes: int) -> str:
 
 
 class _Types:
-    """Everything is bytes, but for the buffers that hold run-time parameters."""
+    """Everything is bytes, but for the buffers that hold commands."""
 
     def __init__(self, image: Image) -> None:
-        self._words = {rtp.buffer.name for worker in image.workers for rtp in rtps(worker.body)}
-        self._words |= {worker.command.name for worker in image.workers if worker.command}
+        self._words = {worker.command.name for worker in image.workers if worker.command}
 
     def of(self, value: ObjectFifo | Buffer | int) -> str:
         if not isinstance(value, ObjectFifo | Buffer):
@@ -84,13 +82,11 @@ def _image(image: Image) -> Iterator[str]:
     for name, call in {call.kernel.name: call for call in calls(image)}.items():
         link = f'link_with = "{object_name(call.kernel.source)}"'
         yield f"func.func private @{name}{types.signature(call)} attributes {{{link}}}"
-    channels, addresses = shim_channels(image), rtp_addresses(image)
+    channels = shim_channels(image)
     yield from (_fifo(fifo, channels.get(fifo.name)) for fifo in image.fifos)
     yield from map(_link, image.links)
     for buffer in image.buffers:
         symbol = f'sym_name = "{buffer.name}"'
-        if buffer.name in addresses:
-            symbol = f"address = {addresses[buffer.name]} : i32, {symbol}"
         yield f"%buffer_{buffer.name} = aie.buffer({_tile(buffer.tile)}) {{{symbol}}} : {types.of(buffer)}"
     for worker in image.workers:
         yield from _Core(worker, types).lines()
@@ -180,18 +176,15 @@ class _Core:
 
 
 def _sequence(sequence: RuntimeSequence) -> list[str]:
-    constant, lines = _Constants(), []
+    lines = []
     for step in sequence.steps:
         match step:
-            case WriteRtp(rtp, value):
-                operands = f"@{rtp.buffer.name}, {rtp.index}, {constant(known(value), 'i32')}"
-                lines.append(f"aiex.npu.rtp_write({operands}) : i32")
             case Transfer():
                 lines.append(_transfer(step, known(sequence.arguments[step.argument])))
             case Wait(fifo):
                 lines.append(f"aiex.npu.dma_wait {{symbol = @{fifo.name}}}")
     arguments = ", ".join(f"%arg{i}: {_bytes(known(size))}" for i, size in enumerate(sequence.arguments))
-    return _block(f"aie.runtime_sequence({arguments})", (*constant.definitions.values(), *lines))
+    return _block(f"aie.runtime_sequence({arguments})", lines)
 
 
 def _transfer(transfer: Transfer, argument_bytes: int) -> str:

@@ -69,7 +69,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Rtp:
-    """A run-time parameter: int32 number `index` of a buffer that the sequence or a command fills."""
+    """A run-time parameter: int32 number `index` of the buffer that holds a core's command."""
 
     buffer: Buffer
     index: int
@@ -132,12 +132,6 @@ class Image:
 
 
 @dataclass(frozen=True)
-class WriteRtp:
-    rtp: Rtp
-    value: Int
-
-
-@dataclass(frozen=True)
 class Transfer:
     """Queue a shim DMA between host buffer number `argument` and `fifo`, on buffer descriptor `bd`.
 
@@ -186,7 +180,7 @@ class Wait:
     fifo: ObjectFifo
 
 
-Step = WriteRtp | Transfer | Wait
+Step = Transfer | Wait
 
 
 @dataclass(frozen=True)

@@ -52,17 +52,6 @@ def shim_channels(image: Image) -> dict[str, Channel]:
     return channels
 
 
-def rtp_addresses(image: Image) -> dict[str, int]:
-    """Of the buffers that a runtime sequence writes. They too are pinned, just above the stack."""
-    addresses = {}
-    for worker in image.workers:
-        address = worker.stack_size
-        for buffer in dict.fromkeys(rtp.buffer for rtp in rtps(worker.body) if rtp.buffer != worker.command):
-            addresses[buffer.name] = address
-            address += buffer.nbytes
-    return addresses
-
-
 class Route(NamedTuple):
     """A core's objects are the part from `offset` of the objects of the fifo `shim`: one of `parts`.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from iron.dataflow.expression import Expression, Int, evaluate
-from iron.dataflow.model import Design, RuntimeSequence, Step, Transfer, WriteRtp
+from iron.dataflow.model import Design, RuntimeSequence, Step, Transfer
 from iron.dataflow.query import routes
 
 WORD = 4
@@ -41,14 +41,12 @@ def is_fixed(step: Step) -> bool:
     if isinstance(step, Transfer):
         counts = (step.offset, step.length, step.repeat, *(count for count, _ in step.dims))
         return not any(isinstance(value, Expression) for part in (counts, *step.command) for value in part)
-    return not (isinstance(step, WriteRtp) and isinstance(step.value, Expression))
+    return True
 
 
 def bind_step(step: Step, values: Sequence[int]) -> Step:
     if is_fixed(step):
         return step
-    if isinstance(step, WriteRtp):
-        return WriteRtp(step.rtp, evaluate(step.value, values))
     assert isinstance(step, Transfer)
     return replace(
         step,

@@ -72,7 +72,7 @@ def _clipped(step: Cores, argument: int, values: Sequence[int]) -> Cores | None:
             pieces.setdefault(each.fifo.name, deque()).extend([len(parts)] * each.token)
             steps += parts
         else:
-            steps.append(each)  # type: ignore[arg-type]
+            steps.append(each)
     sizes = (*sequence.arguments[:argument], limit, *sequence.arguments[argument + 1 :], dumped[0])
     design = Design(step.design.image, RuntimeSequence(sizes, tuple(numbered(steps))))
     try:

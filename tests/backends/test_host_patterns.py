@@ -6,7 +6,6 @@ from support.host_designs import OBJECT, WORDS, kernel, words
 
 from iron.backends.base import Resident
 from iron.backends.host import CpuBackend, SimBackend
-from iron.dataflow.patterns.rows import TwoPass, two_pass_design
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
 
@@ -48,17 +47,3 @@ def test_stream(host, grid, rounds, fractions):
     a, b = words(2, grid.cores * rounds * WORDS)
     inputs = [clip(a, fractions[0]), Resident(clip(b, fractions[1]))]
     assert_outputs(host, design, inputs, [a + b + 1, a - b], fractions[2:])
-
-
-@pytest.mark.parametrize("grid", GRIDS)
-@pytest.mark.parametrize(("rounds", "tiles"), [(1, 1), (3, 5), (2, 200)])
-@pytest.mark.parametrize("fractions", [(1, 1, 1), (0.59, 0.59, 0.59), (0.3, 0.1, 1)])
-def test_two_pass(host, grid, rounds, tiles, fractions):
-    spec = TwoPass("two_pass", *map(kernel, ("clear", "scan", "copy", "convert")), OBJECT, OBJECT, OBJECT)
-    x = words(grid.columns, rounds, tiles, grid.channels, WORDS)
-    inputs = [clip(x, fractions[0])]
-    state = np.zeros_like(x[:, :, 0])
-    for tile in range(tiles):
-        state = 3 * state + x[:, :, tile]
-    expected = [x ^ state[:, :, None], state]
-    assert_outputs(host, two_pass_design(spec, grid, rounds, tiles), inputs, expected, fractions[1:])

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from support.commanded import folds
 from support.host_designs import OBJECT, ONE_CORE, WORDS, kernel, unary_design, words
 
 from iron import dataflow
 from iron.backends import base
 from iron.backends.host import CpuBackend, SimBackend, profile
-from iron.dataflow import Design, Loop, Rtp, Tile, Transfer, Wait, Worker, WriteRtp
+from iron.dataflow import Design, Loop, Rtp, Tile, Transfer, Wait, Worker
 from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid, Wiring, apply
@@ -32,22 +33,20 @@ def run_mistake(name, x=AWKWARD, target="npu2"):
 
 
 def gemv(grid, rounds, chunks):
-    """x reaches every core, and w is split. An RTP counts the chunks after the first."""
-    wiring, script, writes = Wiring(grid), Script(), []
+    """x reaches every core, and w is split."""
+    wiring, script = Wiring(grid), Script()
     x = wiring.broadcast("x", OBJECT)
     for column in range(grid.columns):
         w, y = wiring.split("w", column, OBJECT), wiring.join("y", column, OBJECT)
         for i in range(grid.channels):
-            rtp, sums = (wiring.buffer(name, Tile.core(column, i), OBJECT) for name in ("rtp", "sums"))
+            sums = wiring.buffer("sums", Tile.core(column, i), OBJECT)
             step = apply(kernel("step"), x, w.cores[i], sums)
             ends = apply(kernel("clear"), sums), apply(kernel("copy"), sums, y.cores[i])
-            wiring.workers.append(Worker(rtp.tile, (*ends[0], *step, Loop(Rtp(rtp, 0), step), *ends[1])))
-            writes.append(WriteRtp(Rtp(rtp, 0), chunks - 1))
+            wiring.workers.append(Worker(sums.tile, (*ends[0], Loop(chunks, step), *ends[1])))
         script.receive(y.shim, 2, column * rounds * y.shim.nbytes, rounds * y.shim.nbytes)
         script.send(w.shim, 1, 0, rounds * chunks * w.shim.nbytes)
     script.send(x, 0, 0, chunks * OBJECT, repeat=rounds)
-    sequence = script.sequence(3)
-    return Design(wiring.image("gemv"), replace(sequence, steps=(*writes, *sequence.steps)))
+    return Design(wiring.image("gemv"), script.sequence(3))
 
 
 def run_on_zeros(design, backend=sim):
@@ -160,17 +159,12 @@ def test_mistakes_of_the_runtime_sequence(unchecked):
             run_on_zeros(with_steps(design, steps))
 
 
-def test_an_rtp_that_is_read_too_early_is_junk(unchecked):
-    design = gemv(ONE_CORE, 1, 2)
-    worker, rtp = design.image.workers[0], design.sequence.steps[0].rtp
-    eager = replace(worker, body=(Loop(Rtp(rtp.buffer, 1), ()), *worker.body))
-    written_late = sorted(design.sequence.steps, key=lambda s: {Transfer: 0, WriteRtp: 1, Wait: 2}[type(s)])
-    for broken in (
-        Design(replace(design.image, workers=(eager,)), design.sequence),
-        with_steps(design, written_late),
-    ):
-        with pytest.raises(SimulationError, match=r"core tile \(0, 2\) reads junk.*rtp_0_2"):
-            run_on_zeros(broken)
+def test_a_count_that_is_read_before_its_command_is_junk(unchecked):
+    design = folds(ONE_CORE, [(1, 2)])
+    (worker,) = design.image.workers
+    eager = replace(worker, body=(Loop(Rtp(worker.command, 1), ()), *worker.body))
+    with pytest.raises(SimulationError, match=r"core tile \(0, 2\) reads junk.*command_0_2"):
+        run_on_zeros(Design(replace(design.image, workers=(eager,)), design.sequence))
 
 
 @pytest.mark.parametrize(("chip", "accesses"), [("npu1", 2), ("npu2", 1)])

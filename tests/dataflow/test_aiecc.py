@@ -9,7 +9,7 @@ import pytest
 from support.commanded import folding, folds
 from support.designs import COPY, CORE, X, Y, crowded, drain, fill, linked, one_core
 from support.numerics import BF16, F32
-from support.patterns import gemm, gemv, stream, two_pass
+from support.patterns import gemm, gemv, stream
 
 from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.probe import probe
@@ -47,7 +47,7 @@ def assert_both_accept(design, folder):
 
 @pytest.mark.parametrize("device", COLUMNS)
 @pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.parametrize(("pattern", "channels"), [(stream, 2), (two_pass, 2), (gemv, 4), (gemm, 4)])
+@pytest.mark.parametrize(("pattern", "channels"), [(stream, 2), (gemv, 4), (gemm, 4)])
 def test_aiecc_accepts_the_patterns(pattern, channels, whole, device, tmp_path):
     grid = Grid(device, COLUMNS[device], channels) if whole else Grid(device, 1, 1)
     assert_both_accept(pattern(grid, rounds=130), tmp_path)
@@ -55,7 +55,7 @@ def test_aiecc_accepts_the_patterns(pattern, channels, whole, device, tmp_path):
 
 @pytest.mark.parametrize("device", COLUMNS)
 def test_aiecc_encodes_the_probe_of_a_merged_image_as_we_do(device, tmp_path):
-    images = [pattern(Grid(device, 1, 2)).image for pattern in (two_pass, stream)]
+    images = [pattern(Grid(device, 1, 2)).image for pattern in (gemv, stream)]
     design = probe(Merged([*images, folding(Grid(device, 2, 3)).image]).image)
     assert aiecc(design, tmp_path).returncode == 0
     assert (tmp_path / "insts.bin").read_bytes() == encode(design)

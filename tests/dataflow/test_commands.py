@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.commanded import folding, folds
 from support.designs import X, Y, one_core, with_image, with_steps
-from support.patterns import gemv, stream, two_pass
+from support.patterns import gemv, stream
 
 from iron.dataflow import Design, Transfer, check, image_mlir, kernel_sources
 from iron.dataflow.merge import Merged
@@ -81,7 +81,7 @@ def test_a_script_makes_counts_fit_their_fields(length, dims):
 def test_merged_images_keep_their_steps_sound(device):
     designs = [
         gemv(Grid(device, 2, 2), 130),
-        two_pass(Grid(device, 1, 2)),
+        stream(Grid(device, 1, 2)),
         folds(Grid(device, 1, 4), [(2, 2)]),
     ]
     merged = Merged([design.image for design in designs])

@@ -2,8 +2,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.designs import COPY, CORE, MEMORY, SHIM, X, Y, crowded, linked, one_core, with_image
-from support.patterns import SOURCE, gemm, gemv, stream, two_pass
+from support.designs import (
+    COPY,
+    CORE,
+    MEMORY,
+    RTP,
+    SHIM,
+    X,
+    Y,
+    crowded,
+    linked,
+    one_core,
+    with_command,
+    with_image,
+)
+from support.patterns import SOURCE, gemm, gemv, stream
 
 from iron.dataflow import (
     COLUMNS,
@@ -16,7 +29,6 @@ from iron.dataflow import (
     Link,
     Loop,
     Release,
-    Rtp,
     Tile,
     Worker,
     check,
@@ -25,7 +37,6 @@ from iron.dataflow.patterns.wiring import Grid, apply
 from iron.errors import DesignError
 
 BODY = apply(COPY, X, Y)
-RTP = Rtp(Buffer("rtp", CORE, 64), 0)
 OTHER = Kernel("other", SOURCE)
 TWO = linked()
 SPLIT, JOIN = TWO.image.links
@@ -94,15 +105,10 @@ BODIES = {
     "is given 0.5": calling(OTHER, 0.5),
     r"called on \(int32\), but elsewhere on \(64 bytes, 64 bytes\)": calling(COPY, 1),
     "count must be from 1 .* not -1": one_core(body=(Loop(-1, BODY),)),
-    "is read before the round has acquired an input": one_core(
-        body=(Acquire(Y), Loop(RTP, apply(COPY, X)), Release(Y)), buffers=[RTP.buffer]
+    r"reads RTP rtp\[0\], which is not in the core's command": one_core(
+        body=(*BODY, Loop(RTP, BODY)), buffers=[RTP.buffer]
     ),
-    "is read after the round's last output": one_core(
-        body=(*BODY, Loop(RTP, apply(OTHER, X))), buffers=[RTP.buffer]
-    ),
-    r"rtp\[16\] is outside its buffer": one_core(
-        body=(*BODY, Loop(replace(RTP, index=16), BODY)), buffers=[RTP.buffer]
-    ),
+    r"rtp\[16\] is outside its buffer": with_command([Loop(replace(RTP, index=16), BODY)]),
 }
 
 RESOURCES = {
@@ -147,7 +153,7 @@ def test_designs_just_within_the_limits_pass():
 def test_the_patterns_pass_on_every_grid():
     for target, columns in COLUMNS.items():
         for grid in (Grid(target, c, channels) for c in range(1, columns + 1) for channels in (1, 2, 3, 4)):
-            for pattern in (gemv, gemm) if grid.channels > 2 else (gemv, gemm, stream, two_pass):
+            for pattern in (gemv, gemm) if grid.channels > 2 else (gemv, gemm, stream):
                 check(pattern(grid))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import fake_firmware
 from support.commanded import folds
-from support.patterns import gemv, two_pass
+from support.patterns import gemv
 
 from iron.backends.npu.probe import probe
 from iron.dataflow import Device, Tile, encode, instructions, to_mlir
@@ -22,7 +22,7 @@ with tarfile.open(Path(__file__).parents[1] / "data" / "instructions.tar.xz") as
 def test_the_bytes_are_aieccs(name):
     facts, steps = json.loads(FILES[f"{name}.json"]), []
     for step in facts["steps"]:
-        if step["op"] == "rtp":
+        if step["op"] == "rtp":  # We write none, but a transfer is queued by just such a write.
             buffer = facts["buffers"][step["buffer"]]
             tile, place = Tile(buffer["column"], buffer["row"]), buffer["address"] + 4 * step["index"]
             steps.append(instructions.write(tile, place, step["value"]))
@@ -38,7 +38,7 @@ def test_the_bytes_are_aieccs(name):
 
 
 @pytest.mark.parametrize("device", ["npu1", "npu2"])
-def test_the_words_use_the_channels_and_addresses_that_the_text_pins(device):
+def test_the_words_use_the_channels_that_the_text_pins(device):
     grid = Grid(device, 2, 2)
-    for design in (gemv(grid, 130), two_pass(grid), folds(grid, [(1, 2), (3, 4)]), probe(gemv(grid).image)):
+    for design in (gemv(grid, 130), folds(grid, [(1, 2), (3, 4)]), probe(gemv(grid).image)):
         assert memoryview(encode(design)).cast("I").tolist() == fake_firmware.assemble(to_mlir(design))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support.commanded import folds
 from support.designs import X, Y, one_core
-from support.patterns import SOURCE, gemm, gemv, stream, two_pass
+from support.patterns import SOURCE, gemm, gemv, stream
 
 from iron.dataflow import KernelSource, image_mlir, kernel_sources, object_name, to_mlir
 from iron.dataflow.patterns.wiring import Grid
@@ -13,7 +13,6 @@ from iron.dataflow.patterns.wiring import Grid
 # aiecc accepted these texts (mlir-aie 4bf22b68), so a change to one must go through aiecc again.
 SNAPSHOTS = {
     "stream": stream(Grid("npu1", 1, 2)),
-    "two_pass": two_pass(Grid("npu2", 1, 1)),
     "gemv": gemv(Grid("npu2", 1, 2), rounds=130),
     "commands": folds(Grid("npu2", 1, 2), [(3, 2)]),
 }
@@ -24,7 +23,7 @@ def test_the_text_is_the_one_that_aiecc_accepted(name):
     assert to_mlir(SNAPSHOTS[name]) == (Path(__file__).parent / "snapshots" / f"{name}.mlir").read_text()
 
 
-@pytest.mark.parametrize("pattern", [stream, two_pass, gemv, gemm])
+@pytest.mark.parametrize("pattern", [stream, gemv, gemm])
 def test_two_shapes_differ_only_in_the_runtime_sequence(pattern):
     small, large = (pattern(Grid("npu2", 2, 2), rounds) for rounds in (1, 100))
     assert to_mlir(small) != to_mlir(large)

@@ -1,26 +1,28 @@
+import cProfile
+import pstats
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.designs import COPY, CORE, X, Y, drain, fill, linked, one_core, with_steps
-from support.patterns import SOURCE, gemm, gemv, two_pass
+from support.designs import COPY, RTP, X, Y, drain, fill, linked, one_core, with_command, with_steps
+from support.patterns import SOURCE, gemm, gemv
 
-from iron.dataflow import Acquire, Buffer, Kernel, Loop, Release, Rtp, Transfer, Wait, WriteRtp, check
+from iron.dataflow import Acquire, Kernel, Loop, Release, Transfer, Wait, check
 from iron.dataflow.checks.flow import Flow
 from iron.dataflow.patterns.wiring import Grid, apply
 from iron.errors import DesignError
 
-RTP = Rtp(Buffer("rtp", CORE, 64), 0)
 READ, WRITE = apply(Kernel("read", SOURCE), X), apply(Kernel("write", SOURCE), Y)
 Z = replace(Y, name="z")
 WAIT = Wait(Y)
 HUGE = (1 << 40, 1 << 40)
 
 
-def reducing(*steps):
-    """A round takes 1 + RTP inputs and gives one output."""
-    return one_core(steps, (*READ, Loop(RTP, READ), *WRITE), buffers=[RTP.buffer])
+def reducing(count, inputs):
+    """The command asks for `count` inputs and gives one output, and the sequence sends `inputs`."""
+    steps = [drain(), fill(bd=2, command=((count,),)), *([fill(inputs)] if inputs else []), WAIT]
+    return with_command((Loop(RTP, READ), *WRITE), steps)
 
 
 def fills(count):
@@ -66,7 +68,7 @@ REFUSED = {
         [drain(3), fill(2), WAIT]
     ),
     "too much input on fifo x: .* moves 4 .* need 3": one_core([drain(3), fill(2, repeat=2), WAIT]),
-    "too little input .* moves 8 .* need 10": reducing(WriteRtp(RTP, 4), drain(2), fill(8), WAIT),
+    "too little input .* moves 4 .* need 5": reducing(4, 3),
     "too little output on fifo z": one_core([drain(), fill(), WAIT], fifos=(X, Y, Z)),
     "stop mid-round": one_core([drain(3), fill(1), WAIT], (*READ, Loop(2, WRITE))),
     "a wait would hang: .* needs 1 objects of fifo x": one_core([drain(), WAIT, fill()]),
@@ -80,19 +82,12 @@ REFUSED = {
     "bd 0 is reused while a transfer of fifo y": one_core([drain(), fill(bd=0), WAIT]),
     "bd 1 is reused while a transfer of fifo x": one_core([drain(), fill(2), WAIT, drain(2), fill(), WAIT]),
     "an input may still be in flight": one_core([drain(), fill(2), WAIT], (*READ, *WRITE, *READ)),
-    r"rtp\[0\] is read but never written": reducing(drain(), fill(), WAIT),
-    "is written when the core may be running": reducing(drain(), WriteRtp(RTP, 0), fill(), WAIT),
-    "must be from 0 to 2,147,483,647, not -1": reducing(WriteRtp(RTP, -1), drain(), fill(), WAIT),
-    "is in no buffer that a loop reads": one_core([WriteRtp(RTP, 0), drain(), fill(), WAIT]),
 }
 
 ACCEPTED = {
     "objects that straddle transfers": one_core([drain(3), fill(length=96, repeat=2), WAIT]),
     "dims of any size that are contiguous": one_core(
         [drain(4096), fill(dims=((2048, 64), (2, 1 << 17))), WAIT]
-    ),
-    "an RTP written again after the wait": reducing(
-        WriteRtp(RTP, 0), drain(), fill(), WAIT, WriteRtp(RTP, 2), drain(), fill(3), WAIT
     ),
     "a full queue": one_core([drain(4), *fills(4), WAIT]),
     "the last bd and the most repeats": one_core([drain(64), fill(bd=15, repeat=64), WAIT]),
@@ -102,7 +97,7 @@ ACCEPTED = {
     "a last input that is awaited": one_core(
         [drain(), fill(2, token=True), WAIT, Wait(X)], (*READ, *WRITE, *READ)
     ),
-    "a loop of no turns": reducing(WriteRtp(RTP, 0), drain(2), fill(2), WAIT),
+    "a loop of no turns": reducing(0, 0),
     "a second output that fits its fifo": one_core(
         [drain(2), fill(2), WAIT, drain(2, fifo=Z), Wait(Z)], fifos=(X, Y, Z)
     ),
@@ -129,15 +124,13 @@ def test_objects_are_counted_through_links():
         check(with_steps(design, (out, replace(into, length=64), wait)))
 
 
-@pytest.mark.parametrize("pattern", [gemv, gemm, two_pass])
+@pytest.mark.parametrize("pattern", [gemv, gemm])
 def test_no_step_of_a_pattern_can_be_dropped_or_miscounted(pattern):
     design = pattern(Grid("npu1", 2, 2), rounds=200)
     check(design)
     steps = design.sequence.steps
     for i, step in enumerate(steps):
         changes = [()]
-        if isinstance(step, WriteRtp):
-            changes.append((replace(step, value=step.value + 1),))
         if isinstance(step, Transfer):
             changes.append((replace(step, length=step.length - step.fifo.nbytes),))
         for change in changes:
@@ -151,9 +144,14 @@ def test_a_matmul_needs_its_waits_between_batches():
         check(with_steps(design, sorted(design.sequence.steps, key=lambda step: isinstance(step, Wait))))
 
 
-def test_the_work_does_not_grow_with_the_counts():
-    check(reducing(WriteRtp(RTP, 1023), drain(16), fill(16384), WAIT))
-    check(one_core([drain(1 << 27), fill(1 << 27), WAIT], arguments=HUGE))
+@pytest.mark.parametrize("design", [lambda n: reducing(n, n), lambda n: one_core([drain(n), fill(n), WAIT])])
+def test_the_work_does_not_grow_with_the_counts(design):
+    def python_calls(count):
+        with cProfile.Profile() as profile:
+            check(design(count))
+        return pstats.Stats(profile).total_calls
+
+    assert python_calls(8191) < 2 * python_calls(3)
 
 
 def blocks(inner):

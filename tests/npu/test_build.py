@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.designs import X, Y, one_core
 from support.fake_jobs import is_right, sums
 from support.host_designs import KERNELS, OBJECT
 
@@ -14,8 +15,7 @@ from iron.backends import cache, get_builder
 from iron.backends.npu import MissingBuildError
 from iron.backends.npu.build import build_image, design_entries
 from iron.backends.npu.probe import probe
-from iron.dataflow import Kernel, KernelSource, to_mlir
-from iron.dataflow.patterns.rows import TwoPass, two_pass_design
+from iron.dataflow import Acquire, Call, Kernel, KernelSource, Release, to_mlir
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import BuildError, DesignError
@@ -58,10 +58,9 @@ def test_entries_keep_their_mlir_log_and_manifest(tools):
 
 def test_a_core_links_several_objects_each_with_its_defines(tools):
     sources = [KernelSource(KERNELS / "patterns.cc", (("PART", part % 3),)) for part in range(4)]
-    kernels = map(Kernel, ("clear", "scan", "copy", "convert"), sources)
-    design_entries(
-        two_pass_design(TwoPass("rows", *kernels, OBJECT, OBJECT, OBJECT), Grid("npu1", 1, 1), 1, 1)
-    )
+    kernels = map(Kernel, ("scan", "copy", "halve", "dawdle"), sources)
+    calls = [Call(kernel, (X, Y)) for kernel in kernels]
+    design_entries(one_core(body=(Acquire(X), Acquire(Y), *calls, Release(X), Release(Y))))
     objects = [entry.path / "kernel.o" for entry in cache.entries() if entry.kind == "npu-object"]
     defines = sorted(json.loads(path.read_text())["defines"][-1] for path in objects)
     assert defines == ["-DPART=0", "-DPART=1", "-DPART=2"]

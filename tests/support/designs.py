@@ -5,23 +5,27 @@ from dataclasses import replace
 from support.patterns import SOURCE
 
 from iron.dataflow import (
+    Buffer,
     Design,
     Device,
     Image,
     Kernel,
     Link,
     ObjectFifo,
+    Rtp,
     RuntimeSequence,
     Tile,
     Transfer,
     Wait,
     Worker,
 )
+from iron.dataflow.patterns.commands import commanded
 from iron.dataflow.patterns.wiring import apply
 
 SHIM, MEMORY, CORE = Tile.shim(0), Tile.memory(0), Tile.core(0, 0)
 COPY = Kernel("copy", SOURCE)
 X, Y = ObjectFifo("x", SHIM, (CORE,), 64), ObjectFifo("y", CORE, (SHIM,), 64)
+RTP = Rtp(Buffer("rtp", CORE, 64), 0)
 
 
 def fill(objects=1, bd=1, fifo=X, **changes):
@@ -41,6 +45,11 @@ def one_core(
     worker = Worker(CORE, apply(COPY, *fifos) if body is None else tuple(body), stack)
     whole = Image("test", Device("npu2", 1), tuple(fifos), (), tuple(buffers), (worker,))
     return Design(replace(whole, **image), RuntimeSequence(arguments, tuple(steps)))
+
+
+def with_command(body, steps=None):
+    """The core first takes a command from X, whose first word is RTP."""
+    return one_core(steps, buffers=[RTP.buffer], workers=(commanded(CORE, X, RTP.buffer, tuple(body), 1024),))
 
 
 def round_trip(fifos):

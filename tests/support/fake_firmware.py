@@ -1,6 +1,6 @@
 """The instruction format, written a second time: for the stand-in aiecc to write, and the chip to read.
 
-Both go by the channels and addresses that the MLIR text pins. It imports nothing of ours.
+Both go by the channels that the MLIR text pins. It imports nothing of ours.
 """
 
 import re
@@ -10,15 +10,12 @@ _VALID = 0x02000000
 
 
 def pins(text):
-    """Each shim fifo's [column, from the host, channel], and each RTP buffer's address."""
+    """Each shim fifo's [column, from the host, channel]."""
     found = {}
     for name, source, sink, rest in re.findall(r"objectfifo @(\w+)\(%tile_(\d+)_\d, {%tile_(\d+)(.*)", text):
         if match := re.search(r"(prod|cons)_dma_channels? = (?:array<i32: )?(\d)", rest):
             sends = match[1] == "prod"
             found[name] = [int(source if sends else sink), int(sends), int(match[2])]
-    buffers = r'aie.buffer\(%tile_(\d+)_(\d+)\) {address = (\d+) : i32, sym_name = "(\w+)"} : memref<(\d+)x'
-    for column, row, address, name, words in re.findall(buffers, text):
-        found[name] = [int(column) << 25 | int(row) << 20 | int(address), int(words)]
     return found
 
 
@@ -26,9 +23,7 @@ def assemble(text):
     target, columns = re.search(r"aie.device\((npu\d)(?:_(\d)col)?", text).groups()
     where, operations = pins(text), []
     for line in text.splitlines():
-        if match := re.search(r"rtp_write\(@(\w+), (\d+), %c(\d+)_i32", line):
-            operations.append([0, 0, where[match[1]][0] + 4 * int(match[2]), 0, int(match[3]), 24])
-        elif match := re.search(r"dma_wait {symbol = @(\w+)", line):
+        if match := re.search(r"dma_wait {symbol = @(\w+)", line):
             column, sends, channel = where[match[1]]
             operations.append([0x80, 16, column << 16 | sends, channel << 24 | 0x10100])
         elif match := re.search(r"dma_memcpy_nd\(%arg(.*)\) {id = (\d+) : i64, metadata = @(\w+)", line):
@@ -58,10 +53,9 @@ def _transfer(target, pin, bd, token, argument, _a, _b, _c, offset, n3, n2, n1, 
 
 
 def disassemble(words, target, columns, where):
-    """What the registers make of a stream: ("rtp", buffer, index, value), ("wait", fifo) and transfers."""
+    """What the registers make of a stream: ("wait", fifo) and transfers."""
     assert (words[0], words[1], words[3]) == (_HEADERS[target], 0x100 | columns, 4 * len(words)), "bad header"
-    fifos = {tuple(pin): name for name, pin in where.items() if len(pin) == 3}
-    rtps = {pin[0] + 4 * i: (name, i) for name, pin in where.items() if len(pin) == 2 for i in range(pin[1])}
+    fifos = {tuple(pin): name for name, pin in where.items()}
     descriptors, hosts, controllers, at = {}, {}, set(), 4
     for _ in range(words[2]):
         code = words[at]
@@ -77,8 +71,6 @@ def disassemble(words, target, columns, where):
             controllers.add(operation[2])
         elif code == 0x80:
             yield "wait", fifos[operation[2] >> 16, operation[2] & 1, operation[3] >> 24]
-        elif operation[2] in rtps:
-            yield "rtp", *rtps[operation[2]], operation[4]
         else:
             address, value = operation[2] - 4, operation[4]
             column, control, bd = address >> 25, (address & 0x1FFFFFF) - 0x1D200, value & 0xF

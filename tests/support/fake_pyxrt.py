@@ -17,7 +17,7 @@ import numpy as np
 from support.fake_firmware import disassemble
 
 from iron.backends.host import SimBackend
-from iron.dataflow import Design, Rtp, RuntimeSequence, Transfer, Wait, WriteRtp
+from iron.dataflow import Design, RuntimeSequence, Transfer, Wait
 
 NAMES = {"npu1": "RyzenAI-npu1", "npu2": "NPU Strix"}
 CONTEXTS = {"npu1": 6, "npu2": 16}
@@ -248,9 +248,6 @@ class Run:
 
 
 def _steps(image, words, pins):
-    fifos, buffers = ({part.name: part for part in parts} for parts in (image.fifos, image.buffers))
+    fifos = {fifo.name: fifo for fifo in image.fifos}
     for kind, name, *fields in disassemble(words, image.device.target, image.device.columns, pins):
-        if kind == "rtp":
-            yield WriteRtp(Rtp(buffers[name], fields[0]), fields[1])
-        else:
-            yield (Wait if kind == "wait" else Transfer)(fifos[name], *fields)
+        yield (Wait if kind == "wait" else Transfer)(fifos[name], *fields)

@@ -1,10 +1,9 @@
-"""Designs of the three patterns, on kernels that need not exist."""
+"""Designs of the patterns, on kernels that need not exist."""
 
 from pathlib import Path
 
 from iron.dataflow import Kernel, KernelSource
 from iron.dataflow.patterns.matmul import Matmul, Product, Routine, matmul_design, used_grid
-from iron.dataflow.patterns.rows import TwoPass, two_pass_design
 from iron.dataflow.patterns.stream import Stream, stream_design
 
 SOURCE = KernelSource(Path("generic/example.cc"), (("TILE", 1024),))
@@ -16,11 +15,6 @@ def kernels(*names):
 
 def stream(grid, rounds=5, inputs=(4096, 64), outputs=(2048, 64)):
     return stream_design(Stream(Kernel("step", SOURCE), inputs, outputs), grid, rounds)
-
-
-def two_pass(grid, rounds=3, tiles=4):
-    spec = TwoPass("two_pass", *kernels("begin", "scan", "summarize", "convert"), 2048, 1024, 128)
-    return two_pass_design(spec, grid, rounds, tiles)
 
 
 def matmul(grid, rounds, rows, w_bytes, work_bytes):

@@ -5,15 +5,9 @@
 
 namespace iron_host {
 
-struct RtpValue {
-  int64_t variable, index;
-  Value value;
-};
-
 struct CorePlan {
   const Program *program;
   Span<PortPlan> ports;
-  Span<RtpValue> rtps;
   int64_t column; // its cores split the same streams
 };
 
@@ -46,8 +40,6 @@ public:
       live_outputs_ += ports_[i].is_live();
       shared_ports_ |= (plan.ports[i].shared && !alone) << i;
     }
-    for (const RtpValue &rtp : plan.rtps)
-      *rtp_address(values_[rtp.variable], rtp.index) = frame(rtp.value);
   }
 
   // Pauses when `calls` runs out, and before a second object of a port that its neighbours take turns at.

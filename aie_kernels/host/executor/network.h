@@ -43,10 +43,9 @@ struct Network {
 };
 
 struct Step {
-  enum Code : int64_t { kWriteRtp, kTransfer, kWait } code;
+  enum Code : int64_t { kTransfer, kWait } code;
   int64_t fifo, argument, offset, length, bd, token;
   int64_t counts[3], strides[3]; // innermost first
-  int64_t core, variable, index, value;
 
   int64_t nbytes() const { return length * counts[0] * counts[1] * counts[2]; }
 

@@ -1,7 +1,7 @@
 // The `sim` back end: one dispatch on a freshly loaded array.
 //
-// Where the chip would race, the worse order is taken. The cores get as far as they can before an RTP is
-// written, and no further than they must before any other step of the sequence.
+// Where the chip would race, the worse order is taken. The cores get no further than they must before each
+// step of the sequence.
 #include "sim_core.h"
 
 namespace iron_host {
@@ -62,10 +62,6 @@ private:
 
   void perform(const Step &step) {
     switch (step.code) {
-    case Step::kWriteRtp:
-      settle();
-      cores_[step.core].write_rtp(step);
-      break;
     case Step::kTransfer:
       if (!fabric_.enqueue(step))
         status_ = kFailed;

@@ -37,8 +37,6 @@ public:
     }
   }
 
-  void write_rtp(const Step &step) { *rtp_address(values_[step.variable], step.index) = step.value; }
-
   // Stops after a while even if it could go on, so that the caller can look for Ctrl-C.
   Outcome run() {
     for (int count = 0; count < Caller::kCallsPerPoll; ++count, ++op_) {
@@ -90,7 +88,7 @@ private:
     case Op::kRtpLoop: {
       const int32_t count = *rtp_address(values_[op_->arguments[0]], op_->number);
       if (count == Memory::kJunk)
-        return fail("reads junk: the runtime sequence has not yet written the RTP in",
+        return fail("reads junk: no command has yet set the count in",
                     program().variables[op_->arguments[0]].name);
       op_ = enter_loop(op_, values_, count);
       return true;

@@ -6,7 +6,7 @@ from ctypes import c_int64
 from iron.backends.host import tables
 from iron.backends.host.program import load_programs
 from iron.backends.host.tables import SHIM, StepCode, span
-from iron.dataflow import Design, Image, Link, ObjectFifo, Step, Tile, Transfer, Wait, WriteRtp
+from iron.dataflow import Design, Image, Link, ObjectFifo, Step, Tile, Transfer, Wait
 from iron.dataflow.sequences import written_arguments
 
 
@@ -19,7 +19,6 @@ class Network:
         self._rings: list[tables.Ring] = []
         self._dma_ends: dict[tuple[str, Tile], int] = {}
         self._fifo_numbers = {fifo.name: i for i, fifo in enumerate(image.fifos)}
-        self._core_numbers = {program.tile: i for i, program in enumerate(self.programs)}
         cores = []
         for program in self.programs:
             self.core_ends.append([self._add_port(fifo, program.tile) for fifo in program.ports])
@@ -79,12 +78,6 @@ class Network:
 
     def _step(self, step: Step) -> tables.Step:
         match step:
-            case WriteRtp(rtp, value):
-                core = self._core_numbers[rtp.buffer.tile]
-                variable = self.programs[core].variable(rtp.buffer)
-                return tables.Step(
-                    StepCode.WRITE_RTP, core=core, variable=variable, index=rtp.index, value=value
-                )
             case Transfer(fifo, argument, offset, length, bd, repeat, token, dims, stride):
                 shape = zip(*(*dims, (1, 0), (1, 0))[:2], (repeat, stride), strict=True)
                 number = self._fifo_numbers[fifo.name]

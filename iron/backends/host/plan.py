@@ -10,8 +10,8 @@ from iron.backends.host import tables
 from iron.backends.host.program import CoreProgram, load_programs
 from iron.backends.host.tables import WorkCode, span
 from iron.backends.schedule import Cores, Step, Store, View
-from iron.dataflow import Design, Image, Rtp, Tile, Transfer, WriteRtp
-from iron.dataflow.expression import Int, Slots, same
+from iron.dataflow import Design, Image, Transfer
+from iron.dataflow.expression import Slots, same
 from iron.dataflow.query import Route, routes
 from iron.dataflow.sequences import is_fixed, written_arguments
 from iron.errors import DesignError
@@ -76,7 +76,6 @@ class Planner:
         """Cores run in any order, each from start to end, so none may read what another writes."""
         written = written_arguments(design.sequence)
         moves: dict[str, list[Any]] = defaultdict(list)
-        rtps: dict[Tile, dict[Rtp, Int]] = defaultdict(dict)
         for step in design.sequence.steps:
             if isinstance(step, Transfer):
                 if not step.is_output and step.argument in written:
@@ -84,10 +83,6 @@ class Planner:
                         f"cpu cannot both read and write host buffer {step.argument} in one step"
                     )
                 moves[step.fifo.name].append(self._transfer(step))
-            elif isinstance(step, WriteRtp):
-                if moves:
-                    raise DesignError("cpu cannot write an RTP in the middle of a step; make it two steps")
-                rtps[step.rtp.buffer.tile][step.rtp] = step.value
         spans = {name: span(tables.Transfer, rows) for name, rows in moves.items()}
         plans, idle = [], span(tables.Transfer, [])
         for program, ways in programs(design.image):
@@ -101,12 +96,9 @@ class Planner:
                     )
                     for fifo, way in zip(program.ports, ways, strict=True)
                 ]
-                values = [
-                    (program.variable(rtp.buffer), rtp.index, self.slots.add(value))
-                    for rtp, value in rtps[program.tile].items()
-                ]
-                parts = span(tables.PortPlan, ports), span(tables.RtpValue, values)
-                plans.append(tables.CorePlan(program.table, *parts, program.tile.column))
+                plans.append(
+                    tables.CorePlan(program.table, span(tables.PortPlan, ports), program.tile.column)
+                )
         return span(tables.CorePlan, plans)
 
     def _transfer(self, transfer: Transfer) -> tuple[Any, ...]:

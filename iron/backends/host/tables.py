@@ -15,7 +15,7 @@ Status = IntEnum("Status", "DONE BAD_BUFFERS INTERRUPTED OUT_OF_MEMORY FAILED", 
 Kind = IntEnum("Kind", "INPUT OUTPUT BUFFER INTEGER", start=0)
 OpCode = IntEnum("OpCode", "ACQUIRE RELEASE CALL LOOP RTP_LOOP NEXT ROUND_START ROUND_END", start=0)
 WorkCode = IntEnum("WorkCode", "CORES COPY TAKE", start=0)
-StepCode = IntEnum("StepCode", "WRITE_RTP TRANSFER WAIT", start=0)
+StepCode = IntEnum("StepCode", "TRANSFER WAIT", start=0)
 
 
 @cache
@@ -86,15 +86,10 @@ class PortPlan(Structure):
     _fields_ = (("transfers", span_of(Transfer)), *_integers("offset period shared"))
 
 
-class RtpValue(Structure):
-    _fields_ = (*_integers("variable index"), ("value", Value))
-
-
 class CorePlan(Structure):
     _fields_ = (
         ("program", POINTER(Program)),
         ("ports", span_of(PortPlan)),
-        ("rtps", span_of(RtpValue)),
         ("column", c_int64),
     )
 
@@ -152,7 +147,6 @@ class Step(Structure):
         *_integers("code fifo argument offset length bd token"),
         ("counts", c_int64 * 3),
         ("strides", c_int64 * 3),
-        *_integers("core variable index value"),
     )
 
 

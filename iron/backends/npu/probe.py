@@ -2,20 +2,19 @@
 
 import numpy as np
 
-from iron.dataflow import Design, Image, RuntimeSequence, Step, Transfer, Wait, WriteRtp, encode
+from iron.dataflow import Design, Image, RuntimeSequence, Step, Transfer, Wait, encode
 from iron.dataflow.checks.hardware import MAX_HOST_BUFFERS
 from iron.dataflow.patterns.script import numbered
-from iron.dataflow.query import rtp_addresses, rtps, shim_channels
+from iron.dataflow.query import shim_channels
 from iron.errors import BuildError
 
 _BYTES = 1 << 20
 
 
 def probe(image: Image) -> Design:
-    """It writes each RTP, and uses each shim channel with each field of a descriptor. It is never run."""
-    written, channels = rtp_addresses(image), shim_channels(image)
-    parameters = (rtp for worker in image.workers for rtp in rtps(worker.body))
-    steps: list[Step] = [WriteRtp(rtp, 7) for rtp in parameters if rtp.buffer.name in written]
+    """It uses each shim channel with each field of a descriptor. It is never run."""
+    channels = shim_channels(image)
+    steps: list[Step] = []
     fifos = [fifo for fifo in image.fifos if fifo.name in channels]
     for i, fifo in enumerate(fifos):
         argument, is_output = i % MAX_HOST_BUFFERS, not channels[fifo.name].from_host

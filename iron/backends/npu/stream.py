@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from iron.dataflow import Design, Transfer, WriteRtp
+from iron.dataflow import Design, Step, Transfer
 from iron.dataflow.checks.transfers import check_shape
 from iron.dataflow.expression import Slots
 from iron.dataflow.instructions import (
@@ -14,7 +14,6 @@ from iron.dataflow.instructions import (
     DESCRIPTOR_WORD,
     HEADER_WORDS,
     OFFSET_WORD,
-    VALUE_WORD,
     descriptor,
     encode_steps,
     repeats,
@@ -29,7 +28,7 @@ class Stream:
         steps = design.sequence.steps
         encoded = list(encode_steps(design.image, [s if is_fixed(s) else _blank(s) for s in steps]))
         self._words = np.frombuffer(stream(design.image.device, encoded), "<u4")
-        transfers, writes = [], []
+        transfers = []
         shapes: dict[Transfer, list[tuple[int, int]]] = defaultdict(list)
         first = HEADER_WORDS
         for step, (_, words) in zip(steps, encoded, strict=True):
@@ -37,11 +36,8 @@ class Stream:
                 transfers.append((first, step.argument, *self._slots.add(step.offset)))
                 if not is_fixed(shape := replace(step, argument=0, offset=0, bd=0, command=())):
                     shapes[shape].append((first + DESCRIPTOR_WORD, first + len(words) - 2))
-            elif isinstance(step, WriteRtp):
-                writes.append((first + VALUE_WORD, *self._slots.add(step.value)))
             first += len(words)
         self._transfers = np.array(transfers, np.int64).reshape(-1, 4).T
-        self._writes = np.array(writes, np.int64).reshape(-1, 3).T
         self._shapes = {shape: np.array(places).T for shape, places in shapes.items()}
 
     @property
@@ -55,7 +51,6 @@ class Stream:
         buffers, starts = np.array(places)[arguments].T
         words[firsts + ARGUMENT_WORD] = buffers
         words[firsts + OFFSET_WORD] = starts + offsets + table[slots]
-        words[self._writes[0]] = self._writes[1] + table[self._writes[2]]
         for shape, (descriptors, pushes) in self._shapes.items():
             bound = bind_step(shape, values)
             assert isinstance(bound, Transfer)
@@ -66,10 +61,8 @@ class Stream:
         return words
 
 
-def _blank(step: Transfer | WriteRtp | object) -> Transfer | WriteRtp:
+def _blank(step: Step) -> Transfer:
     """With nothing in the words that are patched."""
-    if isinstance(step, WriteRtp):
-        return WriteRtp(step.rtp, 0)
     assert isinstance(step, Transfer)
     placed = replace(step, offset=0, command=())
     return placed if is_fixed(placed) else replace(placed, length=4, repeat=1, dims=())

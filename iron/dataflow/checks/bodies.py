@@ -13,7 +13,7 @@ from iron.dataflow.model import (
     Statement,
     Worker,
 )
-from iron.dataflow.query import ends, rtps
+from iron.dataflow.query import ends
 from iron.errors import DesignError
 
 _Signatures = dict[str, tuple[str, ...]]
@@ -31,10 +31,8 @@ class _Body:
         self._signatures = signatures
         self._fifos = {fifo.name: fifo for fifo in image.fifos if worker.tile in ends(fifo)}
         self._buffers = {buffer.name: buffer for buffer in image.buffers if buffer.tile == worker.tile}
-        self._rtp_buffers = {rtp.buffer.name for rtp in rtps(worker.body)}
         self._used: set[str] = set()
         self._fed = False  # has the round certainly acquired an input by now?
-        self._unreported: Rtp | None = None  # an RTP read that no output has followed yet
 
     def check(self) -> None:
         self._check_command()
@@ -43,11 +41,6 @@ class _Body:
             raise self._error(f"fifo {name} is never acquired, so its other end would hang; use or remove it")
         if not self._fed:
             raise self._error("a round may acquire no input, so the core would never stop; give it one")
-        if self._unreported:
-            raise self._error(
-                f"{_name(self._unreported)} is read after the round's last output, when the next run may "
-                "have overwritten it; release an output after it"
-            )
 
     def _check_command(self) -> None:
         if (command := self._worker.command) is None:
@@ -58,8 +51,6 @@ class _Body:
                     raise self._error(f"commands need an input of at least {command.nbytes} bytes an object")
             case _:
                 raise self._error("the round does not begin by keeping its command; use `commanded`")
-        for name in self._rtp_buffers - {command.name}:
-            raise self._error(f"a loop reads {name}, but a core that takes commands can count only by them")
 
     def _walk(self, body: tuple[Statement, ...], outer: set[str]) -> None:
         """A block may use the objects held around it, but must release just what it acquires."""
@@ -80,8 +71,6 @@ class _Body:
                             f"fifo {fifo.name} is released but not held; acquire it first, in the same block"
                         )
                     held.remove(fifo.name)
-                    if fifo.producer == self._worker.tile:
-                        self._unreported = None
                 case Call():
                     self._call(statement, held | outer)
                 case Loop():
@@ -104,16 +93,13 @@ class _Body:
 
     def _read(self, rtp: Rtp) -> None:
         self._own(rtp.buffer)
+        if rtp.buffer != self._worker.command:
+            raise self._error(
+                f"a loop reads {_name(rtp)}, which is not in the core's command; use `commanded`"
+            )
         words = rtp.buffer.nbytes // WORD
         if not 0 <= rtp.index < words:
             raise self._error(f"{_name(rtp)} is outside its buffer of {words} words; enlarge the buffer")
-        if not self._fed:
-            raise self._error(
-                f"{_name(rtp)} is read before the round has acquired an input, when it may still hold the "
-                "last run's value; acquire an input first"
-            )
-        if self._worker.command is None:  # which only the core itself overwrites
-            self._unreported = rtp
 
     def _call(self, call: Call, held: set[str]) -> None:
         name, types = call.kernel.name, []
@@ -129,7 +115,7 @@ class _Body:
                     raise self._error(
                         f"kernel {name} uses fifo {argument.name}, which is not held; acquire it first"
                     )
-                kind = "bytes of RTPs" if argument.name in self._rtp_buffers else "bytes"
+                kind = "bytes of command" if argument == self._worker.command else "bytes"
                 types.append(f"{argument.nbytes} {kind}")
             elif isinstance(argument, int) and argument in INT32:
                 types.append("int32")

@@ -5,9 +5,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from iron.dataflow.checks.flow import Core, Flow
-from iron.dataflow.checks.hardware import INT32
 from iron.dataflow.checks.transfers import fifo_error
-from iron.dataflow.model import Rtp, RuntimeSequence, Transfer, WriteRtp
+from iron.dataflow.model import RuntimeSequence, Transfer
 from iron.dataflow.sequences import WORD, known
 from iron.errors import DesignError
 
@@ -57,7 +56,7 @@ class Timeline:
             raise fifo_error(port.shim, f"a command has a negative count: {words}")
         self._add(values, 1)
 
-    def catch_up(self, written: dict[Rtp, int], sent: Counter[str]) -> None:
+    def catch_up(self, sent: Counter[str]) -> None:
         """Account for all that has been sent so far."""
         core, moved = self.core, []
         for port, before in zip(core.ports, self._total, strict=True):
@@ -70,9 +69,7 @@ class Timeline:
         if core.command:
             number = next(i for i, objects in enumerate(moved) if objects)
             raise self._miscount(number, self._total[number] + moved[number], self._total[number], "commands")
-        for rtp in (rtp for rtp in core.rtps if rtp not in written):
-            raise rtp_error(rtp, "is read but never written; write it before any transfer")
-        each = core.per_round(values := tuple(written[rtp] for rtp in core.rtps))
+        each = core.per_round(())
         first = min(range(len(each)), key=lambda i: (not each[i], not core.ports[i].is_output))
         (rounds, rest), name = divmod(moved[first], each[first]), core.ports[first].shim.name
         if rest:
@@ -83,7 +80,7 @@ class Timeline:
         for number, (objects, count) in enumerate(zip(moved, each, strict=True)):
             if objects != rounds * count:
                 raise self._miscount(number, objects, rounds * count, f"{rounds:,} rounds of fifo {name}")
-        self._add(values, rounds)
+        self._add((), rounds)
 
     def _add(self, values: tuple[int, ...], rounds: int) -> None:
         self.stretches.append(Stretch(values, rounds, self._total))
@@ -99,36 +96,16 @@ class Timeline:
         )
 
 
-def rtp_error(rtp: Rtp, message: str) -> DesignError:
-    return DesignError(f"{rtp.buffer.tile}: RTP {rtp.buffer.name}[{rtp.index}] {message}")
-
-
 def timelines(sequence: RuntimeSequence, flow: Flow) -> dict[Core, Timeline]:
     lines = {core: Timeline(core) for core in flow.cores}
-    readers = {rtp.buffer: core for core in flow.cores if not core.command for rtp in core.rtps}
-    written: dict[Rtp, int] = {}
     sent: Counter[str] = Counter()
-    tokens: Counter[str] = Counter()
     for step in sequence.steps:
-        if isinstance(step, WriteRtp):
-            rtp, value = step.rtp, known(step.value)
-            if rtp.buffer not in readers or not 0 <= rtp.index < rtp.buffer.nbytes // WORD:
-                raise rtp_error(rtp, "is in no buffer that a loop reads; remove the write")
-            if any(tokens[port.shim.name] for port in readers[rtp.buffer].ports):
-                raise rtp_error(rtp, "is written when the core may be running; write it before any transfer")
-            if not 0 <= value < INT32.stop:
-                raise rtp_error(rtp, f"must be from 0 to {INT32[-1]:,}, not {value:,}")
-            lines[readers[rtp.buffer]].catch_up(written, sent)
-            written[rtp] = value
-        elif isinstance(step, Transfer):
+        if isinstance(step, Transfer):
             for core, number in flow.users[step.fifo.name] if step.command else ():
                 if not core.command or number != core.first_port:
                     raise fifo_error(step.fifo, f"{core.tile} takes no commands from it; send it data")
                 lines[core].command(step, sent[step.fifo.name])
             sent[step.fifo.name] += known(step.nbytes)
-            tokens[step.fifo.name] += step.token
-        else:
-            tokens[step.fifo.name] -= 1
     for line in lines.values():
-        line.catch_up(written, sent)
+        line.catch_up(sent)
     return lines

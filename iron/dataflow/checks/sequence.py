@@ -10,7 +10,7 @@ from iron.dataflow.checks.flow import Core, Flow
 from iron.dataflow.checks.hardware import QUEUE_DEPTH
 from iron.dataflow.checks.rounds import Timeline, timelines
 from iron.dataflow.checks.transfers import check_transfer, fifo_error
-from iron.dataflow.model import ObjectFifo, RuntimeSequence, Transfer, Wait, WriteRtp
+from iron.dataflow.model import ObjectFifo, RuntimeSequence, Transfer, Wait
 from iron.dataflow.sequences import known
 from iron.errors import DesignError
 
@@ -58,8 +58,7 @@ class _Channel:
 
 def check_sequence(sequence: RuntimeSequence, flow: Flow) -> None:
     arguments = tuple(map(known, sequence.arguments))
-    steps = [step for step in sequence.steps if not isinstance(step, WriteRtp)]
-    for step in steps:
+    for step in sequence.steps:
         if (own := flow.shim_fifos.get(step.fifo.name)) is not step.fifo and own != step.fifo:
             raise DesignError(
                 f"the image has no such fifo as {step.fifo.name} on a shim tile; use one it has"
@@ -70,7 +69,7 @@ def check_sequence(sequence: RuntimeSequence, flow: Flow) -> None:
     for name, fifo in flow.shim_fifos.items():
         shim = fifo.producer if fifo.producer.kind == "shim" else fifo.consumers[0]
         channels[name] = _Channel(fifo, shims.setdefault(shim, {}))
-    for step in steps:
+    for step in sequence.steps:
         if isinstance(step, Wait):
             _wait(channels[step.fifo.name], channels, flow, lines)
         else:

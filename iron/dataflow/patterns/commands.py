@@ -1,4 +1,4 @@
-"""Cores that are told what to do by the first object of each step, so that no RTP need be written."""
+"""Cores that are told what to do by the first object of each step."""
 
 from iron.dataflow.device import Tile
 from iron.dataflow.model import Buffer, Kernel, KernelSource, ObjectFifo, Statement, Worker

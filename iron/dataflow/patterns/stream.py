@@ -4,16 +4,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from iron.dataflow.device import Tile
-from iron.dataflow.model import (
-    Design,
-    Image,
-    Kernel,
-    RuntimeSequence,
-    Step,
-    Transfer,
-    Wait,
-    Worker,
-)
+from iron.dataflow.model import Design, Image, Kernel, Worker
 from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.wiring import Grid, Port, Wiring, apply
 
@@ -38,24 +29,6 @@ def wire_columns(wiring: Wiring, inputs: tuple[int, ...], outputs: tuple[int, ..
         )
         for column in range(wiring.grid.columns)
     )
-
-
-def stream_columns(columns: Columns, objects: tuple[int, ...], arguments: tuple[int, ...]) -> RuntimeSequence:
-    """Port i of each column moves `objects[i]` objects: its own slice of host buffer `arguments[i]`."""
-    drains: list[Step] = []
-    fills: list[Step] = []
-    waits: list[Step] = []
-    sizes: dict[int, int] = {}
-    for column, ports in enumerate(columns):
-        for bd, (port, count, argument) in enumerate(zip(ports, objects, arguments, strict=True)):
-            length = count * port.shim.nbytes
-            sizes[argument] = length * len(columns)
-            is_output = port.shim.producer.kind != "shim"
-            transfer = Transfer(port.shim, argument, column * length, length, bd, token=is_output)
-            (drains if is_output else fills).append(transfer)
-            if is_output:
-                waits.append(Wait(port.shim))
-    return RuntimeSequence(tuple(sizes[i] for i in sorted(sizes)), (*drains, *fills, *waits))
 
 
 @cache

@@ -24,11 +24,6 @@ void scan(const uint32_t *x, uint32_t *state) {
 
 void copy(const uint32_t *from, uint32_t *to) { aie::store_v(to, aie::load_v<kWords>(from)); }
 
-void convert(const uint32_t *x, const uint32_t *state, uint32_t *y) {
-  for (int i = 0; i < kWords; ++i)
-    y[i] = x[i] ^ state[i];
-}
-
 // Adds the third word of a command.
 void salt(const uint32_t *state, const uint32_t *command, uint32_t *y) {
   for (int i = 0; i < kWords; ++i)
