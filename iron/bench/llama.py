@@ -16,7 +16,7 @@ from iron.llm.decoder import Decoder
 from iron.llm.packing import Packer
 from iron.llm.rope import Rope
 from iron.llm.state import State
-from iron.llm.weights import Layer, Linear
+from iron.llm.weights import LayerWeights, Projection
 from iron.operators import DynamicInt8Matmul, Operator, WeightOnlyMatmul
 
 MATMULS: tuple[type[Operator], ...] = (WeightOnlyMatmul, DynamicInt8Matmul)
@@ -64,13 +64,13 @@ def token(kind: type[Operator], group_size: int, target: str) -> Token:
     c, place = _CONFIG, dict[str, Any](backend="cpu", target=target)
     packer, norm = Packer(None, group_size, kind is WeightOnlyMatmul, **place), np.ones(c.hidden, F32)
 
-    def zeros(n: int, k: int = c.hidden) -> Linear:
+    def zeros(n: int, k: int = c.hidden) -> Projection:
         groups = n, k // group_size
         arrays = np.zeros((n, k // 2), np.uint8), np.zeros(groups, BF16), np.full(groups, 8, np.uint8)
-        return Linear(QuantizedWeight((n, k), "int4", *arrays, group_size), None)
+        return Projection(QuantizedWeight((n, k), "int4", *arrays, group_size), None)
 
     square, key_value, wide = zeros(c.hidden), zeros(c.kv_heads * c.head_size), zeros(c.intermediate)
-    layer = Layer(
+    layer = LayerWeights(
         norm, square, key_value, key_value, square, norm, wide, wide, zeros(c.hidden, c.intermediate)
     )
     blocks, table = [packer.block(layer)] * c.layers, zeros(c.vocabulary).weight

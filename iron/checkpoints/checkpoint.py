@@ -13,7 +13,7 @@ from iron.checkpoints.files import blaming
 from iron.checkpoints.folder import find_gguf, locate, stored_tensors
 from iron.checkpoints.gguf import read_gguf
 from iron.checkpoints.readers import choose_reader, find_layers
-from iron.checkpoints.readers.base import Layer, LayerInfo
+from iron.checkpoints.readers.base import LayerInfo, StoredLayer
 from iron.checkpoints.safetensors import StoredTensor
 from iron.checkpoints.settings import read_config
 from iron.errors import MissingLayerError
@@ -22,7 +22,7 @@ from iron.formats.weight import QuantizedWeight
 
 
 class Checkpoint(Mapping[str, QuantizedWeight]):
-    """Maps each quantized layer's name, without ".weight", to its QuantizedWeight.
+    """A checkpoint maps each quantized layer's name, without ".weight", to its QuantizedWeight.
 
     Opening one checks every header. Each look-up reads its layer afresh, and nothing is kept; a GGUF
     layer is a view of the file, and is read only as it is used.
@@ -85,32 +85,35 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
 
     @property
     def path(self) -> Path:
-        """What messages call it: the GGUF file, or else the folder."""
+        """Messages name a checkpoint by its GGUF file, or else by its folder."""
         return self.gguf or self.folder
 
     def describe(self, name: str) -> LayerInfo:
-        """A layer's shape and format, without reading its weights."""
+        """Return a layer's shape and format, without reading its weights."""
         return self._layer(name).info
 
     def tensor(self, name: str) -> np.ndarray:
-        """Any stored tensor, by its full name, as a fresh and writable array. GGUF's blocks come as bytes."""
+        """Return any stored tensor, by its full name, as a fresh and writable array.
+
+        GGUF's blocks come as bytes.
+        """
         return self._stored(name).read()
 
     def mapped(self, name: str) -> np.ndarray:
-        """The same as a read-only view of the file, which takes memory only where it is used."""
+        """Return a tensor as a read-only view of the file, which takes memory only where it is used."""
         return self._stored(name).mapped()
 
     def release(self) -> None:
-        """Gives back the memory of what has been read of GGUF layers. They stay valid."""
+        """Give back the memory of what has been read of GGUF layers. They stay valid."""
         for file in {layer.mapping for layer in self._layers.values() if layer.mapping is not None}:
             file.madvise(mmap.MADV_DONTNEED)
 
     def tensor_shape(self, name: str) -> tuple[int, ...]:
-        """The shape of what `tensor` gives, without reading it."""
+        """Return the shape of what `tensor` gives, without reading it."""
         return self._stored(name).shape
 
     def tensor_dtype(self, name: str) -> np.dtype:
-        """The dtype of what `tensor` gives, without reading it."""
+        """Return the dtype of what `tensor` gives, without reading it."""
         return self._stored(name).dtype
 
     def _stored(self, name: str) -> StoredTensor:
@@ -120,7 +123,7 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         hint = f"; that layer is quantized, so use [{layer!r}]" if layer in self else ""
         raise MissingLayerError(f"{self.path} has no tensor {name!r}{hint}")
 
-    def _layer(self, name: str) -> Layer:
+    def _layer(self, name: str) -> StoredLayer:
         if name in self._layers:
             return self._layers[name]
         layer, hint = str(name).removesuffix(".weight"), ""
@@ -134,10 +137,10 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
 
 
 def load_weights(source: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
-    """Opens a folder, a safetensors file beside its config, a GGUF file or a Hub id. It reads no weights."""
+    """Open a folder, a safetensors file beside its config, a GGUF file or a Hub id. No weights are read."""
     return Checkpoint(locate(source, revision))
 
 
 def _natural_order(name: str) -> str:
-    """Puts layer 2 before layer 10."""
+    """Make a sort key that puts layer 2 before layer 10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name)

@@ -17,7 +17,7 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip and le
 
 @contextmanager
 def blaming(where: object) -> Iterator[None]:
-    """Turns a complaint about a value into a CheckpointError that says where the value came from."""
+    """Turn a complaint about a value into a CheckpointError that says where the value came from."""
     try:
         yield
     except CheckpointError:
@@ -33,7 +33,7 @@ def warn(message: str) -> None:
 
 
 def brief(value: object) -> str:
-    """A value from a file, short enough for a message."""
+    """Show a value from a file, cut short enough for a message."""
     text = repr(value)
     return text if len(text) <= 120 else text[:117] + "..."
 
@@ -44,7 +44,7 @@ def check_regular(path: Path) -> None:
 
 
 def check_not_stand_in(start: bytes) -> None:
-    """Refuses, by its first bytes, what is often found in a real file's place."""
+    """Refuse, by its first bytes, what is often found in a real file's place."""
     if start.startswith(_LFS_POINTER):
         raise IronValueError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
     if start.startswith(_PICKLE_STARTS):
@@ -52,7 +52,7 @@ def check_not_stand_in(start: bytes) -> None:
 
 
 def parse_object(data: bytes, what: str, encoding: str | None = None) -> dict[str, Any]:
-    """A JSON object. Unless its format fixes the `encoding`, it may be UTF-8, -16 or -32, and have a BOM."""
+    """Parse a JSON object. Without an `encoding`, it may be UTF-8, -16 or -32, and have a BOM."""
     try:
         value = json.loads(data.decode(encoding) if encoding else data)
     except UnicodeDecodeError as error:

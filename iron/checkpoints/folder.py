@@ -21,7 +21,7 @@ _NO_PICKLES = "pickled weights can run code, so we never load them; convert them
 
 
 def locate(source: str | os.PathLike[str], revision: str | None) -> Path:
-    """The local folder or file that `source` names, after downloading it if it is a Hub id."""
+    """Return the local folder or file that `source` names, after downloading it if it is a Hub id."""
     if not isinstance(source, str | os.PathLike):
         raise IronTypeError(
             f"expected a folder, a safetensors or GGUF file, or a Hub id, but got {brief(source)}"
@@ -42,7 +42,7 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> Path:
 
 
 def find_gguf(path: Path) -> Path | None:
-    """The GGUF file that a file or a folder stands for, or None if the model is in safetensors."""
+    """Return the GGUF file that a file or a folder stands for, or None if the model is in safetensors."""
     if not path.is_dir():
         return path if path.suffix.lower() == gguf_names.SUFFIX or is_gguf(path) else None
     names = _listing(path)
@@ -79,7 +79,7 @@ def _ambiguous(folder: Path, names: list[str]) -> CheckpointError:
 
 
 def stored_tensors(path: Path, base_name: str | None, named: object = None) -> dict[str, StoredTensor]:
-    """Every tensor of the model at `path`.
+    """Return every tensor of the model at `path`.
 
     `base_name` is its file's name in the settings, and `named` is config.json's transformers_weights.
     """
@@ -111,7 +111,7 @@ def stored_tensors(path: Path, base_name: str | None, named: object = None) -> d
 
 
 def _choose(folder: Path, names: list[str], base_name: str | None) -> str:
-    """The one name, of several, that stands for the model."""
+    """Return the one name, of several, that stands for the model."""
     stems = {name: name.partition(_SUFFIX)[0] for name in names}
     for matches in (
         [name for name in names if stems[name] == "model"],

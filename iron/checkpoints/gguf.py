@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iron.checkpoints.files import blaming, brief, check_regular, file_version
-from iron.checkpoints.gguf_header import Entry, Header, check_start, parse_header
+from iron.checkpoints.gguf_header import Header, TensorInfo, check_start, parse_header
 from iron.checkpoints.gguf_names import part_names
-from iron.checkpoints.readers.base import Layer, LayerInfo, Parts
+from iron.checkpoints.readers.base import LayerInfo, Parts, StoredLayer
 from iron.checkpoints.safetensors import StoredTensor
 from iron.errors import CheckpointError, IronValueError
 from iron.formats.block_weight import BlockWeight
@@ -28,15 +28,15 @@ _TYPE_NAMES = """F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K 
     TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8 MXFP4 NVFP4 Q1_0""".split()  # noqa: SIM905
 
 
-class Contents(NamedTuple):
+class GGUFModel(NamedTuple):
     first_part: Path
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]  # blocks are uint8, with the bytes of a row as the last axis
-    layers: dict[str, Layer]
+    layers: dict[str, StoredLayer]
 
 
-class _File:
-    """One map for all the layers of a file, since each map holds a file descriptor."""
+class _MappedFile:
+    """All the layers of a file share one memory map, since each map holds a file descriptor."""
 
     def __init__(self, path: Path) -> None:
         check_regular(path)
@@ -49,10 +49,10 @@ class _File:
         return type(self), (self.path,)
 
 
-class _BlockLayer(Layer):
+class _BlockLayer(StoredLayer):
     """A stack of experts, [E, N, K], is one weight of E * N rows."""
 
-    def __init__(self, file: _File, tensor: StoredTensor, spec: Scheme, k: int) -> None:
+    def __init__(self, file: _MappedFile, tensor: StoredTensor, spec: Scheme, k: int) -> None:
         assert spec.block and spec.group_size
         shape = math.prod(tensor.shape[:-1]), k
         check_size(*shape)
@@ -73,19 +73,19 @@ class _BlockLayer(Layer):
         return BlockWeight(self.info.scheme, blocks.reshape(self.info.shape[0], tensor.shape[-1]))
 
 
-def read_gguf(path: Path) -> Contents:
-    """Checks the headers of all parts, given any one of them."""
+def read_gguf(path: Path) -> GGUFModel:
+    """Check the headers of all parts of a file, given any one of them."""
     names = part_names(path.name)
     count, first = len(names), path.with_name(names[0])
     if path.name not in names:
         raise CheckpointError(f"{path}: its name numbers it outside its parts, which are 1 to {count}")
-    contents = Contents(first, {}, {}, {})
+    contents = GGUFModel(first, {}, {}, {})
     for index, name in enumerate(names):
         part = path.with_name(name)
         with blaming(part):
             if count > 1 and not os.path.exists(part):
                 raise IronValueError(f"part {index + 1} of {count} is missing")
-            file = _File(part)
+            file = _MappedFile(part)
             header = parse_header(file.data)
             if index == 0:
                 contents.metadata.update(header.metadata)
@@ -119,7 +119,7 @@ def _check_part(own: dict[str, Any], first: dict[str, Any], index: int, count: i
         )
 
 
-def _add_tensors(contents: Contents, file: _File, header: Header) -> None:
+def _add_tensors(contents: GGUFModel, file: _MappedFile, header: Header) -> None:
     tensors = []
     for entry in header.entries:
         with blaming(f"{file.path}: tensor {brief(entry.name)}"):
@@ -133,7 +133,7 @@ def _add_tensors(contents: Contents, file: _File, header: Header) -> None:
     _check_coverage(tensors, header, len(file.data))
 
 
-def _describe(entry: Entry, file: _File) -> tuple[StoredTensor, Layer | None]:
+def _describe(entry: TensorInfo, file: _MappedFile) -> tuple[StoredTensor, StoredLayer | None]:
     name, shape, kind, offset = entry
     if kind not in _DENSE and kind not in _QUANTIZED:
         given = _TYPE_NAMES[kind] if kind < len(_TYPE_NAMES) else f"number {kind}"
@@ -164,8 +164,12 @@ def _check_coverage(tensors: list[StoredTensor], header: Header, size: int) -> N
     position = header.data_start
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
         if tensor.offset != position:
-            fault = "overlaps another" if tensor.offset < position else "follows a gap"
-            fault = "has an offset that is not aligned" if tensor.offset % header.alignment else fault
+            if tensor.offset % header.alignment:
+                fault = "has an offset that is not aligned"
+            elif tensor.offset < position:
+                fault = "overlaps another"
+            else:
+                fault = "follows a gap"
             raise IronValueError(f"the header is damaged: tensor {brief(tensor.name)} {fault}")
         position += round_up(tensor.nbytes, header.alignment)
     if position < size:

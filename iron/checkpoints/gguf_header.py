@@ -21,7 +21,7 @@ _MAX_AXES, _MAX_DEPTH = 4, 8
 _LENGTH = struct.Struct("<Q")
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     shape: tuple[int, ...]  # outermost first, as in NumPy
     type: int
@@ -30,13 +30,13 @@ class Entry(NamedTuple):
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
-    entries: list[Entry]
+    entries: list[TensorInfo]
     data_start: int
     alignment: int
 
 
 def is_gguf(path: Path) -> bool:
-    """By its magic. GGUF's forerunners count, so that they are refused by name."""
+    """Tell a GGUF file by its magic. Its forerunners count too, so that they are refused by name."""
     if not os.path.isfile(path):
         return False
     with blaming(path), path.open("rb") as stream:
@@ -44,7 +44,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def check_start(start: bytes) -> None:
-    """Refuses a file by its first 24 bytes, unless they begin a header that we can read."""
+    """Refuse a file by its first 24 bytes, unless they begin a header that we can read."""
     check_not_stand_in(start)
     if start[:4] in _OLD_MAGICS:
         raise IronValueError(f"this is an old GGML file, from before GGUF; {_AGAIN}")
@@ -62,7 +62,7 @@ def check_start(start: bytes) -> None:
 
 
 def parse_header(data: mmap.mmap) -> Header:
-    """Of a file that has passed `check_start`."""
+    """Parse the header of a file that has passed `check_start`."""
     cursor = _Cursor(data)
     _, _, tensors, keys = cursor.numbers("IIQQ")
     for count, least, what in ((tensors, 24, "tensors"), (keys, 13, "keys")):
@@ -87,13 +87,14 @@ def parse_header(data: mmap.mmap) -> Header:
         (axes,) = cursor.numbers("I")
         check_limit(f"the number of axes of {cursor.subject}", axes, _MAX_AXES)
         *sizes, kind, offset = cursor.numbers(f"{axes}QIQ")
-        entries.append(Entry(name, tuple(reversed(sizes)), kind, offset))
+        entries.append(TensorInfo(name, tuple(reversed(sizes)), kind, offset))
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise IronValueError(f"general.alignment must be a power of two, but is {brief(alignment)}")
     start = round_up(cursor.position, alignment)
-    return Header(metadata, [e._replace(offset=start + e.offset) for e in entries], start, alignment)
+    entries = [entry._replace(offset=start + entry.offset) for entry in entries]
+    return Header(metadata, entries, start, alignment)
 
 
 class _Cursor:

@@ -12,9 +12,10 @@ _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 
 def part_names(name: str) -> list[str]:
-    """All parts of the file that `name` is any part of."""
+    """Return all parts of the file that `name` is any part of."""
     part = _PART.fullmatch(name)
-    return [_part_name(name, number) for number in range(1, max(int(part["total"]) if part else 1, 1) + 1)]
+    total = max(int(part["total"]), 1) if part else 1
+    return [_part_name(name, number) for number in range(1, total + 1)]
 
 
 def _part_name(name: str, number: int) -> str:
@@ -23,19 +24,19 @@ def _part_name(name: str, number: int) -> str:
 
 
 def models(files: Iterable[str]) -> list[str]:
-    """The first part of each model among these GGUF files."""
+    """Return the first part of each model among these GGUF files."""
     return sorted({_part_name(name, 1) for name in files if not _is_companion(PurePosixPath(name).name)})
 
 
 def _is_companion(name: str) -> bool:
-    """A vision tower, or calibration data."""
+    """Tell whether the file is a vision tower or calibration data, and so no model."""
     # A model that was quantized with such data may say so beside its type: Model-Q4_0-imatrix.gguf.
     name = name.lower()
     return "mmproj" in name or ("imatrix" in name and not re.search(r"q[0-9]_", name))
 
 
 def tagged(names: list[str], tag: str | None) -> str:
-    """The one model that a tag, or a file's own name, picks. Without a tag it is the usual one."""
+    """Return the one model that a tag, or a file's own name, picks. Without a tag it is the usual one."""
     matches = names
     for wanted in [tag] if tag else _DEFAULT_TAGS:
         pattern = re.compile(rf"(^|[-_./]){re.escape(wanted)}[-./]", re.IGNORECASE)

@@ -15,7 +15,7 @@ _COPIES = ["consolidated*", "[!a0-9]*/*", "a[!d]*/*", "ad[!d]*/*", "[0-9][!_]*/*
 
 
 def download(repo: str, tag: str | None, revision: str | None) -> Path:
-    """The local folder of safetensors; or the GGUF file, if there is a `tag` or there are no safetensors."""
+    """Return the folder of safetensors, or the GGUF file if there is a `tag` or no safetensors."""
     try:
         import huggingface_hub as hub
     except ImportError as error:
@@ -55,7 +55,7 @@ def _snapshot(hub: Any, repo: str, revision: str | None) -> Path:
 
 
 def _list_files(hub: Any, repo: str, revision: str | None) -> tuple[list[str], Exception | None]:
-    """The repository's files; or those in the cache, with the reason why the Hub could not be asked."""
+    """Return the repository's files, or those in the cache and why the Hub could not be asked."""
     try:
         return hub.list_repo_files(repo, revision=revision), None
     except Exception as failure:

@@ -1,14 +1,14 @@
 """Matching a config's regular expressions against layer names, in bounded time.
 
-A mixture of experts may have a rule for each of thousands of layers, so each rule is tried only on the names
-that hold its literal text.
+A mixture of experts may have a rule for each of thousands of layers. So a rule that spells out a layer is
+tried only on the names that hold its words.
 """
 
 import functools
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import regex
 
@@ -16,73 +16,69 @@ from iron.checkpoints.files import brief
 from iron.checkpoints.settings import Settings
 from iron.limits import MAX_PATTERN_REPEATS, MAX_PATTERN_SECONDS
 
-_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{[0-9,]*\}|.", re.DOTALL)
-_NOT_LITERAL = re.compile(r"\(\?[^:=!<P]|\\[0-9xuUN]")  # flags, comments and escapes that run on
-_PLAIN = re.compile(r"[^(|?{]*")  # with two repeats at most, it is quadratic at worst
+# Quantizers write a layer's name with a few gaps in it, such as `.*layers\.3\.mlp\.(gate|up)_proj$`.
+_GAP = r"\.[*+]?|\\d[*+]?|\([\w|]+\)|[$^]"
+_NAME_WITH_GAPS = re.compile(rf"(?:\w|\\\.|{_GAP})*")
+_GAP_OR_WORD = re.compile(rf"{_GAP}|((?:\\\.)?\w+)")
+_NO_CHOICES = re.compile(r"[^(|?{]*")
 _ONE_MATCH_SECONDS = 1.0
 
 
 def first_matches(
     settings: Settings, patterns: Sequence[str], names: Sequence[str], anywhere: bool = False
 ) -> dict[str, int]:
-    """For each name that any pattern matches, from its start or `anywhere`, the first that does."""
+    """Map each name to the index of the first pattern that matches it, from its start or `anywhere`."""
     deadline = time.thread_time() + MAX_PATTERN_SECONDS
-    short = all(len(name) <= 256 for name in names)
+    short_names = all(len(name) <= 256 for name in names)
 
     @functools.cache
-    def holding(word: str) -> int:
-        return int("0" + "".join("01"[word in name] for name in reversed(names)), 2)
+    def holding(word: str) -> set[str]:
+        return {name for name in names if word in name}
 
-    found, unmatched = {}, (1 << len(names)) - 1  # a bit for each name
-    for index, text in enumerate(patterns):
+    found: dict[str, int] = {}
+    for index, pattern in enumerate(patterns):
+        matches = _matcher(settings, pattern, anywhere, short_names)
+        rarest_first = sorted(map(holding, _required_words(pattern)), key=len)
+        candidates = set.intersection(*rarest_first) if rarest_first else names
         try:
-            candidates = functools.reduce(int.__and__, map(holding, _required_words(text)), unmatched)
-            matches = _matcher(settings, text, anywhere, short)
-            for place in _bits(candidates):
-                if matches(names[place]):
-                    found[names[place]] = index
-                    unmatched ^= 1 << place
+            for name in candidates:
+                if name not in found and matches(name):
+                    found[name] = index
                 if time.thread_time() > deadline:
                     raise TimeoutError
         except (TimeoutError, MemoryError):
             settings.refuse(
-                f"its regular expressions take too long to match, and {brief(text)} was the last tried; "
+                f"its regular expressions take too long to match, and {brief(pattern)} was the last tried; "
                 "simplify it, or list the layers by name"
             )
     return found
 
 
-def _matcher(settings: Settings, text: str, anywhere: bool, short_names: bool) -> Callable[[str], object]:
-    """Only `regex` can be stopped. But it compiles slowly, and unrolls counted repeats as it does."""
-    plain = settings.pattern(text)
-    if short_names and _PLAIN.fullmatch(text) and text.count("*") + text.count("+") + anywhere <= 2:
-        return plain.search if anywhere else plain.match
-    if math.prod(max(int(count), 1) for count in re.findall(r"\{([0-9]{1,18})", text)) > MAX_PATTERN_REPEATS:
-        settings.refuse(f"the counted repeats of {brief(text)} multiply to over {MAX_PATTERN_REPEATS:,}")
-    try:
-        timed = regex.compile(text, cache_pattern=False)
-    except (regex.error, RecursionError) as error:
-        settings.refuse(f"{brief(text)} is not a valid regular expression: {error}")
-    return functools.partial(timed.search if anywhere else timed.match, timeout=_ONE_MATCH_SECONDS)
-
-
 def _required_words(pattern: str) -> list[str]:
-    """Pieces of text that every match contains. They are short, so that rules share them."""
-    if _NOT_LITERAL.search(pattern):
+    """Return words that every match contains, or none if the pattern is more than a name with gaps."""
+    if not _NAME_WITH_GAPS.fullmatch(pattern):
         return []
-    text, depth = "", 0
-    for token in _TOKEN.findall(pattern):
-        depth += (token == "(") - (token == ")")
-        if token == "|" and not depth:
-            return []
-        if token[0] in "*?{":
-            text = text[:-1]
-        is_literal = not depth and (token.isalnum() or token in ("_", r"\."))
-        text += token[-1] if is_literal else " "
-    return re.findall(r"(?=(\.\w+\.?|(?<![\w.])\w+\.?))", text)
+    return [word.removeprefix("\\") for word in _GAP_OR_WORD.findall(pattern) if word]
 
 
-def _bits(mask: int) -> Iterator[int]:
-    while mask:
-        yield (place := mask.bit_length() - 1)
-        mask ^= 1 << place
+def _matcher(settings: Settings, pattern: str, anywhere: bool, short_names: bool) -> Callable[[str], object]:
+    """Compile with `re` what cannot take long, and all else with `regex`, which has a time limit."""
+    try:
+        plain = re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        settings.refuse(f"{brief(pattern)} is not a valid regular expression: {error}")
+    # Two repeats are quadratic at worst, and a search counts as one.
+    most_repeats = 1 if anywhere else 2
+    repeats = pattern.count("*") + pattern.count("+")
+    if short_names and _NO_CHOICES.fullmatch(pattern) and repeats <= most_repeats:
+        return plain.search if anywhere else plain.match
+
+    # `regex` compiles slowly, and unrolls counted repeats as it does.
+    counts = [max(int(count), 1) for count in re.findall(r"\{([0-9]{1,18})", pattern)]
+    if math.prod(counts) > MAX_PATTERN_REPEATS:
+        settings.refuse(f"the counted repeats of {brief(pattern)} multiply to over {MAX_PATTERN_REPEATS:,}")
+    try:
+        timed = regex.compile(pattern, cache_pattern=False)
+    except (regex.error, RecursionError) as error:
+        settings.refuse(f"{brief(pattern)} is not a valid regular expression: {error}")
+    return functools.partial(timed.search if anywhere else timed.match, timeout=_ONE_MATCH_SECONDS)

@@ -31,7 +31,7 @@ _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 def role(layer: str) -> Role:
-    """Of the matrix `layer`.weight. A table is looked up, as an embedding is."""
+    """Tell what the matrix `layer`.weight is for. A table is looked up, as an embedding is."""
     if layer in _TOP_HEADS or (
         f".{layer}".endswith(tuple(f".{head}" for head in _HEADS)) and not _in_block(layer)
     ):
@@ -43,7 +43,7 @@ def role(layer: str) -> Role:
 
 
 def head_names(layers: Collection[str]) -> tuple[str, ...]:
-    """What transformers may call the head of a model with these matrices."""
+    """Return what transformers may call the head of a model with these matrices."""
     usual = "model.embed_tokens" in layers or any(role(layer) == "head" for layer in layers)
     return ("lm_head",) if usual else (*_HEADS, *_TOP_HEADS)
 
@@ -53,12 +53,12 @@ def _in_block(layer: str) -> bool:
 
 
 def is_conv1d(layer: str, model_type: str) -> bool:
-    """Whether the layer stores [in, out]."""
+    """Tell whether the layer stores its matrix as [in, out]."""
     return model_type in _CONV1D_MODELS and layer.rpartition(".")[2] in _CONV1D_LAYERS
 
 
 def skipped(layers: Collection[str], patterns: Iterable[str]) -> set[str]:
-    """The layers in any module whose name ends in one of the glob patterns."""
+    """Return the layers in any module whose name ends in one of the glob patterns."""
     found: set[str] = set()
     for pattern in patterns:
         matches = {layer for layer in layers if fnmatch.fnmatchcase(f".{layer}.", f"*.{pattern}.*")}

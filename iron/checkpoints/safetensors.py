@@ -58,7 +58,10 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> np.ndarray:
-        """A fresh, writable array. Each read opens the file anew, so threads and forks share no position."""
+        """Return a fresh, writable array.
+
+        Each read opens the file anew, so threads and forks share no position.
+        """
         with blaming(f"{self.file}: tensor {self.name}"):
             check_regular(self.file)
             with self.file.open("rb") as stream:
@@ -69,7 +72,7 @@ class StoredTensor:
         return data.view(self.dtype).reshape(self.shape)
 
     def mapped(self) -> np.ndarray:
-        """A read-only view of the file, which takes memory only where it is used."""
+        """Return a read-only view of the file, which takes memory only where it is used."""
         with blaming(f"{self.file}: tensor {self.name}"):
             if file_version(self.file) != self.version:
                 raise IronValueError("the file has changed since it was opened; load it again")
@@ -78,7 +81,7 @@ class StoredTensor:
 
 
 def read_header(file: Path) -> dict[str, StoredTensor]:
-    """The tensors of one file, which must cover its data exactly."""
+    """Return the tensors of one file, which must cover its data exactly."""
     with blaming(file):
         check_regular(file)
         with file.open("rb") as stream:
@@ -147,7 +150,7 @@ def _check_coverage(tensors: list[StoredTensor], position: int, size: int) -> No
 
 
 def write_tensors(file: Path, tensors: Iterable[tuple[str, np.ndarray]], names: Iterable[str]) -> None:
-    """Writes each tensor as it comes. `names` are all that may come, to leave room for the header."""
+    """Write each tensor as it comes. `names` are all that may come, to leave room for the header."""
     room = (sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names) + _ENTRY_BYTES) // 64 * 64 + 56
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     with file.open("wb") as stream:

@@ -30,7 +30,7 @@ _MAX_DEPTH = 64
 
 @dataclass(frozen=True)
 class Settings:
-    """Typed access to one JSON object. Null counts as absent, and numbers and truths may be quoted."""
+    """Settings give typed access to a JSON object. Null counts as absent, and numbers may be quoted."""
 
     values: dict[str, Any]
     file: Path
@@ -53,7 +53,7 @@ class Settings:
         return int(number[1]) if number else self._wrong(key, "an integer", value)
 
     def integers(self, key: str) -> list[int]:
-        """One integer, or a list of them."""
+        """Return one integer, or a list of them."""
         value = self.get(key, [])
         return [self._as_integer(key, item) for item in (value if isinstance(value, list) else [value])]
 
@@ -89,7 +89,7 @@ class Settings:
         return [item.strip() for item in items]
 
     def block(self, key: str) -> tuple[int, int]:
-        """A [rows, columns] pair, which old configs write as "128x128"."""
+        """Return a [rows, columns] pair, which old configs write as "128x128"."""
         value = self.get(key)
         items = value.split("x") if isinstance(value, str) else value
         sizes = [self._as_integer(key, item) for item in items] if isinstance(items, list) else []
@@ -99,15 +99,9 @@ class Settings:
 
     def section(self, key: str) -> Self:
         value = self.get(key, {})
-        return (
-            type(self)(value, self.file) if isinstance(value, dict) else self._wrong(key, "an object", value)
-        )
-
-    def pattern(self, text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except (re.error, OverflowError, RecursionError) as error:
-            self.refuse(f"{brief(text)} is not a valid regular expression: {error}")
+        if not isinstance(value, dict):
+            self._wrong(key, "an object", value)
+        return type(self)(value, self.file)
 
     def overridden(self, overrides: "Settings") -> Self:
         given = {key: value for key, value in overrides.values.items() if value is not None}
@@ -115,7 +109,7 @@ class Settings:
 
 
 def read_config(folder: Path) -> tuple[dict[str, Any], Settings]:
-    """config.json, and the quantization settings in it or beside it (empty for a dense model)."""
+    """Read config.json, and the quantization settings in it or beside it, which a dense model lacks."""
     path = folder / "config.json"
     config = _read(path) if os.path.lexists(path) else Settings({}, path)
     owners = (config, config.section("text_config"))
@@ -125,7 +119,10 @@ def read_config(folder: Path) -> tuple[dict[str, Any], Settings]:
             side = _read(folder / name)
             found.append(side.section(_SECTIONS[0]) if side.get(_SECTIONS[0]) else side)
 
-    first, *others = [_unaliased(settings) for settings in found if settings.values] or [Settings({}, path)]
+    found = [_unaliased(settings) for settings in found if settings.values]
+    if not found:
+        return config.values, Settings({}, path)
+    first, *others = found
     values = dict(first.values)
     for other in others:
         for key in _DECISIVE:
@@ -145,7 +142,8 @@ def _plain(value: object) -> object:
 
 def _unaliased(settings: Settings) -> Settings:
     given = {key: value for key, value in settings.values.items() if value is not None}
-    return Settings({_ALIASES[key]: given[key] for key in given if key in _ALIASES} | given, settings.file)
+    renamed = {_ALIASES[key]: value for key, value in given.items() if key in _ALIASES}
+    return Settings(renamed | given, settings.file)
 
 
 def _read(path: Path) -> Settings:
@@ -153,7 +151,7 @@ def _read(path: Path) -> Settings:
 
 
 def _normalised(value: Any, file: Path, keep_keys: bool = False, depth: int = 0) -> Any:
-    """Keys in snake case, apart from those that name layers, labels or classes."""
+    """Put keys in snake case, apart from those that name layers, labels or classes."""
     if depth > _MAX_DEPTH:
         raise CheckpointError(f"{file}: values are nested more than {_MAX_DEPTH} deep")
     if isinstance(value, list):

@@ -7,14 +7,14 @@ import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats import checks
-from iron.formats.blocks import Block, Fields
+from iron.formats.blocks import Block, DecodedBlocks
 from iron.formats.dtypes import F32, U8
 from iron.formats.schemes import BLOCK_SCHEMES, get_scheme
 from iron.formats.weight import QuantizedWeight, Rows, Unpacked, frozen
 
 
 class BlockWeight(QuantizedWeight):
-    """`BlockWeight("q4_k", blocks)`, where `blocks` is uint8 [N, bytes of a row], as a GGUF file has them.
+    """A weight stays in the blocks of a GGUF file: uint8 [N, bytes of a row].
 
     It keeps that memory, and nothing else. `codes` (one a byte), `scales`, `zeros` and `offsets` decode the
     whole weight at each use, so take a large one in pieces, with `unpack(rows)`.
@@ -69,23 +69,22 @@ class BlockWeight(QuantizedWeight):
         return self.unpack().offsets
 
     def records(self, rows: Rows = slice(None)) -> np.ndarray:
-        """These rows as [rows, blocks of a row], with the named parts of `block.record`."""
+        """Return these rows as [rows, blocks of a row], with the named parts of `block.record`."""
         return np.ascontiguousarray(self.blocks[self._selection(rows)]).view(self.block.record)
 
-    def fields(self, rows: Rows = slice(None)) -> Fields:
-        """These rows with both levels of their scales apart, each field as [rows, its count in a row]."""
+    def fields(self, rows: Rows = slice(None)) -> DecodedBlocks:
+        """Decode these rows, and keep the two levels of their scales apart. Each field is a matrix."""
         records = self.records(rows)
         fields, (n, count) = self.block.decode(records.reshape(-1)), records.shape
         parts: list[Any] = [f if f is None else f.reshape(n, count * f.shape[1]) for f in fields]
-        return Fields(*parts)
+        return DecodedBlocks(*parts)
 
     def unpack(self, rows: Rows = slice(None)) -> Unpacked:
-        f = self.fields(rows)
-        scales = _product(f.scale, f.sub_scales)
+        fields = self.fields(rows)
+        scales = _product(fields.scale, fields.sub_scales)
         zeros = np.broadcast_to(np.uint8(self.spec.zero_point), scales.shape) if self.has_zeros else None
-        return Unpacked(
-            f.codes, scales, zeros, None if f.offset is None else _product(f.offset, f.sub_offsets)
-        )
+        offsets = None if fields.offset is None else _product(fields.offset, fields.sub_offsets)
+        return Unpacked(fields.codes, scales, zeros, offsets)
 
     def take_rows(self, rows: Rows) -> Self:
         return type(self)(self.scheme, self.blocks[self._selection(rows)])
@@ -95,7 +94,7 @@ class BlockWeight(QuantizedWeight):
 
 
 def _product(of_block: np.ndarray, of_group: np.ndarray | None) -> np.ndarray:
-    """Exact in f32: 11 bits by at most 8."""
+    """Multiply the two levels of scales. That is exact in f32: 11 bits by at most 8."""
     with np.errstate(invalid="ignore"):
         wide = of_block.astype(F32)
         if of_group is None:

@@ -18,8 +18,8 @@ class Factors(NamedTuple):
     sub_offsets: np.ndarray | None = None
 
 
-class Fields(NamedTuple):
-    """All that blocks hold: their codes, one a byte, and their Factors."""
+class DecodedBlocks(NamedTuple):
+    """Decoded blocks hold their codes, one a byte, and the same fields as Factors."""
 
     codes: np.ndarray
     scale: np.ndarray
@@ -29,7 +29,7 @@ class Fields(NamedTuple):
 
 
 class Plane(NamedTuple):
-    """Fields in runs of bytes: value i of a run is field i // run, from the lowest, of byte i % run."""
+    """A plane packs fields in runs of bytes. Value i of a run is field i // run of byte i % run."""
 
     bits: int
     run: int
@@ -60,20 +60,20 @@ class Block:
 
     @property
     def has_power(self) -> bool:
-        """Whether the scale is a power of two, whose exponent is the record's byte `e`."""
+        """Tell whether the scale is a power of two, whose exponent is the record's byte `e`."""
         return self.factors is _power
 
-    def decode(self, records: np.ndarray) -> Fields:
+    def decode(self, records: np.ndarray) -> DecodedBlocks:
         if self.low.bits == 8:
-            return Fields(records["q"].view(I8), *self.factors(records))
+            return DecodedBlocks(records["q"].view(I8), *self.factors(records))
         codes = self.low.unpack(records["q"])
         if self.high:
             codes |= self.high.unpack(records["h"]) * np.uint8(1 << self.low.bits)
-        return Fields(codes, *self.factors(records))
+        return DecodedBlocks(codes, *self.factors(records))
 
 
 def _block(values: int, factors: Callable[[np.ndarray], Factors], **parts: Any) -> Block:
-    """`parts` come in the order of the file: an f16, a plane of codes, or a number of bytes."""
+    """Describe a block by its `parts`, in the order of the file. Each is an f16, a Plane or a size."""
     sizes = {name: values * p.bits // 8 if isinstance(p, Plane) else p for name, p in parts.items()}
     record = np.dtype([(name, F16, 1) if size is F16 else (name, U8, size) for name, size in sizes.items()])
     return Block(values, record, parts["q"], parts.get("h"), factors)
@@ -97,7 +97,7 @@ def _nibble_pairs(b: np.ndarray) -> Factors:
 
 
 def _six_bit_pairs(b: np.ndarray) -> Factors:
-    """Eight scales and eight minima in 12 bytes."""
+    """Unpack eight scales and eight minima from 12 bytes."""
     scales, minima, rest = b["s"][:, :4], b["s"][:, 4:8], b["s"][:, 8:]
     scales = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])
     minima = np.hstack([minima & 63, rest >> 4 | minima >> 6 << 4])

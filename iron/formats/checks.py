@@ -29,7 +29,7 @@ def integer(value: object, name: str) -> int:
 
 
 def one_of(value: _T, name: str, allowed: Collection[_T]) -> _T:
-    """The member of `allowed` that `value` is. 4.0 is not 4, and 1 is not True."""
+    """Return the member of `allowed` that `value` is. 4.0 is not 4, and 1 is not True."""
     plain = value.item() if isinstance(value, np.generic) else value
     for option in allowed:
         if (
@@ -68,7 +68,7 @@ def check_size(n: int, k: int) -> None:
 
 
 def resolve_group_size(group_size: object, k: int) -> int:
-    """A positive group size; -1 means one group a row."""
+    """Return a positive group size; -1 means one group a row."""
     size = integer(group_size, "group_size")
     if size == -1:
         return max(k, 1)

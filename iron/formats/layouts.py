@@ -25,7 +25,7 @@ AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the column, of a word's eight, that each
 def _check_words(
     name: str, given: Shape, axis: int, sizes: Shape, bits: int, word_bits: int, why: str
 ) -> None:
-    """Checks a matrix of `sizes` fields, packed along `axis`."""
+    """Check the shape of a matrix of `sizes` fields that is packed along `axis`."""
     expected = list(sizes)
     expected[axis] = ceil_div(sizes[axis] * bits, word_bits)
     if bits == 3 and given[axis] == 3 * ceil_div(sizes[axis], word_bits):
@@ -48,7 +48,7 @@ def gptq_geometry(
     group_size: int,
     word_bits: int,
 ) -> tuple[int, int, int]:
-    """`(N, K, group size)` from a GPTQ layer's tensor shapes, which must agree with each other."""
+    """Return `(N, K, group size)` from a GPTQ layer's tensor shapes, which must agree with each other."""
     if integer(bits, "bits") not in GPTQ_BITS:
         raise IronValueError(f"bits must be {either(GPTQ_BITS)}, but got {bits}")
     _check_matrices(qweight=qweight, scales=scales, qzeros=qzeros)
@@ -70,7 +70,7 @@ def gptq_codes(qweight: np.ndarray, bits: int, k: int) -> np.ndarray:
 
 
 def gptq_zeros(qzeros: np.ndarray, bits: int, n: int, v2: bool) -> np.ndarray:
-    """Zero points [N, G]. v1 stores each less one."""
+    """Return the zero points [N, G]. Version 1 stores each less one."""
     if v2:
         fields = unpack_fields(qzeros, bits, n)
     elif bits == 3:
@@ -84,7 +84,7 @@ def gptq_zeros(qzeros: np.ndarray, bits: int, n: int, v2: bool) -> np.ndarray:
 
 
 def looks_overwritten(qzeros: np.ndarray, bits: int, n: int) -> bool:
-    """Whether v1 zeros bear AutoGPTQ's mark: from each all-ones field, ones up to the top of its word."""
+    """Look for AutoGPTQ's mark in v1 zeros: from each all-ones field, ones up to the top of its word."""
     if bits == 3 or not qzeros.size:
         return False
     per_word = 8 * qzeros.itemsize // bits
@@ -93,7 +93,7 @@ def looks_overwritten(qzeros: np.ndarray, bits: int, n: int) -> bool:
 
 
 def awq_geometry(qweight: Shape, scales: Shape, qzeros: Shape, group_size: int) -> tuple[int, int, int]:
-    """`(N, K, group size)` from an AWQ layer's tensor shapes, which must agree with each other."""
+    """Return `(N, K, group size)` from an AWQ layer's tensor shapes, which must agree with each other."""
     _check_matrices(qweight=qweight, scales=scales, qzeros=qzeros)
     n, k = scales[1], qweight[0]
     check_size(n, k)
@@ -126,7 +126,10 @@ def awq_zeros(qzeros: np.ndarray, n: int) -> np.ndarray:
 
 
 def scale_block(name: str, scales: Shape, n: int, k: int, block: Sequence[int] | None) -> tuple[int, int]:
-    """The rows and columns that share one scale. Without `block`, only shapes with one reading are taken."""
+    """Return the rows and columns that share one scale.
+
+    Without `block`, only shapes with one reading are taken.
+    """
     if block is not None:
         rows, columns = block
         why = f"a weight of shape {[n, k]} in blocks of {[rows, columns]}"
@@ -145,7 +148,7 @@ def scale_block(name: str, scales: Shape, n: int, k: int, block: Sequence[int] |
 
 
 def expand_rows(values: np.ndarray, n: int, k: int, block: tuple[int, int]) -> np.ndarray:
-    """One value a block, as a fresh [N, G] array."""
+    """Return one value a block, as a fresh [N, G] array."""
     if n == 0 or k == 0:
         return np.empty((n, ceil_div(k, block[1])), values.dtype)
     return values.reshape(ceil_div(n, block[0]), ceil_div(k, block[1]))[np.arange(n) // block[0]]

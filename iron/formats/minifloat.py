@@ -56,7 +56,7 @@ def to_float64(x: Any) -> np.ndarray:
 
 
 def round_to(x: Any, dtype: Any) -> np.ndarray:
-    """Float64 values rounded once, to nearest even, into bf16, f16, f32 or f64. Overflow gives Inf."""
+    """Return float64 values rounded once, to nearest even, into bf16, f16, f32 or f64. Overflow gives Inf."""
     x, dtype = to_float64(x), wide_float(dtype)
     with np.errstate(all="ignore"):
         if dtype != BF16:
@@ -71,7 +71,7 @@ def round_to(x: Any, dtype: Any) -> np.ndarray:
 
 
 def decode(codes: np.ndarray, element: str | Element) -> np.ndarray:
-    """The float64 value of each code, given one code a byte."""
+    """Return the float64 value of each code, given one code a byte."""
     return _values(get_element(element))[np.asarray(codes).view(np.uint8)]
 
 
@@ -81,7 +81,7 @@ def _values(element: Element) -> np.ndarray:
 
 
 def encode(x: Any, element: str | Element) -> np.ndarray:
-    """One uint8 code for each value: nearest even, gradual underflow, saturating (Inf too).
+    """Return one uint8 code for each value: nearest even, gradual underflow, saturating (Inf too).
 
     Zero keeps its sign. NaN becomes 0x7f with its sign in fp8, and 0 in e2m1, which has no NaN.
     """
@@ -107,12 +107,12 @@ _SCALES = np.append(np.ldexp(1.0, np.arange(NAN_SCALE) - SCALE_BIAS), np.nan)
 
 
 def decode_e8m0(scales: np.ndarray) -> np.ndarray:
-    """MX scale bytes as float64: 2^(s - 127), so that 0 is 2^-127; 255 is NaN."""
+    """Return MX scale bytes as float64: 2^(s - 127), so that 0 is 2^-127; 255 is NaN."""
     return _SCALES[np.asarray(scales).view(np.uint8)]
 
 
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:
-    """Codes of 0..15 along the last axis, two a byte, low nibble first. An odd tail is padded with 0."""
+    """Pack codes of 0..15 along the last axis, two a byte, low nibble first. An odd tail gets a 0."""
     codes = np.asarray(codes).astype(np.uint8, copy=False)
     packed = codes[..., 0::2].copy()
     packed[..., : codes.shape[-1] // 2] |= codes[..., 1::2] * np.uint8(16)
@@ -120,7 +120,7 @@ def pack_nibbles(codes: np.ndarray) -> np.ndarray:
 
 
 def unpack_nibbles(packed: np.ndarray, count: int | None = None) -> np.ndarray:
-    """The inverse of `pack_nibbles`; `count` drops the padding of an odd length."""
+    """Undo `pack_nibbles`. `count` drops the padding of an odd length."""
     pairs = np.asarray(packed).view(np.uint8).astype("<u2", order="C")
     pairs |= pairs << 4
     pairs &= 0x0F0F

@@ -25,7 +25,7 @@ SCALE_RULES = ("floor", "rceil", "ceil", "even", "amax")
 def quantize_mx(
     x: np.ndarray, element: str = "e4m3", scale_rule: str = "floor"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`(codes, scales)`, both uint8, with e2m1 codes two a byte. The last block may be short."""
+    """Return `(codes, scales)`, both uint8, with e2m1 codes two a byte. The last block may be short."""
     spec, x = get_element(element), to_float64(x)
     if scale_rule not in SCALE_RULES:
         raise IronValueError(f"scale_rule must be one of {', '.join(SCALE_RULES)}, but got {scale_rule!r}")
@@ -54,18 +54,18 @@ def _scale_codes(amax: np.ndarray, spec: Element, rule: str) -> np.ndarray:
     fraction, exponent = np.frexp(np.where(np.isinf(amax), 2.0**128, amax))
     mantissa, exponent = 2 * fraction, exponent - 1
     if rule == "rceil":
-        exponent += mantissa > spec.largest / 2**spec.emax
+        exponent = np.where(mantissa > spec.largest / 2**spec.emax, exponent + 1, exponent)
     elif rule == "ceil":
-        exponent += mantissa > 1
+        exponent = np.where(mantissa > 1, exponent + 1, exponent)
     elif rule == "even":
-        exponent += mantissa >= 2 - 0.5 ** (spec.mantissa_bits + 1)
+        exponent = np.where(mantissa >= 2 - 0.5 ** (spec.mantissa_bits + 1), exponent + 1, exponent)
     if rule != "amax":
         exponent -= spec.emax
     return np.where(amax == 0, 0, np.clip(exponent + SCALE_BIAS, 0, NAN_SCALE - 1)).astype(np.uint8)
 
 
 def dequantize_mx(codes: np.ndarray, scales: np.ndarray, element: str = "e4m3") -> np.ndarray:
-    """The exact float64 values. Each byte of e2m1 codes gives two."""
+    """Return the exact float64 values. Each byte of e2m1 codes gives two."""
     spec = get_element(element)
     values = decode(unpack_nibbles(codes) if spec.bits == 4 else codes, spec)
     length = values.shape[-1]

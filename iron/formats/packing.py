@@ -19,10 +19,11 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def by_periods(start: int, stop: int, period: int) -> list[tuple[int, int, int]]:
-    """The start, length and count of what lies before, in and after the whole periods of a range."""
+    """Return the start, length and count of what lies before, in and after the whole periods of a range."""
     low = min(round_up(start, period), stop)
     high = max(stop // period * period, low)
-    head, tail = (start, low - start, int(low > start)), (high, stop - high, int(stop > high))
+    head = (start, low - start, 1 if low > start else 0)
+    tail = (high, stop - high, 1 if stop > high else 0)
     return [head, (low, period, (high - low) // period), tail]
 
 
@@ -32,7 +33,10 @@ def row_chunks(rows: int, length: int, elements: int = CHUNK_ELEMENTS) -> Iterat
 
 
 def transposed(matrix: np.ndarray) -> np.ndarray:
-    """A C-contiguous copy of `matrix.T`. Going band by band is several times faster than NumPy's copy."""
+    """Return a C-contiguous copy of `matrix.T`.
+
+    Going band by band is several times faster than NumPy's copy.
+    """
     out = np.empty(matrix.shape[::-1], matrix.dtype)
     for start in range(0, len(matrix) if matrix.size else 0, 32):
         out[:, start : start + 32] = matrix[start : start + 32].T
@@ -40,12 +44,12 @@ def transposed(matrix: np.ndarray) -> np.ndarray:
 
 
 def row_bytes(words: np.ndarray) -> np.ndarray:
-    """Each row of a matrix of words as its little-endian bytes."""
+    """Return each row of a matrix of words as its little-endian bytes."""
     return as_bytes(words).reshape(len(words), words.shape[1] * words.itemsize)
 
 
 def unpack_fields(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """The first `count` unsigned fields of each row, read as a little-endian bit stream, as uint8."""
+    """Return the first `count` unsigned fields of each row, read as a little-endian bit stream, as uint8."""
     octets = ceil_div(count, 8)  # eight fields fill `bits` bytes exactly
     stream = row_bytes(words)[:, : octets * bits]
     if stream.shape[1] < octets * bits:
@@ -62,12 +66,15 @@ def unpack_fields(words: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def centred(fields: np.ndarray, bits: int) -> np.ndarray:
-    """Unsigned fields as the codes or zeros of their scheme: int4 keeps them, int8 takes off the midpoint."""
+    """Turn unsigned fields into codes or zeros: int4 keeps them, and int8 takes off the midpoint."""
     return fields if bits <= 4 else (fields - np.uint8(1 << (bits - 1))).view(np.int8)
 
 
 def codes_from_stream(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """Rows of `count` unsigned fields as int4 codes (up to 4 bits) or int8 codes. May overwrite `words`."""
+    """Return rows of `count` unsigned fields as int4 codes (up to 4 bits) or int8 codes.
+
+    May overwrite `words`.
+    """
     if bits == 8:
         codes = row_bytes(words)[:, :count]
         codes ^= 0x80

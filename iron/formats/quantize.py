@@ -16,7 +16,7 @@ _WIDENINGS = np.linspace(1.0, 1.14, 12)
 
 
 def _finite_rows(dense: np.ndarray, rows: slice) -> np.ndarray:
-    """Some rows as float32, or as float64 if that is what they are."""
+    """Return some rows as float32, or as float64 if that is what they are."""
     with np.errstate(invalid="ignore"):
         x = dense[rows] if dense.dtype == np.float64 else dense[rows].astype(np.float32, copy=False)
         if not (x.min() >= -_HUGE and x.max() <= _HUGE):
@@ -29,7 +29,7 @@ def _finite_rows(dense: np.ndarray, rows: slice) -> np.ndarray:
 
 
 def quantize_rows(dense: np.ndarray, scheme: str) -> tuple[np.ndarray, np.ndarray]:
-    """int8 or fp8 codes, and one float32 scale a row that takes its largest magnitude to the largest code."""
+    """Make int8 or fp8 codes, with a float32 scale that takes each row's largest value to the top code."""
     n, k = dense.shape
     spec = SCHEME_TABLE[scheme]
     largest = ELEMENTS[spec.element].largest if spec.element else 127.0
@@ -45,7 +45,7 @@ def quantize_rows(dense: np.ndarray, scheme: str) -> tuple[np.ndarray, np.ndarra
 
 
 def quantize_int8_groups(dense: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """int8 codes, and a bf16 scale for each group. It is rounded up, so that no value is clipped."""
+    """Make int8 codes, and a bf16 scale for each group. It is rounded up, so that no value is clipped."""
     n, k = dense.shape
     codes, scales = np.empty((n, k), np.int8), np.empty((n, ceil_div(k, group_size)), BF16)
     for rows in row_chunks(n, k):
@@ -62,7 +62,7 @@ def quantize_int8_groups(dense: np.ndarray, group_size: int) -> tuple[np.ndarray
 
 
 def quantize_blocks(dense: np.ndarray, element: str) -> tuple[np.ndarray, np.ndarray]:
-    """MX codes and scales, both uint8, by the OCP rule."""
+    """Make MX codes and scales, both uint8, by the OCP rule."""
     n, k = dense.shape
     codes = np.empty((n, ceil_div(k * ELEMENTS[element].bits, 8)), np.uint8)
     scales = np.empty((n, ceil_div(k, BLOCK)), np.uint8)
@@ -74,7 +74,7 @@ def quantize_blocks(dense: np.ndarray, element: str) -> tuple[np.ndarray, np.nda
 def quantize_int4(
     dense: np.ndarray, group_size: int, scale_dtype: type = np.float16
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Asymmetric `(codes, scales, zeros)`. Scales are float32 if any group's step does not suit float16."""
+    """Make asymmetric `(codes, scales, zeros)`. Scales are float32 if any step does not suit float16."""
     n, k = dense.shape
     groups, size = ceil_div(k, group_size), min(group_size, k)
     codes = np.empty((n, ceil_div(k, 2)), np.uint8)
@@ -98,7 +98,7 @@ def quantize_int4(
 
 
 def _finest_grid(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each group's smallest step and its zero point, such that no value is over half a step off the grid."""
+    """Find each group's smallest step, and zero point, that keep every value within half a step."""
     low, high = columns.min(axis=0).astype(np.float64), columns.max(axis=0).astype(np.float64)
     below, above = np.maximum(-low, 0), np.maximum(high, 0)
     span = np.where(below + above == 0, 1, below + above)
@@ -106,12 +106,15 @@ def _finest_grid(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     steps = [np.maximum(below / (zero + 0.5), above / (15.5 - zero)) for zero in (first, first + 1)]
     constant = low == high  # one step from the zero point holds such a group best
     step = np.where(constant, span, np.minimum(*steps))
-    zero = np.where(constant, 8, first + (steps[1] < steps[0]))
+    zero = np.where(constant, 8, np.where(steps[1] < steps[0], first + 1, first))
     return np.maximum(step, _TINY), zero.astype(np.float32), constant
 
 
 def _best_step(columns: np.ndarray, finest: np.ndarray, dtype: type) -> np.ndarray:
-    """The step with the least squared error, of a few from `finest` up. None clips, so outliers survive."""
+    """Return the step with the least squared error, of a few from `finest` up.
+
+    None clips, so outliers survive.
+    """
     start: np.ndarray = finest.astype(dtype)
     with np.errstate(over="ignore"):
         start = np.where(start < finest, np.nextafter(start, dtype(np.inf)), start)

@@ -37,17 +37,19 @@ class Scheme:
 
     @property
     def kind(self) -> Literal["integer", "float", "table"]:
-        return "float" if self.element else "table" if self.table else "integer"
+        if self.element:
+            return "float"
+        return "table" if self.table else "integer"
 
     @property
     def code_dtype(self) -> np.dtype:
-        """Of a weight's `codes`."""
+        """A weight's `codes` have this dtype."""
         if self.element and self.bits == 8:
             return ELEMENTS[self.element].dtype
         return I8 if self.signed else U8
 
     def levels(self, codes: np.ndarray) -> np.ndarray:
-        """What codes, one a byte, stand for before any zero point, as a fresh float64 array."""
+        """Return what codes, one a byte, stand for before any zero point, as a fresh float64 array."""
         if self.element:
             return decode(codes, self.element)
         return np.array(self.table, np.float64)[codes] if self.table else codes.astype(np.float64)

@@ -24,14 +24,11 @@ from iron.formats.quantize import quantize_blocks, quantize_int4, quantize_rows
 from iron.formats.schemes import SCHEME_TABLE, SCHEMES, Scheme, get_scheme
 from iron.tensors import as_numpy
 
-CODE_DTYPES = {name: SCHEME_TABLE[name].code_dtype for name in SCHEMES}
-MX_ELEMENTS = {name: row.element for name, row in SCHEME_TABLE.items() if row.mx}
-
 Rows = slice | Sequence[int] | np.ndarray
 
 
 class Unpacked(NamedTuple):
-    """Rows of any weight, exactly: `(spec.levels(codes) - zeros) * scales + offsets`, group by group.
+    """Rows of any weight are exactly `(spec.levels(codes) - zeros) * scales + offsets`, group by group.
 
     The arrays may be read-only views.
     """
@@ -44,7 +41,7 @@ class Unpacked(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
-    """A matrix of shape [N, K] = [out, in], whose value is `(code[n, k] - zeros[n, g]) * scales[n, g]`.
+    """A weight is a matrix [N, K] = [out, in] of the values `(code[n, k] - zeros[n, g]) * scales[n, g]`.
 
     Column k is in group `g_idx[k]`, or `k // group_size` when `g_idx` is None; there are
     G = ceil(K / group_size) groups. Columns are always in their original order.
@@ -121,12 +118,12 @@ class QuantizedWeight:
 
     @property
     def spec(self) -> Scheme:
-        """The scheme's row in the table."""
+        """Return the scheme's row in the table."""
         return SCHEME_TABLE[self.scheme]
 
     @property
     def groups(self) -> int:
-        """G, the number of groups in a row."""
+        """Return G, the number of groups in a row."""
         return ceil_div(self.shape[1], self.group_size)
 
     @property
@@ -135,11 +132,11 @@ class QuantizedWeight:
 
     @property
     def offsets(self) -> np.ndarray | None:
-        """f32 [N, G], added after scaling. Only GGUF's schemes have them."""
+        """Return f32 [N, G], which is added after scaling. Only GGUF's schemes have offsets."""
         return None
 
     def unpack(self, rows: Rows = slice(None)) -> Unpacked:
-        """The codes, scales, zero points and offsets of some rows, in one form for every scheme."""
+        """Return the codes, scales, zero points and offsets of some rows, in one form for every scheme."""
         rows, spec = self._selection(rows), self.spec
         codes, scales = self.codes[rows], self.scales[rows]
         if not spec.signed:
@@ -149,7 +146,7 @@ class QuantizedWeight:
         return Unpacked(codes, scales, None if self.zeros is None else self.zeros[rows], None)
 
     def dequantize(self, dtype: Any = np.float64) -> np.ndarray:
-        """The exact values, rounded once to nearest even in `dtype`. Plain NumPy: the operators' judge."""
+        """Return the exact values, rounded once to nearest even. The operators are tested against this."""
         n, k = self.shape
         out = np.empty((n, k), wide_float(dtype))
         group = np.arange(k) // self.group_size if self.g_idx is None else self.g_idx
@@ -166,25 +163,26 @@ class QuantizedWeight:
         return out
 
     def take_rows(self, rows: Rows) -> Self:
-        """These rows as a weight, in the order given. A slice of step 1 copies nothing."""
+        """Return these rows as a weight, in the order given. A slice of step 1 copies nothing."""
         rows = self._selection(rows)
         codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
         shape = len(codes), self.shape[1]
         return replace(self, shape=shape, codes=codes, scales=self.scales[rows], zeros=zeros)
 
     def can_concatenate(self, other: "QuantizedWeight") -> bool:
-        """Whether the two have the same scheme, K and groups."""
+        """Tell whether the two have the same scheme, K and groups."""
         alike = (self.scheme, self.shape[1], self.group_size) == (
             other.scheme,
             other.shape[1],
             other.group_size,
         )
-        mine, theirs = (() if order is None else order for order in (self.g_idx, other.g_idx))
-        return alike and np.array_equal(mine, theirs)
+        if self.g_idx is None or other.g_idx is None:
+            return alike and self.g_idx is other.g_idx
+        return alike and np.array_equal(self.g_idx, other.g_idx)
 
     @staticmethod
     def concatenate(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """The rows of each weight in turn, with every value unchanged."""
+        """Return the rows of each weight in turn, with every value unchanged."""
         if not weights:
             raise IronValueError("there must be at least one weight to concatenate")
         first = weights[0]
@@ -231,7 +229,7 @@ class QuantizedWeight:
         group_size: int = 128,
         v2: bool = False,
     ) -> Self:
-        """From GPTQ's qweight [K*bits/32, N], scales [G, N], qzeros [G, N*bits/32] and g_idx [K].
+        """Read GPTQ's qweight [K*bits/32, N], scales [G, N], qzeros [G, N*bits/32] and g_idx [K].
 
         `v2` says that qzeros holds the zero points themselves, not each less one.
         """
@@ -256,7 +254,7 @@ class QuantizedWeight:
 
     @classmethod
     def from_awq(cls, qweight: Any, scales: Any, qzeros: Any, *, group_size: int = 128) -> Self:
-        """From AWQ's GEMM layout: qweight [K, N/8], scales [G, N] and qzeros [G, N/8]."""
+        """Read AWQ's GEMM layout: qweight [K, N/8], scales [G, N] and qzeros [G, N/8]."""
         qweight = checks.typed(qweight, "qweight", WORD_DTYPES)
         qzeros = checks.typed(qzeros, "qzeros", WORD_DTYPES)
         scales = checks.typed(scales, "scales", SCALE_DTYPES)
@@ -266,7 +264,7 @@ class QuantizedWeight:
 
     @classmethod
     def from_int8(cls, codes: Any, scales: Any, *, group_size: int | None = None) -> Self:
-        """From int8 codes [N, K] and scales that are one value, [N], [N, 1] or [N, G].
+        """Take int8 codes [N, K], and scales that are one value, [N], [N, 1] or [N, G].
 
         `group_size` is needed only when the last group is short.
         """
@@ -276,7 +274,7 @@ class QuantizedWeight:
     def from_fp8(
         cls, codes: Any, scales: Any, *, group_size: int | None = None, block: tuple[int, int] | None = None
     ) -> Self:
-        """From e4m3 codes [N, K], with scales as for `from_int8` or one a `block` of (rows, columns)."""
+        """Take e4m3 codes [N, K], with scales as for `from_int8` or one a `block` of (rows, columns)."""
         codes = checks.matrix(codes, "codes", [E4M3, np.uint8]).view(E4M3)
         if block is None:
             return cls._from_scaled("fp8", codes, scales, 1, group_size)
@@ -288,7 +286,7 @@ class QuantizedWeight:
 
     @classmethod
     def from_mx(cls, codes: Any, scales: Any, element: str = "e4m3") -> Self:
-        """From MX codes and their scale bytes [N, ceil(K/32)].
+        """Take MX codes and their scale bytes [N, ceil(K/32)].
 
         Codes are e4m3 [N, K], or e2m1 two a byte: [N, K/2], or [N, K/32, 16] as in one gpt-oss expert.
         """
@@ -311,7 +309,7 @@ class QuantizedWeight:
 
     @classmethod
     def quantize(cls, dense: Any, scheme: str, group_size: int = 32) -> Self:
-        """Quantizes a finite matrix [N, K]. `group_size` is for int4: int8 and fp8 have one scale a row."""
+        """Quantize a finite matrix [N, K]. `group_size` is for int4: int8 and fp8 have one scale a row."""
         spec = get_scheme(scheme, SCHEMES)
         dense = checks.matrix(dense, "dense", WIDE_FLOATS)
         n, k = dense.shape

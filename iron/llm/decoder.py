@@ -8,7 +8,7 @@ import numpy as np
 
 from iron.formats.dtypes import BF16
 from iron.llm.config import Config
-from iron.llm.packing import Block, Linear
+from iron.llm.packing import PackedLayer, PackedLinear
 from iron.operators import GLU, Attention, Cast, RMSNorm, RoPE
 from iron.program import Array, Program
 
@@ -23,7 +23,13 @@ class Decoder:
     """
 
     def __init__(
-        self, config: Config, blocks: Sequence[Block], norm: np.ndarray, head: Linear, kv: str, **place: Any
+        self,
+        config: Config,
+        blocks: Sequence[PackedLayer],
+        norm: np.ndarray,
+        head: PackedLinear,
+        kv: str,
+        **place: Any,
     ) -> None:
         self.config, self.blocks, self.final_norm, self.head = config, blocks, norm, head
         self.ropes = list(dict.fromkeys(config.ropes))
@@ -57,7 +63,7 @@ class Decoder:
         self._logits(*inputs)
 
     def _attend(
-        self, block: Block, h: Array, position: int, angles: Angles, past: Array, window: int | None
+        self, block: PackedLayer, h: Array, position: int, angles: Angles, past: Array, window: int | None
     ) -> Array:
         (keys, values), tokens = past, len(h)
         q, k, v = (each.reshape(tokens, -1, self.config.head_size) for each in block.qkv(h))

@@ -4,12 +4,11 @@ from iron.checkpoints import Checkpoint, side_files
 from iron.checkpoints.files import brief
 from iron.checkpoints.settings import Settings
 from iron.llm import rope
-from iron.llm.config import Config, Family
-from iron.llm.names import PROJECTIONS, Names
-from iron.llm.rope import Rope, positive
-from iron.llm.settings import (
+from iron.llm.config import (
     MAX_HEAD_SIZE,
     MAX_LAYERS,
+    Config,
+    Family,
     check_heads,
     check_rope,
     find_family,
@@ -18,6 +17,8 @@ from iron.llm.settings import (
     unsupported,
     watched,
 )
+from iron.llm.names import PROJECTIONS, Names
+from iron.llm.rope import Rope, positive
 
 _HARMLESS = r"\w+\.(vocab_size | pooling_type | rope\.scaling\.finetuned | vision\..* | mm\..*)"
 _NEUTRAL = {
@@ -94,7 +95,7 @@ def _windows(config: Settings, name: str, family: Family, layers: int) -> tuple[
 def _ropes(
     checkpoint: Checkpoint, config: Settings, name: str, family: Family, head_size: int, trained: int
 ) -> tuple[Rope, Rope]:
-    """Of the layers without a window, and of those with one."""
+    """Return the RoPE of the layers without a window, and that of the layers with one."""
     scaling = f"{name}.rope.scaling."
     turned = size(config, f"{name}.rope.dimension_count", head_size)
     base = config.number(f"{name}.rope.freq_base", family.defaults.get("rope_theta", 10000))

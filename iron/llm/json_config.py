@@ -8,12 +8,11 @@ from iron.checkpoints import Checkpoint, side_files
 from iron.checkpoints.files import brief
 from iron.checkpoints.settings import Settings
 from iron.llm import rope
-from iron.llm.config import Config, Family
-from iron.llm.names import Names
-from iron.llm.rope import Rope, positive
-from iron.llm.settings import (
+from iron.llm.config import (
     MAX_HEAD_SIZE,
     MAX_LAYERS,
+    Config,
+    Family,
     check_heads,
     check_rope,
     find_family,
@@ -22,6 +21,8 @@ from iron.llm.settings import (
     unsupported,
     watched,
 )
+from iron.llm.names import Names
+from iron.llm.rope import Rope, positive
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(
     ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh"), "gelu"
@@ -143,7 +144,7 @@ def _layer_kinds(config: Settings, family: Family, layers: int, context: int) ->
 
 
 def _rope_settings(config: Settings, family: Family, kind: str) -> Settings:
-    """One kind of layer's settings, in the spelling of rope_parameters."""
+    """Return one kind of layer's settings, in the spelling of rope_parameters."""
     old, new = config.section("rope_scaling"), config.section("rope_parameters")
     base = config.number("rope_theta", 10000)
     if family.windows == "pattern":

@@ -18,7 +18,7 @@ from iron.llm.decoder import Decoder
 from iron.llm.packing import GROUP, Packer
 from iron.llm.state import Call, State
 from iron.llm.tokens import context_error
-from iron.llm.weights import Matrix, Weights
+from iron.llm.weights import DecoderWeights, Matrix
 from iron.operators.common.lazy import cached_property
 from iron.program import Cost
 
@@ -127,7 +127,7 @@ def load(
     target = default_target() if target is None else one_of(target, "target", TARGETS)
     place = {"backend": get_builder(backend_name(backend), target).name, "target": target}
     checkpoint = source if isinstance(source, Checkpoint) else load_weights(source, revision=revision)
-    weights = Weights(checkpoint)
+    weights = DecoderWeights(checkpoint)
     c = weights.config
     if quantize and checkpoint:
         raise IronValueError(f"{checkpoint.path} is quantized already, so leave out `quantize`")

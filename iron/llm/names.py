@@ -43,16 +43,17 @@ class Names:
             "self_attn.q_proj." in name and "vision" not in name for name in checkpoint.tensor_names
         )
         parts |= _FUSED if family.fused and not is_split else {}
-        self._parts = {part: pair[checkpoint.gguf is not None] for part, pair in parts.items()}
         if checkpoint.gguf:
+            self._parts = {part: in_gguf for part, (_, in_gguf) in parts.items()}
             self._layers, self.embedding, self.norm, self.head = "blk", "token_embd", "output_norm", "output"
         else:
+            self._parts = {part: in_folder for part, (in_folder, _) in parts.items()}
             root = next((root for root in _ROOTS if self.has(f"{root}norm")), _ROOTS[0])
             self._layers, self.embedding, self.norm = f"{root}layers", f"{root}embed_tokens", f"{root}norm"
             self.head = "language_model.lm_head" if self.has("language_model.lm_head") else "lm_head"
 
     def of(self, layer: int, part: str) -> str:
-        """Parts that are fused have the same name."""
+        """Name a part of a layer. Parts that are fused have the same name."""
         return f"{self._layers}.{layer}.{self._parts[part]}"
 
     def has(self, name: str) -> bool:

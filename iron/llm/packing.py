@@ -8,24 +8,23 @@ import numpy as np
 
 from iron.formats import QuantizedWeight
 from iron.formats.quantize import quantize_int8_groups
-from iron.llm import weights
-from iron.llm.weights import Matrix
+from iron.llm.weights import LayerWeights, Matrix, Projection
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 from iron.program import Array
 
 GROUP = 32  # of the activations, and of a dense matrix that is held as int8
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     op: DynamicInt8Matmul | WeightOnlyMatmul
     packed: PackedWeight
     widths: list[int]
 
 
-class Linear:
-    """Some matrices that share an input. Neighbours of one format are one product."""
+class PackedLinear:
+    """This multiplies one input by several matrices. Neighbours of one format make one product."""
 
-    def __init__(self, products: Sequence[_Product]) -> None:
+    def __init__(self, products: Sequence[_Matmul]) -> None:
         self._products = products
 
     def __call__(self, x: Array, out: Array | None = None) -> list[Array]:
@@ -40,13 +39,13 @@ class Linear:
         return sum(product.packed.nbytes for product in self._products)
 
 
-class Block(NamedTuple):
+class PackedLayer(NamedTuple):
     attention_norm: np.ndarray
-    qkv: Linear
-    o: Linear
+    qkv: PackedLinear
+    o: PackedLinear
     mlp_norm: np.ndarray
-    gate_up: Linear
-    down: Linear
+    gate_up: PackedLinear
+    down: PackedLinear
     q_norm: np.ndarray | None
     k_norm: np.ndarray | None
     post_attention_norm: np.ndarray | None
@@ -60,9 +59,9 @@ class Packer:
         self._scheme, self._group_size, self._floats = scheme, group_size, floats
         self._int8, self._bf16 = DynamicInt8Matmul(GROUP, **place), WeightOnlyMatmul(**place)
 
-    def block(self, layer: weights.Layer) -> Block:
-        parts = {name: getattr(layer, name) for name in Block._fields if name.endswith("norm")}
-        return Block(
+    def block(self, layer: LayerWeights) -> PackedLayer:
+        parts = {name: getattr(layer, name) for name in PackedLayer._fields if name.endswith("norm")}
+        return PackedLayer(
             qkv=self._linear([layer.q, layer.k, layer.v], self._scheme),
             o=self._linear([layer.o], self._scheme),
             gate_up=self._linear([layer.gate, layer.up], self._scheme),
@@ -70,13 +69,13 @@ class Packer:
             **parts,
         )
 
-    def head(self, matrix: Matrix, scheme: str | None) -> Linear:
-        """With `scheme`, even a matrix that is quantized is quantized anew."""
+    def head(self, matrix: Matrix, scheme: str | None) -> PackedLinear:
+        """Pack the output head. With `scheme`, even a matrix that is quantized is quantized anew."""
         if scheme and isinstance(matrix, QuantizedWeight):
             rows, step = matrix.shape[0], 4096  # so that it is never all dense
             parts = (matrix.take_rows(slice(at, at + step)).dequantize("f32") for at in range(0, rows, step))
             matrix = QuantizedWeight.concatenate([self._quantized(part, scheme) for part in parts])
-        return self._linear([weights.Linear(matrix, None)], scheme)
+        return self._linear([Projection(matrix, None)], scheme)
 
     def _quantized(self, matrix: Matrix, scheme: str | None) -> QuantizedWeight:
         if isinstance(matrix, QuantizedWeight):
@@ -85,23 +84,23 @@ class Packer:
             return QuantizedWeight.quantize(matrix, scheme, self._group_size)
         return QuantizedWeight.from_int8(*quantize_int8_groups(matrix, GROUP), group_size=GROUP)
 
-    def _linear(self, parts: Sequence[weights.Linear], scheme: str | None) -> Linear:
+    def _linear(self, parts: Sequence[Projection], scheme: str | None) -> PackedLinear:
         runs: list[list[tuple[QuantizedWeight, np.ndarray | None]]] = []
         for matrix, bias in parts:
             weight = self._quantized(matrix, scheme)
             if not runs or not runs[-1][0][0].can_concatenate(weight):
                 runs.append([])
             runs[-1].append((weight, bias))
-        return Linear([self._product(run) for run in runs])
+        return PackedLinear([self._product(run) for run in runs])
 
-    def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _Product:
+    def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _Matmul:
         matrices, biases = [each for each, _ in run], [bias for _, bias in run]
         widths = [each.shape[0] for each in matrices]
         op = self._bf16 if self._floats or not self._int8.accepts(matrices[0]) else self._int8
         if all(width % 64 == 0 for width in widths):  # `repack` stacks these with no copy
-            return _Product(op, op.repack(matrices, biases), widths)
+            return _Matmul(op, op.repack(matrices, biases), widths)
         bias = np.concatenate([np.zeros(w.shape[0], np.float32) if b is None else b for w, b in run])
         has_bias = any(own is not None for own in biases)
-        return _Product(
+        return _Matmul(
             op, op.repack(QuantizedWeight.concatenate(matrices), bias if has_bias else None), widths
         )

@@ -24,7 +24,7 @@ class Rope:
         return self.long_after is not None and length > self.long_after
 
     def rows(self, positions: ArrayLike, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """cos and sin, f32 [T, R/2], in a sequence of `length` tokens: by default, one that ends here."""
+        """Return cos and sin, f32 [T, R/2], in a sequence of `length` tokens, or one that ends here."""
         at = np.asarray(positions, np.float64)
         length = int(at.max(initial=-1)) + 1 if length is None else length
         angles = np.outer(at, self.long_frequencies if self.is_long(length) else self.frequencies)
@@ -42,23 +42,23 @@ def frequencies(base: float, size: int) -> np.ndarray:
 
 
 def divided(plain: np.ndarray, factors: object, name: str, settings: Settings) -> np.ndarray:
-    """Each frequency over a factor of its own."""
+    """Return each frequency over a factor of its own."""
     if not isinstance(factors, list) or len(factors) != len(plain):
         settings.refuse(f"{name} must be a list of {len(plain)} numbers, but is {brief(factors)}")
     return plain / [positive(Settings({name: factor}, settings.file), name) for factor in factors]
 
 
 def llama3(plain: np.ndarray, factor: float, original: float, low: float, high: float) -> np.ndarray:
-    """Slows what turns under `low` times in the original context, keeps what turns over `high` times."""
+    """Slow what turns under `low` times in the original context, and keep what turns over `high` times."""
     turns = original * plain / (2 * math.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > low
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else np.where(turns > low, 1, 0)
     return plain * (kept + (1 - kept) / factor)
 
 
 def yarn(
     base: float, size: int, factor: float, original: float, fast: float, slow: float, truncate: bool
 ) -> np.ndarray:
-    """As `llama3`, but the blend is linear in the frequency's index."""
+    """Blend as `llama3` does, but linearly in the frequency's index."""
     first, last = (size * math.log(original / (2 * math.pi * turns), base) / 2 for turns in (fast, slow))
     if truncate:
         first, last = math.floor(first), math.ceil(last)

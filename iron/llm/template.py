@@ -16,7 +16,7 @@ from iron.errors import CheckpointError, IronTypeError, IronValueError
 Messages = Sequence[Mapping[str, Any]]
 
 
-class _Generation(ext.Extension):
+class _GenerationTag(ext.Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -37,7 +37,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replace Jinja's own filter, which escapes HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -47,7 +47,7 @@ class ChatTemplate:
     def __init__(self, template: Template, tokens: Mapping[str, str]) -> None:
         self._file, self._tokens = template.file, tokens
         jinja = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
         jinja.filters["tojson"] = _to_json
         jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
@@ -58,7 +58,7 @@ class ChatTemplate:
             raise CheckpointError(f"{self._file}: the chat template is damaged{line}: {error}") from None
 
     def render(self, messages: Messages, **variables: Any) -> str:
-        """The conversation, up to where the assistant's answer begins."""
+        """Return the conversation, up to where the assistant's answer begins."""
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokens, **variables}
         try:
             return self._template.render(given, messages=messages)
@@ -71,7 +71,7 @@ class ChatTemplate:
 
 
 def plain_messages(messages: Messages) -> list[dict[str, Any]]:
-    """A checked copy, in which each content is one string, even if it came as parts."""
+    """Return a checked copy, in which each content is one string, even if it came as parts."""
     if not isinstance(messages, list | tuple) or not messages:
         raise IronTypeError(f"messages must be a list of at least one message, but are {brief(messages)}")
     return [_plain(message, f"messages[{index}]") for index, message in enumerate(messages)]

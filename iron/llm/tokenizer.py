@@ -46,11 +46,11 @@ class Tokenizer:
         return self._inner.decode(as_ids(ids), skip_special_tokens=False)
 
     def token_id(self, text: str) -> int | None:
-        """The token that the vocabulary spells so."""
+        """Return the token that the vocabulary spells so."""
         return self._inner.token_to_id(text)
 
     def literal(self, text: str) -> str:
-        """`text`, changed so that `encode` takes the special tokens in it as plain characters."""
+        """Change `text` so that `encode` takes the special tokens in it as plain characters."""
         for token in sorted(self.special.keys() & self.encode(text)):
             spelled = self.special[token]
             text = text.replace(spelled, spelled[0] + _BREAK + spelled[1:])

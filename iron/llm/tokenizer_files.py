@@ -26,14 +26,14 @@ _CLASS_TOKENS = {
 }
 
 
-class Loaded(NamedTuple):
+class StoredTokenizer(NamedTuple):
     tokenizer: Tokenizer
     named: dict[str, str]  # bos_token, eos_token and the like
     prefix: list[int]
     merges: Merges | None  # which `tokenizer` lacks, and needs to encode
 
 
-def load(checkpoint: Checkpoint) -> Loaded:
+def load(checkpoint: Checkpoint) -> StoredTokenizer:
     return _from_gguf(checkpoint) if checkpoint.gguf else _from_folder(checkpoint)
 
 
@@ -52,7 +52,7 @@ def _bos(tokenizer: Tokenizer, named: dict[str, str], wanted: bool) -> list[int]
     return [] if token is None else [token]
 
 
-def _from_gguf(checkpoint: Checkpoint) -> Loaded:
+def _from_gguf(checkpoint: Checkpoint) -> StoredTokenizer:
     metadata, named = side_files.model_settings(checkpoint), side_files.special_tokens(checkpoint)
 
     def listed(name: str, default: list[Any] | None = None, count: int | None = None) -> list[Any]:
@@ -90,10 +90,10 @@ def _from_gguf(checkpoint: Checkpoint) -> Loaded:
             ]
         tokenizer.add_tokens(added)
     bos = metadata.flag("tokenizer.ggml.add_bos_token", bos)
-    return Loaded(tokenizer, named, _bos(tokenizer, named, bos), merges)
+    return StoredTokenizer(tokenizer, named, _bos(tokenizer, named, bos), merges)
 
 
-def _from_folder(checkpoint: Checkpoint) -> Loaded:
+def _from_folder(checkpoint: Checkpoint) -> StoredTokenizer:
     config = side_files.side_file(checkpoint, "tokenizer_config.json")
     kind = config.word("tokenizer_class").removesuffix("fast")
     named = _CLASS_TOKENS.get(kind, {})
@@ -124,7 +124,7 @@ def _from_folder(checkpoint: Checkpoint) -> Loaded:
     _add_tokens(tokenizer, checkpoint, config, named)
     if prefix is None:
         prefix = _bos(tokenizer, named, config.flag("add_bos_token", bos))
-    return Loaded(tokenizer, named, prefix, merges)
+    return StoredTokenizer(tokenizer, named, prefix, merges)
 
 
 def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, Merges | None, dict[str, str]]:
@@ -178,7 +178,7 @@ def _from_vocab(path: Path, config: Settings, kind: str) -> Tokenizer:
 def _add_tokens(
     tokenizer: Tokenizer, checkpoint: Checkpoint, config: Settings, named: dict[str, str]
 ) -> None:
-    """Those that only the files beside the vocabulary list, or call special."""
+    """Add the tokens that only the files beside the vocabulary list, or call special."""
     source, listed = config, config.section("added_tokens_decoder").values
     if not listed:
         source = side_files.side_file(checkpoint, "added_tokens.json")

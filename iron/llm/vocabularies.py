@@ -95,7 +95,7 @@ class Merges:
         self._budget = 32768  # characters that take about as long to search as all merges do to list
 
     def encoder(self, bare: Tokenizer, added: Mapping[int, AddedToken], text: str) -> Tokenizer:
-        """`bare`, with the merges that `text` needs."""
+        """Return `bare` with the merges that `text` needs."""
         self._budget -= len(text) + 100
         if self._budget < 0:
             self._whole = self._whole or self._build(bare, added, self.ids)
@@ -127,7 +127,7 @@ class Merges:
 
 
 def matched_first(tokens: Sequence[str], kinds: Sequence[int]) -> list[AddedToken]:
-    """The tokens that are found in a text before it is split."""
+    """Return the tokens that are found in a text before it is split."""
     return [
         AddedToken(token, special=kind != USER_DEFINED, normalized=False)
         for token, kind in zip(tokens, kinds, strict=True)

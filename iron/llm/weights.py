@@ -25,23 +25,23 @@ _HARMLESS = re.compile(
 )
 
 
-class Linear(NamedTuple):
+class Projection(NamedTuple):
     weight: Matrix
     bias: np.ndarray | None  # f32
 
 
-class Layer(NamedTuple):
+class LayerWeights(NamedTuple):
     """Norm weights are f32, and multiply as they are. RoPE pairs the two halves of what it turns."""
 
     attention_norm: np.ndarray
-    q: Linear
-    k: Linear
-    v: Linear
-    o: Linear
+    q: Projection
+    k: Projection
+    v: Projection
+    o: Projection
     mlp_norm: np.ndarray
-    gate: Linear
-    up: Linear
-    down: Linear
+    gate: Projection
+    up: Projection
+    down: Projection
     q_norm: np.ndarray | None = None
     k_norm: np.ndarray | None = None
     post_attention_norm: np.ndarray | None = None
@@ -53,7 +53,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
     return (gguf_config if checkpoint.gguf else json_config).read_config(checkpoint)
 
 
-class Weights:
+class DecoderWeights:
     """Opening checks every name and shape against the config. Each call reads afresh, and keeps nothing."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -64,30 +64,33 @@ class Weights:
         q, kv, mlp = c.heads * c.head_size, c.kv_heads * c.head_size, c.intermediate
         self._rows = dict(zip(PROJECTIONS, (q, kv, kv, c.hidden, mlp, mlp, c.hidden), strict=True))
         self._norms = dict.fromkeys(("attention_norm", "mlp_norm"), c.hidden)
-        self._norms |= dict.fromkeys(("q_norm", "k_norm") if c.qk_norm else (), c.head_size)
-        self._norms |= dict.fromkeys(
-            ("post_attention_norm", "post_mlp_norm") if c.sandwich_norms else (), c.hidden
-        )
+        if c.qk_norm:
+            self._norms |= dict.fromkeys(("q_norm", "k_norm"), c.head_size)
+        if c.sandwich_norms:
+            self._norms |= dict.fromkeys(("post_attention_norm", "post_mlp_norm"), c.hidden)
         only_head = c.tied_head and names.has(names.head) and not names.has(names.embedding)
         self._embedding = names.head if only_head else names.embedding
         self._head = self._embedding if c.tied_head else names.head
         self._check()
 
     def embedding(self) -> Matrix:
-        """[vocabulary, hidden], not yet scaled. If it is dense or GGUF's, it is a view of the file."""
+        """Return the table [vocabulary, hidden], not yet scaled.
+
+        A dense or GGUF one is a view of the file.
+        """
         if (name := self._embedding) in self.checkpoint:
             return self.checkpoint[name]
         return self._dense(f"{name}.weight", self.checkpoint.mapped)
 
     def head(self) -> Matrix:
-        """[vocabulary, hidden]. If it is tied, this reads the embedding once more."""
+        """Return the head [vocabulary, hidden]. If it is tied, this reads the embedding once more."""
         return self._matrix(self._head)
 
     def norm(self) -> np.ndarray:
-        """The one before the head."""
+        """Return the weight of the norm before the head."""
         return self._norm(self._names.norm)
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> LayerWeights:
         parts: dict = {part: self._norm(self._names.of(index, part)) for part in self._norms}
         for name, members in self._projections(index).items():
             weight, start = self._matrix(name), 0
@@ -95,12 +98,12 @@ class Weights:
             for part in members:
                 rows = self._select(part, start, index)
                 taken = weight.take_rows(rows) if isinstance(weight, QuantizedWeight) else weight[rows]
-                parts[part] = Linear(taken, None if bias is None else bias[rows])
+                parts[part] = Projection(taken, None if bias is None else bias[rows])
                 start += self._rows[part]
-        return Layer(**parts)
+        return LayerWeights(**parts)
 
     def _projections(self, index: int) -> dict[str, list[str]]:
-        """Each stored matrix of a layer, with the parts that lie in it."""
+        """Return each stored matrix of a layer, with the parts that lie in it."""
         found: dict[str, list[str]] = {}
         for part in PROJECTIONS:
             found.setdefault(self._names.of(index, part), []).append(part)
@@ -111,7 +114,10 @@ class Weights:
         if not (self.checkpoint.gguf and self._family.interleaved and part in ("q", "k")):
             return slice(start, stop)
         size, turned = self.config.head_size, 2 * len(self.config.ropes[index].frequencies)
-        return np.arange(start, stop).reshape(-1, size)[:, np.r_[0:turned:2, 1:turned:2, turned:size]].ravel()
+        # The file pairs neighbouring rows of a head, and RoPE pairs its halves.
+        evens_first = np.r_[0:turned:2, 1:turned:2, turned:size]
+        heads = np.arange(start, stop).reshape(-1, size)
+        return heads[:, evens_first].ravel()
 
     def _matrix(self, name: str) -> Matrix:
         return self.checkpoint[name] if name in self.checkpoint else self._dense(f"{name}.weight")

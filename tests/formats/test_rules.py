@@ -39,6 +39,7 @@ RULES = {
 @given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), st.booleans())
 @example(r"(?i)b\.A", False)
 @example(r"a\.?b", False)
+@example(r".*(b|x)\.\d+.a$", False)
 @example(r"(b|a)\.1\.b|abb", True)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_patterns_match_as_in_re(pattern, anywhere):

@@ -15,7 +15,7 @@ from iron.llm.decoder import Decoder
 from iron.llm.model import Model
 from iron.llm.packing import Packer
 from iron.llm.rope import Rope
-from iron.llm.weights import Layer, Linear
+from iron.llm.weights import LayerWeights, Projection
 
 MLIR_AIE = find_mlir_aie()
 # The family; hidden size, MLP width, heads, KV heads and head size; and the types of a Q4_K_M file.
@@ -45,7 +45,7 @@ def shaped(name, target, kv="bf16"):
 
         def linear(part, n, k, layer=layer):
             scheme = types[-2 + layer] if part == "down" else types[layer * (part == "v")]
-            return Linear(zeros(scheme, n, k), np.zeros(n, np.float32) if part in row.biases else None)
+            return Projection(zeros(scheme, n, k), np.zeros(n, np.float32) if part in row.biases else None)
 
         q, k, v = (
             linear(p, n * size, hidden) for p, n in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
@@ -53,7 +53,7 @@ def shaped(name, target, kv="bf16"):
         mlp = linear("gate", width, hidden), linear("up", width, hidden), linear("down", hidden, width)
         more = [norm[:size] if row.qk_norm else None] * 2 + [norm if row.sandwich_norms else None] * 2
         blocks.append(
-            packer.block(Layer(norm, q, k, v, linear("o", hidden, heads * size), norm, *mlp, *more))
+            packer.block(LayerWeights(norm, q, k, v, linear("o", hidden, heads * size), norm, *mlp, *more))
         )
     table = zeros(types[1], 1024, hidden)
     return Model(None, Decoder(config, blocks, norm, packer.head(table, None), kv, **place), table, 8192)

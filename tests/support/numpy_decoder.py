@@ -3,7 +3,7 @@
 import numpy as np
 
 from iron import load_weights
-from iron.llm.weights import Weights
+from iron.llm.weights import DecoderWeights
 
 
 def dense(matrix):
@@ -29,7 +29,7 @@ ACTIVATIONS = {
 class Decoder:
     def __init__(self, source):
         self.checkpoint = load_weights(source)
-        weights = Weights(self.checkpoint)
+        weights = DecoderWeights(self.checkpoint)
         self.config, self.final_norm = weights.config, weights.norm()
         self.embedding, self.head = dense(weights.embedding()), dense(weights.head())
         self.layers = []

@@ -5,7 +5,7 @@ import numpy as np
 from iron.checkpoints.files import blaming, brief, warn
 from iron.checkpoints.readers.autoround import AutoRoundReader
 from iron.checkpoints.readers.awq import AWQReader
-from iron.checkpoints.readers.base import Layer, Parts, Reader
+from iron.checkpoints.readers.base import Parts, Reader, StoredLayer
 from iron.checkpoints.readers.compressed_tensors import CompressedTensorsReader
 from iron.checkpoints.readers.fp8 import FP8Reader
 from iron.checkpoints.readers.gptq import GPTQReader
@@ -50,7 +50,7 @@ def choose_reader(settings: Settings) -> Reader | None:
 
 
 def _implied_method(settings: Settings) -> str:
-    """Files from before `quant_method` existed are told apart by their keys."""
+    """Tell the method of a file from before `quant_method` existed by its keys."""
     keys = settings.values.keys()
     if keys & {"load_in_4bit", "load_in_8bit"}:
         return "bitsandbytes"
@@ -63,8 +63,11 @@ def _implied_method(settings: Settings) -> str:
 
 def find_layers(
     tensors: dict[str, StoredTensor], reader: Reader | None, settings: Settings
-) -> dict[str, Layer]:
-    """The quantized layers. Anything else that looks quantized is refused, so it cannot pass for dense."""
+) -> dict[str, StoredLayer]:
+    """Return the quantized layers.
+
+    Anything else that looks quantized is refused, so it cannot pass for dense.
+    """
     modules: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")

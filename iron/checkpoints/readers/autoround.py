@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from iron.checkpoints.patterns import first_matches
 from iron.checkpoints.readers.awq import AWQLayer
-from iron.checkpoints.readers.base import Layer, Parts, distinct
+from iron.checkpoints.readers.base import Parts, StoredLayer, distinct
 from iron.checkpoints.readers.gptq import GPTQLayer, GroupedReader
 from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
@@ -43,15 +43,15 @@ class AutoRoundReader(GroupedReader):
         super().match_rules(names)
         keys = self._extra.values
         patterns = [key for key in keys if not re.fullmatch(r"[\w.]+", key)]
-        matches = first_matches(self.settings, patterns, [name for name in names if name not in keys], True)
+        unlisted = [name for name in names if name not in keys]
+        matches = first_matches(self.settings, patterns, unlisted, anywhere=True)
         for name in names:
-            tails = (name.split(".", skip)[-1] for skip in range(name.count(".") + 1))
-            if (
-                key := patterns[matches[name]]
-                if name in matches
-                else next(filter(keys.__contains__, tails), "")
-            ):
-                self._extra_keys[name] = key
+            tails = [name.split(".", skip)[-1] for skip in range(name.count(".") + 1)]
+            known_tails = [tail for tail in tails if tail in keys]
+            if name in matches:
+                self._extra_keys[name] = patterns[matches[name]]
+            elif known_tails:
+                self._extra_keys[name] = known_tails[0]
         used = set(self._extra_keys.values())
         self._strays += distinct(self._extra.section(key) for key in keys if key not in used)
 
@@ -59,7 +59,7 @@ class AutoRoundReader(GroupedReader):
         settings, key = super().layer_settings(name), self._extra_keys.get(name)
         return settings.overridden(self._extra.section(key)) if key else settings
 
-    def _build(self, parts: Parts, settings: Settings) -> Layer:
+    def _build(self, parts: Parts, settings: Settings) -> StoredLayer:
         if settings.integer("bits") >= 16:
             raise self.left_unquantized()
         if not (kind := settings.word("data_type", "int")).startswith("int"):

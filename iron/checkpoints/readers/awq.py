@@ -1,6 +1,6 @@
 """AWQ in AutoAWQ's GEMM layout."""
 
-from iron.checkpoints.readers.base import Layer, LayerInfo, Parts
+from iron.checkpoints.readers.base import LayerInfo, Parts, StoredLayer
 from iron.checkpoints.readers.gptq import GroupedReader
 from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
@@ -17,11 +17,11 @@ class AWQReader(GroupedReader):
         if settings.word("backend").replace("_", "-") == "llm-awq":
             settings.refuse("the llm-awq layout is not supported; we read AutoAWQ's gemm")
 
-    def _build(self, parts: Parts, settings: Settings) -> Layer:
+    def _build(self, parts: Parts, settings: Settings) -> StoredLayer:
         return AWQLayer(parts, settings)
 
 
-class AWQLayer(Layer):
+class AWQLayer(StoredLayer):
     def __init__(self, parts: Parts, settings: Settings) -> None:
         if (bits := settings.integer("bits")) != 4:
             raise IronValueError(f"bits must be 4 for AWQ, but is {bits}")

@@ -20,7 +20,7 @@ ACTIVATION_PARTS = ("input_scale", "input_scale_ub", "input_zero_point", "output
 
 
 class LayerInfo(NamedTuple):
-    """A layer as its headers and settings describe it."""
+    """This is what the headers and settings say of a layer."""
 
     shape: tuple[int, int]
     scheme: str
@@ -31,7 +31,7 @@ class LayerInfo(NamedTuple):
 
 
 class Parts:
-    """The tensors stored directly under one layer's name, apart from its bias."""
+    """These are the tensors stored directly under one layer's name, apart from its bias."""
 
     def __init__(self, name: str, tensors: dict[str, StoredTensor]) -> None:
         self.name = name
@@ -65,8 +65,8 @@ class Parts:
         warn(f"{self}: {message}")
 
 
-class Layer(abc.ABC):
-    """Constructing one checks its tensors' dtypes and shapes against the settings."""
+class StoredLayer(abc.ABC):
+    """A stored layer is read on demand. Constructing one checks its tensors against the settings."""
 
     parts: Parts
     info: LayerInfo
@@ -76,12 +76,12 @@ class Layer(abc.ABC):
 
     @property
     def mapping(self) -> mmap.mmap | None:
-        """The map of which its weight is a view, if it is one."""
+        """Return the map of which its weight is a view, if it is one."""
         return None
 
 
 class Reader(abc.ABC):
-    """One quantization method. Constructing one refuses the settings that it cannot honour."""
+    """A reader knows one quantization method. Constructing one refuses the settings that it cannot honour."""
 
     markers: ClassVar[tuple[str, ...]]  # a layer with any of these parts is quantized
     expects_layers = True
@@ -91,22 +91,23 @@ class Reader(abc.ABC):
         self.settings = settings
 
     def match_rules(self, names: Sequence[str]) -> None:  # noqa: B027
-        """Called once, with the names of all quantized layers, before any is asked for."""
+        """Find the rule for each quantized layer. This is called once, before any layer is asked for."""
 
     @abc.abstractmethod
-    def layer(self, parts: Parts) -> Layer: ...
+    def layer(self, parts: Parts) -> StoredLayer: ...
 
     def left_unquantized(self) -> IronValueError:
         return IronValueError(f"it is stored quantized, but {self.settings.file.name} leaves it unquantized")
 
 
 def distinct(rules: Iterable[Settings]) -> list[Settings]:
-    """Without those that differ only in their targets."""
-    return list({json.dumps(rule.values | {"targets": None}): rule for rule in rules}.values())
+    """Drop the rules that differ from another only in their targets."""
+    by_content = {json.dumps(rule.values | {"targets": None}): rule for rule in rules}
+    return list(by_content.values())
 
 
-def fitting(build: Callable[[Settings], Layer], strays: Iterable[Settings]) -> Layer | None:
-    """The layer under those of `strays` that fit its tensors, if they agree on how to read it.
+def fitting(build: Callable[[Settings], StoredLayer], strays: Iterable[Settings]) -> StoredLayer | None:
+    """Return the layer under those of `strays` that fit its tensors, if they agree on how to read it.
 
     Rules name modules as the quantizer saw them, and transformers may have renamed these when saving. So a
     rule that matches no stored name may be meant for any layer.
@@ -115,4 +116,5 @@ def fitting(build: Callable[[Settings], Layer], strays: Iterable[Settings]) -> L
     for settings in strays:
         with suppress(IronValueError, IronTypeError):
             layers.append(build(settings))
-    return layers[0] if len({layer.info[:3] for layer in layers}) == 1 else None
+    readings = {(layer.info.shape, layer.info.scheme, layer.info.group_size) for layer in layers}
+    return layers[0] if len(readings) == 1 else None

@@ -6,7 +6,15 @@ from functools import partial
 import numpy as np
 
 from iron.checkpoints.patterns import first_matches
-from iron.checkpoints.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader, distinct, fitting
+from iron.checkpoints.readers.base import (
+    ACTIVATION_PARTS,
+    LayerInfo,
+    Parts,
+    Reader,
+    StoredLayer,
+    distinct,
+    fitting,
+)
 from iron.checkpoints.safetensors import StoredTensor
 from iron.checkpoints.settings import Settings
 from iron.errors import IronTypeError, IronValueError
@@ -54,9 +62,8 @@ class CompressedTensorsReader(Reader):
         self._strays: list[Settings] = []
         self.expects_layers = bool(self._groups)  # it may quantize only the KV cache
         inputs = [group.section("input_activations") for group in groups]
-        self.activation_scheme = (
-            ", ".join(sorted({_describe(args) for args in inputs if args.values})) or None
-        )
+        described = {_describe(args) for args in inputs if args.values}
+        self.activation_scheme = ", ".join(sorted(described)) or None
 
     def match_rules(self, names: Sequence[str]) -> None:
         rules = [rule for rule in (*sorted(self._ignored), *sorted(self._targets)) if rule.startswith("re:")]
@@ -65,7 +72,7 @@ class CompressedTensorsReader(Reader):
         used = {*names, *self._matches.values(), "Linear"}
         self._strays = distinct(group for target, group in self._targets.items() if target not in used)
 
-    def layer(self, parts: Parts) -> Layer:
+    def layer(self, parts: Parts) -> StoredLayer:
         def suits(group: Settings) -> bool:
             return group.section("weights").flag("symmetric", True) != ("weight_zero_point" in parts)
 
@@ -84,7 +91,7 @@ class CompressedTensorsReader(Reader):
                 return layer
             raise
 
-    def _build(self, parts: Parts, group: Settings) -> Layer:
+    def _build(self, parts: Parts, group: Settings) -> StoredLayer:
         label = group.choice("format", _FORMATS, self._format)
         layer = CompressedLayer(parts, group.section("weights"))
         if layer.info.scheme not in _FORMATS[label]:
@@ -110,7 +117,7 @@ def _describe(args: Settings) -> str:
     return f"{timing} {kind}{args.integer('num_bits', 8)} per {args.word('strategy', 'tensor')}"
 
 
-class CompressedLayer(Layer):
+class CompressedLayer(StoredLayer):
     def __init__(self, parts: Parts, args: Settings) -> None:
         self.parts, self.bits = parts, args.integer("num_bits", 8)
         self.symmetric = args.flag("symmetric", True)
@@ -197,15 +204,17 @@ class CompressedLayer(Layer):
         return zeros
 
     def read(self) -> QuantizedWeight:
-        (n, k), scheme, size, scale_dtype = self.info[:4]
+        (n, k), scheme = self.info.shape, self.info.scheme
         codes = self.codes.read()
         if self.packed and SCHEME_TABLE[scheme].kind == "integer":
             codes = codes_from_stream(codes, self.bits, k)
-        scales = layouts.expand_rows(self.scales.read().view(scale_dtype), n, k, self.block)
+        scales = layouts.expand_rows(self.scales.read().view(self.info.scale_dtype), n, k, self.block)
         g_idx = self.g_idx.read() if self.g_idx else None
         if g_idx is not None and not self.info.act_order and (g_idx == -1).all():
             g_idx = None  # never filled in
-        return QuantizedWeight((n, k), scheme, codes, scales, self._zero_points(), size, g_idx)
+        return QuantizedWeight(
+            (n, k), scheme, codes, scales, self._zero_points(), self.info.group_size, g_idx
+        )
 
     def _zero_points(self) -> np.ndarray | None:
         spec, middle = SCHEME_TABLE[self.info.scheme], 1 << (self.bits - 1)
@@ -232,7 +241,7 @@ def _matrix_shape(codes: StoredTensor, per_byte: int) -> tuple[int, int]:
 
 
 def _block(args: Settings, k: int) -> tuple[int, int] | None:
-    """The rows and columns under one scale, or None for one scale a row or a tensor."""
+    """Return the rows and columns under one scale, or None for one scale a row or a tensor."""
     implied = "group" if args.get("group_size") is not None else "tensor"
     strategy = args.choice("strategy", ["tensor", "channel", "group", "block"], implied)
     if strategy == "group":

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from iron.checkpoints.readers.base import ACTIVATION_PARTS, Layer, LayerInfo, Parts, Reader
+from iron.checkpoints.readers.base import ACTIVATION_PARTS, LayerInfo, Parts, Reader, StoredLayer
 from iron.checkpoints.settings import Settings
 from iron.errors import IronValueError
 from iron.formats import layouts
@@ -23,11 +23,11 @@ class FP8Reader(Reader):
         timing = settings.choice("activation_scheme", ["dynamic", "static", "none"], "dynamic")
         self.activation_scheme = None if timing == "none" else f"{timing} fp8"
 
-    def layer(self, parts: Parts) -> Layer:
+    def layer(self, parts: Parts) -> StoredLayer:
         return FP8Layer(parts, self.settings)
 
 
-class FP8Layer(Layer):
+class FP8Layer(StoredLayer):
     def __init__(self, parts: Parts, settings: Settings) -> None:
         self.parts, self.codes = parts, parts.need("weight", [E4M3])
         part = "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"  # both multiply

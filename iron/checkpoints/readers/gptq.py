@@ -7,7 +7,7 @@ import numpy as np
 
 from iron.checkpoints.files import warn
 from iron.checkpoints.patterns import first_matches
-from iron.checkpoints.readers.base import Layer, LayerInfo, Parts, Reader, distinct, fitting
+from iron.checkpoints.readers.base import LayerInfo, Parts, Reader, StoredLayer, distinct, fitting
 from iron.checkpoints.settings import Settings
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import layouts
@@ -21,7 +21,7 @@ _WORDS = ("int32", "int16", "int8", "int64")
 
 
 class GroupedReader(Reader):
-    """What GPTQ, AWQ and AutoRound share: tensor names, and GPTQModel's per-layer `dynamic` rules."""
+    """GPTQ, AWQ and AutoRound share their tensor names, and GPTQModel's per-layer `dynamic` rules."""
 
     markers = ("qweight", "qzeros")
 
@@ -47,7 +47,7 @@ class GroupedReader(Reader):
             raise self.left_unquantized()
         return self.settings.overridden(self._dynamic.section(key))
 
-    def layer(self, parts: Parts) -> Layer:
+    def layer(self, parts: Parts) -> StoredLayer:
         settings = self.layer_settings(parts.name)
         try:
             return self._build(parts, settings)
@@ -57,7 +57,7 @@ class GroupedReader(Reader):
             raise
 
     @abc.abstractmethod
-    def _build(self, parts: Parts, settings: Settings) -> Layer: ...
+    def _build(self, parts: Parts, settings: Settings) -> StoredLayer: ...
 
 
 class GPTQReader(GroupedReader):
@@ -75,11 +75,11 @@ class GPTQReader(GroupedReader):
             )
         self._v2 = stated[:1] == ["gptq_v2"]
 
-    def _build(self, parts: Parts, settings: Settings) -> Layer:
+    def _build(self, parts: Parts, settings: Settings) -> StoredLayer:
         return GPTQLayer(parts, settings, self._v2)
 
 
-class GPTQLayer(Layer):
+class GPTQLayer(StoredLayer):
     def __init__(self, parts: Parts, settings: Settings, v2: bool) -> None:
         self.parts, self.v2, self.bits = parts, v2, settings.integer("bits")
         self.symmetric = settings.flag("sym", True)
@@ -115,10 +115,12 @@ class GPTQLayer(Layer):
         self.info = LayerInfo((n, k), scheme, size, self.scales.dtype, has_zeros, act_order)
 
     def read(self) -> QuantizedWeight:
-        shape, scheme, size = self.info[:3]
-        codes = layouts.gptq_codes(self.qweight.read(), self.bits, shape[1])
+        info = self.info
+        codes = layouts.gptq_codes(self.qweight.read(), self.bits, info.shape[1])
         scales = transposed(self.scales.read())
-        return QuantizedWeight(shape, scheme, codes, scales, self._zeros(), size, self._order())
+        return QuantizedWeight(
+            info.shape, info.scheme, codes, scales, self._zeros(), info.group_size, self._order()
+        )
 
     def _order(self) -> np.ndarray | None:
         g_idx = self.g_idx.read() if self.g_idx else None
