@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from iron.backends.buffers import HostBuffer, Resident, Variable, check_buffers
 from iron.backends.schedule import Cores, Role, Schedule, Store, View
 from iron.dataflow import Design, Image, check
-from iron.dataflow.sequences import known, transfers
+from iron.dataflow.query import known, transfers
 
 __all__ = ["Backend", "Executable", "HostBuffer", "Resident"]  # released pickles look for Resident here
 

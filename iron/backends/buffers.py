@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from iron.dataflow import Design
-from iron.dataflow.sequences import known, written_arguments
+from iron.dataflow.query import known, written_arguments
 from iron.errors import IronTypeError, IronValueError
 
 

@@ -2,27 +2,143 @@
 
 import importlib.metadata
 import os
+import shlex
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import iron
+from iron import linux
 from iron.backends import cache
-from iron.backends.host import toolchain as host_toolchain
-from iron.backends.npu import toolchain
-from iron.backends.npu.findings import Finding, npu_findings
-from iron.backends.npu.hardware import Obstacle
+from iron.backends.host.build import find_compiler
+from iron.backends.npu import build, hardware, toolchain
+from iron.backends.npu.hardware import InstalledNpu, Obstacle
+from iron.backends.npu.runtime import open_runtime
 from iron.errors import BuildError, CacheError
+
+Severity = Literal["ok", "warning", "error", "skipped"]
+
+_DRIVER_HEAP = 64 << 20  # locked as soon as the device is opened
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An error breaks a back end that this machine has the hardware for. A warning only limits one."""
+
+    name: str
+    status: Severity
+    detail: str
+    fix: str | None = None
 
 
 def diagnose() -> list[Finding]:
-    """In the order in which to fix them."""
-    return [*npu_findings(), _host_compiler(), _cache(), _package()]
+    """List the findings in the order in which to fix them. It opens the NPU, but runs nothing on it."""
+    npu = hardware.find_npu()
+    return [*_hardware(npu), *_runtime(npu), *_toolchain(), _host_compiler(), _cache(), _package()]
+
+
+def _blocked(name: str, obstacle: Obstacle, status: Severity = "error") -> Finding:
+    return Finding(name, status, obstacle.cause, obstacle.fix)
+
+
+def _hardware(npu: InstalledNpu | None) -> list[Finding]:
+    if npu is None or npu.target is None:
+        if npu is None:
+            detail, fix = "none is on the PCI bus", "enable the NPU in the BIOS if this machine has one"
+        else:
+            detail, fix = f"PCI device {npu.device_id} is neither an npu1 nor an npu2", "use the cpu back end"
+        skipped = (Finding(name, "skipped", "no NPU") for name in ("driver", "permissions", "memlock"))
+        return [Finding("NPU", "warning", detail, fix), *skipped]
+    found = Finding("NPU", "ok", f"{npu.target} at {npu.pci.folder.name}")
+    if obstacle := hardware.driver_obstacle(npu):
+        return [
+            found,
+            _blocked("driver", obstacle),
+            Finding("permissions", "skipped", "no driver"),
+            _memlock(),
+        ]
+    driver = f"amdxdna {hardware.driver_version()}, firmware {npu.firmware or 'unknown'}"
+    obstacle = hardware.permission_obstacle(npu)
+    access = (
+        _blocked("permissions", obstacle)
+        if obstacle
+        else Finding("permissions", "ok", str(npu.pci.accel_node))
+    )
+    return [found, Finding("driver", "ok", driver), access, _memlock()]
+
+
+def _memlock() -> Finding:
+    if (limit := linux.memlock_limit()) is None:
+        return Finding("memlock", "ok", "unlimited")
+    detail = (
+        f"{limit >> 20:,} MiB, for the driver's {_DRIVER_HEAP >> 20} MiB heap and all weights and buffers"
+    )
+    return Finding("memlock", "error" if limit <= _DRIVER_HEAP else "warning", detail, linux.MEMLOCK_FIX)
+
+
+def _runtime(npu: InstalledNpu | None) -> list[Finding]:
+    needed = npu is not None and npu.target is not None
+
+    def lacking(name: str, obstacle: Obstacle) -> Finding:
+        return (
+            _blocked(name, obstacle) if needed else Finding(name, "skipped", f"no NPU, and {obstacle.cause}")
+        )
+
+    pyxrt = hardware.import_pyxrt()
+    if isinstance(pyxrt, Obstacle):
+        binding = lacking("pyxrt", pyxrt)
+    else:
+        binding = Finding("pyxrt", "ok", str(getattr(pyxrt, "__file__", "imported")))
+    libraries = linux.system_libraries("libxrt_coreutil.so.*")
+    if found := max(libraries, default=None) or hardware.find_program("xrt-smi"):
+        library = Finding("XRT", "ok", str(found))
+    elif binding.status == "ok":
+        library = Finding("XRT", "ok", "loaded by pyxrt")
+    else:
+        library = lacking("XRT", Obstacle("XRT is not installed", hardware.INSTALL_XRT))
+    if isinstance(pyxrt, Obstacle):
+        device = Finding("device", "skipped", "no pyxrt")
+    elif isinstance(runtime := open_runtime(), Obstacle):
+        device = _blocked("device", runtime) if needed else Finding("device", "skipped", "no NPU")
+    else:
+        device = Finding("device", "ok", f"opened {runtime.name} ({runtime.target})")
+    return [library, binding, device]
+
+
+def _toolchain() -> list[Finding]:
+    def finding(name: str, tool: toolchain.Installation | Path | Obstacle) -> Finding:
+        if isinstance(tool, toolchain.Absent):
+            only = "only imported bundles can run" if build.imported_identities() else "nothing can be built"
+            return Finding(name, "warning", f"{tool.cause}, so {only} on npu", tool.fix)
+        if isinstance(tool, Obstacle):
+            return _blocked(name, tool)
+        return Finding(name, "ok", str(tool) if isinstance(tool, Path) else f"{tool.version} in {tool.root}")
+
+    mlir_aie = toolchain.find_mlir_aie()
+    first = finding("mlir-aie", mlir_aie)
+    if isinstance(mlir_aie, toolchain.Installation) and not (mlir_aie.root / "include/aie_api").is_dir():
+        first = Finding("mlir-aie", "error", f"{mlir_aie.root} has no include/aie_api", toolchain.INSTALL)
+    xclbinutil = toolchain.find_xclbinutil(mlir_aie)
+    last = finding("xclbinutil", xclbinutil)
+    if isinstance(xclbinutil, Path) and isinstance(
+        said := toolchain.ask([xclbinutil, "--version"]), Obstacle
+    ):
+        status: Severity = "warning" if isinstance(mlir_aie, toolchain.Absent) else "error"
+        last = Finding("xclbinutil", status, said.cause, toolchain.INSTALL_XCLBINUTIL)
+    return [first, finding("Peano", toolchain.find_peano()), *_peano_flags(), last]
+
+
+def _peano_flags() -> list[Finding]:
+    if isinstance(flags := toolchain.find_peano_flags(), Obstacle):
+        return [_blocked("Peano flags", flags)]
+    return [Finding("Peano flags", "ok", shlex.join(flags))] if flags else []
 
 
 def _host_compiler() -> Finding:
     try:
-        compiler = host_toolchain.find_toolchain().compiler
+        compiler = find_compiler().compiler
     except BuildError as error:
         return Finding("host compiler", "error", str(error), "run `pip install ziglang`, or correct IRON_CXX")
     if isinstance(banner := toolchain.ask([*compiler, "--version"]), Obstacle):
@@ -61,4 +177,4 @@ def _package() -> Finding:
 
 
 def _is_foreign_package(folder: Path) -> bool:
-    return os.path.isfile(folder / "__init__.py") and not os.path.isfile(folder / "backends/npu/doctor.py")
+    return os.path.isfile(folder / "__init__.py") and not os.path.isfile(folder / "backends/npu/hardware.py")

@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 
 from iron.backends.schedule import Cores, Role, Step, Store, reaches
 from iron.dataflow import Design, Image, RuntimeSequence, Transfer
-from iron.dataflow.checks.hardware import MAX_HOST_BUFFERS
-from iron.dataflow.sequences import bind
+from iron.dataflow.device import MAX_HOST_BUFFERS
+from iron.dataflow.query import bind
 from iron.errors import DesignError
 
 BUFFER_BYTES = 1 << 32  # an instruction holds an offset in one word

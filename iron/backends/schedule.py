@@ -11,7 +11,7 @@ import numpy as np
 from iron.backends.buffers import Resident, Variable
 from iron.dataflow import Design
 from iron.dataflow.expression import Int, evaluate, same
-from iron.dataflow.sequences import written_arguments
+from iron.dataflow.query import written_arguments
 from iron.tensors import as_bytes
 
 BYTE = np.dtype(np.uint8)

@@ -9,8 +9,8 @@ from typing import Any
 
 from iron.backends.host import CoreCounts, KernelCounts, RunCounts, profile
 from iron.dataflow import Design
-from iron.dataflow.activity import activity
 from iron.dataflow.model import ObjectFifo
+from iron.dataflow.rounds import activity
 from iron.errors import IronValueError
 from iron.operators import Operator
 from iron.program.model import shim_bytes

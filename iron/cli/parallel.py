@@ -5,8 +5,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from iron.backends.cache import stop_compilers
-from iron.backends.host.cpus import usable_cpus
 from iron.cli.output import progress_bar
+from iron.linux import usable_cpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

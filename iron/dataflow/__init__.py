@@ -1,8 +1,8 @@
 """Dataflow designs: the model, its checks, its MLIR text and the common patterns."""
 
-from iron.dataflow.checks import check, check_step
 from iron.dataflow.device import ARCHITECTURES, COLUMNS, CORES_PER_COLUMN, TARGETS, Device, Tile
 from iron.dataflow.expression import Expression, Int, maximum, minimum
+from iron.dataflow.image_checks import check_image
 from iron.dataflow.instructions import encode
 from iron.dataflow.mlir import image_mlir, to_mlir
 from iron.dataflow.model import (
@@ -11,6 +11,7 @@ from iron.dataflow.model import (
     Call,
     Design,
     Image,
+    Instruction,
     Kernel,
     KernelSource,
     Link,
@@ -20,12 +21,12 @@ from iron.dataflow.model import (
     Rtp,
     RuntimeSequence,
     Statement,
-    Step,
     Transfer,
     Wait,
     Worker,
 )
 from iron.dataflow.query import kernel_sources, object_name
+from iron.dataflow.sequence_checks import check, check_step
 
 __all__ = [
     "ARCHITECTURES",
@@ -39,6 +40,7 @@ __all__ = [
     "Device",
     "Expression",
     "Image",
+    "Instruction",
     "Int",
     "Kernel",
     "KernelSource",
@@ -49,12 +51,12 @@ __all__ = [
     "Rtp",
     "RuntimeSequence",
     "Statement",
-    "Step",
     "Tile",
     "Transfer",
     "Wait",
     "Worker",
     "check",
+    "check_image",
     "check_step",
     "encode",
     "image_mlir",

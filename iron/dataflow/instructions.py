@@ -1,19 +1,34 @@
-"""A runtime sequence as the words that the firmware runs, the same as aiecc's. docs/npu.md has the format.
+"""Encodes a runtime sequence as the words that the firmware runs, just as aiecc would.
 
-The encoder encodes what it is given: `check` a design first.
+docs/instructions.md has the format. The encoder encodes what it is given, so `check` a design first.
 """
 
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from iron.dataflow.device import Device, Tile
-from iron.dataflow.model import Design, Image, Step, Transfer, Wait
-from iron.dataflow.query import Channel, shim_channels
-from iron.dataflow.sequences import WORD, Sizes, is_linear, known, pattern
+import numpy as np
 
-HEADER_WORDS = 4
-DESCRIPTOR_WORD, ARGUMENT_WORD, OFFSET_WORD = 4, 20, 22  # of a transfer
+from iron.dataflow.device import Device, Tile
+from iron.dataflow.expression import Slots
+from iron.dataflow.model import Design, Image, Instruction, Transfer, Wait
+from iron.dataflow.query import (
+    WORD,
+    Channel,
+    Sizes,
+    bind_step,
+    is_fixed,
+    is_linear,
+    known,
+    pattern,
+    shim_channels,
+)
+from iron.dataflow.sequence_checks import check_shape
+
+_HEADER_WORDS = 4
+_DESCRIPTOR_WORD, _ARGUMENT_WORD, _OFFSET_WORD = 4, 20, 22  # of a transfer
 
 _GENERATIONS = {"npu1": 0x06030100, "npu2": 0x06040100}
 _BURSTS = {"npu1": 2, "npu2": 3}  # 256 and 512 bytes
@@ -40,7 +55,7 @@ def sync(channel: Channel) -> Encoded:
     return Encoded(1, (0x80, 16, channel.column << 16 | channel.from_host, channel.number << 24 | 0x10100))
 
 
-def descriptor(target: str, sizes: Sizes, strides: Sizes) -> tuple[int, ...]:
+def _descriptor(target: str, sizes: Sizes, strides: Sizes) -> tuple[int, ...]:
     (n3, n2, n1, n0), (s3, s2, s1, s0) = sizes, strides
     inner, middle, outer = 0, _BURSTS[target] << 30, 0x02000000
     if not is_linear(sizes, strides):
@@ -51,7 +66,7 @@ def descriptor(target: str, sizes: Sizes, strides: Sizes) -> tuple[int, ...]:
     return n0 * n1 * n2, 0, 0, inner, middle, outer, iteration, 0x02000000
 
 
-def repeats(sizes: Sizes) -> int:
+def _repeat_bits(sizes: Sizes) -> int:
     """Their bits in the word that queues a transfer, which is its last but one."""
     return (sizes[0] - 1) << 16
 
@@ -70,23 +85,23 @@ def transfer(
     place = _address(shim, _DESCRIPTORS + 32 * bd)
     control = _CONTROLS + 16 * channel.from_host + 8 * channel.number
     words = (
-        *(1, 0, place, 48, *descriptor(target, *shape)),
+        *(1, 0, place, 48, *_descriptor(target, *shape)),
         *(0x81, 48, 0, 0, 0, 0, place + 4, 0, argument, 0, offset, 0),
         *((3, 0, _address(shim, control), 0, _CONTROLLER << 8, 0x1F00, 28) if token else ()),
-        *write(shim, control + 4, token << 31 | repeats(shape[0]) | bd).words,
+        *write(shim, control + 4, token << 31 | _repeat_bits(shape[0]) | bd).words,
     )
     return Encoded(3 + token, words)
 
 
 def stream(device: Device, steps: Sequence[Encoded]) -> bytes:
     words = [word for step in steps for word in step.words]
-    count, size = sum(step.operations for step in steps), HEADER_WORDS + len(words)
+    count, size = sum(step.operations for step in steps), _HEADER_WORDS + len(words)
     return struct.pack(
         f"<{size}I", _GENERATIONS[device.target], 0x100 | device.columns, count, WORD * size, *words
     )
 
 
-def encode_steps(image: Image, steps: Sequence[Step]) -> Iterator[Encoded]:
+def _encode_each(image: Image, steps: Sequence[Instruction]) -> Iterator[Encoded]:
     channels = shim_channels(image)
     for step in steps:
         match step:
@@ -98,4 +113,50 @@ def encode_steps(image: Image, steps: Sequence[Step]) -> Iterator[Encoded]:
 
 
 def encode(design: Design) -> bytes:
-    return stream(design.image.device, list(encode_steps(design.image, design.sequence.steps)))
+    return stream(design.image.device, list(_encode_each(design.image, design.sequence.steps)))
+
+
+class InstructionTemplate:
+    def __init__(self, design: Design) -> None:
+        self._target, self._slots = design.image.device.target, Slots()
+        steps = design.sequence.steps
+        encoded = list(_encode_each(design.image, [s if is_fixed(s) else _blank(s) for s in steps]))
+        self._words = np.frombuffer(stream(design.image.device, encoded), "<u4")
+        transfers = []
+        shapes: dict[Transfer, list[tuple[int, int]]] = defaultdict(list)
+        first = _HEADER_WORDS
+        for step, (_, words) in zip(steps, encoded, strict=True):
+            if isinstance(step, Transfer):
+                transfers.append((first, step.argument, *self._slots.add(step.offset)))
+                if not is_fixed(shape := replace(step, argument=0, offset=0, bd=0, command=())):
+                    shapes[shape].append((first + _DESCRIPTOR_WORD, first + len(words) - 2))
+            first += len(words)
+        self._transfers = np.array(transfers, np.int64).reshape(-1, 4).T
+        self._shapes = {shape: np.array(places).T for shape, places in shapes.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return self._words.nbytes
+
+    def words(self, places: Sequence[tuple[int, int]], values: Sequence[int]) -> np.ndarray:
+        """`places` has the buffer and the offset of each of the design's arguments."""
+        words, table = self._words.copy(), np.array(self._slots.table(values))
+        firsts, arguments, offsets, slots = self._transfers
+        buffers, starts = np.array(places)[arguments].T
+        words[firsts + _ARGUMENT_WORD] = buffers
+        words[firsts + _OFFSET_WORD] = starts + offsets + table[slots]
+        for shape, (descriptors, pushes) in self._shapes.items():
+            bound = bind_step(shape, values)
+            assert isinstance(bound, Transfer)
+            check_shape(bound)
+            sizes, strides = pattern(bound)
+            words[descriptors[:, None] + np.arange(8)] = _descriptor(self._target, sizes, strides)
+            words[pushes] |= _repeat_bits(sizes)
+        return words
+
+
+def _blank(step: Instruction) -> Transfer:
+    """With nothing in the words that are patched."""
+    assert isinstance(step, Transfer)
+    placed = replace(step, offset=0, command=())
+    return placed if is_fixed(placed) else replace(placed, length=4, repeat=1, dims=())

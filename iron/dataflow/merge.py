@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from iron.dataflow.checks import check_image
-from iron.dataflow.checks.hardware import LIMITS
-from iron.dataflow.device import COLUMNS, CORES_PER_COLUMN, Device, Tile
+from iron.dataflow.device import COLUMNS, CORES_PER_COLUMN, LIMITS, Device, Tile
+from iron.dataflow.image_checks import check_image
 from iron.dataflow.model import (
     Acquire,
     Buffer,
     Call,
     Design,
     Image,
+    Instruction,
     Kernel,
     Link,
     Loop,
@@ -21,7 +21,6 @@ from iron.dataflow.model import (
     Rtp,
     RuntimeSequence,
     Statement,
-    Step,
     Worker,
 )
 from iron.dataflow.patterns.script import numbered
@@ -34,16 +33,16 @@ class Merged:
 
     def __init__(self, images: Sequence[Image]) -> None:
         self.image = images[0]
-        self._parts: dict[Image, _Part] = {}
+        self._moved: dict[Image, _MovedImage] = {}
         if len(images) > 1:
-            array, symbols = _Array(self.image.device.target), dict[str, object]()
+            free, symbols = _FreeTiles(self.image.device.target), dict[str, object]()
             # The largest keeps its shape, and the others fill the gaps.
             for image in sorted(images, key=lambda image: -len(image.workers)):
-                self._parts[image] = _Part(image, f"u{len(self._parts)}", array, symbols)
-            parts = self._parts.values()
+                self._moved[image] = _MovedImage(image, f"u{len(self._moved)}", free, symbols)
+            parts = self._moved.values()
             self.image = Image(
                 "+".join(image.name for image in images),
-                Device(array.target, 1 + max(tile.column for tile, _ in array.used)),
+                Device(free.target, 1 + max(tile.column for tile, _ in free.used)),
                 tuple(fifo for part in parts for fifo in part.fifos.values()),
                 tuple(link for part in parts for link in part.links),
                 tuple(buffer for part in parts for buffer in part.buffers.values()),
@@ -55,14 +54,14 @@ class Merged:
         """A design on one of the images, as a design on the whole. Its descriptors are numbered anew."""
         if design.image is self.image:
             return design
-        steps = tuple(numbered(map(self._parts[design.image].step, design.sequence.steps)))
+        steps = tuple(numbered(map(self._moved[design.image].step, design.sequence.steps)))
         return Design(self.image, RuntimeSequence(design.sequence.arguments, steps))
 
 
-_Needs = Counter[tuple[str, str]]  # by kind of tile, and "in" or "out"
+_ChannelCounts = Counter[tuple[str, str]]  # by kind of tile, and "in" or "out"
 
 
-class _Array:
+class _FreeTiles:
     """What is still free."""
 
     def __init__(self, target: str) -> None:
@@ -70,7 +69,7 @@ class _Array:
         self.used: Counter[tuple[Tile, str]] = Counter()
         self._columns = range(COLUMNS[target])
 
-    def home(self, cores: int, needs: _Needs, taken: Iterable[int]) -> int:
+    def home(self, cores: int, needs: _ChannelCounts, taken: Iterable[int]) -> int:
         """The best column for one column of an image."""
         return max(
             self._columns,
@@ -84,7 +83,7 @@ class _Array:
                 return tile
         raise DesignError(f"the images need more than the cores of {self.target}")
 
-    def take_channels(self, near: int, needs: _Needs) -> int:
+    def take_channels(self, near: int, needs: _ChannelCounts) -> int:
         for column in self._nearest(near):
             if self._has(column, needs):
                 self.used.update({(_tile(kind, column), way): n for (kind, way), n in needs.items()})
@@ -98,7 +97,7 @@ class _Array:
         tiles = (Tile.core(column, index) for index in range(CORES_PER_COLUMN))
         return [tile for tile in tiles if not self.used[tile, "core"]]
 
-    def _has(self, column: int, needs: _Needs) -> bool:
+    def _has(self, column: int, needs: _ChannelCounts) -> bool:
         return all(
             self.used[_tile(k, column), way] + n <= LIMITS[k].channels for (k, way), n in needs.items()
         )
@@ -108,7 +107,7 @@ def _tile(kind: str, column: int) -> Tile:
     return Tile.shim(column) if kind == "shim" else Tile.memory(column)
 
 
-def _streams(image: Image) -> list[tuple[int, tuple[ObjectFifo, ...], _Needs]]:
+def _streams(image: Image) -> list[tuple[int, tuple[ObjectFifo, ...], _ChannelCounts]]:
     """Each shim fifo's column, the fifos that move with it, and the channels that they take."""
     linked = {f.name: (*k.inputs, *k.outputs) for k in image.links for f in (*k.inputs, *k.outputs)}
     streams = []
@@ -120,12 +119,12 @@ def _streams(image: Image) -> list[tuple[int, tuple[ObjectFifo, ...], _Needs]]:
     return streams
 
 
-class _Part:
+class _MovedImage:
     """One image, moved and renamed."""
 
-    def __init__(self, image: Image, prefix: str, array: _Array, symbols: dict[str, object]) -> None:
+    def __init__(self, image: Image, prefix: str, free: _FreeTiles, symbols: dict[str, object]) -> None:
         self._cores: dict[Tile, Tile] = {}
-        columns = self._place(image, array)
+        columns = self._place(image, free)
 
         def move(fifo: ObjectFifo) -> ObjectFifo:
             first, *rest = (self._cores.get(t) or _tile(t.kind, columns[fifo.name]) for t in ends(fifo))
@@ -150,18 +149,18 @@ class _Part:
             for worker in image.workers
         ]
 
-    def step(self, step: Step) -> Step:
+    def step(self, step: Instruction) -> Instruction:
         return replace(step, fifo=self.fifos[step.fifo.name])
 
-    def _place(self, image: Image, array: _Array) -> dict[str, int]:
+    def _place(self, image: Image, free: _FreeTiles) -> dict[str, int]:
         streams, homes, columns = _streams(image), dict[int, int](), dict[str, int]()
         for column in range(image.device.columns):
             cores = sorted(worker.tile for worker in image.workers if worker.tile.column == column)
             own = [stream for stream in streams if stream[0] == column]
-            homes[column] = array.home(len(cores), sum((s[2] for s in own), _Needs()), homes.values())
-            self._cores |= {tile: array.take_core(homes[column]) for tile in cores}
+            homes[column] = free.home(len(cores), sum((s[2] for s in own), _ChannelCounts()), homes.values())
+            self._cores |= {tile: free.take_core(homes[column]) for tile in cores}
             for _, fifos, needs in own:
-                columns |= dict.fromkeys((f.name for f in fifos), array.take_channels(homes[column], needs))
+                columns |= dict.fromkeys((f.name for f in fifos), free.take_channels(homes[column], needs))
         return columns
 
     def _rtp(self, rtp: Rtp) -> Rtp:

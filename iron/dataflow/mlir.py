@@ -6,7 +6,7 @@ The printer prints what it is given: `check` a design before its text goes to a 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, count
 
-from iron.dataflow.device import COLUMNS, Tile
+from iron.dataflow.device import COLUMNS, WORD, Tile
 from iron.dataflow.model import (
     Acquire,
     Buffer,
@@ -24,8 +24,7 @@ from iron.dataflow.model import (
     Wait,
     Worker,
 )
-from iron.dataflow.query import Channel, calls, ends, object_name, shim_channels
-from iron.dataflow.sequences import WORD, known, pattern
+from iron.dataflow.query import Channel, calls, ends, known, object_name, pattern, shim_channels
 
 _FOR_EVER = (1 << 63) - 1
 
@@ -58,7 +57,7 @@ def _bytes(nbytes: int) -> str:
     return f"memref<{nbytes}xi8>"
 
 
-class _Types:
+class _MemrefTypes:
     """Everything is bytes, but for the buffers that hold commands."""
 
     def __init__(self, image: Image) -> None:
@@ -74,7 +73,7 @@ class _Types:
 
 
 def _image(image: Image) -> Iterator[str]:
-    types = _Types(image)
+    types = _MemrefTypes(image)
     tiles = {tile for fifo in image.fifos for tile in ends(fifo)}
     tiles |= {buffer.tile for buffer in image.buffers} | {worker.tile for worker in image.workers}
     for tile in sorted(tiles):
@@ -89,7 +88,7 @@ def _image(image: Image) -> Iterator[str]:
         symbol = f'sym_name = "{buffer.name}"'
         yield f"%buffer_{buffer.name} = aie.buffer({_tile(buffer.tile)}) {{{symbol}}} : {types.of(buffer)}"
     for worker in image.workers:
-        yield from _Core(worker, types).lines()
+        yield from _CorePrinter(worker, types).lines()
 
 
 def _fifo(fifo: ObjectFifo, channel: Channel | None) -> str:
@@ -129,8 +128,8 @@ class _Constants:
         return name
 
 
-class _Core:
-    def __init__(self, worker: Worker, types: _Types) -> None:
+class _CorePrinter:
+    def __init__(self, worker: Worker, types: _MemrefTypes) -> None:
         self._worker = worker
         self._types = types
         self._constant = _Constants()

@@ -180,7 +180,7 @@ class Wait:
     fifo: ObjectFifo
 
 
-Step = Transfer | Wait
+Instruction = Transfer | Wait
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class RuntimeSequence:
     """The sizes of the host buffers, and the steps that become an instruction stream."""
 
     arguments: tuple[Int, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
 
 
 @dataclass(frozen=True, eq=False)

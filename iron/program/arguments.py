@@ -9,8 +9,8 @@ import numpy as np
 
 from iron.backends.buffers import HostBuffer, Resident, Variable
 from iron.backends.schedule import Role, Store
+from iron.dataflow.device import WORD
 from iron.dataflow.expression import Expression, parameter
-from iron.dataflow.sequences import WORD
 from iron.errors import IronValueError
 from iron.program.array import Array, escaped
 from iron.program.plan import Plan

@@ -6,8 +6,9 @@ import numpy as np
 
 from iron.backends.schedule import Role, Store, View
 from iron.dataflow import Design
+from iron.dataflow.device import WORD
 from iron.dataflow.expression import Slots
-from iron.dataflow.sequences import WORD, command_words, known
+from iron.dataflow.query import command_words, known
 from iron.errors import IronValueError
 
 

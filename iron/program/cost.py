@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from iron.backends.schedule import Cores, Host
 from iron.dataflow import Design, ObjectFifo, Transfer
-from iron.dataflow.sequences import bind, known
+from iron.dataflow.query import bind, known
 from iron.program.cycles import busiest_core
 from iron.program.dispatches import prefetches
 from iron.program.linking import Linked, Placed

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from iron.backends import get_backend
 from iron.backends.host.counts import profile
 from iron.dataflow import Design
-from iron.dataflow.activity import activity
+from iron.dataflow.rounds import activity
 from iron.program.linking import Placed
 from iron.program.placement import Group
 from iron.program.trials import Rehearsal

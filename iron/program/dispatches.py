@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from iron.backends.layout import BUFFER_BYTES, LASTING_BUFFERS, pack
 from iron.backends.schedule import Cores, Role, Step, Store, View
-from iron.dataflow import Design, RuntimeSequence, Transfer, Wait
-from iron.dataflow import Step as Instruction
-from iron.dataflow.checks.hardware import QUEUE_DEPTH
+from iron.dataflow import Design, Instruction, RuntimeSequence, Transfer, Wait
+from iron.dataflow.device import QUEUE_DEPTH
 from iron.dataflow.patterns.script import numbered
-from iron.dataflow.sequences import bind, transfers
+from iron.dataflow.query import bind, transfers
 from iron.program.edges import extent
 from iron.program.model import NPUS, moving_seconds
 

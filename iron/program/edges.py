@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from iron.backends.schedule import Cores, Host, Role, Step, Store, View, copy
 from iron.dataflow import Design, Expression, Int, RuntimeSequence, Transfer, Wait, check_step
+from iron.dataflow.device import WORD
 from iron.dataflow.expression import same
 from iron.dataflow.patterns.script import numbered
-from iron.dataflow.sequences import WORD, bind, written_arguments
+from iron.dataflow.query import bind, written_arguments
 from iron.errors import DesignError
 from iron.program.views import may_overlap
 

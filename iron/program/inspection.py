@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from iron.backends import get_builder
 from iron.backends.schedule import Cores
 from iron.dataflow import Design, check, to_mlir
-from iron.dataflow.sequences import bind
+from iron.dataflow.query import bind
 from iron.program.cost import Cost
 from iron.program.recording import Recording
 from iron.program.trials import trial_designs

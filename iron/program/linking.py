@@ -6,7 +6,7 @@ from typing import NamedTuple
 from iron.backends.layout import check_fit, flatten
 from iron.backends.schedule import Cores, Host, Step
 from iron.dataflow import Design, Expression, check, check_step
-from iron.dataflow.sequences import bind
+from iron.dataflow.query import bind
 from iron.errors import DesignError
 from iron.program.commands import Commands
 from iron.program.dispatches import batches, join

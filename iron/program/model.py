@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iron.dataflow import Design, ObjectFifo
-from iron.dataflow.sequences import known, transfers
+from iron.dataflow.query import known, transfers
 
 COMPUTE_FACTOR = 2  # chips take up to 2.9 times the bound that the issue slots give
 

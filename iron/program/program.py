@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from iron.backends import get_backend
-from iron.backends.npu.errors import MissingBuildError
+from iron.backends.npu import MissingBuildError
 from iron.dataflow import Design
 from iron.errors import IronTypeError
 from iron.program import inspection, trees

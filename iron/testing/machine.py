@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from iron import __version__
 from iron.backends import get_backend
 from iron.backends.host import get_num_threads
-from iron.backends.host import toolchain as host
+from iron.backends.host.build import find_compiler
 from iron.backends.npu import build
 from iron.backends.npu.backend import require_device
 from iron.backends.npu.toolchain import Toolchain, ask, find_toolchain
@@ -31,6 +31,6 @@ def describe(backend: str | None, target: str) -> Machine:
         used = [tools.identity] if isinstance(tools, Toolchain) else build.imported_identities()
         device, driver, firmware = require_device(target).fingerprint
         return Machine(name, device, f"amdxdna {driver}", firmware, "; ".join(used) or "none")
-    compiler = str(ask([*host.find_toolchain().compiler, "--version"])).splitlines()[0]
+    compiler = str(ask([*find_compiler().compiler, "--version"])).splitlines()[0]
     device = f"{machine()['cpu']}, threads: {get_num_threads()}"
     return Machine(name, device, f"Linux {platform.release()}", "", compiler)

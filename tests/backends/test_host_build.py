@@ -7,8 +7,7 @@ from support.processes import finish, start_python
 
 from iron.backends.cache import entries, verify
 from iron.backends.host import CpuBackend, build
-from iron.backends.host.build import load_kernels
-from iron.backends.host.toolchain import find_toolchain
+from iron.backends.host.build import find_compiler, load_kernels
 from iron.dataflow import Kernel, KernelSource
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
@@ -101,7 +100,7 @@ def test_flags_in_iron_cxx_win(source, monkeypatch):
     assert value(source) == 202002
     monkeypatch.setenv("IRON_CXX", "-std=c++17")
     assert value(source) == 201703
-    monkeypatch.setenv("IRON_CXX", shlex.join([find_toolchain().compiler[0], "c++", "-std=c++14"]))
+    monkeypatch.setenv("IRON_CXX", shlex.join([find_compiler().compiler[0], "c++", "-std=c++14"]))
     assert value(source) == 201402
 
 

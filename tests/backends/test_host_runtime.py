@@ -14,10 +14,11 @@ from support.host_designs import OBJECT, WORDS, unary_design, words
 from support.processes import finish, start_python
 
 from iron.backends.host import CpuBackend, SimBackend, get_num_threads, set_num_threads
-from iron.backends.host.cpus import default_threads, usable_cpus
+from iron.backends.host.cpu import default_threads
 from iron.dataflow import Design
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import IronTypeError, IronValueError
+from iron.linux import usable_cpus
 
 GRID = Grid("npu2", 8, 2)
 

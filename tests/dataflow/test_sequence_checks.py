@@ -9,8 +9,8 @@ from support.designs import COPY, RTP, X, Y, drain, fill, linked, one_core, with
 from support.patterns import SOURCE, gemm, gemv
 
 from iron.dataflow import Acquire, Kernel, Loop, Release, Transfer, Wait, check
-from iron.dataflow.checks.flow import Flow
 from iron.dataflow.patterns.wiring import Grid, apply
+from iron.dataflow.rounds import Flow
 from iron.errors import DesignError
 
 READ, WRITE = apply(Kernel("read", SOURCE), X), apply(Kernel("write", SOURCE), Y)

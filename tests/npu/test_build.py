@@ -14,7 +14,7 @@ from support.host_designs import KERNELS, OBJECT
 from iron.backends import cache, get_builder
 from iron.backends.npu import MissingBuildError
 from iron.backends.npu.build import build_image, design_entries
-from iron.backends.npu.probe import probe
+from iron.backends.npu.inspection import probe
 from iron.dataflow import Acquire, Call, Kernel, KernelSource, Release, to_mlir
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid

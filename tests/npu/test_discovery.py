@@ -11,7 +11,7 @@ from support.fake_jobs import sums
 from support.fake_toolchain import PEANO, FakeToolchain, write_program
 
 from iron.backends import backend_name, default_target, get_backend, get_builder
-from iron.backends.npu import hardware, toolchain, xrt
+from iron.backends.npu import hardware, toolchain
 from iron.errors import BuildError, DeviceError, IronValueError, IronWarning
 
 without_real_pyxrt = pytest.mark.skipif(bool(importlib.util.find_spec("pyxrt")), reason="pyxrt is installed")
@@ -90,7 +90,7 @@ def test_pyxrt_is_found_outside_the_environment(machine, folder):
     (machine.root / folder).mkdir(parents=True)
     (machine.root / folder / "pyxrt.py").write_text("answer = 42")
     before = list(sys.path)
-    assert xrt.import_pyxrt().answer == 42
+    assert hardware.import_pyxrt().answer == 42
     assert sys.path == before
 
 
@@ -103,7 +103,7 @@ def test_an_unusable_pyxrt_is_explained(machine, file, message):
     folder = machine.root / "usr/lib/python3/dist-packages"
     folder.mkdir(parents=True)
     (folder / file).touch()
-    assert message in xrt.import_pyxrt().cause
+    assert message in hardware.import_pyxrt().cause
 
 
 def test_device_names():

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from support.fake_toolchain import write_program
 
-from iron.backends.npu import hardware, toolchain
-from iron.backends.npu.doctor import diagnose
+from iron import linux
+from iron.backends.doctor import diagnose
+from iron.backends.npu import toolchain
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def healthy(machine, chip):
     # Listing every installed package takes a second, and only the fake ones matter.
     fakes = functools.partial(importlib.metadata.distributions, path=[str(machine.tools.site)])
     machine.patch.setattr(importlib.metadata, "distributions", fakes)
-    machine.patch.setattr(hardware, "memlock_limit", lambda: None)
+    machine.patch.setattr(linux, "memlock_limit", lambda: None)
     return machine
 
 
@@ -64,7 +65,7 @@ def remove_xrt(machine):
 
 
 def limit_memlock(nbytes):
-    return lambda machine: machine.patch.setattr(hardware, "memlock_limit", lambda: nbytes)
+    return lambda machine: machine.patch.setattr(linux, "memlock_limit", lambda: nbytes)
 
 
 @pytest.mark.parametrize(

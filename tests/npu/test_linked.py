@@ -6,7 +6,7 @@ import pytest
 from support.fake_jobs import sums
 
 from iron.backends import cache
-from iron.backends.host.toolchain import find_toolchain
+from iron.backends.host.build import find_compiler
 from iron.backends.npu.build import design_entries
 from iron.errors import BuildError
 
@@ -20,7 +20,7 @@ extern "C" void _start() { sum_and_difference(); asm(".fill " CODE); }
 
 
 def link(tools, kernel=64, helper=64, code=64):
-    host = find_toolchain()
+    host = find_compiler()
     if host.linker[-1] != "ld.lld":
         pytest.skip("needs the lld of the ziglang wheel")
     (tools.site / "core.cc").write_text(SOURCE)

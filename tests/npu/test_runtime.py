@@ -11,8 +11,9 @@ from support.fake_jobs import distinct_images, is_right, sums
 from support.fake_pyxrt import CONTEXTS, HEAP_STEP, Direction, Flags
 from support.host_designs import WORDS, words
 
+from iron import linux
 from iron.backends import Resident, cache, get_backend
-from iron.backends.npu import DispatchError, contexts, hardware
+from iron.backends.npu import DispatchError, contexts
 from iron.dataflow import Design
 from iron.errors import DeviceError, IronValueError, IronWarning
 
@@ -174,7 +175,7 @@ def test_instruction_buffers_are_bounded(chip, monkeypatch):
 
 
 def test_the_pool_gives_way_before_the_memlock_limit_is_reported(chip, monkeypatch):
-    monkeypatch.setattr(hardware, "memlock_limit", lambda: 8 << 20)
+    monkeypatch.setattr(linux, "memlock_limit", lambda: 8 << 20)
     assert is_right(sums(3000))
     chip.memlock = chip.used(Flags.host_only)
     assert is_right(sums(), b=Resident(words(WORDS)))

@@ -12,8 +12,7 @@ import pytest
 from support.registry import each_leading_case, example
 
 from iron.backends.cache import define_flags
-from iron.backends.host.build import INCLUDE_DIRS
-from iron.backends.host.toolchain import find_toolchain
+from iron.backends.host.build import INCLUDE_DIRS, find_compiler
 from iron.dataflow import KernelSource, kernel_sources
 
 FLAGS = "--target=riscv32-none-elf -ffreestanding -fno-exceptions -std=c++20 -O2 -DNDEBUG -D__AIE_ARCH__=21"
@@ -27,7 +26,7 @@ HAZARDS = {
 
 @functools.cache
 def hazards(source):
-    compiler = [word for word in find_toolchain().compiler if not word.startswith("--target")]
+    compiler = [word for word in find_compiler().compiler if not word.startswith("--target")]
     headers = [word for word in compiler if "-isystem" not in word or word.endswith("lib/include")]
     includes = [f"-I{folder}" for folder in INCLUDE_DIRS]
     command = [

@@ -7,10 +7,9 @@ import numpy as np
 from support.host_designs import OBJECT, WORDS, kernel
 
 from iron.dataflow import Design, Image, Link, Loop, ObjectFifo, Rtp, Tile
-from iron.dataflow.patterns.commands import commanded
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import Wiring, apply
-from iron.dataflow.sequences import command_words
+from iron.dataflow.patterns.wiring import Wiring, apply, commanded
+from iron.dataflow.query import command_words
 
 
 class Folding(NamedTuple):

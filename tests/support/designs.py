@@ -19,8 +19,7 @@ from iron.dataflow import (
     Wait,
     Worker,
 )
-from iron.dataflow.patterns.commands import commanded
-from iron.dataflow.patterns.wiring import apply
+from iron.dataflow.patterns.wiring import apply, commanded
 
 SHIM, MEMORY, CORE = Tile.shim(0), Tile.memory(0), Tile.core(0, 0)
 COPY = Kernel("copy", SOURCE)

@@ -9,9 +9,10 @@ from support.fake_pyxrt import Chip
 from support.fake_toolchain import FakeToolchain, digest
 
 import iron.backends
+from iron import linux
 from iron.backends.cache import store
 from iron.backends.host import build as host_build
-from iron.backends.npu import build, hardware, runtime, toolchain, xrt
+from iron.backends.npu import build, hardware, runtime, toolchain
 
 _DEVICE_IDS = {"npu1": "0x1502", "npu2": "0x17f0"}
 _VARIABLES = ("MLIR_AIE_INSTALL_DIR", "PEANO_INSTALL_DIR", "AIE_XCLBINUTIL", "XILINX_XRT", "IRON_PEANO_FLAGS")
@@ -61,14 +62,14 @@ class Machine:
         self.patch.setattr(store, "cache_dir", lambda: usual if getattr(local, "host", False) else ours())
 
     def _hide_what_is_installed(self):
-        candidates, find_program = toolchain._candidates, xrt.find_program
+        candidates, find_program = toolchain._candidates, hardware.find_program
 
         def inside(path):
             return path is not None and path.is_relative_to(self.root)
 
-        self.patch.setattr(hardware, "ROOT", self.root)
+        self.patch.setattr(linux, "ROOT", self.root)
         self.patch.setattr(toolchain, "_candidates", lambda wheel: filter(inside, candidates(wheel)))
-        for module in (toolchain, xrt):
+        for module in (toolchain, hardware):
             self.patch.setattr(module, "find_program", lambda n: p if inside(p := find_program(n)) else None)
         self.patch.setitem(sys.modules, "pyxrt", None)  # so that it is restored, or removed, afterwards
         del sys.modules["pyxrt"]

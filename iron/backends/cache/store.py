@@ -1,17 +1,100 @@
-"""The cache folder. An entry is built once, under a lock, in a staging folder that is then renamed."""
+"""The cache folder, and the bundles that carry its entries to a machine without a compiler.
+
+An entry is a folder named after its key, with a manifest of its files' checksums. It is built once, under a
+lock, in a staging folder that is then renamed.
+"""
 
 import errno
-import fcntl
+import hashlib
+import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from iron.backends.cache.entry import NAME, Entry, damage, describe, entry_folders, entry_name, seal
-from iron.errors import CacheError
+from iron.errors import CacheError, IronValueError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+NAME = re.compile(r"iron-(?P<kind>[a-z0-9_-]+)-[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    kind: str
+    label: str
+    nbytes: int
+
+
+def entry_name(kind: str, key_parts: Sequence[object]) -> str:
+    """The parts of a key are anything that JSON can hold."""
+    key = hashlib.sha256(json.dumps([FORMAT, kind, *key_parts], sort_keys=True).encode()).hexdigest()
+    name = f"iron-{kind}-{key[:32]}"
+    if not NAME.fullmatch(name):
+        raise IronValueError(f"expected a kind of lower-case letters, digits, '_' and '-', got {kind!r}")
+    return name
+
+
+def _files(folder: str | Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """On plain strings, since every start-up checks a thousand files."""
+    for file in sorted(os.scandir(folder), key=lambda file: file.name):
+        if file.is_dir(follow_symlinks=False):
+            yield from _files(file.path, f"{prefix}{file.name}/")
+        else:
+            yield prefix + file.name, file
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """Names come from the folder and never from a manifest, so none can lead outside it."""
+    checksums = {}
+    for name, file in _files(folder):
+        if not file.is_file(follow_symlinks=False):
+            raise ValueError(f"{name} is not a plain file")
+        with open(file, "rb", buffering=0) as stream:
+            checksums[name] = hashlib.sha256(stream.read()).hexdigest()
+    checksums.pop(MANIFEST, None)
+    return checksums
+
+
+def seal(folder: Path, name: str, label: str) -> None:
+    manifest = {"format": FORMAT, "name": name, "label": label, "files": _checksums(folder)}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def damage(folder: Path, name: str) -> str | None:
+    """Why `folder` is not a sound copy of the entry called `name`, or None if it is."""
+    try:
+        found = _checksums(folder)
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] != FORMAT:
+            return f"expected format {FORMAT}, got {manifest['format']!r}"
+        if manifest["name"] != name:
+            return f"its manifest belongs to {manifest['name']!r}"
+        changed = sorted({file for file, _ in found.items() ^ manifest["files"].items()})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return f"it cannot be read ({error})"
+    return f"the checksum does not match for {', '.join(changed)}" if changed else None
+
+
+def describe(folder: Path) -> Entry:
+    try:
+        label = str(json.loads((folder / MANIFEST).read_bytes())["label"])
+        nbytes = sum(file.stat(follow_symlinks=False).st_size for _, file in _files(folder))
+    except (OSError, ValueError, KeyError, TypeError):
+        label, nbytes = "(damaged)", 0
+    return Entry(folder, folder.name.removeprefix("iron-").rpartition("-")[0], label, nbytes)
+
+
+def entry_folders(root: Path) -> list[Path]:
+    """Those that are named like entries, sound or not."""
+    ours = (path for path in root.glob("iron-*") if NAME.fullmatch(path.name))
+    return sorted(path for path in ours if path.is_dir() and not path.is_symlink())
+
 
 # All that we ever put in the folder: entries, and their locks, staging folders and logs of failed builds.
 _OURS = re.compile(rf"(?P<entry>{NAME.pattern})(\.lock|\.log|\.[0-9a-f]{{16}}\.tmp)?")
@@ -53,38 +136,20 @@ def _writing(root: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(entry: Path) -> Iterator[Callable[[], bool]]:
-    """Excludes threads and processes alike. The kernel drops the lock of a process that is killed.
+def _locked(entry: Path) -> Iterator[Path]:
+    """Keep other threads and processes from the entry, and yield the lock's file."""
+    import filelock  # Only a build needs it, and it is slow to import.
 
-    It gives a function that says whether the lock's file is still there.
-    """
     path = entry.with_suffix(".lock")
-    while True:
-        with _writing(entry.parent):
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            with _writing(entry.parent):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # The last holder removed the file that we waited on: lock its successor instead.
-            if not _is_linked(descriptor, path):
-                continue
-            try:
-                yield partial(_is_linked, descriptor, path)
-                return
-            finally:
-                with suppress(OSError):
-                    path.unlink()
-        finally:
-            with suppress(OSError):  # closing is not enough: a forked child may share the descriptor
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
-
-
-def _is_linked(descriptor: int, path: Path) -> bool:
+    lock = filelock.FileLock(path)
+    with _writing(entry.parent):
+        lock.acquire()
     try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
+        yield path
+    finally:
+        with suppress(OSError):
+            path.unlink()  # Whoever waits on it notices, and locks a new one.
+        lock.release()
 
 
 def _remove(path: Path) -> None:
@@ -99,7 +164,7 @@ def install(entry: Path, fill: Callable[[Path], None]) -> None:
     root = entry.parent
     with _writing(root):
         root.mkdir(parents=True, exist_ok=True)
-    with _locked(entry) as is_held:
+    with _locked(entry) as lock:
         if damage(entry, entry.name) is None:
             return
         for abandoned in root.glob(f"{entry.name}.*.tmp"):
@@ -112,12 +177,12 @@ def install(entry: Path, fill: Callable[[Path], None]) -> None:
             try:
                 fill(staging)
             except Exception as error:
-                if not (is_held() and staging.exists()):
+                if not (lock.exists() and staging.exists()):
                     raise _removed(root) from error
                 if isinstance(error, OSError) and error.errno in _STORAGE_ERRORS:
                     raise unusable(root, error.strerror) from error
                 raise
-            if not (is_held() and staging.exists()):  # what was sealed may be only a part of the build
+            if not (lock.exists() and staging.exists()):  # what was sealed may be only a part of the build
                 raise _removed(root)
             with _writing(root):
                 _remove(entry)
@@ -167,3 +232,41 @@ def clear() -> int:
                 if path.suffix != ".lock":  # which goes when it is released
                     _remove(path)
     return count
+
+
+def _require_sound(folder: Path, name: str) -> None:
+    if problem := damage(folder, name):
+        raise CacheError(f"the entry {folder} is damaged: {problem}")
+
+
+def _copy(source: Path, staging: Path) -> None:
+    # File by file: copytree would bring along the modes of a read-only bundle.
+    for path in sorted(source.rglob("*")):
+        copy = staging / path.relative_to(source)
+        if path.is_dir():
+            copy.mkdir()
+        else:
+            shutil.copyfile(path, copy)
+    _require_sound(staging, source.name)
+
+
+def _transfer(sources: list[Path], root: Path) -> list[Entry]:
+    for source in sources:
+        _require_sound(source, source.name)
+    for source in sources:
+        install(root / source.name, partial(_copy, source))
+    return [describe(root / source.name) for source in sources]
+
+
+def export(entries: Iterable[Entry | Path], folder: str | os.PathLike[str]) -> list[Entry]:
+    """Copy entries, or the folders that `get_or_build` returned, into `folder`."""
+    paths = (entry.path if isinstance(entry, Entry) else entry for entry in entries)
+    return _transfer(list(dict.fromkeys(paths)), Path(folder))
+
+
+def import_bundle(folder: str | os.PathLike[str]) -> list[Entry]:
+    """Copy a bundle's entries into the cache: all of them, or none if any is damaged."""
+    sources = entry_folders(Path(folder))
+    if not sources:
+        raise CacheError(f"expected a folder of exported cache entries, but found none in {folder}")
+    return _transfer(sources, cache_dir())

@@ -1,17 +1,113 @@
-"""Building and loading the kernels and the executor, each a shared library in the cache."""
+"""Builds and loads the kernels and the executor, each as a shared library in the cache.
+
+The compiler is the clang inside the ziglang wheel, unless IRON_CXX names another.
+"""
 
 import ctypes
+import importlib.util
+import os
 import platform
+import shlex
 import shutil
+import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
+from iron import linux
 from iron.backends.cache import copy_sources, define_flags, get_or_build, run_compiler, source_digest
-from iron.backends.cache.sources import mentions
-from iron.backends.host.toolchain import find_toolchain, processor
+from iron.backends.cache.compiler import mentions
 from iron.dataflow import KernelSource
 from iron.errors import BuildError
 from iron.paths import KERNELS
+
+_ADVICE = "Install the ziglang package, or set IRON_CXX to a clang++ command."
+
+# zig's libc++ has no __config_site: its driver passes these instead.
+_LIBCXX_SETTINGS = (
+    "ABI_VERSION=1",
+    "ABI_NAMESPACE=__1",
+    "HAS_THREADS=1",
+    "HAS_MONOTONIC_CLOCK=1",
+    "HAS_MUSL_LIBC=0",
+    "HAS_LOCALIZATION=1",
+    "HAS_UNICODE=1",
+    "HAS_WIDE_CHARACTERS=1",
+    "HAS_VENDOR_AVAILABILITY_ANNOTATIONS=0",
+    "PSTL_BACKEND_SERIAL",
+    "HARDENING_MODE=_LIBCPP_HARDENING_MODE_NONE",
+    "ASSERTION_SEMANTIC_DEFAULT=_LIBCPP_ASSERTION_SEMANTIC_IGNORE",
+)
+
+
+@dataclass(frozen=True)
+class HostCompiler:
+    version: str
+    compiler: tuple[str, ...]
+    linker: tuple[str, ...]
+    user_flags: tuple[str, ...]  # they go last, so that they win
+
+
+def find_compiler() -> HostCompiler:
+    return _compiler(os.environ.get("IRON_CXX", ""))
+
+
+@cache
+def _compiler(setting: str) -> HostCompiler:
+    """`setting` is a command and then flags. Either may be left out."""
+    try:
+        words = shlex.split(setting)
+    except ValueError as error:
+        raise BuildError(f"expected a command line in IRON_CXX, got {setting!r}: {error}") from error
+    command = tuple(takewhile(lambda word: not word.startswith("-"), words))
+    flags = tuple(words[len(command) :])
+    return _custom(command, flags) if command else _bundled(flags)
+
+
+def _custom(command: tuple[str, ...], flags: tuple[str, ...]) -> HostCompiler:
+    if os.sep in command[0]:  # builds run in another folder
+        command = (os.path.abspath(command[0]), *command[1:])
+    try:
+        answer = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot run IRON_CXX, {command[0]}: {error.strerror}. {_ADVICE}") from error
+    if "clang" not in answer.stdout:
+        given = (answer.stdout or answer.stderr).partition("\n")[0]
+        raise BuildError(f"expected IRON_CXX to be a clang, got {shlex.join(command)} ({given}). {_ADVICE}")
+    return HostCompiler(answer.stdout, command, (*command, "-nostdlib", *flags), flags)
+
+
+def _bundled(flags: tuple[str, ...]) -> HostCompiler:
+    """`zig clang` is plain clang. Unlike `zig c++` it keeps no cache, needs no HOME and obeys -O levels."""
+    spec = importlib.util.find_spec("ziglang")
+    if spec is None or spec.origin is None or not (zig := Path(spec.origin).with_name("zig")).is_file():
+        raise BuildError(f"the cpu and sim back ends need a C++ compiler, and found none. {_ADVICE}")
+    machine = platform.machine()
+    family = machine.removesuffix("_64")
+    libc = (f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any")
+    headers = ("libcxx/include", "libcxxabi/include", "include", *(f"libc/include/{name}" for name in libc))
+    compiler = (
+        str(zig),
+        "clang",
+        f"--target={machine}-linux-gnu",
+        "-nostdinc",
+        *(f"-isystem{zig.parent / 'lib' / folder}" for folder in headers),
+        "-D__GLIBC_MINOR__=17",
+        *(f"-D_LIBCPP_{setting}" for setting in _LIBCXX_SETTINGS),
+    )
+    # Known without running it, so that a warm start spawns nothing.
+    releases = sorted(path.stem for path in zig.parent.parent.glob("ziglang-*.dist-info"))
+    return HostCompiler(f"{releases} {zig.stat().st_size}", compiler, (str(zig), "ld.lld"), flags)
+
+
+def processor() -> tuple[str, ...]:
+    """Describe all that -march=native depends on."""
+    fields = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
+    info = linux.cpu_info()
+    return platform.machine(), *([info[name] for name in fields if name in info] or [platform.node()])
+
 
 INCLUDE_DIRS = (KERNELS / "host", KERNELS / "include")
 _LIBRARY = "library.so"
@@ -33,8 +129,8 @@ _FLAGS = (
 
 
 def _build(kind: str, source: KernelSource, flags: Sequence[str], label: str) -> Path:
-    toolchain = find_toolchain()
-    options = [*_FLAGS, *flags, *define_flags(source), *toolchain.user_flags]
+    found = find_compiler()
+    options = [*_FLAGS, *flags, *define_flags(source), *found.user_flags]
     digest = source_digest(source, INCLUDE_DIRS)
 
     def build(folder: Path) -> None:
@@ -42,9 +138,9 @@ def _build(kind: str, source: KernelSource, flags: Sequence[str], label: str) ->
         includes = (f"-I{path}" for path in INCLUDE_DIRS)
         # Only `zig c++` as IRON_CXX uses these.
         env = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder / "zig"))
-        compile_ = [*toolchain.compiler, *includes, *options, "-c", source.path.absolute(), "-o", "library.o"]
+        compile_ = [*found.compiler, *includes, *options, "-c", source.path.absolute(), "-o", "library.o"]
         run_compiler(compile_, folder, env)
-        run_compiler([*toolchain.linker, "-shared", "library.o", "-o", _LIBRARY], folder, env)
+        run_compiler([*found.linker, "-shared", "library.o", "-o", _LIBRARY], folder, env)
         (folder / "library.o").unlink()
         shutil.rmtree(folder / "zig", ignore_errors=True)
         if source_digest(source, INCLUDE_DIRS) != digest:
@@ -52,7 +148,7 @@ def _build(kind: str, source: KernelSource, flags: Sequence[str], label: str) ->
                 f"{source.path} or one of its headers changed while it was being built: try again"
             )
 
-    return get_or_build(kind, [digest, options, toolchain.version, processor()], build, label) / _LIBRARY
+    return get_or_build(kind, [digest, options, found.version, processor()], build, label) / _LIBRARY
 
 
 def _load(path: Path, source: KernelSource) -> ctypes.PyDLL:

@@ -16,18 +16,27 @@ from iron import dataflow
 from iron.backends.base import Backend, Executable
 from iron.backends.buffers import HostBuffer, Variable, on_host
 from iron.backends.host.build import load_executor
-from iron.backends.host.cpus import default_threads
 from iron.backends.host.plan import Planner, is_native, programs
 from iron.backends.host.tables import Status
 from iron.backends.schedule import BYTE, Cores, Host, Schedule
 from iron.dataflow import Design
 from iron.errors import DesignError, IronTypeError, IronValueError
+from iron.linux import usable_cpus
 from iron.tensors import empty
 
 _KEPT_SCRATCH = 64 << 20  # fresh pages cost more than most steps, so up to this much is used again
 _spare: list[np.ndarray] = []
 _NO_VALUES = array("q", [0])
 _threads = 0  # not chosen yet
+
+
+def default_threads() -> int:
+    setting = os.environ.get("IRON_NUM_THREADS", "").strip()
+    if not setting:
+        return usable_cpus()
+    if not setting.isdecimal() or int(setting) < 1:
+        raise IronValueError(f"expected a positive integer in IRON_NUM_THREADS, got {setting!r}")
+    return int(setting)
 
 
 def get_num_threads() -> int:

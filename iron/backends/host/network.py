@@ -6,8 +6,8 @@ from ctypes import c_int64
 from iron.backends.host import tables
 from iron.backends.host.program import load_programs
 from iron.backends.host.tables import SHIM, StepCode, span
-from iron.dataflow import Design, Image, Link, ObjectFifo, Step, Tile, Transfer, Wait
-from iron.dataflow.sequences import written_arguments
+from iron.dataflow import Design, Image, Instruction, Link, ObjectFifo, Tile, Transfer, Wait
+from iron.dataflow.query import written_arguments
 
 
 class Network:
@@ -76,7 +76,7 @@ class Network:
         column = next((tile.column for tile in tiles if tile.kind == "shim"), -1)
         return tables.Fifo(fifo.name.encode(), fifo.nbytes, column, source, span(c_int64, sinks))
 
-    def _step(self, step: Step) -> tables.Step:
+    def _step(self, step: Instruction) -> tables.Step:
         match step:
             case Transfer(fifo, argument, offset, length, bd, repeat, token, dims, stride):
                 shape = zip(*(*dims, (1, 0), (1, 0))[:2], (repeat, stride), strict=True)

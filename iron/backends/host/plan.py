@@ -12,8 +12,7 @@ from iron.backends.host.tables import WorkCode, span
 from iron.backends.schedule import Cores, Step, Store, View
 from iron.dataflow import Design, Image, Transfer
 from iron.dataflow.expression import Slots, same
-from iron.dataflow.query import Route, routes
-from iron.dataflow.sequences import is_fixed, written_arguments
+from iron.dataflow.query import Route, is_fixed, routes, written_arguments
 from iron.errors import DesignError
 
 _programs: WeakKeyDictionary[Image, list[tuple[CoreProgram, list[Route]]]] = WeakKeyDictionary()

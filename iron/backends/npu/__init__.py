@@ -1,9 +1,18 @@
 """The NPU back end: Peano and aiecc build, and XRT runs.
 
-`build.design_entries` gives a bundle's contents, and `findings.npu_findings` the NPU's state. They are not
-imported here, since every process looks at `hardware` for its default target.
+Only its errors are here, since every process imports `hardware` to find its default target.
 """
 
-from iron.backends.npu.errors import DispatchError, MissingBuildError, WrongImageError
+from iron.errors import BuildError, DeviceError
 
-__all__ = ["DispatchError", "MissingBuildError", "WrongImageError"]
+
+class MissingBuildError(BuildError):
+    """There is no toolchain here, and no imported bundle holds what is needed."""
+
+
+class DispatchError(DeviceError):
+    """A dispatch could not start or did not complete. That says nothing about the image's arithmetic."""
+
+
+class WrongImageError(DeviceError):
+    """An image ran to completion on its trial, and disagreed with the reference."""

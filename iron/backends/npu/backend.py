@@ -5,9 +5,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from iron.backends.base import Backend, Executable
-from iron.backends.npu import build
+from iron.backends.npu import DispatchError, WrongImageError, build
 from iron.backends.npu.contexts import Binary
-from iron.backends.npu.errors import DispatchError, WrongImageError
 from iron.backends.npu.executable import Prepared
 from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.runtime import require_device

@@ -15,10 +15,9 @@ from pathlib import Path
 
 from iron.backends import cache
 from iron.backends.cache.compiler import LOG
-from iron.backends.npu.errors import MissingBuildError
+from iron.backends.npu import MissingBuildError
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.linked import check_cores
-from iron.backends.npu.probe import compare, probe
+from iron.backends.npu.inspection import check_cores, compare, probe
 from iron.backends.npu.toolchain import Toolchain, find_toolchain, has_flag
 from iron.dataflow import (
     ARCHITECTURES,

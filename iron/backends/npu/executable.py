@@ -10,9 +10,9 @@ from iron.backends.layout import aligned, by_writer, check_fit
 from iron.backends.npu.contexts import INSTRUCTION_BYTES, Binary
 from iron.backends.npu.memory import SharedBuffer
 from iron.backends.npu.runtime import Runtime, require_device
-from iron.backends.npu.stream import Stream
 from iron.backends.schedule import Cores, Host, Role, Schedule, Store, View, reaches
 from iron.dataflow import Image
+from iron.dataflow.instructions import InstructionTemplate
 from iron.limits import check_limit
 from iron.tensors import as_bytes
 
@@ -22,7 +22,7 @@ _SENT, _FILLED = range(2)  # the two buffers of a call: by the host, and by the 
 class _Dispatch(NamedTuple):
     name: str
     xclbin: Binary
-    stream: Stream
+    stream: InstructionTemplate
     stores: tuple[Store, ...]
 
 
@@ -38,7 +38,7 @@ class Prepared:
             if isinstance(step, Host):
                 self._steps.append(step)
                 continue
-            image, stream = step.design.image, Stream(step.design)
+            image, stream = step.design.image, InstructionTemplate(step.design)
             check_limit(f"the size of the instructions for {image.name}", stream.nbytes, INSTRUCTION_BYTES)
             self._steps.append(
                 _Dispatch(image.name, xclbin(image), stream, tuple(v.store for v in step.views))

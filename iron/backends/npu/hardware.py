@@ -1,12 +1,17 @@
-"""What Linux says about the NPU. Nothing here opens it."""
+"""Finds the NPU, its driver and XRT, and says what is in the way. Nothing here opens the device."""
 
+import importlib
+import importlib.util
 import os
 import re
-import resource
+import shutil
+import sys
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 
-ROOT = Path("/")  # where sys, dev, opt and usr are
+from iron import linux
 
 _AMD = "0x1022"
 # The PCI ids of amdxdna. Those without a target are of a later architecture.
@@ -21,23 +26,10 @@ _NAMES = {
     "npu2": re.compile(r"RyzenAI-npu[456]|NPU (Strix|Strix Halo|Krackan|Gorgon Point)( ?\d)?"),
 }
 
-MEMLOCK_FIX = (
-    "add the line '* - memlock unlimited' to /etc/security/limits.d/99-amdxdna.conf, then log in again"
-)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
 
 @dataclass(frozen=True)
-class Npu:
-    """A device on the PCI bus, whether or not it has a driver."""
-
-    folder: Path
+class InstalledNpu:
+    pci: linux.PciDevice
     device_id: str
 
     @property
@@ -45,23 +37,14 @@ class Npu:
         return _TARGETS[self.device_id]
 
     @property
-    def driver(self) -> str | None:
-        link = self.folder / "driver"
-        return link.resolve().name if link.exists() else None
-
-    @property
-    def node(self) -> Path | None:
-        return next((ROOT / "dev/accel" / found.name for found in self.folder.glob("accel/accel*")), None)
-
-    @property
     def firmware(self) -> str:
-        return _read(self.folder / "fw_version")
+        return self.pci.attribute("fw_version")
 
 
-def find_npu() -> Npu | None:
-    for folder in sorted(ROOT.glob("sys/bus/pci/devices/*")):
-        if _read(folder / "vendor") == _AMD and (device_id := _read(folder / "device")) in _TARGETS:
-            return Npu(folder, device_id)
+def find_npu() -> InstalledNpu | None:
+    for pci in linux.pci_devices():
+        if pci.attribute("vendor") == _AMD and (device_id := pci.attribute("device")) in _TARGETS:
+            return InstalledNpu(pci, device_id)
     return None
 
 
@@ -71,16 +54,7 @@ def target_named(name: str) -> str | None:
 
 
 def driver_version() -> str:
-    """The driver that comes with Linux has no version but the kernel's."""
-    module = ROOT / "sys/module/amdxdna"
-    own = _read(module / "version") or _read(module / "srcversion")
-    return f"{own} on Linux {os.uname().release}" if own else f"of Linux {os.uname().release}"
-
-
-def memlock_limit() -> int | None:
-    """In bytes, or None for no limit. XRT locks every buffer into memory."""
-    soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return None if soft == resource.RLIM_INFINITY else soft
+    return linux.module_version("amdxdna")
 
 
 @dataclass(frozen=True)
@@ -94,11 +68,13 @@ class Obstacle:
         return f"{self.cause}. To fix it, {self.fix}"
 
 
-def driver_obstacle(npu: Npu) -> Obstacle | None:
-    if npu.driver == "amdxdna":
+def driver_obstacle(npu: InstalledNpu) -> Obstacle | None:
+    if npu.pci.driver == "amdxdna":
         return None
-    if npu.driver:
-        return Obstacle(f"the NPU is bound to {npu.driver}, not amdxdna", f"unbind it from {npu.driver}")
+    if npu.pci.driver:
+        return Obstacle(
+            f"the NPU is bound to {npu.pci.driver}, not amdxdna", f"unbind it from {npu.pci.driver}"
+        )
     return Obstacle(
         "the amdxdna driver has not taken the NPU",
         "install amdxdna-dkms from ppa:amd-team/xrt and reboot; if it is installed, "
@@ -106,8 +82,8 @@ def driver_obstacle(npu: Npu) -> Obstacle | None:
     )
 
 
-def permission_obstacle(npu: Npu) -> Obstacle | None:
-    node = npu.node
+def permission_obstacle(npu: InstalledNpu) -> Obstacle | None:
+    node = npu.pci.accel_node
     if node is None or not node.exists():
         return Obstacle(
             f"the NPU has no device node {node or 'in /dev/accel'}",
@@ -119,3 +95,55 @@ def permission_obstacle(npu: Npu) -> Obstacle | None:
             "run `sudo usermod -aG render $USER`, then log in again",
         )
     return None
+
+
+INSTALL_XRT = (
+    "install libxrt2 libxrt-npu2 libxrt-dev libxrt-utils libxrt-utils-npu python3-xrt from ppa:amd-team/xrt"
+)
+
+
+def _prefixes() -> list[Path]:
+    chosen = os.environ.get("XILINX_XRT")
+    return [*([Path(chosen)] if chosen else []), linux.xrt_prefix()]
+
+
+def find_program(name: str) -> Path | None:
+    """One of XRT's programs, on PATH or in XRT's own folder."""
+    folders = [os.environ.get("PATH", os.defpath), *(str(prefix / "bin") for prefix in _prefixes())]
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    return Path(found).absolute() if found else None
+
+
+def _binding_folders() -> list[Path]:
+    return [*(prefix / "python" for prefix in _prefixes()), *linux.system_python_folders()]
+
+
+def _load(spec: ModuleSpec) -> ModuleType:
+    # Only this module: the system's folder on sys.path would bring the system's NumPy along.
+    module = importlib.util.module_from_spec(spec)
+    assert spec.loader is not None
+    spec.loader.exec_module(module)
+    return sys.modules.setdefault("pyxrt", module)
+
+
+def import_pyxrt() -> ModuleType | Obstacle:
+    folders = _binding_folders()
+    try:
+        if "pyxrt" in sys.modules or importlib.util.find_spec("pyxrt"):
+            return importlib.import_module("pyxrt")
+        if (spec := PathFinder.find_spec("pyxrt", [str(folder) for folder in folders])) and spec.loader:
+            return _load(spec)
+    except (ImportError, OSError) as error:
+        return Obstacle(
+            f"pyxrt cannot be loaded ({error})",
+            "run `source /opt/xilinx/xrt/setup.sh` if XRT is in that folder, or else reinstall XRT",
+        )
+    if foreign := next((path for folder in folders for path in sorted(folder.glob("pyxrt.*.so"))), None):
+        return Obstacle(
+            f"{foreign} was built for another Python than this {sys.version_info[0]}.{sys.version_info[1]}",
+            "make the virtual environment with the Python in that file's name, usually /usr/bin/python3",
+        )
+    return Obstacle(
+        "pyxrt, the Python binding of XRT, is not installed",
+        f"{INSTALL_XRT} (pyxrt is in python3-xrt); if it is in an unusual folder, add that to PYTHONPATH",
+    )

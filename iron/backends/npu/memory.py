@@ -1,8 +1,19 @@
-"""Buffers that the host and the NPU share. Their caches are not coherent, so every hand-over is a sync."""
+"""The buffers that the host and the NPU share, and where weights and Arrays live in them.
 
-from typing import Any
+Their caches are not coherent, so every hand-over is a sync.
+"""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from iron.backends.buffers import Resident, Variable
+from iron.backends.layout import LASTING_BUFFERS, aligned, pack
+from iron.tensors import as_bytes
 
 _GRANULE = 1 << 16  # of the pooled buffers, so that they seldom grow
 
@@ -41,7 +52,7 @@ class SharedBuffer:
         return np.frombuffer(self.bo.map(), np.uint8)
 
 
-class Pool:
+class BufferPool:
     """The buffers of one call. They belong to the device and not to a context, so every image can use them.
 
     Calls take turns, so there is one spare of each kind, which grows to the largest seen.
@@ -69,3 +80,92 @@ class Pool:
     def close(self) -> None:
         while self._spares:
             self._spares.popitem()[1].close()
+
+
+Tenant = Resident | Variable
+TenantSizes = dict[Tenant, int]  # bytes, padding included
+
+
+class Allocation(NamedTuple):
+    """A buffer is freed with the last home in it."""
+
+    buffer: SharedBuffer
+    offset: int
+    nbytes: int
+    tenant: "weakref.ref[Tenant]"
+
+
+class Residency:
+    """`turn` keeps other threads off the device, and makes XRT's errors ours."""
+
+    def __init__(self, pool: BufferPool, turn: Callable[[str], AbstractContextManager[None]]) -> None:
+        self._pool, self._turn = pool, turn
+        self._homes: dict[int, Allocation] = {}
+        self._pid = os.getpid()
+
+    def __getitem__(self, tenant: Tenant) -> Allocation:
+        return self._homes[id(tenant)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in {home.buffer for home in list(self._homes.values())})
+
+    def admit(self, *groups: TenantSizes) -> None:
+        """Send those that are not there yet, or lack room. Groups die at different times, so do not mix."""
+        for group in groups:
+            self._move({t: n for t, n in group.items() if id(t) not in self._homes or self[t].nbytes < n})
+
+    def gather(self, tenants: Sequence[Tenant]) -> None:
+        """Into so few buffers that one dispatch can name them all."""
+        # Neighbours move along, or two programs that share some would take them from each other for ever.
+        for with_neighbours in (True, False):
+            for kind in (Resident, Variable):  # weights stay together, but new Arrays keep coming
+                if len({self[tenant].buffer for tenant in tenants}) <= LASTING_BUFFERS:
+                    return
+                own = [tenant for tenant in tenants if isinstance(tenant, kind)]
+                buffers = {self[tenant].buffer for tenant in own}
+                needs = {t: self[t].nbytes for t in (self._living_in(buffers) if with_neighbours else own)}
+                if len(pack(needs).sizes) < len(buffers):
+                    self._move(needs)
+
+    def pull(self, variable: Variable, start: int, stop: int) -> None:
+        with self._turn("fetch an Array"):
+            if home := self._homes.get(id(variable)):
+                home.buffer.read(home.offset + start, variable.data[start:stop])
+
+    def push(self, variable: Variable, start: int, stop: int) -> None:
+        with self._turn("send an Array"):
+            if home := self._homes.get(id(variable)):
+                home.buffer.write(home.offset + start, variable.data[start:stop])
+
+    def release(self, variable: Variable) -> None:
+        with self._turn("free an Array"):
+            variable.device = None
+            self._homes.pop(id(variable), None)
+
+    def close(self) -> None:
+        for home in list(self._homes.values()):
+            if isinstance(tenant := home.tenant(), Variable):
+                tenant.take_back()
+        self._homes.clear()
+
+    def _living_in(self, buffers: set[SharedBuffer]) -> Iterator[Tenant]:
+        tenants = (home.tenant() for home in list(self._homes.values()) if home.buffer in buffers)
+        return (tenant for tenant in tenants if tenant is not None)
+
+    def _move(self, needs: TenantSizes) -> None:
+        sizes, places = pack(needs)
+        buffers = [self._pool.allocate(nbytes) for nbytes in sizes]
+        for tenant, (number, offset) in places.items():
+            data = tenant.take_back() if isinstance(tenant, Variable) else as_bytes(tenant.data)
+            nbytes, key = aligned(max(needs[tenant], 1)), id(tenant)
+            buffers[number].write(offset, data, nbytes)
+            watch = weakref.ref(tenant, lambda _, key=key: self._forget(key))  # type: ignore[misc]
+            self._homes[key] = Allocation(buffers[number], offset, nbytes, watch)
+            if isinstance(tenant, Variable):
+                tenant.device = self
+
+    def _forget(self, key: int) -> None:
+        # The collector may call this at any moment, so it takes no lock. A forked child frees nothing.
+        if os.getpid() == self._pid:
+            self._homes.pop(key, None)

@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from iron.backends.npu import hardware
+from iron import linux
+from iron.backends.npu import DispatchError, hardware
 from iron.backends.npu.contexts import DRIVER_CONTEXTS, Binary, Contexts
-from iron.backends.npu.errors import DispatchError
-from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.homes import Homes, Needs
-from iron.backends.npu.memory import Pool, SharedBuffer
-from iron.backends.npu.xrt import INSTALL_XRT, import_pyxrt
-from iron.dataflow.checks.hardware import MAX_HOST_BUFFERS
+from iron.backends.npu.hardware import INSTALL_XRT, Obstacle, import_pyxrt
+from iron.backends.npu.memory import BufferPool, Residency, SharedBuffer, TenantSizes
+from iron.dataflow.device import MAX_HOST_BUFFERS
 from iron.errors import IronError
 
 # The driver resets a job that has made no progress for 2 s. This only catches a driver that does not.
@@ -60,8 +58,8 @@ class Runtime:
         self._pyxrt = pyxrt
         self._final = [getattr(pyxrt.ert_cmd_state, f"ERT_CMD_STATE_{state}") for state in _FINAL_STATES]
         self._contexts = Contexts(pyxrt, device, target)
-        self._pool = Pool(pyxrt, device)
-        self.homes = Homes(self._pool, self.turn)
+        self._pool = BufferPool(pyxrt, device)
+        self.homes = Residency(self._pool, self.turn)
         self._lock = threading.RLock()  # a host step may call an operator
         # XRT aborts the process if a run is destroyed in flight, so no local variable ever owns one.
         self._run: Any = None
@@ -77,7 +75,9 @@ class Runtime:
             yield
 
     @contextmanager
-    def call(self, name: str, sizes: Sequence[int], needs: Sequence[Needs]) -> Iterator[list[SharedBuffer]]:
+    def call(
+        self, name: str, sizes: Sequence[int], needs: Sequence[TenantSizes]
+    ) -> Iterator[list[SharedBuffer]]:
         """Buffers of these sizes for one call, with its weights and Arrays at home."""
         frames: list[SharedBuffer] = []
 
@@ -186,9 +186,9 @@ class Runtime:
             f"XRT could not set up {nbytes:,} bytes of buffers for {name}, "
             f"beside {self.homes.nbytes:,} bytes of weights and Arrays: {error}."
         )
-        if (limit := hardware.memlock_limit()) is None:
+        if (limit := linux.memlock_limit()) is None:
             return message
-        return f"{message} The memlock limit is {limit:,} bytes. To lift it, {hardware.MEMLOCK_FIX}."
+        return f"{message} The memlock limit is {limit:,} bytes. To lift it, {linux.MEMLOCK_FIX}."
 
 
 _runtime: Runtime | None = None
@@ -243,8 +243,8 @@ def _open_with_xrt() -> Runtime | Obstacle:
         name = device.get_info(pyxrt.xrt_info_device.name)
     except _XRT_ERRORS as error:
         fix = f"see that `xrt-smi examine` lists the NPU; if it does not, {INSTALL_XRT}"
-        if hardware.memlock_limit() is not None:  # opening locks the driver's 64 MiB heap
-            fix += f". Also {hardware.MEMLOCK_FIX}"
+        if linux.memlock_limit() is not None:  # opening locks the driver's 64 MiB heap
+            fix += f". Also {linux.MEMLOCK_FIX}"
         return Obstacle(f"XRT cannot open the device ({error})", fix)
     if (target := hardware.target_named(name)) is None:
         return Obstacle(f"the device {name!r} is neither an npu1 nor an npu2", "use the cpu back end")

@@ -13,8 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from iron.backends.cache import run_compiler
-from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.xrt import find_program
+from iron.backends.npu.hardware import Obstacle, find_program
 from iron.paths import KERNELS
 
 # Earlier releases spell `aie.objectfifo.acquire` differently, and most of them aiecc's flags too.

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from iron.backends import cache
+from iron.backends.npu import DispatchError
 from iron.backends.npu.contexts import Binary
-from iron.backends.npu.errors import DispatchError
 from iron.errors import CacheError, DeviceError
 
 _KIND = "npu-verdict"

@@ -11,8 +11,7 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from iron.dataflow.checks.hardware import MAX_REPEAT, MAX_STRIDE
-from iron.dataflow.device import Tile
+from iron.dataflow.device import MAX_REPEAT, MAX_STRIDE, Tile
 from iron.dataflow.model import (
     Acquire,
     Buffer,
@@ -28,9 +27,8 @@ from iron.dataflow.model import (
     Statement,
     Worker,
 )
-from iron.dataflow.patterns.commands import commanded
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply
+from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply, commanded
 
 GEMV_ROWS, GEMM_ROWS, BAND_ROWS = 2, 128, 8  # of one core, and of one object of a GEMM's activations
 MAX_ROUTINES = 8

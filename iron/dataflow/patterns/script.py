@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from iron.dataflow.checks.hardware import MAX_COUNT, QUEUE_DEPTH
+from iron.dataflow.device import MAX_COUNT, QUEUE_DEPTH, WORD
 from iron.dataflow.expression import Int, maximum, same
-from iron.dataflow.model import ObjectFifo, RuntimeSequence, Step, Transfer, Wait
-from iron.dataflow.sequences import WORD
+from iron.dataflow.model import Instruction, ObjectFifo, RuntimeSequence, Transfer, Wait
 
 Dims = Sequence[tuple[Int, int]]
 _COMMANDS = -1  # until we know which argument comes last
@@ -18,7 +17,7 @@ class Script:
     """Offsets, lengths and strides are in bytes. `Transfer` says what `dims`, `repeat` and `stride` mean."""
 
     def __init__(self) -> None:
-        self._steps: list[Step] = []
+        self._steps: list[Instruction] = []
         self._tokens: Counter[ObjectFifo] = Counter()
         self._commands: dict[str, int] = {}
         self._command_bytes = 0
@@ -69,7 +68,7 @@ class Script:
         return RuntimeSequence(tuple(reduce(maximum, e) if e else 0 for e in ends), tuple(numbered(steps)))
 
 
-def numbered(steps: Iterable[Step]) -> Iterator[Step]:
+def numbered(steps: Iterable[Instruction]) -> Iterator[Instruction]:
     """A shim has 4 descriptors for each of its 4 channels, so one is free whenever the queue has room."""
     firsts: dict[str, int] = {}
     channels: Counter[int] = Counter()

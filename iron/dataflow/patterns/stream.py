@@ -8,7 +8,7 @@ from iron.dataflow.model import Design, Image, Kernel, Worker
 from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.wiring import Grid, Port, Wiring, apply
 
-Columns = tuple[tuple[Port, ...], ...]
+ColumnPorts = tuple[tuple[Port, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Stream:
     outputs: tuple[int, ...]
 
 
-def wire_columns(wiring: Wiring, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Columns:
+def wire_columns(wiring: Wiring, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> ColumnPorts:
     """For each column, its input ports and then its output ports."""
     return tuple(
         (
@@ -32,7 +32,7 @@ def wire_columns(wiring: Wiring, inputs: tuple[int, ...], outputs: tuple[int, ..
 
 
 @cache
-def _image(stream: Stream, grid: Grid) -> tuple[Image, Columns]:
+def _image(stream: Stream, grid: Grid) -> tuple[Image, ColumnPorts]:
     wiring = Wiring(grid)
     columns = wire_columns(wiring, stream.inputs, stream.outputs)
     for column, ports in enumerate(columns):
@@ -48,7 +48,7 @@ def stream_image(stream: Stream, grid: Grid) -> Image:
 
 @lru_cache(maxsize=1024)
 def tiles_design(stream: Stream, grid: Grid, tiles: int) -> Design:
-    """Columns take even slices of the tiles, or none. Only the last object of all may have padding."""
+    """ColumnPorts take even slices of the tiles, or none. Only the last object of all may have padding."""
     image, columns = _image(stream, grid)
     script, first = Script(), 0
     each, rest = divmod(-(-tiles // grid.channels), grid.columns)

@@ -1,4 +1,4 @@
-"""The fifos of a design, column by column."""
+"""The parts from which the patterns build an image: fifos column by column, and cores that take commands."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,12 +10,14 @@ from iron.dataflow.model import (
     Call,
     Image,
     Kernel,
+    KernelSource,
     Link,
     ObjectFifo,
     Release,
     Statement,
     Worker,
 )
+from iron.paths import KERNELS
 
 ALIGNMENT = 64  # of every object, so that its 512-bit loads, and its neighbours', are aligned
 
@@ -94,3 +96,15 @@ def apply(kernel: Kernel, *arguments: ObjectFifo | Buffer | int) -> tuple[Statem
     """Acquire an object of each fifo among the arguments, call the kernel, and release them."""
     fifos = [argument for argument in arguments if isinstance(argument, ObjectFifo)]
     return (*map(Acquire, fifos), Call(kernel, arguments), *map(Release, fifos))
+
+
+SOURCE = KERNELS / "generic" / "command.cc"
+
+
+def commanded(
+    tile: Tile, fifo: ObjectFifo, buffer: Buffer, body: tuple[Statement, ...], stack_size: int = 4096
+) -> Worker:
+    """A round copies the start of an object of `fifo` into `buffer`, whose words the loops of `body` read."""
+    name = f"command_{fifo.nbytes}_{buffer.nbytes}"  # in MLIR a function has one signature
+    kernel = Kernel(name, KernelSource(SOURCE, (("IRON_BYTES", buffer.nbytes), ("IRON_NAME", name))))
+    return Worker(tile, (*apply(kernel, fifo, buffer), *body), stack_size, command=buffer)

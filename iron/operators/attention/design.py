@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from iron.dataflow import Design
+from iron.dataflow.device import WORD
 from iron.dataflow.patterns.wiring import Grid
-from iron.dataflow.sequences import WORD
 from iron.formats.dtypes import U8
 from iron.operators.attention.block import BlockWriter
 from iron.operators.attention.token import TokenWriter

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from iron.dataflow.checks.hardware import GLOBALS_BYTES, LIMITS, MAX_COUNT
+from iron.dataflow.device import GLOBALS_BYTES, LIMITS, MAX_COUNT
 from iron.dataflow.expression import Int
 from iron.errors import DesignError
 from iron.formats.packing import ceil_div, round_up

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from iron.dataflow import ObjectFifo, RuntimeSequence
-from iron.dataflow.checks.hardware import QUEUE_DEPTH
+from iron.dataflow.device import QUEUE_DEPTH
 from iron.dataflow.expression import Int, maximum, minimum
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.packing import ceil_div, round_up

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from iron.dataflow import COLUMNS, Acquire, Call, Image, Kernel, Loop, ObjectFifo, Release, Rtp, Tile
 from iron.dataflow.model import Statement
-from iron.dataflow.patterns.commands import commanded
-from iron.dataflow.patterns.wiring import Grid, Wiring, apply
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
 from iron.operators.attention.layout import JOB_BYTES, STACK, Heads, Job, Layout, block_layout, token_layout
 from iron.operators.common.kernels import source
 from iron.program import Unit

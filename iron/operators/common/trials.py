@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from iron.backends.npu.errors import MissingBuildError
+from iron.backends.npu import MissingBuildError
 from iron.errors import DeviceError
 from iron.formats.dtypes import F16, U8
 from iron.formats.minifloat import round_to, to_float64

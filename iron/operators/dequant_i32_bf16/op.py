@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from iron.dataflow.checks.hardware import MAX_STRIDE
+from iron.dataflow.device import MAX_STRIDE
 from iron.errors import IronValueError
 from iron.formats.checks import check_shape, integer, one_of
 from iron.formats.dtypes import BF16, DTYPES, F32, I32, NAMES

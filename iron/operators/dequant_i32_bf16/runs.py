@@ -12,9 +12,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from iron.dataflow import Design, Image, Kernel, Loop, ObjectFifo, Rtp, Tile
-from iron.dataflow.patterns.commands import commanded
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import Grid, Wiring, apply
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
 from iron.formats.dtypes import DTYPES
 from iron.formats.packing import by_periods, ceil_div, round_up
 from iron.operators.common.kernels import source

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from iron.dataflow.checks.hardware import MAX_STRIDE
+from iron.dataflow.device import MAX_STRIDE
 from iron.dataflow.patterns.matmul import GEMV_ROWS, Product, used_grid
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.dtypes import I32, NAMES

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from iron.dataflow.checks.hardware import MAX_COUNT
-from iron.dataflow.sequences import WORD
+from iron.dataflow.device import MAX_COUNT, WORD
 from iron.formats.dtypes import BF16, F32, I8, NAMES, U8
 from iron.formats.minifloat import round_to, to_float64
 from iron.formats.packing import ceil_div, round_up

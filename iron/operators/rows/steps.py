@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from iron.dataflow import COLUMNS
-from iron.dataflow.checks.hardware import MAX_COUNT, MAX_STRIDE
+from iron.dataflow.device import MAX_COUNT, MAX_STRIDE
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import DesignError, IronValueError
 from iron.formats.dtypes import NAMES, WIDE

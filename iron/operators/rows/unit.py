@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from iron.dataflow import Call, Image, Kernel, Loop, ObjectFifo, Rtp, Tile
 from iron.dataflow.model import Statement
-from iron.dataflow.patterns.commands import commanded
-from iron.dataflow.patterns.wiring import Grid, Wiring, apply
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
 from iron.operators.common.kernels import source
 from iron.operators.rows import job
 from iron.operators.rows.job import JOB_WORDS, OBJECT, RECORDS_OBJECT, Pass
