@@ -11,6 +11,7 @@ MAX_GGUF_ENTRIES = 1 << 16  # keys, or tensors, of one file; Llama 3.1 405B has 
 MAX_GGUF_ITEMS = 1 << 22  # in all arrays together; a vocabulary of 262,144 tokens needs under 1.5 million
 MAX_PATTERN_SECONDS = 10  # of CPU time, to match all the regular expressions of a config
 MAX_PATTERN_REPEATS = 10_000  # the product of the counts, as in a{3}, of one expression
+MAX_PROMPT_CHARACTERS = 1 << 23  # of standard input; a million tokens of English are about half of it
 MAX_BODY_BYTES = 2 << 20  # of a request to the server; 131,072 tokens of English are about 0.6 MB
 MAX_BODY_SECONDS = 30  # for that body to arrive
 MAX_REQUESTS = 64  # in the server at once, with the one that it is answering

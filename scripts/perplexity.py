@@ -21,8 +21,7 @@ from iron.backends.host import get_num_threads
 from iron.bench.llm.measured import has_peer
 from iron.checkpoints import Checkpoint, load_weights
 from iron.formats import SCHEMES
-from iron.llm.generation import Generator
-from iron.llm.weights import read_config
+from iron.llm.prompts import Prompter
 
 TOPICS = ("execmodel", "objects", "import", "function", "class", "exceptions", "assignment", "calls", "types")
 VARIANTS = (*SCHEMES, "int8+int8", "int4+int8")
@@ -35,11 +34,7 @@ def reference_text() -> str:
 
 
 def encode(checkpoint: Checkpoint, text: str) -> list[int]:
-    if checkpoint.gguf:
-        return Generator(checkpoint, read_config(checkpoint).vocabulary).prompt(text)
-    from iron.nn.text import load_tokenizer
-
-    return load_tokenizer(checkpoint)(text, verbose=False)["input_ids"]
+    return Prompter(checkpoint).prompt(text)
 
 
 def score(forward: Callable[[list[int]], np.ndarray], windows: np.ndarray) -> tuple[float, np.ndarray]:

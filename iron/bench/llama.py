@@ -75,7 +75,7 @@ def token(kind: type[Operator], group_size: int, target: str) -> Token:
     )
     blocks, table = [packer.block(layer)] * c.layers, zeros(c.vocabulary).weight
     decoder = Decoder(c, blocks, norm, packer.head(table, None), "bf16", **place)
-    ((program, inputs, _),) = State(decoder, table, c.context, "npu").calls([0], POSITIONS)
+    ((program, inputs, _),) = State(decoder, table, c.context, "npu").passes([0], POSITIONS)
     cost, limits = program.cost(*inputs), defaultdict[str, float](float)
     for step in cost.steps:
         limits[step.limit] += step.seconds

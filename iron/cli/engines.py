@@ -2,20 +2,83 @@
 
 import importlib.util
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from iron.backends import get_backend
 from iron.checkpoints import Checkpoint, load_weights
-from iron.cli.llm import load
+from iron.cli import llm
+from iron.cli.output import progress_bar
 from iron.dataflow import Design
-from iron.errors import IronValueError, IronWarning, UnsupportedModelError
+from iron.errors import CheckpointError, IronValueError, IronWarning, UnsupportedModelError
+from iron.nn.extra import require
+
+if TYPE_CHECKING:
+    from iron.llm.decoding import LanguageModel
+    from iron.llm.generation import Generator
 
 _OURS_ALONE = {"head": None, "kv": "bf16"}
 
 
+class ModelLoader:
+    """Opens a model in two steps, so that mistakes in its text, or in a prompt, show before the long wait.
+
+    The keywords are those of `llm.model_options`.
+    """
+
+    def __init__(self, source: str, engine: str, revision: str | None, **options: Any) -> None:
+        get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
+        self._checkpoint = load_weights(source, revision=revision)
+        self.engine = choose(engine, self._checkpoint, options)
+        self._context = options["context"]
+        self._options = for_iron(options) if self.engine == "iron" else for_torch(options)
+        self.text = self._iron_text() if self.engine == "iron" else self._torch_text()
+
+    def load(self) -> "LanguageModel":
+        """Read the weights, and build the kernels."""
+        model = llm.load(self._checkpoint, **self._options) if self.engine == "iron" else self._torch_model()
+        with progress_bar() as bar:
+            bar.add_task("Preparing kernels, which the first run must build", total=None)
+            model.warm_up()
+        return model
+
+    def _iron_text(self) -> "Generator":
+        from iron.llm.generation import Generator
+        from iron.llm.weights import read_config
+
+        return Generator(self._checkpoint, read_config(self._checkpoint).vocabulary)
+
+    def _torch_text(self) -> "Generator":
+        require("the torch engine", "torch", "transformers")
+        from iron.llm.generation import Generator
+        from iron.llm.tokenizer import Tokenizer
+        from iron.nn.text import converted_tokenizer, vocabulary_size
+
+        vocabulary = vocabulary_size(self._checkpoint)
+        try:
+            tokenizer = Tokenizer(self._checkpoint)
+        except CheckpointError:
+            # Other families keep their vocabularies in files that only transformers reads.
+            with converted_tokenizer(self._checkpoint) as converted:
+                if converted is None:
+                    raise
+                tokenizer = Tokenizer(converted)
+        return Generator(self._checkpoint, vocabulary, tokenizer)
+
+    def _torch_model(self) -> "LanguageModel":
+        from iron.nn import load_model
+        from iron.nn.text import TorchModel
+
+        with llm.loading_progress(self._checkpoint, bool(self._options["quantize"])) as progress:
+            network = load_model(self._checkpoint, progress=progress, **self._options)
+        model = TorchModel(network, self._checkpoint, self._context)
+        llm.announce(model)
+        return model
+
+
 def choose(engine: str, checkpoint: Checkpoint, options: dict[str, Any]) -> str:
-    """Unless one is asked for: "iron" for the families of `iron.llm`, and "torch" for the rest."""
+    """Unless an engine is asked for, pick "iron" for the families of `iron.llm`, and else "torch"."""
     from iron.llm.weights import read_config
 
     if engine == "torch":
@@ -32,14 +95,16 @@ def choose(engine: str, checkpoint: Checkpoint, options: dict[str, Any]) -> str:
                 'iron-quant checkout: pip install ".[torch]"'
             ) from error
         return "torch"
-    # Only torch has activations of another dtype.
-    return "torch" if options["dtype"] not in (None, "bf16") and not needs_ours and _has_torch() else "iron"
+    if needs_ours or options["dtype"] in (None, "bf16"):
+        return "iron"
+    return "torch" if _has_torch() else "iron"  # Only torch has activations of another dtype.
 
 
 def for_iron(options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of `iron.llm.load`."""
+    """Turn the options into keywords of `iron.llm.load`."""
     own = dict(options)
-    lm_head, dtype, _ = own.pop("lm_head"), own.pop("dtype"), own.pop("activations")
+    lm_head, dtype = own.pop("lm_head"), own.pop("dtype")
+    del own["activations"]  # This engine's are int8 wherever the weights allow.
     if lm_head and not own["quantize"]:
         raise IronValueError(
             "--lm-head goes with a scheme to quantize to, but none was given; --head takes one"
@@ -47,11 +112,13 @@ def for_iron(options: dict[str, Any]) -> dict[str, Any]:
     if dtype not in (None, "bf16"):
         message = f"--dtype {dtype} is for the torch engine; this one has bf16 activations and f32 sums"
         warnings.warn(message, IronWarning, stacklevel=2)
-    return own | {"head": own["head"] or (own["quantize"] if lm_head else None)}
+    if lm_head and not own["head"]:
+        own["head"] = own["quantize"]
+    return own
 
 
 def for_torch(options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of `iron.nn.load_model`."""
+    """Turn the options into keywords of `iron.nn.load_model`."""
     for name, default in _OURS_ALONE.items():
         if options[name] != default:
             raise click.UsageError(f"--{name} is not for the torch engine.")
@@ -61,17 +128,16 @@ def for_torch(options: dict[str, Any]) -> dict[str, Any]:
 def model_designs(
     source: str, target: str, engine: str, revision: str | None, *, both: bool = False, **options: Any
 ) -> list[Design]:
-    """Designs on all the images that generating with these options needs on the NPU.
+    """Give designs on all the images that generating with these options needs on the NPU.
 
-    With `both`, and no engine asked for, also those that `iron.nn.load_model` would run.
+    With `both`, and no engine asked for, add those that `iron.nn.load_model` would run.
     """
     from iron.nn import plan
 
     checkpoint, designs = load_weights(source, revision=revision), []
     if choose(engine, checkpoint, options) == "iron":
-        designs = load(
-            checkpoint, needs_device=False, backend="npu", target=target, **for_iron(options)
-        ).designs()
+        model = llm.load(checkpoint, needs_device=False, backend="npu", target=target, **for_iron(options))
+        designs = model.designs()
         has_layers = _has_torch() if options["quantize"] else bool(checkpoint)
         if not (both and engine == "auto" and has_layers and not _needs_ours(checkpoint, options)):
             return designs

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from iron.cli import llm
+from iron.cli.engines import ModelLoader
 from iron.errors import IronWarning, MissingDependencyError
 
 
@@ -51,13 +52,10 @@ def serve(model: str, host: str, port: int, api_key: str | None, name: str | Non
             access = Access(host, listener.getsockname()[0], api_key)
             if access.warning:
                 warnings.warn(access.warning, IronWarning, stacklevel=1)
-            loaded = llm.load(model, **loading)
-            state = loaded.new_state()
-            # A kernel that cannot be built fails here, and the first caller waits for no compiler.
-            state.feed([0] * min(16, state.context))
-            state.truncate(0)
-            server = Server(loaded.text, state, [name, model], access)
-            where = f"on {loaded.backend}, with a context of {state.context} tokens, at {base_url(listener)}"
+            loader = ModelLoader(model, **loading)
+            loaded = loader.load()
+            server = Server(loader.text, loaded.new_state(), [name, model], access)
+            where = f"on {loaded.backend}, with a context of {loaded.context} tokens, at {base_url(listener)}"
             click.echo(f"Serving {name} {where}", err=True)
             server.run([listener])
     finally:

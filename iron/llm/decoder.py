@@ -12,7 +12,7 @@ from iron.llm.packing import PackedLayer, PackedLinear
 from iron.operators import GLU, Attention, Cast, RMSNorm, RoPE
 from iron.program import Array, Program
 
-Angles = tuple[Array, Array]  # cos and sin
+Angles = tuple[Array, Array]  # The cosines and the sines.
 
 
 class Decoder:
@@ -47,27 +47,30 @@ class Decoder:
         cache: Sequence[Array],
         out: Array | None = None,
     ) -> Array:
-        c = self.config
-        h: Any = np.zeros(x.shape, BF16)  # x is the residual stream, and h what is yet to be added to it
-        for block, past, rope, window in zip(self.blocks, chain(*cache), c.ropes, c.windows, strict=True):
+        layers = zip(self.blocks, chain(*cache), self.config.ropes, self.config.windows, strict=True)
+        h: Any = np.zeros(x.shape, BF16)  # x is the residual stream, and h what is yet to be added to it.
+        for block, past, rope, window in layers:
             h, x = self.rms_norm(h, block.attention_norm, residual=x)
             h = self._attend(block, h, position, angles[self.ropes.index(rope)], past, window)
-            h, x = self.rms_norm(self._norm(h, block.post_attention_norm), block.mlp_norm, residual=x)
+            h = self._norm(h, block.post_attention_norm)
+            h, x = self.rms_norm(h, block.mlp_norm, residual=x)
             (h,) = block.down(self.glu(*block.gate_up(h)))
             h = self._norm(h, block.post_mlp_norm)
         h, _ = self.rms_norm(h, self.final_norm, residual=x)
         return self.head(h, out)[0]
 
     def _prefill(self, *inputs: Any) -> None:
-        """With no result, the head and all of the last layer but its keys and values fall away."""
+        """Fill the cache. Nothing is returned, so the head and most of the last layer fall away."""
         self._logits(*inputs)
 
     def _attend(
         self, block: PackedLayer, h: Array, position: int, angles: Angles, past: Array, window: int | None
     ) -> Array:
-        (keys, values), tokens = past, len(h)
+        keys, values = past
+        tokens = len(h)
         q, k, v = (each.reshape(tokens, -1, self.config.head_size) for each in block.qkv(h))
-        new, end = slice(position, position + tokens), position + tokens
+        end = position + tokens
+        new = slice(position, end)
         q = self.rope(self._norm(q, block.q_norm), *angles)
         if self.kv == "bf16":
             self.rope(self._norm(k, block.k_norm), *angles, out=keys[new])

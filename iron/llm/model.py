@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -10,31 +11,38 @@ import numpy as np
 
 from iron.backends import backend_name, default_target, get_builder
 from iron.checkpoints import Checkpoint, load_weights
+from iron.checkpoints.files import brief
 from iron.dataflow import TARGETS, Design
-from iron.errors import IronValueError
+from iron.errors import IronTypeError, IronValueError
 from iron.formats import SCHEME_TABLE, SCHEMES
 from iron.formats.checks import integer, one_of
+from iron.formats.dtypes import NAMES
 from iron.llm.decoder import Decoder
 from iron.llm.packing import GROUP, Packer
-from iron.llm.state import Call, State
+from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
 from iron.llm.weights import DecoderWeights, Matrix
 from iron.operators.common.lazy import cached_property
 from iron.program import Cost
 
 if TYPE_CHECKING:
-    from iron.llm.generation import Generation, Generator
+    from iron.llm.decoding import Generation
+    from iron.llm.generation import Generator
     from iron.llm.template import Messages
 
 __all__ = ["KV_TYPES", "Model", "State", "load"]
 
 KV_TYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp8": "e4m3", "e4m3": "e4m3"}
+_WARM_UP_TOKENS = 17  # They make the smallest block, and a single token.
 
 
 class Model:
-    """What `load` returns. Threads may share it, each with a state of its own."""
+    """A language model, as `load` returns it. Threads may share it, each with a state of its own."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, embedding: Matrix, context: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, decoder: Decoder, embedding: Matrix, context: int, weights: str = ""
+    ) -> None:
+        self.weights = weights  # This says in words how the weights are held.
         self.checkpoint, self.config, self.context = checkpoint, decoder.config, context
         self._decoder, self._embedding = decoder, embedding
 
@@ -54,7 +62,7 @@ class Model:
         return Generator(self.checkpoint, self.config.vocabulary)
 
     def encode(self, text: str) -> list[int]:
-        """Special tokens are recognized, and nothing is added."""
+        """Tokenize text. Special tokens are recognized, and nothing is added."""
         return self.text.tokenizer.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -64,40 +72,55 @@ class Model:
         return State(self._decoder, self._embedding, self.context, self.backend)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
-        """After each token, f32 [T, vocabulary]."""
+        """Give the logits after each token, f32 [T, vocabulary]."""
         return self.new_state().feed_all(ids)
 
     def generate(
         self, prompt: "str | Messages | Sequence[int]", *, state: State | None = None, **settings: Any
     ) -> "Generation":
-        """Yields the text that follows a string, or answers messages. A `state` keeps what can be reused.
+        """Continue a string, or answer messages. A `state` keeps what the next call can reuse.
 
-        Settings are max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed and stop.
+        The settings are those of `Generator.generate`.
         """
-        return self.text.generate(state or self.new_state(), prompt, **settings)
+        if state is None:
+            state = self.new_state()
+        elif not isinstance(state, State):
+            raise IronTypeError(f"state must come from model.new_state(), but is {brief(state)}")
+        elif state.decoder is not self._decoder:
+            raise IronValueError(
+                "this state belongs to another model; make one with this model's new_state()"
+            )
+        return self.text.generate(state, prompt, **settings)
+
+    def warm_up(self) -> None:
+        """Build the kernels that generating needs, so that no answer waits for a compiler."""
+        self.new_state().feed_prompt([0] * min(_WARM_UP_TOKENS, self.context))
 
     def cost(self, tokens: int = 1, position: int = 0) -> Cost:
-        """Of feeding so many tokens after `position` others, on the NPU."""
+        """Model what it costs the NPU to feed so many tokens after `position` others."""
         if integer(tokens, "tokens") < 1 or integer(position, "position") < 0:
             raise IronValueError(
                 f"expected at least 1 token and a position from 0, got {tokens} and {position}"
             )
         if position + tokens > self.context:
             raise context_error(f"there would be {position + tokens} tokens", self.context)
-        calls = self._npu_calls(tokens, position)
-        return reduce(operator.add, (program.cost(*inputs) for program, inputs, _ in calls))
+        costs = [forward.program.cost(*forward.inputs) for forward in self._npu_passes(tokens, position)]
+        return reduce(operator.add, costs)
 
     def designs(self) -> list[Design]:
-        """One on each image that generating needs on the NPU, whatever the prompt."""
-        calls = self._npu_calls(min(33, self.context), 0)
-        found = (design for program, inputs, _ in calls for design in program.all_designs(*inputs))
-        return list({design.image: design for design in found}.values())
+        """Give one design on each image that generating needs on the NPU, whatever the prompt."""
+        by_image = {}
+        for forward in self._npu_passes(min(33, self.context), 0):
+            for design in forward.program.all_designs(*forward.inputs):
+                by_image[design.image] = design
+        return list(by_image.values())
 
-    def _npu_calls(self, tokens: int, position: int) -> Iterator[Call]:
-        return State(self._decoder, self._embedding, self.context, "npu").calls([0] * tokens, position)
+    def _npu_passes(self, tokens: int, position: int) -> Iterator[ForwardPass]:
+        return State(self._decoder, self._embedding, self.context, "npu").passes([0] * tokens, position)
 
     def __repr__(self) -> str:
-        return f"Model({str(self.checkpoint.path)!r}, {self.config.family}, context={self.context})"
+        path, family = str(self.checkpoint.path), self.config.family
+        return f"Model({path!r}, {family}, context={self.context}, weights={self.weights!r})"
 
 
 def load(
@@ -113,7 +136,7 @@ def load(
     revision: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Model:
-    """From anything that `iron.load_weights` opens. Quantized weights stay as they are.
+    """Load a model from anything that `iron.load_weights` opens. Quantized weights stay as they are.
 
     `quantize` is the scheme for the layers of a dense model, and `head` for the output head of any. Dense
     weights are otherwise held as int8 in groups of 32. `kv` is "bf16" or "fp8". `context` is the most tokens
@@ -128,23 +151,46 @@ def load(
     place = {"backend": get_builder(backend_name(backend), target).name, "target": target}
     checkpoint = source if isinstance(source, Checkpoint) else load_weights(source, revision=revision)
     weights = DecoderWeights(checkpoint)
-    c = weights.config
+    config = weights.config
     if quantize and checkpoint:
         raise IronValueError(f"{checkpoint.path} is quantized already, so leave out `quantize`")
-    if not 1 <= (context := c.context if context is None else integer(context, "context")) <= c.context:
-        raise IronValueError(f"context must be from 1 to the model's {c.context} tokens, but is {context}")
+    context = config.context if context is None else integer(context, "context")
+    if not 1 <= context <= config.context:
+        raise IronValueError(
+            f"context must be from 1 to the model's {config.context} tokens, but is {context}"
+        )
 
     # Weights that are floats multiply bf16. The others then do too, so that one unit serves them all.
     schemes = [quantize] if quantize else [checkpoint.describe(name).scheme for name in checkpoint]
-    floats = 2 * sum(SCHEME_TABLE[scheme].kind == "float" for scheme in schemes) > len(schemes)
-    packer = Packer(quantize, group_size, floats, **place)
-    output, blocks = packer.head(weights.head(), head), []  # the largest goes first, while memory is free
-    for index in range(c.layers):
+    floats = [scheme for scheme in schemes if SCHEME_TABLE[scheme].kind == "float"]
+    packer = Packer(quantize, group_size, len(floats) > len(schemes) / 2, **place)
+    stored_head = weights.head()
+    description = _describe_weights(checkpoint, stored_head, quantize, head)
+    output = packer.head(stored_head, head)  # The largest goes first, while memory is free.
+    del stored_head
+    blocks = []
+    for index in range(config.layers):
         checkpoint.release()
         blocks.append(packer.block(weights.layer(index)))
         if progress:
-            progress(index + 1, c.layers)
+            progress(index + 1, config.layers)
     checkpoint.release()
-    return Model(
-        checkpoint, Decoder(c, blocks, weights.norm(), output, kv_type, **place), weights.embedding(), context
-    )
+    decoder = Decoder(config, blocks, weights.norm(), output, kv_type, **place)
+    return Model(checkpoint, decoder, weights.embedding(), context, description)
+
+
+def _describe_weights(
+    checkpoint: Checkpoint, stored_head: Matrix, quantize: str | None, head: str | None
+) -> str:
+    """Say how the weights are held, and above all what is quantized here that the file has dense."""
+    dense = None
+    if isinstance(stored_head, np.ndarray):
+        dense = NAMES[stored_head.dtype]
+        head = head or "int8"
+    if not checkpoint:
+        layers = quantize or "int8"
+        description = f"{layers}, quantized from {dense} on loading"
+        return description if head == layers else f"{description}, with the head as {head}"
+    schemes = Counter(checkpoint.describe(name).scheme for name in checkpoint)
+    description = " + ".join(scheme for scheme, _ in schemes.most_common())
+    return f"{description}, with the head quantized to {head} on loading" if head else description

@@ -1,12 +1,14 @@
-"""A KV cache, and how tokens are cut into the calls that fill it."""
+"""A KV cache, and how tokens are cut into the passes that fill it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from iron.errors import IronValueError, NonFiniteError
+from iron.errors import DeviceError, IronValueError, NonFiniteError
 from iron.formats import QuantizedWeight
+from iron.formats.checks import integer
 from iron.formats.dtypes import DTYPES, F32
 from iron.formats.packing import round_up
 from iron.llm.decoder import Decoder
@@ -14,15 +16,18 @@ from iron.llm.tokens import as_ids, context_error
 from iron.llm.weights import Matrix
 from iron.program import Array, Program
 
-# Tokens in one call of prefill. The NPU switches images twice a layer, and a processor's caches are small.
+# The most tokens in one pass. The NPU switches images twice a layer, and a processor's caches are small.
 BLOCKS = {"npu": 1024, "sim": 1024, "cpu": 256}
-_GRANULE = 16  # a block is padded to this, or beyond 64 to four times this, since each size is recorded
-_FEW = 3  # up to so many tokens, reading the weights for each costs less than a block
-_FIRST_CAPACITY = 4096  # positions. It doubles as needed, and each size is recorded
+# Each size of block and of cache is traced once, so both come in few sizes.
+_SMALL_GRANULE, _LARGE_GRANULE = 16, 64
+_FIRST_CAPACITY = 4096
+_FEW = 3  # Up to so many tokens, reading the weights for each costs less than a block.
 _ARRAY_BYTES = 1 << 30
 
 
-class Call(NamedTuple):
+class ForwardPass(NamedTuple):
+    """One call of one of the decoder's programs, which appends `ids` to the cache."""
+
     program: Program
     inputs: tuple[Any, ...]
     ids: list[int]
@@ -34,54 +39,113 @@ class State:
     def __init__(self, decoder: Decoder, embedding: Matrix, context: int, backend: str) -> None:
         self.ids: list[int] = []
         self.context = context
-        self.progress: Callable[[int, int], None] | None = None  # is told (done, total) of a long prompt
-        self._decoder, self._embedding, self._config = decoder, embedding, decoder.config
-        self._block = BLOCKS[backend]
-        self._cache: list[Array] = []
-        self._logits = Array.zeros(
-            (1, self._config.vocabulary), "bf16"
-        )  # so that no token needs a new buffer
-        self._capacity, self._length = 0, 0  # LongRoPE chose its factors for that length
+        self.decoder = decoder
+        self.progress: Callable[[int, int], None] | None = None  # It is told (done, total) of a long prompt.
+        self._embedding, self._config, self._backend = embedding, decoder.config, backend
+        self._rope_length = 0  # LongRoPE chose the cached keys' factors for a sequence of this length.
+        # The cache holds so many of `ids`. The next feed computes the keys and values of the others anew.
+        self._cached = 0
+        self._drop_cache()
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the cache, with the positions that are still free."""
+        return sum(array.nbytes for array in self._cache)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens a new prompt may build on."""
+        return self._cached
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
-        """Appends the tokens, and returns the logits after the last, f32 [vocabulary]."""
-        *_, last = self._run(ids, every_row=False)
-        return last[0]
+        """Append the tokens, and return the logits after the last, f32 [vocabulary]."""
+        return self._run(ids, every_row=False)[0]
 
     def feed_all(self, ids: Sequence[int]) -> np.ndarray:
-        """The same, with the logits after each token, f32 [T, vocabulary]."""
-        tokens = self._checked(ids)
-        logits, done = np.empty((len(tokens), self._config.vocabulary), F32), 0
-        for rows in self._run(tokens, every_row=True):
-            logits[done : done + len(rows)] = rows
-            done += len(rows)
-        return logits
+        """Append the tokens, and return the logits after each, f32 [T, vocabulary]."""
+        return self._run(ids, every_row=True)
+
+    def feed_prompt(self, ids: Sequence[int]) -> np.ndarray:
+        """Feed the part of a prompt that the cache lacks."""
+        return self.feed(ids)
 
     def truncate(self, length: int) -> None:
-        """Forgets all but the first `length` tokens."""
-        if not 0 <= length <= len(self.ids):
-            raise IronValueError(f"length must be from 0 to {len(self.ids)}, but is {length}")
-        del self.ids[length:]
+        """Forget all but the first `length` tokens."""
+        del self.ids[self._checked_length(length) :]
+        self._cached = min(self._cached, length)
 
-    def calls(self, ids: list[int], position: int, every_row: bool = False) -> Iterator[Call]:
-        """Those that append these tokens at `position`. Unless `every_row`, only the last gives logits."""
-        decoder, length = self._decoder, position + len(ids)
+    def copy(self, length: int | None = None) -> "State":
+        """Make a state with a cache of its own, which holds the first `length` tokens, or all."""
+        length = len(self.ids) if length is None else self._checked_length(length)
+        twin = State(self.decoder, self._embedding, self.context, self._backend)
+        twin._reserve(length)
+        twin.ids, twin._rope_length = self.ids[:length], self._rope_length
+        twin._cached = min(self._cached, length)
+        _copy_positions(self._cache, twin._cache, twin._cached)
+        return twin
+
+    def __copy__(self) -> "State":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "State":
+        return self.copy()
+
+    def passes(self, ids: list[int], position: int, every_row: bool = False) -> Iterator[ForwardPass]:
+        """Plan how to append tokens at `position`. Unless `every_row`, only the last token needs logits."""
+        length = position + len(ids)
         self._reserve(length)
         while ids:
-            count = min(self._block, len(ids) - (not every_row))
-            count, rows = (
-                (1, 1) if count <= _FEW else (count, round_up(count, _GRANULE * (4 if count > 64 else 1)))
-            )
-            x = np.zeros((rows, self._config.hidden), F32)
-            x[:count] = self._embedded(ids[:count])
-            angles = [rope.rows(np.arange(position, position + rows), length) for rope in decoder.ropes]
-            program = decoder.logits if every_row or count == 1 else decoder.prefill
-            yield Call(
-                program, (x, position, angles, self._cache, self._logits if count == 1 else None), ids[:count]
-            )
+            # The last token goes alone, so that no block has to run the head.
+            count = len(ids) if every_row else len(ids) - 1
+            count = 1 if count <= _FEW else min(count, BLOCKS[self._backend])
+            program = self.decoder.logits if every_row or count == 1 else self.decoder.prefill
+            yield ForwardPass(program, self._inputs(ids[:count], position, length), ids[:count])
             ids, position = ids[count:], position + count
 
-    def _checked(self, ids: Sequence[int]) -> list[int]:
+    def _inputs(self, ids: list[int], position: int, length: int) -> tuple[Any, ...]:
+        rows = _padded(len(ids))
+        x = np.zeros((rows, self._config.hidden), F32)
+        x[: len(ids)] = self._embedded(ids)
+        positions = np.arange(position, position + rows)
+        angles = [rope.rows(positions, length) for rope in self.decoder.ropes]
+        out = self._logits if rows == 1 else None
+        return x, position, angles, self._cache, out
+
+    def _run(self, ids: Sequence[int], every_row: bool) -> np.ndarray:
+        tokens = self._checked_tokens(ids)
+        length = len(self.ids) + len(tokens)
+        if any(rope.is_long(length) != rope.is_long(self._rope_length) for rope in self.decoder.ropes):
+            self._cached = 0
+        self._rope_length = length
+        sound = self._cached
+        try:
+            return self._fill(self.ids + tokens, wanted=len(tokens) if every_row else 1)
+        except NonFiniteError:
+            self._cached = sound  # A NaN can spoil even the tokens before it in its block.
+            raise
+        except DeviceError:
+            self._drop_cache()  # It may have gone with the device.
+            raise
+
+    def _fill(self, sequence: list[int], wanted: int) -> np.ndarray:
+        """Bring the cache up to `sequence`, and return the logits after its last `wanted` tokens."""
+        start, first_wanted = self._cached, len(sequence) - wanted
+        logits = np.empty((wanted, self._config.vocabulary), F32)
+        for forward in self.passes(sequence[start:], start, every_row=wanted > 1):
+            result = forward.program(*forward.inputs)
+            position, end = self._cached, self._cached + len(forward.ids)
+            if end > first_wanted:
+                first = max(position, first_wanted)
+                rows = logits[first - first_wanted : end - first_wanted]
+                rows[...] = result[first - position : end - position].numpy()
+                _check_finite(rows)
+            self.ids += sequence[len(self.ids) : end]
+            self._cached = end
+            if self.progress and len(sequence) - start > BLOCKS[self._backend]:
+                self.progress(end - start, len(sequence) - start)
+        return logits
+
+    def _checked_tokens(self, ids: Sequence[int]) -> list[int]:
         if not (tokens := as_ids(ids)):
             raise IronValueError("there must be at least one token")
         if max(tokens) >= self._config.vocabulary:
@@ -90,49 +154,53 @@ class State:
             raise context_error(f"there would be {len(self.ids) + len(tokens)} tokens", self.context)
         return tokens
 
-    def _run(self, ids: Sequence[int], every_row: bool) -> Iterator[np.ndarray]:
-        tokens = self._checked(ids)
-        length, stale = len(self.ids) + len(tokens), []
-        if any(rope.is_long(length) != rope.is_long(self._length) for rope in self._decoder.ropes):
-            stale, self.ids = self.ids, []  # their keys were turned by the other factors
-        self._length, start = length, len(self.ids)
-        for program, inputs, taken in self.calls(stale + tokens, start, every_row):
-            result = program(*inputs)
-            old = max(len(stale) - len(self.ids), 0)
-            if result is not None and (every_row or len(self.ids) + len(taken) == length):
-                yield _finite(result[min(old, len(taken)) : len(taken)].numpy().astype(F32))
-            self.ids += taken
-            if self.progress and length - start > self._block:
-                self.progress(len(self.ids) - start, length - start)
+    def _checked_length(self, length: int) -> int:
+        if not 0 <= integer(length, "length") <= len(self.ids):
+            raise IronValueError(f"length must be from 0 to {len(self.ids)}, but is {length}")
+        return length
 
     def _embedded(self, ids: list[int]) -> np.ndarray:
-        table = self._embedding
-        rows = (
-            table.take_rows(np.array(ids)).dequantize(F32)
-            if isinstance(table, QuantizedWeight)
-            else table[ids]
-        )
+        if isinstance(self._embedding, QuantizedWeight):
+            rows = self._embedding.take_rows(np.array(ids)).dequantize(F32)
+        else:
+            rows = self._embedding[ids]
         return np.multiply(rows, self._config.embedding_scale, dtype=F32)
+
+    def _drop_cache(self) -> None:
+        self._cache: list[Array] = []
+        self._capacity = 0
+        self._cached = 0
+        # Every token's logits go here, so that none needs a new buffer on the device.
+        self._logits = Array.zeros((1, self._config.vocabulary), "bf16")
 
     def _reserve(self, length: int) -> None:
         if length <= self._capacity:
             return
-        c, dtype = self._config, DTYPES[self._decoder.kv]
-        capacity = min(max(_FIRST_CAPACITY, 1 << (length - 1).bit_length()), self.context)
-        shape = (2, capacity + 4 * _GRANULE, c.kv_heads, c.head_size)  # with room for a block's padding
-        step = max(_ARRAY_BYTES // (int(np.prod(shape)) * dtype.itemsize), 1)
-        cache = [Array.zeros((min(step, c.layers - at), *shape), dtype) for at in range(0, c.layers, step)]
-        held = slice(len(self.ids))
-        for old, new in zip(_layers(self._cache), _layers(cache), strict=False):
-            new[:, held] = old[:, held]
+        config, dtype = self._config, DTYPES[self.decoder.kv]
+        power_of_two = 1 << (length - 1).bit_length()
+        capacity = min(max(_FIRST_CAPACITY, power_of_two), self.context)
+        positions = capacity + _LARGE_GRANULE  # A block's padding is written too.
+        layer_shape = (2, positions, config.kv_heads, config.head_size)
+        layers_each = max(_ARRAY_BYTES // (math.prod(layer_shape) * dtype.itemsize), 1)
+        counts = [min(layers_each, config.layers - first) for first in range(0, config.layers, layers_each)]
+        cache = [Array.zeros((count, *layer_shape), dtype) for count in counts]
+        _copy_positions(self._cache, cache, self._cached)
         self._cache, self._capacity = cache, capacity
 
 
-def _layers(cache: list[Array]) -> Iterator[Array]:
-    return (layer for array in cache for layer in array)
+def _padded(tokens: int) -> int:
+    if tokens == 1:
+        return 1
+    return round_up(tokens, _SMALL_GRANULE if tokens <= _LARGE_GRANULE else _LARGE_GRANULE)
 
 
-def _finite(logits: np.ndarray) -> np.ndarray:
+def _copy_positions(source: list[Array], destination: list[Array], count: int) -> None:
+    old_layers = (layer for array in source for layer in array)
+    new_layers = (layer for array in destination for layer in array)
+    for old, new in zip(old_layers, new_layers, strict=False):
+        new[:, :count] = old[:, :count]
+
+
+def _check_finite(logits: np.ndarray) -> None:
     if not np.isfinite(logits).all():
         raise NonFiniteError("the logits are not finite: the weights may be damaged, or a value overflowed")
-    return logits

@@ -45,6 +45,10 @@ class Tokenizer:
         """Special tokens are spelled out. Those that only pad the model's vocabulary have no text."""
         return self._inner.decode(as_ids(ids), skip_special_tokens=False)
 
+    def spelling(self, token: int) -> str:
+        """Give a token as the vocabulary spells it."""
+        return self._inner.id_to_token(token) or ""
+
     def token_id(self, text: str) -> int | None:
         """Return the token that the vocabulary spells so."""
         return self._inner.token_to_id(text)

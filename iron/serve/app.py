@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from iron.checkpoints.files import brief
 from iron.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS
-from iron.serve.engine import Engine
+from iron.serve.engine import Scheduler
 from iron.serve.errors import ApiError, as_api_error
 from iron.serve.replies import Json, Reply
 from iron.serve.requests import Ask, ChatAsk, TextAsk
@@ -24,7 +24,7 @@ from iron.serve.requests import Ask, ChatAsk, TextAsk
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-def create_app(engine: Engine, names: Sequence[str]) -> Starlette:
+def create_app(engine: Scheduler, names: Sequence[str]) -> Starlette:
     """The model is listed under the first of `names`, and answers to all."""
     card = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "iron-quant"}
     card["max_model_len"] = engine.context
@@ -83,7 +83,7 @@ class _Events:
 class _Completions:
     """Plain ASGI, since it must notice a caller leave before the response begins."""
 
-    def __init__(self, kind: type[Ask], engine: Engine, names: Sequence[str]) -> None:
+    def __init__(self, kind: type[Ask], engine: Scheduler, names: Sequence[str]) -> None:
         self._kind, self._engine, self._names = kind, engine, names
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -11,8 +11,8 @@ import anyio
 
 from iron.errors import ContextError, IronTypeError, IronValueError
 from iron.limits import MAX_REQUESTS
-from iron.llm import State
-from iron.llm.generation import Generation, Generator
+from iron.llm.decoding import DecoderState, Generation
+from iron.llm.generation import Generator
 from iron.serve.errors import ApiError
 from iron.serve.requests import Ask
 
@@ -23,10 +23,10 @@ class _Abandoned(Exception):
     pass
 
 
-class Engine:
+class Scheduler:
     """Call it from the event loop. The model has a thread of its own, and never waits for a slow reader."""
 
-    def __init__(self, text: Generator, state: State) -> None:
+    def __init__(self, text: Generator, state: DecoderState) -> None:
         self.context = state.context
         self._text, self._state = text, state
         self._requests: set[anyio.CancelScope] = set()

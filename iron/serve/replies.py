@@ -4,7 +4,7 @@ import time
 import uuid
 from typing import Any
 
-from iron.llm.generation import Generation
+from iron.llm.decoding import Generation
 from iron.serve.requests import Ask, ChatAsk
 
 Json = dict[str, Any]

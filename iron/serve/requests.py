@@ -29,7 +29,7 @@ class _Fields(BaseModel):
         }
 
 
-class _Part(_Fields):
+class _TextPart(_Fields):
     type: Literal["text"]
     text: str
 
@@ -38,7 +38,7 @@ class _Message(_Fields):
     idle = {"tool_calls": [[]], "annotations": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[_Part]
+    content: list[_TextPart]
     name: Annotated[str, Field(pattern=r"^[\w .-]{1,64}$")] | None = None  # too plain for a special token
 
     @field_validator("content", mode="before")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import uvicorn
 
 from iron.errors import IronValueError
-from iron.llm import State
+from iron.llm.decoding import DecoderState
 from iron.llm.generation import Generator
 from iron.serve.access import Access
 from iron.serve.app import create_app
-from iron.serve.engine import Engine
+from iron.serve.engine import Scheduler
 
 _GRACE_SECONDS = 5  # for callers to take their last bytes, when the server ends
 
@@ -35,8 +35,8 @@ def base_url(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """`run([listener])` serves until SIGTERM or SIGINT, and then raises that signal again."""
 
-    def __init__(self, text: Generator, state: State, names: Sequence[str], access: Access) -> None:
-        self._engine = Engine(text, state)
+    def __init__(self, text: Generator, state: DecoderState, names: Sequence[str], access: Access) -> None:
+        self._engine = Scheduler(text, state)
         config = uvicorn.Config(
             access.guard(create_app(self._engine, names)),
             lifespan="off",

@@ -16,15 +16,17 @@ from support.processes import TESTS, wait_until
 from support.serving import TINY, Parrot, tiny_text, user
 
 import iron.llm
-from iron.cli import main
-from iron.cli.chat import Conversation, converse
+from iron.cli import llm, main
+from iron.cli.chat import converse
+from iron.errors import DeviceError
+from iron.llm.conversation import Conversation
 
 
-def talk(lines, state=None, system=None, **options):
+def talk(lines, state=None, system=None, status=0, **options):
     conversation = Conversation(tiny_text(), state or Parrot(), system, **options)
-    command = click.command("chat")(lambda: converse(conversation))
+    command = click.command("chat")(lambda: converse(conversation, llm.piped_lines()))
     result = CliRunner().invoke(command, input=lines, catch_exceptions=False)
-    assert result.exit_code == 0
+    assert result.exit_code == status
     return result
 
 
@@ -52,14 +54,37 @@ def test_starting_afresh(command, start):
 
 
 def test_a_mistyped_command_is_not_sent_but_a_path_is():
-    result = talk("/claer\n/usr/bin\n")
+    result = talk("/claer\n/usr/bin\n", status=1)
     assert result.stdout == "/usr/bin\n"
     assert "/claer is not a command" in result.stderr and "/clear" in result.stderr
 
 
 def test_input_as_files_have_it():
-    result = talk(b"\xef\xbb\xbf/clear\r\none\r\ncaf\xe9\r\ntwo")
-    assert result.stdout.split() == ["one", "two"] and "UTF-8" in result.stderr
+    assert talk(b"\xef\xbb\xbf/clear\r\none\r\ntwo").stdout.split() == ["one", "two"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_input_in_another_encoding_is_not_answered(encoding):
+    result = talk("caf\xe9\r\ntwo".encode(encoding), status=2)
+    assert not result.stdout and "not UTF-8" in result.stderr
+
+
+def test_an_endless_line_is_refused(monkeypatch):
+    monkeypatch.setattr(llm, "MAX_PROMPT_CHARACTERS", 100)
+    result = talk("one\n" + "a" * 101, status=2)
+    assert result.stdout == "one\n" and "100 characters" in result.stderr
+
+
+def test_the_conversation_outlives_a_fault_of_the_device():
+    def fail(state):
+        if "two" in cached(state):
+            state.before = None
+            raise DeviceError("the NPU timed out")
+
+    state = Parrot(before=fail)
+    result = talk("one\ntwo\nthree\n", state, status=1)
+    assert "timed out" in result.stderr and result.stdout.endswith("three\n")
+    assert "assistant\none<|im_end|>" in cached(state)
 
 
 def test_an_answer_cannot_command_the_terminal():
@@ -83,13 +108,13 @@ def test_only_as_many_turns_are_dropped_as_free_a_quarter():
 
 def test_a_message_that_cannot_fit_loses_nothing():
     state = Parrot(100)
-    result = talk(f"one\n{'€' * 40}\ntwo\n", state)
+    result = talk(f"one\n{'€' * 40}\ntwo\n", state, status=1)
     assert result.stdout.split() == ["one", "two"]
     assert "--context" in result.stderr and "dropped" not in result.stderr and "one" in cached(state)
 
 
 def test_an_endless_answer_ends_with_the_context_or_the_limit():
-    result = talk("one\ncount\ntwo\n", Parrot(100))
+    result = talk("one\ncount\ntwo\n", Parrot(100), status=1)
     _, digits, two = result.stdout.split()
     assert len(digits) > 70 and ("0123456789" * 10).startswith(digits) and two == "two"
     assert "--context" in result.stderr
@@ -109,8 +134,8 @@ def test_a_stopped_answer_is_remembered_as_far_as_it_came():
 
 def test_at_a_terminal():
     code = (
-        "from iron.cli.chat import *; from support.serving import *;"
-        "converse(Conversation(tiny_text(), Parrot(8192, slowly), None))"
+        "from iron.cli.chat import _typed_lines, converse, Conversation; from support.serving import *;"
+        "converse(Conversation(tiny_text(), Parrot(8192, slowly), None), _typed_lines())"
     )
     ours, theirs = pty.openpty()
     env = os.environ | {"PYTHONPATH": f"{TESTS}:{TESTS.parent}", "TERM": "xterm", "INPUTRC": os.devnull}

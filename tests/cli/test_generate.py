@@ -13,7 +13,6 @@ from support import decoders, golden
 import iron.llm
 import iron.nn
 from iron.cli import main
-from iron.nn.text import load_tokenizer
 
 SUMMARY = re.compile(
     r"backend: (?P<backend>.+) \| prefill: (?P<prompt>\d+) tokens, [\d.]+ tokens/s"
@@ -52,7 +51,7 @@ def test_streams_what_the_model_generates(folder, prompt):
         torch.tensor([[10, 20, 30]]), max_new_tokens=5, do_sample=False, use_cache=True
     )[0, 3:]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    assert result.stdout == tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
+    assert result.stdout == " " + tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
     assert summary(result).group("prompt", "decoded") == ("3", str(len(tokens) - 1))
     assert summary(result)["rate"].endswith(" tokens/s")
     assert result.stderr.startswith("Loading")
@@ -103,9 +102,17 @@ def test_chat_template(folder, prompt, engine):
         assert summary(generate(folder, prompt, "-n", 1, *options, engine=engine))["prompt"] == tokens
 
 
-def test_a_bom_is_no_part_of_a_template(folder):
-    (folder / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
-    assert load_tokenizer(iron.load_weights(folder)).chat_template == TEMPLATE
+@each_engine
+def test_it_says_what_the_weights_are(folder, prompt, engine):
+    assert "Weights: int4" in generate(folder, prompt, "-n", 1, engine=engine).stderr
+
+
+def test_standard_input_that_is_closed_or_endless(folder, monkeypatch):
+    command = ["sh", "-c", '"$0" -m iron generate "$1" <&-', sys.executable, folder]
+    closed = subprocess.run(command, capture_output=True, text=True)
+    assert closed.returncode == 2 and "standard input is closed" in closed.stderr
+    monkeypatch.setattr("iron.cli.llm.MAX_PROMPT_CHARACTERS", 10)
+    assert "10 characters" in generate(folder, stdin="a" * 11).stderr
 
 
 @each_engine
@@ -135,7 +142,6 @@ def test_bad_input(folder, prompt, engine):
         ((folder, prompt, "--quantize", "int4"), "quantized already"),
         ((folder, prompt, "--system", prompt), "needs a chat template"),
         ((folder, prompt, "--temperature", "nan"), "finite"),
-        *[((folder, prompt, "--temperature", 1e-40), "cannot generate")] * (engine == "torch"),
     ]:
         result = generate(*arguments, engine=engine)
         assert result.exit_code and message in result.stderr and not result.stdout

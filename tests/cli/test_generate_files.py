@@ -7,12 +7,11 @@ import shutil
 
 import pytest
 import sentencepiece
-import transformers
 from support import golden
 from support.models import edit
 
 from iron import load_weights
-from iron.nn import load_model, text
+from iron.llm.prompts import Prompter
 
 TEMPLATE = "{% for m in messages %}t20 {{ m.content }} t21 {% endfor %}t22"
 PARTS = TEMPLATE.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
@@ -62,7 +61,6 @@ def test_stop_strings(iron, folder, words):
     ("name", "template"),
     [
         ("chat_template.json", TEMPLATE),
-        ("chat_template.json", PARTS),
         ("processor_config.json", "\ufeff" + TEMPLATE),
         (
             "tokenizer_config.json",
@@ -72,8 +70,9 @@ def test_stop_strings(iron, folder, words):
 )
 def test_a_template_from_any_file(folder, name, template):
     update(folder / name, chat_template=template)
-    tokenizer = text.load_tokenizer(load_weights(folder))
-    assert text.encode(tokenizer, "t5") == tokenizer.convert_tokens_to_ids(["t20", "t5", "t21", "t22"])
+    text = Prompter(load_weights(folder))
+    expected = [text.tokenizer.token_id(word) for word in ("t20", "t5", "t21", "t22")]
+    assert text.prompt([{"role": "user", "content": "t5"}]) == expected
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
@@ -144,7 +143,7 @@ def test_a_lone_sentencepiece_model(folder, words):
         '{"tokenizer_class": "LlamaTokenizer", "add_bos_token": false}'
     )
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode("cab")
-    assert text.encode(text.load_tokenizer(load_weights(folder)), "cab") == expected
+    assert Prompter(load_weights(folder)).prompt("cab") == expected
     words(prompt="cab")
     (folder / "tokenizer.model").write_bytes(b"damaged")
     assert "tokenizer.model" in words(status=1)
@@ -184,12 +183,3 @@ def test_errors_advise_nothing_that_a_command_cannot_do(folder, words):
     assert "no place for" in said and "strict" not in said
     update(folder / "config.json", model_type="vit")
     assert "ViTModel, which does not make text" in words(status=1)
-
-
-def test_warming_up_computes_one_row_of_logits(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=96, **sizes)).save_pretrained(tmp_path)
-    model, shapes = load_model(tmp_path, quantize="int8", lm_head=True), []
-    model.lm_head.register_forward_hook(lambda module, inputs, output: shapes.append(output.shape))
-    text.warm_up(model, 50)
-    assert shapes == [(1, 96)]

@@ -82,7 +82,10 @@ def test_answers_that_take_turns_on_one_state_do_not_mix(text, decoder):
         assert answer.ids == alone.ids
 
 
-@given(st.text("ab \né日🙂🦀", max_size=20), st.lists(st.text("ab\n🙂", min_size=1, max_size=3), max_size=2))
+@given(
+    st.text("ab \né日🙂🦀\ufffd", max_size=20),
+    st.lists(st.text("ab\n🙂", min_size=1, max_size=3), max_size=2),
+)
 def test_a_stream_shows_whole_characters_up_to_the_first_stop(any_tokenizer, written, stops):
     stream, shown, ids = TextStream(any_tokenizer, stops), "", any_tokenizer.encode(written)
     for count, token in enumerate(ids, 1):  # noqa: B007
@@ -115,6 +118,7 @@ def test_a_continuation_keeps_its_first_space_and_an_answer_does_not(tmp_path):
         ("one two three", {"stop": ["three", "e t"]}, "on", "stop"),
         ("a<|im_start|>b<think><|im_end|>", {}, "ab<think>", "stop"),
         ("a<|im_start|>b", {"stop": "<|im_start|>"}, "a", "stop"),
+        ("a\ufffd<|im_end|>", {}, "a\ufffd", "stop"),
         ("a🦀", {"max_tokens": 2}, "a", "length"),
         ("a<|im_end|>", {"max_tokens": 2}, "a", "stop"),
     ],

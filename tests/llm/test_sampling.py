@@ -49,6 +49,26 @@ def test_the_penalty_reaches_the_answers_own_tokens_and_negative_logits():
     assert [sampler(np.float32([-1, -1.2, -1.5, -3])) for _ in range(4)] == [1, 2, 0, 0]
 
 
+@pytest.mark.parametrize(("window", "expected"), [(-1, 3), (3, 3), (2, 0), (1, 0), (0, 0)])
+def test_the_penalty_looks_only_at_its_window(window, expected):
+    sampler = Sampler(Sampling(repetition_penalty=2, penalty_last_n=window), [0, 1, 2])
+    assert sampler(np.float32([4, 3.5, 3.2, 3])) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.6}, [0, 0, 1, 0, 1]),
+        ({"logit_bias": {0: -100, 2: 8.5}}, [2] * 5),
+        ({"suppress_tokens": [0, 99]}, [1] * 5),
+    ],
+)
+def test_openais_penalties_count_the_answer_but_not_the_prompt(settings, expected):
+    sampler = Sampler(Sampling(**settings), [0, 0, 0])
+    assert [sampler(np.float32([3, 2, -6])) for _ in range(5)] == expected
+
+
 def test_a_seed_repeats_the_draws():
     def draws(seed):
         sampler = Sampler(Sampling(temperature=2, seed=seed))
@@ -92,12 +112,15 @@ def test_the_models_defaults(tmp_path):
     folder = text_folder("qwen2", tmp_path)
     edit(folder / "generation_config.json", temperature=0.7, top_p=0.8, repetition_penalty=1.1)
     assert model_sampling(load_weights(folder)) == Sampling(1.1, 0, 0, 0.8)
-    edit(folder / "generation_config.json", do_sample=True, suppress_tokens=[3])
-    with pytest.warns(IronWarning, match="generation_config.json: suppress_tokens"):
-        assert model_sampling(load_weights(folder)) == Sampling(1.1, 0.7, 50, 0.8)
+    edit(folder / "generation_config.json", do_sample=True, suppress_tokens=[3], num_beams=2)
+    with pytest.warns(IronWarning, match="generation_config.json: num_beams"):
+        assert model_sampling(load_weights(folder)) == Sampling(1.1, 0.7, 50, 0.8, suppress_tokens=(3,))
     metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20, "general.sampling.min_p": 0.25}
     path = rewrite_gguf("phi3-q5_1", tmp_path / "m.gguf", metadata)
     assert model_sampling(load_weights(path)) == Sampling(1, 0.5, 20, 1, 0.25)
+    metadata = {"general.sampling.penalty_repeat": 1.5, "general.sampling.penalty_last_n": 8}
+    path = rewrite_gguf("phi3-q5_1", tmp_path / "m.gguf", metadata)
+    assert model_sampling(load_weights(path)) == Sampling(1.5, penalty_last_n=8)
 
 
 def test_naming_a_cut_turns_a_greedy_default_into_sampling():

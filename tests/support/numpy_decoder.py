@@ -1,5 +1,7 @@
 """A decoder in float64 NumPy, on iron.llm's Config and Weights. It judges those, and the real decoder."""
 
+import copy
+
 import numpy as np
 
 from iron import load_weights
@@ -74,14 +76,36 @@ class State:
 
     def __init__(self, logits, context=256):
         self.logits, self.context = logits, context
-        self.ids, self.fed = [], []
+        self.ids, self.fed, self.progress = [], [], None
 
-    def feed(self, ids):
+    @property
+    def reusable(self):
+        return len(self.ids)
+
+    @property
+    def nbytes(self):
+        return self.context
+
+    def feed_prompt(self, ids):
+        self.append(ids)
+        return self.logits(self.ids)[-1].astype(np.float32)
+
+    def feed_all(self, ids):
+        self.append(ids)
+        ends = range(len(self.ids) - len(ids) + 1, len(self.ids) + 1)
+        return np.array([self.logits(self.ids[:end])[-1] for end in ends], np.float32)
+
+    def append(self, ids):
         assert 0 < len(ids) <= self.context - len(self.ids)
         self.ids += ids
         self.fed.append(list(ids))
-        return self.logits(self.ids)[-1].astype(np.float32)
 
     def truncate(self, length):
         assert 0 <= length <= len(self.ids)
         del self.ids[length:]
+
+    def copy(self, length=None):
+        """The copy adds to the same record of what was fed."""
+        twin = copy.copy(self)
+        twin.ids = self.ids[:length]
+        return twin

@@ -32,16 +32,15 @@ class Parrot(State):
 
     def __init__(self, context=512, before=None):
         super().__init__(self._next, context)
-        self.before, self.progress = before, None
+        self.before = before
 
-    def feed(self, ids):
+    def append(self, ids):
         for start in range(0, len(ids), 256):
             if start and self.progress:
                 self.progress(start, len(ids))
             if self.before:
                 self.before(self)
-            logits = super().feed(ids[start : start + 256])
-        return logits
+            super().append(ids[start : start + 256])
 
     def _next(self, ids):
         tokenizer = tiny_text().tokenizer

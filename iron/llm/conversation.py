@@ -1,0 +1,67 @@
+"""A conversation that stays within the context, by forgetting its oldest turns."""
+
+from collections import abc
+from typing import Any, NamedTuple
+
+from iron.errors import ContextError
+from iron.llm.decoding import DecoderState
+from iron.llm.generation import Generator
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
+class Conversation:
+    """Asks one question after another on one state. `settings` go to `Generator.generate`."""
+
+    def __init__(self, text: Generator, state: DecoderState, system: str | None, **settings: Any) -> None:
+        self.system = system
+        self.turns: list[Turn] = []
+        self.dropped = 0  # The last question made it forget so many turns.
+        self._text, self._state, self._settings = text, state, settings
+
+    def ask(self, question: str) -> abc.Generator[str, None, None]:
+        """Yield the answer. As much as was yielded is remembered, however it ends."""
+        self.dropped = 0
+        try:
+            answer = self._text.generate(self._state, self._messages(question), **self._settings)
+        except ContextError:
+            if not self._drop_turns(question):
+                raise
+            answer = self._text.generate(self._state, self._messages(question), **self._settings)
+        answer.shorter_prompt = lambda: self._drop_turns(question, len(answer.ids))
+        said = ""
+        try:
+            for piece in answer:
+                said += piece
+                yield piece
+        finally:
+            if said:
+                self.turns.append(Turn(question, said))
+
+    def _drop_turns(self, question: str, answered: int = 0) -> list[int] | None:
+        """Forget turns, and return the new prompt, or None if no forgetting would make room.
+
+        After a drop the whole prompt must be read again, so this frees a quarter of the context if it can.
+        """
+        context = self._state.context
+
+        def prompt(dropped: int) -> list[int]:
+            return self._text.prompt(self._messages(question, dropped))
+
+        if not self.turns or len(prompt(len(self.turns))) + answered >= context:
+            return None
+        enough = (n for n in range(1, len(self.turns)) if len(prompt(n)) + answered <= context * 3 // 4)
+        count = next(enough, len(self.turns))
+        del self.turns[:count]
+        self.dropped += count
+        return prompt(0)
+
+    def _messages(self, question: str, dropped: int = 0) -> list[dict[str, str]]:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for turn in self.turns[dropped:]:
+            messages.append({"role": "user", "content": turn.question})
+            messages.append({"role": "assistant", "content": turn.answer})
+        return [*messages, {"role": "user", "content": question}]

@@ -1,0 +1,108 @@
+"""A state belongs to one model, copies whole, and outlives a failed feed."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+from support import decoders
+
+import iron.llm
+from iron.errors import DeviceError, IronError, NonFiniteError
+
+MODEL = "gemma3-iq4_nl"
+IDS = np.random.default_rng(0).integers(10, 400, 48).tolist()
+BAD = 7
+
+
+@pytest.fixture(scope="module")
+def model():
+    return iron.llm.load(decoders.locate(MODEL))
+
+
+def after(model, *feeds):
+    state = model.new_state()
+    return [state.feed(ids) for ids in feeds][-1]
+
+
+def test_another_models_state_is_refused(model):
+    other = iron.llm.load(decoders.locate(MODEL))
+    with pytest.raises(IronError, match="another model"):
+        model.generate("a", state=other.new_state())
+    with pytest.raises(IronError, match="new_state"):
+        model.generate("a", state=[])
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, iron.llm.State.copy])
+def test_a_copy_has_a_cache_of_its_own(model, duplicate):
+    state = model.new_state()
+    state.feed(IDS[:9])
+    twin = duplicate(state)
+    state.truncate(2)
+    state.feed(IDS[20:29])
+    assert twin.ids == IDS[:9]
+    np.testing.assert_array_equal(twin.feed(IDS[9:10]), after(model, IDS[:9], IDS[9:10]))
+    assert model.generate("a", state=twin).state is twin
+
+
+def test_a_length_must_be_an_integer(model):
+    state = model.new_state()
+    state.feed(IDS[:2])
+    with pytest.raises(IronError, match="length must be an integer"):
+        state.truncate(1.5)
+
+
+def test_truncating_to_before_a_bad_token_heals_the_state(model):
+    state = model.new_state()
+    embedded = state._embedded
+    state._embedded = lambda ids: np.where(np.equal(ids, BAD)[:, None], np.nan, embedded(ids))
+    with pytest.raises(NonFiniteError):
+        state.feed([*IDS[:8], BAD, *IDS[8:12]])
+    state.truncate(8)
+    np.testing.assert_array_equal(state.feed(IDS[8:9]), after(model, IDS[:9]))
+
+
+def failing_once(monkeypatch, model, program, error):
+    def fail(*_):
+        monkeypatch.undo()
+        raise error
+
+    monkeypatch.setattr(model.new_state().decoder, program, fail)
+
+
+def test_a_fault_of_the_device_loses_no_token(model, monkeypatch):
+    state = model.new_state()
+    state.feed(IDS[:9])
+    state._cache[0][...] = float("nan")
+    failing_once(monkeypatch, model, "logits", DeviceError("timed out"))
+    with pytest.raises(DeviceError):
+        state.feed(IDS[9:10])
+    assert state.ids == IDS[:9]
+    np.testing.assert_array_equal(state.feed(IDS[9:10]), after(model, IDS[:10]))
+
+
+def test_an_interruption_while_longrope_feeds_again_loses_no_token(monkeypatch):
+    model = iron.llm.load(decoders.locate(MODEL))
+    decoder = model.new_state().decoder
+    decoder.ropes = [
+        dataclasses.replace(rope, long_frequencies=rope.frequencies[::-1], long_after=9)
+        for rope in decoder.ropes
+    ]
+    ropes = dict(zip(dict.fromkeys(model.config.ropes), decoder.ropes, strict=True))
+    decoder.config = dataclasses.replace(model.config, ropes=tuple(map(ropes.get, model.config.ropes)))
+    state = model.new_state()
+    state.feed(IDS[:9])
+    failing_once(monkeypatch, model, "prefill", KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        state.feed(IDS[9:10])
+    assert state.ids == IDS[:9]
+    np.testing.assert_array_equal(state.feed(IDS[9:10]), after(model, IDS[:10]))
+
+
+def test_a_model_says_what_its_weights_are(model, tmp_path):
+    assert model.weights.startswith("iq4_nl") and "loading" not in model.weights
+    assert iron.llm.load(decoders.locate(MODEL), head="int8").weights.endswith("to int8 on loading")
+    folder, _ = decoders.random_model("qwen2", tmp_path)
+    assert "int8, quantized from f32 on loading" in repr(iron.llm.load(folder))
+    coarse = iron.llm.load(folder, quantize="int4")
+    assert coarse.weights == "int4, quantized from f32 on loading, with the head as int8"
