@@ -1,14 +1,16 @@
-"""Integers that depend on a program's run-time parameters."""
+"""Integers that depend on a program's run-time parameters, such as the position of a token."""
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import count
 from numbers import Integral
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+from weakref import WeakValueDictionary
 
 from iron.errors import IronTypeError
 
-# A term is ("parameter", number, name) or (operation, key, key). A key is an int, or (constant, terms).
-_Term: TypeAlias = tuple[Any, ...]
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "*": operator.mul,
     "//": operator.floordiv,
@@ -18,15 +20,31 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class _Term:
+    """A parameter, or an operation that is not linear.
+
+    Equal terms are one object, so comparing or hashing an expression never walks down into it.
+    """
+
+    name: str  # of the parameter, or a key of _OPERATIONS
+    operands: tuple["Int", ...]
+    number: int | None  # of the parameter
+    serial: int = field(default_factory=count().__next__)
+
+
+_terms: WeakValueDictionary[tuple[object, ...], _Term] = WeakValueDictionary()
+_Multiples: TypeAlias = tuple[tuple[_Term, int], ...]
+
+
 class Expression:
     """A constant plus multiples of terms. Like terms cancel, so `(position + 1) - position` is the int 1."""
 
-    __slots__ = ("_hash", "constant", "terms")
+    __slots__ = ("constant", "terms")
     __array_ufunc__ = None  # so that a NumPy integer on the left leaves the arithmetic to us
 
-    def __init__(self, constant: int, terms: tuple[tuple[_Term, int], ...]) -> None:
+    def __init__(self, constant: int, terms: _Multiples) -> None:
         self.constant, self.terms = constant, terms
-        self._hash = hash(repr((constant, terms)))  # hash(-1) == hash(-2), and comparing these two raises
 
     def __add__(self, other: "Int") -> "Int":
         return _sum(self, _operand(other), 1)
@@ -69,10 +87,14 @@ class Expression:
         return same(self, _operand(other)) or self._unknown()
 
     def __hash__(self) -> int:
-        return self._hash
+        # The numbers go in as text, since hash(-1) == hash(-2), and comparing two that collide raises.
+        return hash((str(self.constant), *((term, str(times)) for term, times in self.terms)))
 
     def __repr__(self) -> str:
-        return _text(_key(self))
+        parts = [_text(term) if times == 1 else f"{times} * {_text(term)}" for term, times in self.terms]
+        if self.constant:
+            parts.append(str(self.constant))
+        return " + ".join(parts).replace("+ -", "- ")
 
     def _divides_terms(self, divisor: int) -> bool:
         return all(times % divisor == 0 for _, times in self.terms)
@@ -91,124 +113,143 @@ Int: TypeAlias = int | Expression
 
 
 def parameter(number: int, name: str) -> Expression:
-    return Expression(0, ((("parameter", number, name), 1),))
+    return _apply(name, number=number)
 
 
-def minimum(a: Int, b: Int) -> Int:
-    return (a if gap < 0 else b) if isinstance(gap := a - b, int) else _apply("min", a, b)
+def minimum(*values: Int) -> Int:
+    return _extreme("min", values)
 
 
-def maximum(a: Int, b: Int) -> Int:
-    return (a if gap > 0 else b) if isinstance(gap := a - b, int) else _apply("max", a, b)
+def maximum(*values: Int) -> Int:
+    return _extreme("max", values)
 
 
 def same(a: Int, b: Int) -> bool:
-    """Are they equal for all values of the parameters?"""
-    return a == b if type(a) is type(b) is int else bool(_key(a) == _key(b))
+    """Say whether the two are equal for all values of the parameters."""
+    return a == b if type(a) is type(b) is int else _split(a) == _split(b)
 
 
 def evaluate(value: Int, values: Sequence[int]) -> int:
-    return _evaluate((value.constant, value.terms), values) if isinstance(value, Expression) else value
+    if not isinstance(value, Expression):
+        return value
+    total = value.constant
+    for term, times in value.terms:
+        if term.number is not None:
+            total += times * values[term.number]
+        else:
+            total += times * reduce(_OPERATIONS[term.name], [evaluate(x, values) for x in term.operands])
+    return int(total)
+
+
+class Slot(NamedTuple):
+    """An Int whose value is `constant + table[entry]`, in the table of a `Slots`."""
+
+    constant: int
+    entry: int
 
 
 class Slots:
-    """Many Ints as `constant + table[slot]`. A call works out each part that they have in common once."""
+    """Evaluates many Ints for each call, and works out each part that they have in common only once."""
 
     def __init__(self) -> None:
-        self._slots: dict[Any, int] = {0: 0}  # by constant, by term, or by operation on two other slots
+        self._indices: dict[Any, int] = {0: 0}  # by constant, by term, or by operation on two other slots
         self._constants = [0]
         self._parameters: list[tuple[int, int]] = []
         self._operations: list[tuple[int, Callable[[int, int], int], int, int]] = []
 
-    def add(self, value: Int) -> tuple[int, int]:
-        return (value.constant, self._of((0, value.terms))) if isinstance(value, Expression) else (value, 0)
+    def add(self, value: Int) -> Slot:
+        constant, terms = _split(value)
+        return Slot(constant, self._sum(terms))
 
     def table(self, values: Sequence[int]) -> list[int]:
         table = self._constants.copy()
-        for slot, number in self._parameters:
-            table[slot] = values[number]
-        for slot, function, a, b in self._operations:
-            table[slot] = function(table[a], table[b])
+        for index, number in self._parameters:
+            table[index] = values[number]
+        for index, function, a, b in self._operations:
+            table[index] = function(table[a], table[b])
         return table
 
-    def _of(self, key: Any) -> int:
-        if key in self._slots:
-            return self._slots[key]
-        if not isinstance(key, tuple):
-            return self._new(key, key)
-        total = self._of(key[0])
-        for term, times in key[1]:
-            slot = self._term(term)
-            slot = slot if times == 1 else self._apply(operator.mul, slot, self._of(times))
-            total = self._apply(operator.add, total, slot) if total else slot
-        return self._slots.setdefault(key, total)
+    def _constant(self, value: int) -> int:
+        return self._indices[value] if value in self._indices else self._new(value, value)
+
+    def _sum(self, terms: _Multiples, total: int = 0) -> int:
+        for term, times in terms:
+            index = self._term(term)
+            if times != 1:
+                index = self._apply(operator.mul, index, self._constant(times))
+            total = self._apply(operator.add, total, index) if total else index
+        return total
 
     def _term(self, term: _Term) -> int:
-        if term[0] != "parameter":
-            return self._apply(_OPERATIONS[term[0]], self._of(term[1]), self._of(term[2]))
-        if term not in self._slots:
-            self._parameters.append((self._new(term), term[1]))
-        return self._slots[term]
+        if term in self._indices:
+            return self._indices[term]
+        if term.number is not None:
+            self._parameters.append((self._new(term), term.number))
+        else:
+            splits = map(_split, term.operands)
+            operands = [self._sum(terms, self._constant(constant)) for constant, terms in splits]
+            self._indices[term] = reduce(lambda a, b: self._apply(_OPERATIONS[term.name], a, b), operands)
+        return self._indices[term]
 
     def _apply(self, function: Callable[[int, int], int], a: int, b: int) -> int:
-        if (function, a, b) not in self._slots:
+        if (function, a, b) not in self._indices:
             self._operations.append((self._new((function, a, b)), function, a, b))
-        return self._slots[function, a, b]
+        return self._indices[function, a, b]
 
     def _new(self, key: Any, constant: int = 0) -> int:
-        self._slots[key] = len(self._constants)
+        self._indices[key] = len(self._constants)
         self._constants.append(constant)
-        return self._slots[key]
+        return self._indices[key]
 
 
 def _operand(value: Any) -> Int:
-    if isinstance(value, Expression):
+    if type(value) is int or isinstance(value, Expression):
         return value
     if not isinstance(value, Integral):
         raise IronTypeError(f"a program's int argument combines only with ints, not {type(value).__name__}")
     return int(value)
 
 
-def _key(value: Int) -> Any:
-    return (value.constant, value.terms) if isinstance(value, Expression) else value
+def _split(value: Int) -> tuple[int, _Multiples]:
+    """Return the constant and the terms, which unlike an Expression can always be compared."""
+    return (value.constant, value.terms) if isinstance(value, Expression) else (value, ())
+
+
+def _join(constant: int, terms: _Multiples) -> Int:
+    return Expression(constant, terms) if terms else constant
 
 
 def _sum(a: Int, b: Int, times: int) -> Int:
-    constant, terms = 0, dict[_Term, int]()
-    for part, factor in ((a, 1), (b, times)):
-        constant += factor * (part.constant if isinstance(part, Expression) else part)
-        for term, count in part.terms if isinstance(part, Expression) else ():
-            terms[term] = terms.get(term, 0) + factor * count
-    live = tuple(sorted((item for item in terms.items() if item[1]), key=repr))
-    return Expression(constant, live) if live else constant
+    """Return a + times * b."""
+    constant, terms = _split(a)
+    if not isinstance(b, Expression):
+        return _join(constant + times * b, terms)
+    multiples = dict(terms)
+    for term, each in b.terms:
+        multiples[term] = multiples.get(term, 0) + times * each
+    live = sorted((term for term in multiples if multiples[term]), key=operator.attrgetter("serial"))
+    return _join(constant + times * b.constant, tuple((term, multiples[term]) for term in live))
 
 
-def _apply(operation: str, a: Int, b: Int) -> Expression:
-    return Expression(0, (((operation, _key(a), _key(b)), 1),))
+def _apply(name: str, *operands: Int, number: int | None = None) -> Expression:
+    key = (name, number, *map(_split, operands))
+    term = _terms.setdefault(key, _Term(name, operands, number))
+    return Expression(0, ((term, 1),))
 
 
-def _evaluate(key: Any, values: Sequence[int]) -> int:
-    if not isinstance(key, tuple):
-        return int(key)
-    total, terms = key
-    for (operation, a, b), times in terms:
-        if operation == "parameter":
-            total += times * values[a]
-        else:
-            total += times * _OPERATIONS[operation](_evaluate(a, values), _evaluate(b, values))
-    return int(total)
+def _extreme(name: str, values: Sequence[Int]) -> Int:
+    """Make one flat term of any number of values. Of those that differ by a constant, only one counts."""
+    best: dict[_Multiples, int] = {}
+    for constant, terms in map(_split, values):
+        best[terms] = _OPERATIONS[name](best.get(terms, constant), constant)
+    left = [_join(constant, terms) for terms, constant in best.items()]
+    return left[0] if len(left) == 1 else _apply(name, *left)
 
 
-def _text(key: Any) -> str:
-    if not isinstance(key, tuple):
-        return str(key)
-    parts = []
-    for (operation, a, b), times in key[1]:
-        if operation == "parameter":
-            term = b
-        elif operation.isalpha():
-            term = f"{operation}({_text(a)}, {_text(b)})"
-        else:
-            term = f"(({_text(a)}) {operation} {_text(b)})"
-        parts.append(term if times == 1 else f"{times} * {term}")
-    return " + ".join([*parts, *([str(key[0])] if key[0] else [])]).replace("+ -", "- ")
+def _text(term: _Term) -> str:
+    if term.number is not None:
+        return term.name
+    if term.name.isalpha():
+        return f"{term.name}({', '.join(map(str, term.operands))})"
+    a, b = term.operands
+    return f"(({a}) {term.name} {b})"

@@ -316,7 +316,7 @@ _SHALLOWER = "lower num_channels or the fifos' depth"
 
 
 class _FifoEnd(NamedTuple):
-    """A fifo's end on one tile: one DMA channel."""
+    """A fifo's end on one tile, which takes one DMA channel."""
 
     fifo: ObjectFifo
     depth: int
@@ -365,7 +365,7 @@ def _require(tile: Tile, used: int, what: str, limit: int, remedy: str) -> None:
 
 def _check_channels(tile: Tile, tile_ends: list[_FifoEnd]) -> None:
     limits, remedy = LIMITS[tile.kind], _FEWER_FIFOS[tile.kind]
-    for outward, direction in enumerate(("input", "output")):
+    for outward, direction in ((False, "input"), (True, "output")):
         names = [end.fifo.name for end in tile_ends if end.outward == outward]
         _require(tile, len(names), f"DMA {direction} channels ({', '.join(names)})", limits.channels, remedy)
     locks = sum(2 * end.pieces for end in tile_ends if not end.shared)

@@ -33,11 +33,12 @@ _DESCRIPTOR_WORD, _ARGUMENT_WORD, _OFFSET_WORD = 4, 20, 22  # of a transfer
 _GENERATIONS = {"npu1": 0x06030100, "npu2": 0x06040100}
 _BURSTS = {"npu1": 2, "npu2": 3}  # 256 and 512 bytes
 _DESCRIPTORS, _CONTROLS = 0x1D000, 0x1D200
+_ISSUE_TOKEN = 1 << 31
 _CONTROLLER = 15  # the packet id that aiecc gives every shim's tokens
 
 
 class Encoded(NamedTuple):
-    """One step."""
+    """The words of one instruction, and how many of the firmware's operations they hold."""
 
     operations: int
     words: tuple[int, ...]
@@ -52,7 +53,8 @@ def write(tile: Tile, place: int, value: int) -> Encoded:
 
 
 def sync(channel: Channel) -> Encoded:
-    return Encoded(1, (0x80, 16, channel.column << 16 | channel.from_host, channel.number << 24 | 0x10100))
+    direction = 1 if channel.from_host else 0
+    return Encoded(1, (0x80, 16, channel.column << 16 | direction, channel.number << 24 | 0x10100))
 
 
 def _descriptor(target: str, sizes: Sizes, strides: Sizes) -> tuple[int, ...]:
@@ -67,7 +69,7 @@ def _descriptor(target: str, sizes: Sizes, strides: Sizes) -> tuple[int, ...]:
 
 
 def _repeat_bits(sizes: Sizes) -> int:
-    """Their bits in the word that queues a transfer, which is its last but one."""
+    """Return the bits for the repeat count in the word that queues a transfer."""
     return (sizes[0] - 1) << 16
 
 
@@ -83,14 +85,16 @@ def transfer(
     """Fill a descriptor, have the firmware patch in the host address, ask for a token, and queue it."""
     shim, token = Tile.shim(channel.column), token or not channel.from_host
     place = _address(shim, _DESCRIPTORS + 32 * bd)
-    control = _CONTROLS + 16 * channel.from_host + 8 * channel.number
-    words = (
-        *(1, 0, place, 48, *_descriptor(target, *shape)),
-        *(0x81, 48, 0, 0, 0, 0, place + 4, 0, argument, 0, offset, 0),
-        *((3, 0, _address(shim, control), 0, _CONTROLLER << 8, 0x1F00, 28) if token else ()),
-        *write(shim, control + 4, token << 31 | _repeat_bits(shape[0]) | bd).words,
-    )
-    return Encoded(3 + token, words)
+    control = _CONTROLS + (16 if channel.from_host else 0) + 8 * channel.number
+    operations = [
+        (1, 0, place, 48, *_descriptor(target, *shape)),
+        (0x81, 48, 0, 0, 0, 0, place + 4, 0, argument, 0, offset, 0),
+    ]
+    if token:
+        operations.append((3, 0, _address(shim, control), 0, _CONTROLLER << 8, 0x1F00, 28))
+    push = (_ISSUE_TOKEN if token else 0) | _repeat_bits(shape[0]) | bd
+    operations.append(write(shim, control + 4, push).words)
+    return Encoded(len(operations), sum(operations, ()))
 
 
 def stream(device: Device, steps: Sequence[Encoded]) -> bytes:
@@ -117,6 +121,8 @@ def encode(design: Design) -> bytes:
 
 
 class InstructionTemplate:
+    """A design's instructions, encoded once and then patched with each run's buffers and parameters."""
+
     def __init__(self, design: Design) -> None:
         self._target, self._slots = design.image.device.target, Slots()
         steps = design.sequence.steps
@@ -139,7 +145,7 @@ class InstructionTemplate:
         return self._words.nbytes
 
     def words(self, places: Sequence[tuple[int, int]], values: Sequence[int]) -> np.ndarray:
-        """`places` has the buffer and the offset of each of the design's arguments."""
+        """Return the words for one run. `places` has the buffer and the offset of each argument."""
         words, table = self._words.copy(), np.array(self._slots.table(values))
         firsts, arguments, offsets, slots = self._transfers
         buffers, starts = np.array(places)[arguments].T
@@ -156,7 +162,7 @@ class InstructionTemplate:
 
 
 def _blank(step: Instruction) -> Transfer:
-    """With nothing in the words that are patched."""
+    """Return the transfer with placeholders in the words that are patched."""
     assert isinstance(step, Transfer)
     placed = replace(step, offset=0, command=())
     return placed if is_fixed(placed) else replace(placed, length=4, repeat=1, dims=())

@@ -1,8 +1,9 @@
-"""Several images as one, each on cores and DMA channels of its own."""
+"""Merges several images into one, each on cores and DMA channels of its own."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from iron.dataflow.device import COLUMNS, CORES_PER_COLUMN, LIMITS, Device, Tile
 from iron.dataflow.image_checks import check_image
@@ -29,7 +30,7 @@ from iron.errors import DesignError
 
 
 class Merged:
-    """Raises DesignError if they do not fit. One image alone stays as it is."""
+    """Several images as one. It raises DesignError if they do not fit, and leaves a lone image as it is."""
 
     def __init__(self, images: Sequence[Image]) -> None:
         self.image = images[0]
@@ -51,7 +52,7 @@ class Merged:
         check_image(self.image)
 
     def move(self, design: Design) -> Design:
-        """A design on one of the images, as a design on the whole. Its descriptors are numbered anew."""
+        """Turn a design on one of the images into one on the whole, with its descriptors numbered anew."""
         if design.image is self.image:
             return design
         steps = tuple(numbered(map(self._moved[design.image].step, design.sequence.steps)))
@@ -62,7 +63,7 @@ _ChannelCounts = Counter[tuple[str, str]]  # by kind of tile, and "in" or "out"
 
 
 class _FreeTiles:
-    """What is still free."""
+    """Hands out the cores and DMA channels that no image has taken yet."""
 
     def __init__(self, target: str) -> None:
         self.target = target
@@ -70,7 +71,7 @@ class _FreeTiles:
         self._columns = range(COLUMNS[target])
 
     def home(self, cores: int, needs: _ChannelCounts, taken: Iterable[int]) -> int:
-        """The best column for one column of an image."""
+        """Choose the best column for one column of an image."""
         return max(
             self._columns,
             key=lambda c: (len(self._cores(c)) >= cores, self._has(c, needs), c not in taken, -c),
@@ -107,20 +108,27 @@ def _tile(kind: str, column: int) -> Tile:
     return Tile.shim(column) if kind == "shim" else Tile.memory(column)
 
 
-def _streams(image: Image) -> list[tuple[int, tuple[ObjectFifo, ...], _ChannelCounts]]:
-    """Each shim fifo's column, the fifos that move with it, and the channels that they take."""
+class _ShimStream(NamedTuple):
+    column: int
+    fifos: tuple[ObjectFifo, ...]
+    channels: _ChannelCounts
+
+
+def _streams(image: Image) -> list[_ShimStream]:
+    """List each shim fifo with the fifos that move with it."""
     linked = {f.name: (*k.inputs, *k.outputs) for k in image.links for f in (*k.inputs, *k.outputs)}
     streams = []
     for fifo in image.fifos:
         for shim in (tile for tile in ends(fifo) if tile.kind == "shim"):
             fifos = linked.get(fifo.name, (fifo,))
             ways = ((t.kind, "out" if t == f.producer else "in") for f in fifos for t in ends(f))
-            streams.append((shim.column, fifos, Counter(way for way in ways if way[0] != "core")))
+            channels = Counter((kind, way) for kind, way in ways if kind != "core")
+            streams.append(_ShimStream(shim.column, fifos, channels))
     return streams
 
 
 class _MovedImage:
-    """One image, moved and renamed."""
+    """One image, moved to free tiles and with a prefix on its names."""
 
     def __init__(self, image: Image, prefix: str, free: _FreeTiles, symbols: dict[str, object]) -> None:
         self._cores: dict[Tile, Tile] = {}
@@ -156,8 +164,9 @@ class _MovedImage:
         streams, homes, columns = _streams(image), dict[int, int](), dict[str, int]()
         for column in range(image.device.columns):
             cores = sorted(worker.tile for worker in image.workers if worker.tile.column == column)
-            own = [stream for stream in streams if stream[0] == column]
-            homes[column] = free.home(len(cores), sum((s[2] for s in own), _ChannelCounts()), homes.values())
+            own = [stream for stream in streams if stream.column == column]
+            channels = sum((stream.channels for stream in own), _ChannelCounts())
+            homes[column] = free.home(len(cores), channels, homes.values())
             self._cores |= {tile: free.take_core(homes[column]) for tile in cores}
             for _, fifos, needs in own:
                 columns |= dict.fromkeys((f.name for f in fifos), free.take_channels(homes[column], needs))
@@ -183,7 +192,7 @@ class _MovedImage:
 
 
 def _renamed(image: Image, prefix: str, symbols: dict[str, object]) -> dict[str, Kernel]:
-    """A name that another image has for another function changes, by a -D for its source."""
+    """Rename each kernel whose name another image has for another function, by a -D for its source."""
     uses = {call.kernel: [getattr(a, "nbytes", None) for a in call.arguments] for call in calls(image)}
     taken = {k.source for k, sizes in uses.items() if symbols.setdefault(k.name, (k, sizes)) != (k, sizes)}
     kernels = {}

@@ -1,4 +1,4 @@
-"""A design as MLIR text, in the spelling of mlir-aie 1.4.3 and later.
+"""Prints a design as MLIR text, in the spelling of mlir-aie 1.4.3 and later.
 
 The printer prints what it is given: `check` a design before its text goes to a compiler.
 """
@@ -34,7 +34,7 @@ def to_mlir(design: Design) -> str:
 
 
 def image_mlir(image: Image) -> str:
-    """The text without the runtime sequence: what two designs that share an xclbin have in common."""
+    """Print all but the runtime sequence, which is what two designs that share an xclbin have in common."""
     return _module(image, ())
 
 

@@ -12,7 +12,7 @@ from iron.dataflow.expression import Int
 
 @dataclass(frozen=True)
 class KernelSource:
-    """A C++ file and the -D values that specialise it: one object file."""
+    """A C++ file and the -D values that specialise it, which together make one object file."""
 
     path: Path
     defines: tuple[tuple[str, int | str], ...] = ()
@@ -89,7 +89,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Call:
-    """A fifo among the arguments stands for the object that the core holds."""
+    """Call a kernel. A fifo among the arguments stands for the object that the core holds."""
 
     kernel: Kernel
     arguments: tuple[ObjectFifo | Buffer | int, ...]
@@ -97,7 +97,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Loop:
-    """An `Rtp` count is read each time the loop is reached, and may be zero."""
+    """Repeat the body. An `Rtp` count is read each time the loop is reached, and may be zero."""
 
     count: int | Rtp
     body: tuple["Statement", ...]
@@ -166,7 +166,7 @@ class Transfer:
 
     @property
     def end(self) -> Int:
-        """The offset after the last byte that it touches."""
+        """This is the offset after the last byte that it touches."""
         end = self.offset + self.length
         for count, stride in (*self.dims, (self.repeat, self.stride)):
             end = end + (count - 1) * stride
@@ -185,7 +185,7 @@ Instruction = Transfer | Wait
 
 @dataclass(frozen=True)
 class RuntimeSequence:
-    """The sizes of the host buffers, and the steps that become an instruction stream."""
+    """The sizes of the host buffers, and the instructions that move data to and from them."""
 
     arguments: tuple[Int, ...]
     steps: tuple[Instruction, ...]
@@ -193,7 +193,10 @@ class RuntimeSequence:
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Compared by identity: the patterns memoise designs, and back ends keep what they prepared for each."""
+    """An image, and one runtime sequence for it.
+
+    Designs compare by identity: the patterns memoise them, and back ends keep what they prepared for each.
+    """
 
     image: Image
     sequence: RuntimeSequence

@@ -25,7 +25,7 @@ from iron.dataflow.model import (
 
 
 def statements(body: tuple[Statement, ...]) -> Iterator[Statement]:
-    """Every statement in the order it is written, each loop before its body."""
+    """Yield every statement in the order it is written, each loop before its body."""
     for statement in body:
         yield statement
         if isinstance(statement, Loop):
@@ -37,7 +37,7 @@ def calls(image: Image) -> Iterator[Call]:
 
 
 def rtps(body: tuple[Statement, ...]) -> tuple[Rtp, ...]:
-    """The run-time parameters that a body reads, in order of first use."""
+    """List the run-time parameters that a body reads, in order of first use."""
     counts = (s.count for s in statements(body) if isinstance(s, Loop))
     return tuple(dict.fromkeys(count for count in counts if isinstance(count, Rtp)))
 
@@ -60,7 +60,7 @@ class Channel(NamedTuple):
 
 
 def shim_channels(image: Image) -> dict[str, Channel]:
-    """By fifo. The printer pins these, so that the encoder need not ask aiecc."""
+    """Assign each shim fifo a channel. The printer pins these, so that the encoder need not ask aiecc."""
     used: Counter[tuple[int, bool]] = Counter()
     channels = {}
     for fifo in image.fifos:
@@ -85,7 +85,7 @@ class Route(NamedTuple):
 
 
 def routes(image: Image) -> dict[str, Route]:
-    """For each fifo."""
+    """Find each fifo's way to or from its shim, by the fifo's name."""
     found = {fifo.name: Route(fifo) for fifo in image.fifos}
     for link in image.links:
         inward = link.inputs[0].producer.kind == "shim"
@@ -97,12 +97,12 @@ def routes(image: Image) -> dict[str, Route]:
 
 
 def kernel_sources(image: Image) -> tuple[KernelSource, ...]:
-    """The object files that an image links, in order of first use."""
+    """List the object files that an image links, in order of first use."""
     return tuple(dict.fromkeys(call.kernel.source for call in calls(image)))
 
 
 def object_name(source: KernelSource) -> str:
-    """The name of a source's object file. It is the same wherever the package is installed."""
+    """Name a source's object file, in the same way wherever the package is installed."""
     defines = "\0".join(f"{name}={value}" for name, value in sorted(source.defines, key=lambda d: d[0]))
     stem = re.sub(r"\W", "_", source.path.stem, flags=re.ASCII)
     return f"{stem}_{hashlib.sha256(defines.encode()).hexdigest()[:12]}.o"
@@ -120,12 +120,12 @@ def written_arguments(sequence: RuntimeSequence) -> set[int]:
 
 
 def known(value: Int) -> int:
-    """For sequences that have been through `bind`. An Expression raises."""
+    """Return the value as an int. An Expression raises, so `bind` a sequence first."""
     return value if type(value) is int else value.__index__()
 
 
 def pattern(transfer: Transfer) -> tuple[Sizes, Sizes]:
-    """The sizes and the strides as a shim takes them: outermost first, and in words."""
+    """Return the sizes and the strides as a shim takes them: outermost first, and in words."""
     (n1, s1), (n2, s2) = (*transfer.dims, (1, 0), (1, 0))[:2]
     sizes = known(transfer.repeat), known(n2), known(n1), known(transfer.length) // WORD
     return sizes, (transfer.stride // WORD, s2 // WORD, s1 // WORD, 1)
@@ -137,7 +137,7 @@ def is_linear(sizes: Sizes, strides: Sizes) -> bool:
 
 
 def is_fixed(step: Instruction) -> bool:
-    """Is it the same for all values of the parameters?"""
+    """Say whether the instruction is the same for all values of the parameters."""
     if isinstance(step, Transfer):
         counts = (step.offset, step.length, step.repeat, *(count for count, _ in step.dims))
         return not any(isinstance(value, Expression) for part in (counts, *step.command) for value in part)
@@ -159,7 +159,7 @@ def bind_step(step: Instruction, values: Sequence[int]) -> Instruction:
 
 
 def command_words(design: Design) -> dict[int, Int]:
-    """What the host must put in the argument that holds the commands, by offset. The rest is zeros."""
+    """Return the words of the argument that holds the commands, by offset. The rest of it is zeros."""
     commands = [transfer for transfer in transfers(design.sequence) if transfer.command]
     ways = routes(design.image).values() if commands else ()
     return {
@@ -172,7 +172,7 @@ def command_words(design: Design) -> dict[int, Int]:
 
 
 def bind(design: Design, values: Sequence[int]) -> Design:
-    """The design for these values of the parameters; itself, if it has none."""
+    """Fill in these values of the parameters. A design that has none is returned as it is."""
     arguments, steps = design.sequence.arguments, design.sequence.steps
     if not values or (all(map(is_fixed, steps)) and not any(isinstance(a, Expression) for a in arguments)):
         return design

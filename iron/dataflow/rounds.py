@@ -70,11 +70,11 @@ class CoreFlow:
     first_port: int  # the one that brings the commands
 
     def per_round(self, values: tuple[int, ...]) -> tuple[int, ...]:
-        """The objects that a round takes at each port, given the values of the core's RTPs."""
+        """Count the objects that a round takes at each port, given the values of the core's RTPs."""
         return _totals(self.skeleton, values, len(self.ports))
 
     def acquired(self, values: tuple[int, ...], port: int, releases: int) -> tuple[int, ...]:
-        """The objects acquired at each port by the time `port` makes its release number `releases`."""
+        """Count the objects acquired at each port by the time that `port` has made so many releases."""
         return _until((_Repeat(releases, False, self.skeleton),), values, len(self.ports), port, releases)
 
 
@@ -144,7 +144,8 @@ def _totals(skeleton: _Skeleton, values: tuple[int, ...], ports: int) -> tuple[i
     counts = [0] * ports
     for step in skeleton:
         if isinstance(step, _Lock):
-            counts[step.port] += step.acquire
+            if step.acquire:
+                counts[step.port] += 1
         else:
             times = values[step.times] if step.is_rtp else step.times
             counts = _add(counts, times, _totals(step.body, values, ports))
@@ -153,16 +154,19 @@ def _totals(skeleton: _Skeleton, values: tuple[int, ...], ports: int) -> tuple[i
 
 @lru_cache(maxsize=1024)
 def _until(skeleton: _Skeleton, values: tuple[int, ...], ports: int, port: int, left: int) -> tuple[int, ...]:
-    """Like `_totals`, but stops once `port` has made `left` releases. Loops are skipped by division."""
+    """Count as `_totals` does, until `port` has made `left` releases. Loops are skipped by division."""
     counts = [0] * ports
     for step in skeleton:
         if left <= 0:
             break
         if isinstance(step, _Lock):
-            counts[step.port] += step.acquire
-            left -= step.port == port and not step.acquire
+            if step.acquire:
+                counts[step.port] += 1
+            elif step.port == port:
+                left -= 1
             continue
-        times, each = values[step.times] if step.is_rtp else step.times, _totals(step.body, values, ports)
+        times = values[step.times] if step.is_rtp else step.times
+        each = _totals(step.body, values, ports)
         whole = times if times * each[port] < left else (left - 1) // each[port]
         counts, left = _add(counts, whole, each), left - whole * each[port]
         if whole < times:
@@ -185,7 +189,7 @@ class Timeline:
         self._total = (0,) * len(core.ports)
 
     def acquired(self, port: int, releases: int) -> tuple[int, ...]:
-        """The objects acquired at each port by the time `port` makes its release number `releases`."""
+        """Count the objects acquired at each port by the time that `port` has made so many releases."""
         index = bisect_left(self.stretches, releases, key=lambda stretch: stretch.before[port]) - 1
         if index < 0:
             return (0,) * len(self._total)
@@ -194,7 +198,7 @@ class Timeline:
         return tuple(a + b for a, b in zip(before, more, strict=True))
 
     def command(self, transfer: Transfer, sent: int) -> None:
-        """`sent` bytes of its fifo have gone before it."""
+        """Add the round that a command starts. `sent` bytes of its fifo have gone before it."""
         core, buffer = self.core, self.core.command
         port = core.ports[core.first_port]
         assert buffer is not None
@@ -230,7 +234,8 @@ class Timeline:
             raise self._miscount(number, self._total[number] + moved[number], self._total[number], "commands")
         each = core.per_round(())
         first = min(range(len(each)), key=lambda i: (not each[i], not core.ports[i].is_output))
-        (rounds, rest), name = divmod(moved[first], each[first]), core.ports[first].shim.name
+        rounds, rest = divmod(moved[first], each[first])
+        name = core.ports[first].shim.name
         if rest:
             raise DesignError(
                 f"{core.tile}: the sequence moves {moved[first]:,} objects of fifo {name}, but a round has "
@@ -274,7 +279,7 @@ EventCounts = Counter[str | ObjectFifo]
 
 
 def activity(design: Design) -> dict[Tile, EventCounts]:
-    """How often each core calls each kernel, by name, and acquires each fifo."""
+    """Count how often each core calls each kernel, by name, and acquires each fifo."""
     bodies = {worker.tile: worker.body for worker in design.image.workers}
     found: dict[Tile, EventCounts] = {}
     for core, line in timelines(design.sequence, flow_of(design.image)).items():

@@ -3,7 +3,7 @@
 aiecc accepts nearly all that is refused here. The hardware then hangs, or gives wrong data.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -17,9 +17,10 @@ from iron.dataflow.device import (
     MAX_STRIDE,
     QUEUE_DEPTH,
     WORD,
+    Tile,
 )
 from iron.dataflow.model import Design, ObjectFifo, RuntimeSequence, Transfer, Wait
-from iron.dataflow.query import is_linear, known, pattern
+from iron.dataflow.query import is_linear, known, pattern, shim_of
 from iron.dataflow.rounds import CoreFlow, Flow, Timeline, fifo_error, flow_of, timelines
 from iron.errors import DesignError
 
@@ -27,7 +28,7 @@ _passed: WeakSet[Design] = WeakSet()
 
 
 def check_step(design: Design) -> None:
-    """As `check`, for one step of a skeleton, which may have any number of arguments."""
+    """Check one step of a plan as `check` does, but let it have any number of arguments."""
     if design not in _passed:
         check_sequence(design.sequence, flow_of(design.image))
         _passed.add(design)
@@ -75,7 +76,8 @@ def _shape_fault(transfer: Transfer) -> str | None:
     for count, stride in (*dims, (repeat if transfer.stride else 1, transfer.stride)):
         if count < 1:
             return f"a count must be positive, not {count:,}; leave the transfer out"
-        if stride % WORD or not (count > 1) * WORD <= stride <= MAX_STRIDE:
+        least = WORD if count > 1 else 0
+        if stride % WORD or not least <= stride <= MAX_STRIDE:
             return f"a stride must be a multiple of {WORD} from {WORD} to {MAX_STRIDE:,}, not {stride:,}"
     if (nbytes := known(transfer.nbytes) // repeat) > _SHIM.descriptor_bytes:
         return f"a transfer has {nbytes:,} bytes, but the limit is {_SHIM.descriptor_bytes:,}; split the work"
@@ -158,10 +160,9 @@ def check_sequence(sequence: RuntimeSequence, flow: Flow) -> None:
             )
         if isinstance(step, Transfer):
             check_transfer(step, arguments)
-    lines, shims, channels = timelines(sequence, flow), dict[object, dict[int, str]](), {}
-    for name, fifo in flow.shim_fifos.items():
-        shim = fifo.producer if fifo.producer.kind == "shim" else fifo.consumers[0]
-        channels[name] = _ShimQueue(fifo, shims.setdefault(shim, {}))
+    lines = timelines(sequence, flow)
+    descriptors: dict[Tile, dict[int, str]] = defaultdict(dict)
+    channels = {name: _ShimQueue(fifo, descriptors[shim_of(fifo)]) for name, fifo in flow.shim_fifos.items()}
     for step in sequence.steps:
         if isinstance(step, Wait):
             _wait(channels[step.fifo.name], channels, flow, lines)
@@ -193,7 +194,10 @@ def _wait(
                     f"{other.fifo.name} moved, and {queued:,} are queued; queue them before the wait"
                 )
             if channel.is_output and is_sure and not port.is_output:
-                other.moved((-(-acquired // port.batch) - (port.part < port.parts - 1)) * other.fifo.nbytes)
+                left_the_shim = -(-acquired // port.batch)
+                if port.part < port.parts - 1:  # The later parts of the last object may not have.
+                    left_the_shim -= 1
+                other.moved(left_the_shim * other.fifo.nbytes)
 
 
 def _check_finished(channels: list[_ShimQueue]) -> None:

@@ -26,7 +26,7 @@ _WORD = re.compile(r"[A-Za-z0-9_]+(::[A-Za-z0-9_]+)*")
 
 
 def define_flags(source: KernelSource) -> list[str]:
-    """The -D flags. A value is an integer or a C++ name, so that it can never be code."""
+    """Return the -D flags. A value is an integer or a C++ name, so that it can never be code."""
     flags = []
     for name, value in source.defines:
         if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
@@ -38,7 +38,7 @@ def define_flags(source: KernelSource) -> list[str]:
 
 
 def _walk(source: KernelSource, include_dirs: Sequence[Path]) -> Iterator[tuple[str, bytes]]:
-    """Each file's name as it was included, and its text.
+    """Yield each file's name as it was included, and its text.
 
     Every #include counts, whatever #if it is under. One that is not found is the compiler's own.
     """
@@ -66,13 +66,13 @@ def _walk(source: KernelSource, include_dirs: Sequence[Path]) -> Iterator[tuple[
 
 
 def source_digest(source: KernelSource, include_dirs: Sequence[Path]) -> str:
-    """Covers the file, the headers that it reaches and the defines, but not where any of them is."""
+    """Digest the file, the headers that it reaches and the defines, but not where any of them is."""
     files = [(name, hashlib.sha256(text).hexdigest()) for name, text in _walk(source, include_dirs)]
     return hashlib.sha256(json.dumps([files, define_flags(source)]).encode()).hexdigest()
 
 
 def mentions(source: KernelSource, include_dirs: Sequence[Path], word: str) -> bool:
-    """Whether the file, a header that it reaches or a define holds `word`."""
+    """Say whether the file, a header that it reaches or a define holds `word`."""
     texts = [text for _, text in _walk(source, include_dirs)]
     return word.encode() in b"\n".join([*texts, *map(str.encode, define_flags(source))])
 

@@ -41,7 +41,7 @@ def entry_name(kind: str, key_parts: Sequence[object]) -> str:
 
 
 def _files(folder: str | Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """On plain strings, since every start-up checks a thousand files."""
+    """Walk a folder on plain strings, since every start-up checks a thousand files."""
     for file in sorted(os.scandir(folder), key=lambda file: file.name):
         if file.is_dir(follow_symlinks=False):
             yield from _files(file.path, f"{prefix}{file.name}/")
@@ -67,7 +67,7 @@ def seal(folder: Path, name: str, label: str) -> None:
 
 
 def damage(folder: Path, name: str) -> str | None:
-    """Why `folder` is not a sound copy of the entry called `name`, or None if it is."""
+    """Say why `folder` is not a sound copy of the entry called `name`, or return None if it is."""
     try:
         found = _checksums(folder)
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -91,7 +91,7 @@ def describe(folder: Path) -> Entry:
 
 
 def entry_folders(root: Path) -> list[Path]:
-    """Those that are named like entries, sound or not."""
+    """List the folders that are named like entries, sound or not."""
     ours = (path for path in root.glob("iron-*") if NAME.fullmatch(path.name))
     return sorted(path for path in ours if path.is_dir() and not path.is_symlink())
 
@@ -102,7 +102,7 @@ _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def cache_dir() -> Path:
-    """IRON_CACHE_DIR, or the user's cache folder. It may not exist yet."""
+    """Return IRON_CACHE_DIR, or else the user's cache folder. It may not exist yet."""
     if chosen := os.environ.get("IRON_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
     import platformdirs
@@ -192,7 +192,7 @@ def install(entry: Path, fill: Callable[[Path], None]) -> None:
 
 
 def lookup(kind: str, key_parts: Sequence[object]) -> Path | None:
-    """The entry's folder, if it is there and every checksum holds."""
+    """Return the entry's folder, if it is there and every checksum holds."""
     entry = cache_dir() / entry_name(kind, key_parts)
     return entry if damage(entry, entry.name) is None else None
 
@@ -200,7 +200,7 @@ def lookup(kind: str, key_parts: Sequence[object]) -> Path | None:
 def get_or_build(
     kind: str, key_parts: Sequence[object], build: Callable[[Path], None], label: str = ""
 ) -> Path:
-    """The entry's folder. If it is missing or damaged, `build` first fills an empty one with plain files."""
+    """Return the entry's folder. If it is missing or damaged, `build` first fills an empty one with files."""
     if found := lookup(kind, key_parts):
         return found
     entry = cache_dir() / entry_name(kind, key_parts)
@@ -218,7 +218,7 @@ def entries() -> list[Entry]:
 
 
 def verify() -> dict[Entry, str]:
-    """The damaged entries, and what is wrong with each. They are rebuilt when next needed."""
+    """Say what is wrong with each damaged entry. They are rebuilt when next needed."""
     return {entry: problem for entry in entries() if (problem := damage(entry.path, entry.path.name))}
 
 

@@ -56,7 +56,7 @@ def find_compiler() -> HostCompiler:
 
 @cache
 def _compiler(setting: str) -> HostCompiler:
-    """`setting` is a command and then flags. Either may be left out."""
+    """Read IRON_CXX, which is a command and then flags. Either may be left out."""
     try:
         words = shlex.split(setting)
     except ValueError as error:
@@ -159,7 +159,7 @@ def _load(path: Path, source: KernelSource) -> ctypes.PyDLL:
 
 
 def load_kernels(source: KernelSource, mode: str, target: str) -> ctypes.PyDLL:
-    """`mode` is "cpu" or "sim". A library stays loaded for the life of the process."""
+    """Load a source for the `mode` "cpu" or "sim". A library stays loaded for the life of the process."""
     # Only sim's aie_api tells the chips apart, so on cpu both share an object unless the kernel itself asks.
     shared = mode == "cpu" and not mentions(source, (KERNELS / "include",), "__AIE_ARCH__")
     flags = (*_MODE_FLAGS[mode], f"-D__AIE_ARCH__={_AIE_ARCH['npu2' if shared else target]}")

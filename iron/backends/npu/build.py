@@ -1,4 +1,4 @@
-"""Kernels to objects, and an image to an xclbin: a cache entry each.
+"""Builds kernels into objects and an image into an xclbin, each of them a cache entry.
 
 Every key is a part that any machine can work out (MLIR, sources, flags) and the toolchain's identity. That
 identity has a small entry of its own, which travels in bundles, so a machine without a toolchain finds an
@@ -76,14 +76,14 @@ def design_entries(design: Design) -> list[Path]:
 
 
 def is_built(image: Image) -> bool:
-    """Whether `build_image` would find its xclbin in the cache."""
+    """Say whether `build_image` would find its xclbin in the cache."""
     toolchain, portable = find_toolchain(), _portable_key(image, image_mlir(image))
     identities = imported_identities() if isinstance(toolchain, Obstacle) else [toolchain.identity]
     return any(cache.lookup("npu-xclbin", (*portable, identity)) for identity in identities)
 
 
 def imported_identities() -> list[str]:
-    """The toolchains whose builds may be in the cache."""
+    """List the toolchains whose builds may be in the cache."""
     identities = []
     for path in sorted(cache.cache_dir().glob(f"iron-npu-toolchain-*/{_IDENTITY}")):
         with suppress(OSError):

@@ -60,7 +60,7 @@ class _Instructions:
 
 
 class Contexts:
-    """Both kinds are dropped in the order in which they were last used."""
+    """Keeps contexts and instruction buffers, and drops the least recently used when there are too many."""
 
     def __init__(self, pyxrt: Any, device: Any, target: str) -> None:
         self._pyxrt, self._device, self._target = pyxrt, device, target

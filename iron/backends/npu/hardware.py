@@ -49,7 +49,7 @@ def find_npu() -> InstalledNpu | None:
 
 
 def target_named(name: str) -> str | None:
-    """The target of the device that XRT calls `name`."""
+    """Return the target of the device that XRT calls `name`."""
     return next((target for target, pattern in _NAMES.items() if pattern.fullmatch(name.strip())), None)
 
 
@@ -108,7 +108,7 @@ def _prefixes() -> list[Path]:
 
 
 def find_program(name: str) -> Path | None:
-    """One of XRT's programs, on PATH or in XRT's own folder."""
+    """Find one of XRT's programs, on PATH or in XRT's own folder."""
     folders = [os.environ.get("PATH", os.defpath), *(str(prefix / "bin") for prefix in _prefixes())]
     found = shutil.which(name, path=os.pathsep.join(folders))
     return Path(found).absolute() if found else None

@@ -31,7 +31,7 @@ _BYTES = 1 << 20
 
 
 def probe(image: Image) -> Design:
-    """It uses each shim channel with each field of a descriptor. It is never run."""
+    """Make a sequence that uses each shim channel and each field of a descriptor. It is never run."""
     channels = shim_channels(image)
     steps: list[Instruction] = []
     fifos = [fifo for fifo in image.fifos if fifo.name in channels]
@@ -61,7 +61,7 @@ PROGRAM_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. `frames` has the functions whose frame the compiler recorded."""
+    """The sizes in bytes of a linked core's program, and of the frames that the compiler recorded."""
 
     program: int
     frames: dict[str, int]
@@ -101,7 +101,7 @@ class Footprint:
 
 
 def check_cores(image: Image, scratch: Path) -> str:
-    """Raises for a core that is too large, and else returns the sizes. `scratch` is aiecc's --tmpdir."""
+    """Raise for a core that is too large, and else describe the sizes. `scratch` is aiecc's --tmpdir."""
     lines = []
     for worker in image.workers:
         found = scratch.rglob(f"*core_{worker.tile.column}_{worker.tile.row}.elf")

@@ -31,7 +31,7 @@ class SharedBuffer:
         self.bo = None
 
     def put(self, offset: int, data: np.ndarray, nbytes: int = 0) -> None:
-        """`data`, then zeros up to `nbytes`. The NPU sees them after a flush."""
+        """Write `data`, and then zeros up to `nbytes`. The NPU sees them after a flush."""
         self._view()[offset : offset + data.size] = data
         self._view()[offset + data.size : offset + nbytes] = 0
 
@@ -87,7 +87,7 @@ TenantSizes = dict[Tenant, int]  # bytes, padding included
 
 
 class Allocation(NamedTuple):
-    """A buffer is freed with the last home in it."""
+    """Where a weight or an Array lies. A buffer is freed with the last allocation in it."""
 
     buffer: SharedBuffer
     offset: int
@@ -96,27 +96,34 @@ class Allocation(NamedTuple):
 
 
 class Residency:
-    """`turn` keeps other threads off the device, and makes XRT's errors ours."""
+    """Keeps weights and Arrays on the device. A dispatch can name only a few buffers, so many share one.
+
+    `turn` keeps other threads off the device, and makes XRT's errors ours.
+    """
 
     def __init__(self, pool: BufferPool, turn: Callable[[str], AbstractContextManager[None]]) -> None:
         self._pool, self._turn = pool, turn
-        self._homes: dict[int, Allocation] = {}
+        self._allocations: dict[int, Allocation] = {}
         self._pid = os.getpid()
 
     def __getitem__(self, tenant: Tenant) -> Allocation:
-        return self._homes[id(tenant)]
+        return self._allocations[id(tenant)]
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in {home.buffer for home in list(self._homes.values())})
+        return sum(
+            buffer.nbytes for buffer in {allocation.buffer for allocation in list(self._allocations.values())}
+        )
 
     def admit(self, *groups: TenantSizes) -> None:
         """Send those that are not there yet, or lack room. Groups die at different times, so do not mix."""
         for group in groups:
-            self._move({t: n for t, n in group.items() if id(t) not in self._homes or self[t].nbytes < n})
+            self._move(
+                {t: n for t, n in group.items() if id(t) not in self._allocations or self[t].nbytes < n}
+            )
 
     def gather(self, tenants: Sequence[Tenant]) -> None:
-        """Into so few buffers that one dispatch can name them all."""
+        """Move the tenants into so few buffers that one dispatch can name them all."""
         # Neighbours move along, or two programs that share some would take them from each other for ever.
         for with_neighbours in (True, False):
             for kind in (Resident, Variable):  # weights stay together, but new Arrays keep coming
@@ -130,27 +137,31 @@ class Residency:
 
     def pull(self, variable: Variable, start: int, stop: int) -> None:
         with self._turn("fetch an Array"):
-            if home := self._homes.get(id(variable)):
-                home.buffer.read(home.offset + start, variable.data[start:stop])
+            if allocation := self._allocations.get(id(variable)):
+                allocation.buffer.read(allocation.offset + start, variable.data[start:stop])
 
     def push(self, variable: Variable, start: int, stop: int) -> None:
         with self._turn("send an Array"):
-            if home := self._homes.get(id(variable)):
-                home.buffer.write(home.offset + start, variable.data[start:stop])
+            if allocation := self._allocations.get(id(variable)):
+                allocation.buffer.write(allocation.offset + start, variable.data[start:stop])
 
     def release(self, variable: Variable) -> None:
         with self._turn("free an Array"):
             variable.device = None
-            self._homes.pop(id(variable), None)
+            self._allocations.pop(id(variable), None)
 
     def close(self) -> None:
-        for home in list(self._homes.values()):
-            if isinstance(tenant := home.tenant(), Variable):
+        for allocation in list(self._allocations.values()):
+            if isinstance(tenant := allocation.tenant(), Variable):
                 tenant.take_back()
-        self._homes.clear()
+        self._allocations.clear()
 
     def _living_in(self, buffers: set[SharedBuffer]) -> Iterator[Tenant]:
-        tenants = (home.tenant() for home in list(self._homes.values()) if home.buffer in buffers)
+        tenants = (
+            allocation.tenant()
+            for allocation in list(self._allocations.values())
+            if allocation.buffer in buffers
+        )
         return (tenant for tenant in tenants if tenant is not None)
 
     def _move(self, needs: TenantSizes) -> None:
@@ -161,11 +172,11 @@ class Residency:
             nbytes, key = aligned(max(needs[tenant], 1)), id(tenant)
             buffers[number].write(offset, data, nbytes)
             watch = weakref.ref(tenant, lambda _, key=key: self._forget(key))  # type: ignore[misc]
-            self._homes[key] = Allocation(buffers[number], offset, nbytes, watch)
+            self._allocations[key] = Allocation(buffers[number], offset, nbytes, watch)
             if isinstance(tenant, Variable):
                 tenant.device = self
 
     def _forget(self, key: int) -> None:
         # The collector may call this at any moment, so it takes no lock. A forked child frees nothing.
         if os.getpid() == self._pid:
-            self._homes.pop(key, None)
+            self._allocations.pop(key, None)

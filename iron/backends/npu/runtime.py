@@ -33,7 +33,7 @@ _FORKED = Obstacle(
 
 
 def _never_free(thing: object) -> None:
-    """Not even when the interpreter exits."""
+    """Keep the object alive, even while the interpreter exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
@@ -48,7 +48,7 @@ def _attempt(what: str, advice: str) -> Iterator[None]:
 
 
 class Runtime:
-    """Calls take turns: the NPU runs one of ours at a time anyway."""
+    """The open NPU. Calls take turns, since the NPU runs one of ours at a time anyway."""
 
     def __init__(self, pyxrt: Any, device: Any, name: str, target: str) -> None:
         self.name, self.target = name, target
@@ -68,7 +68,7 @@ class Runtime:
 
     @contextmanager
     def turn(self, what: str) -> Iterator[None]:
-        """For any use of the buffers."""
+        """Take the device for any use of its buffers."""
         if os.getpid() != self.pid:
             raise DispatchError(f"cannot {what}: {_FORKED}.")
         with self._lock, _attempt(what, "Run `iron doctor`."):
@@ -78,7 +78,7 @@ class Runtime:
     def call(
         self, name: str, sizes: Sequence[int], needs: Sequence[TenantSizes]
     ) -> Iterator[list[SharedBuffer]]:
-        """Buffers of these sizes for one call, with its weights and Arrays at home."""
+        """Lend buffers of these sizes to one call, and put its weights and Arrays on the device."""
         frames: list[SharedBuffer] = []
 
         def allocate() -> None:
@@ -105,7 +105,7 @@ class Runtime:
     def dispatch(
         self, name: str, xclbin: Binary, stream: object, words: np.ndarray, buffers: Sequence[SharedBuffer]
     ) -> None:
-        """Within a `call`. `stream` stands for the instructions, whose words may differ from run to run."""
+        """Run instructions, within a `call`. `stream` identifies them, since their words vary by run."""
         if len(buffers) > MAX_HOST_BUFFERS:
             raise DispatchError(f"{name} needs {len(buffers)} buffers, but the NPU takes {MAX_HOST_BUFFERS}")
         try:
@@ -207,7 +207,7 @@ def open_runtime() -> Runtime | Obstacle:
 
 
 def require_device(target: str | None) -> Runtime:
-    """The open NPU, which must be `target` if that is given."""
+    """Return the open NPU, which must be `target` if that is given."""
     if isinstance(runtime := open_runtime(), Obstacle):
         raise DispatchError(f"the NPU cannot be used: {runtime}.")
     if target not in (None, runtime.target):

@@ -1,4 +1,4 @@
-"""Finding mlir-aie, Peano and xclbinutil: by the conventional variable, then as a wheel, then on PATH."""
+"""Finds mlir-aie, Peano and xclbinutil: by the conventional variable, then as a wheel, then on PATH."""
 
 import os
 import re
@@ -52,7 +52,7 @@ class Toolchain:
 
     @property
     def identity(self) -> str:
-        """All that a binary depends on. xclbinutil only wraps what the other two made."""
+        """Name all that a binary depends on. xclbinutil only wraps what the other two made."""
         flags = f" with {shlex.join(self.user_flags)}" if self.user_flags else ""
         return f"mlir-aie {self.mlir_aie.version}, Peano {self.peano.version}{flags}"
 
@@ -74,7 +74,7 @@ def _locate(name: str, variable: str, wheel: str, holds: Callable[[Path], bool])
 
 
 def _wheel_version(root: Path, wheel: str) -> str | None:
-    """From the name of the .dist-info folder, which costs no subprocess."""
+    """Read the version from the name of the .dist-info folder, which costs no subprocess."""
     if root.name != wheel:
         return None
     found = sorted(root.parent.glob(f"{wheel.replace('-', '_')}*-*.dist-info"))
@@ -82,7 +82,7 @@ def _wheel_version(root: Path, wheel: str) -> str | None:
 
 
 def ask(command: Sequence[str | Path]) -> str | Obstacle:
-    """What a tool prints about itself."""
+    """Return what a tool prints about itself."""
     spelled = shlex.join(map(str, command))
     try:
         done = subprocess.run(
@@ -164,7 +164,7 @@ def has_flag(aiecc: Path, flag: str) -> bool:
 
 @cache
 def find_toolchain() -> Toolchain | Obstacle:
-    """The whole toolchain, or the first thing that is wrong with it."""
+    """Find the whole toolchain, or the first thing that is wrong with it."""
     if isinstance(mlir_aie := find_mlir_aie(), Obstacle):
         return mlir_aie
     if isinstance(peano := find_peano(), Obstacle):

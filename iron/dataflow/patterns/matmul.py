@@ -28,7 +28,7 @@ from iron.dataflow.model import (
     Worker,
 )
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply, commanded
+from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply, commanded, share_evenly
 
 GEMV_ROWS, GEMM_ROWS, BAND_ROWS = 2, 128, 8  # of one core, and of one object of a GEMM's activations
 MAX_ROUTINES = 8
@@ -42,12 +42,8 @@ _COMMAND_BYTES, _STATE_BYTES, _ROW_SUMS_BYTES = 192, 832, 128
 
 # The words of a command. Those before _DIRECT are the `Command` of matmul.h.
 _PARTS, _DIRECT, _WINDOWS, _PIECES, _SPAN, _ROWS = 1, 8, 9, 10, 11, 12
-_ROUTINES, _STRIPS, _UNUSED_X, _UNUSED_W = (
-    16,
-    24,
-    32,
-    40,
-)  # a word for each routine, and three for each column
+_ROUTINES = 16  # There is a word for each routine.
+_STRIPS, _UNUSED_X, _UNUSED_W = 24, 32, 40  # Each has a word for each column.
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,7 @@ class _Wired(NamedTuple):
 
 
 def used_grid(grid: Grid, gemm: bool) -> Grid:
-    """The part of a grid that a matmul can use. A second group of rows needs a second shim."""
+    """Return the part of a grid that a matmul can use. A second group of rows needs a second shim."""
     channels = 4 if gemm and grid.channels == 4 and grid.columns > 1 else min(grid.channels, 2)
     return Grid(grid.target, grid.columns, channels)
 
@@ -141,9 +137,8 @@ def _wire(spec: Matmul, grid: Grid) -> _Wired:
         # In this order the weights' two channels draw on different halves of the tile's descriptors.
         results = wiring.join("y", column, spec.y_bytes)
         memory = Tile.memory(column)
-        outer = ObjectFifo(
-            f"w_{column}", Tile.shim(column), (memory,), (1 + spec.is_paired) * spec.w_bytes, depth
-        )
+        outer_bytes = 2 * spec.w_bytes if spec.is_paired else spec.w_bytes
+        outer = ObjectFifo(f"w_{column}", Tile.shim(column), (memory,), outer_bytes, depth)
         inner = ObjectFifo(f"w_{column}_cores", memory, tuple(tiles), spec.w_bytes, depth, core_depth)
         wiring.fifos += [outer, inner]
         wiring.links.append(Link((outer,), (inner,)))
@@ -167,7 +162,7 @@ def _worker(
         return Loop(Rtp(command, word), body)
 
     def chosen(calls: dict[int, Call]) -> list[Statement]:
-        """Of the routines that can be meant, the one that the command names."""
+        """Make the one of these calls whose routine the command names."""
         return [*calls.values()] if len(calls) == 1 else [loop(_ROUTINES + i, c) for i, c in calls.items()]
 
     def multiply(routines: dict[int, Routine], weights: ObjectFifo | Buffer) -> Loop:
@@ -197,7 +192,7 @@ def _worker(
 
 
 def _row_blocks(spec: Matmul, product: Product, groups: int) -> Iterator[tuple[tuple[int, ...], int]]:
-    """The first row of each group of cores, and the rows of one. They share a row, not pass the end."""
+    """Yield each group's first row, and the rows of one. Groups overlap rather than pass the end."""
     most = GEMM_ROWS if spec.is_gemm else GEMV_ROWS
     if groups > 1:  # their rows lie one stride apart
         most = min(most, MAX_STRIDE // product.y_pitch)
@@ -213,7 +208,7 @@ def _row_blocks(spec: Matmul, product: Product, groups: int) -> Iterator[tuple[t
 
 
 def _window(spec: Matmul, product: Product) -> tuple[int, int]:
-    """How many records are sent at once, and in how many objects, so that the fewest bytes are read."""
+    """Choose how many records to send at once, and in how many objects, to read the fewest bytes."""
     record = product.routine.record_bytes
     if record <= spec.w_bytes:
         return 1, 1
@@ -231,20 +226,20 @@ def _write_round(
     half: int,
 ) -> None:
     parts = -(-rows // BAND_ROWS) if spec.is_gemm else rows
-    rounds, longer = divmod(product.strips, len(wired.w))
-    counts = [rounds + (column < longer) for column in range(len(wired.w))]
+    counts = share_evenly(product.strips, len(wired.w))
     record, (span, pieces) = product.routine.record_bytes, _window(spec, product)
     is_staged = record > spec.w_bytes
 
     words = [0] * (_COMMAND_BYTES // 4)
-    words[:_DIRECT] = product.slices, parts, half, record * is_staged, *map(int, product.flags)
+    words[:_DIRECT] = product.slices, parts, half, record if is_staged else 0, *map(int, product.flags)
     words[_WINDOWS if is_staged else _DIRECT] = product.records // span
     words[_PIECES], words[_SPAN], words[_ROWS] = pieces, span, rows
     words[_ROUTINES + spec.routines.index(product.routine)] = 1
     for column, count in enumerate(counts):
         words[_STRIPS + column] = count
         words[_UNUSED_X + column] = (counts[0] - count) * product.records * parts
-        words[_UNUSED_W + column] = spec.is_paired * (count * (product.records // span) * pieces % 2)
+        if spec.is_paired:
+            words[_UNUSED_W + column] = count * (product.records // span) * pieces % 2
     for x in wired.x:
         script.command(x, words)
 

@@ -1,13 +1,13 @@
-"""Writing the runtime sequence of one step."""
+"""Writes the runtime sequence of one step."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from iron.dataflow.device import MAX_COUNT, QUEUE_DEPTH, WORD
 from iron.dataflow.expression import Int, maximum, same
 from iron.dataflow.model import Instruction, ObjectFifo, RuntimeSequence, Transfer, Wait
+from iron.dataflow.query import shim_of
 
 Dims = Sequence[tuple[Int, int]]
 _COMMANDS = -1  # until we know which argument comes last
@@ -23,7 +23,7 @@ class Script:
         self._command_bytes = 0
 
     def command(self, fifo: ObjectFifo, *parts: Sequence[Int]) -> None:
-        """One list of words for all the fifo's cores, or one for each part into which its link splits it."""
+        """Send one list of words to all the fifo's cores, or one to each part into which it is split."""
         command = tuple(map(tuple, parts))
         offset = self._commands.setdefault(f"{fifo.nbytes} {command}", self._command_bytes)
         self._command_bytes = max(self._command_bytes, offset + fifo.nbytes)
@@ -44,7 +44,7 @@ class Script:
         length, dims = _fitted(length, dims)
         token = token or fifo.producer.kind != "shim"
         self._steps.append(Transfer(fifo, argument, offset, length, 0, repeat, token, dims, stride))
-        self._tokens[fifo] += token
+        self._tokens[fifo] += 1 if token else 0
 
     receive = send
 
@@ -55,17 +55,18 @@ class Script:
         self._tokens = Counter({fifo: min(count, keep) for fifo, count in self._tokens.items()})
 
     def sequence(self, argument_count: int) -> RuntimeSequence:
-        """It ends by awaiting all outputs. Commands, if there are any, are one further argument."""
+        """Finish the sequence by awaiting all outputs. Commands, if any, are one further argument."""
         self.wait()
         steps = [
             replace(s, argument=argument_count) if isinstance(s, Transfer) and s.command else s
             for s in self._steps
         ]
-        ends: list[dict[Int, None]] = [{} for _ in range(argument_count + bool(self._commands))]
+        ends: list[list[Int]] = [[] for _ in range(argument_count + 1 if self._commands else argument_count)]
         for step in steps:
             if isinstance(step, Transfer):
-                ends[step.argument][step.end] = None
-        return RuntimeSequence(tuple(reduce(maximum, e) if e else 0 for e in ends), tuple(numbered(steps)))
+                ends[step.argument].append(step.end)
+        sizes = tuple(maximum(*each) if each else 0 for each in ends)
+        return RuntimeSequence(sizes, tuple(numbered(steps)))
 
 
 def numbered(steps: Iterable[Instruction]) -> Iterator[Instruction]:
@@ -77,7 +78,7 @@ def numbered(steps: Iterable[Instruction]) -> Iterator[Instruction]:
         if isinstance(step, Transfer):
             fifo = step.fifo
             if fifo.name not in firsts:
-                column = (fifo.consumers[0] if step.is_output else fifo.producer).column
+                column = shim_of(fifo).column
                 firsts[fifo.name] = QUEUE_DEPTH * channels[column]
                 channels[column] += 1
             bd = firsts[fifo.name] + sent[fifo.name] % QUEUE_DEPTH
@@ -87,7 +88,7 @@ def numbered(steps: Iterable[Instruction]) -> Iterator[Instruction]:
 
 
 def _fitted(length: Int, dims: Dims) -> tuple[Int, tuple[tuple[Int, int], ...]]:
-    """The same bytes with the fewest dims, or with a spare one used to keep each count within its field."""
+    """Describe the same bytes with the fewest dims, or use a spare one to keep counts within their fields."""
     left = [(count, stride) for count, stride in dims if not same(count, 1)]
     while left and same(length, left[0][1]):
         length = length * left.pop(0)[0]

@@ -6,14 +6,14 @@ from functools import cache, lru_cache
 from iron.dataflow.device import Tile
 from iron.dataflow.model import Design, Image, Kernel, Worker
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import Grid, Port, Wiring, apply
+from iron.dataflow.patterns.wiring import Grid, Port, Wiring, apply, share_evenly
 
 ColumnPorts = tuple[tuple[Port, ...], ...]
 
 
 @dataclass(frozen=True)
 class Stream:
-    """`kernel(*inputs, *outputs)` on objects of these sizes. Cores loop for ever, so any length will do."""
+    """Each core calls `kernel(*inputs, *outputs)` on objects of these sizes, for as long as they come."""
 
     kernel: Kernel
     inputs: tuple[int, ...]
@@ -21,7 +21,7 @@ class Stream:
 
 
 def wire_columns(wiring: Wiring, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> ColumnPorts:
-    """For each column, its input ports and then its output ports."""
+    """Wire each column's input ports and then its output ports."""
     return tuple(
         (
             *(wiring.split(f"in{i}", column, nbytes) for i, nbytes in enumerate(inputs)),
@@ -48,12 +48,12 @@ def stream_image(stream: Stream, grid: Grid) -> Image:
 
 @lru_cache(maxsize=1024)
 def tiles_design(stream: Stream, grid: Grid, tiles: int) -> Design:
-    """ColumnPorts take even slices of the tiles, or none. Only the last object of all may have padding."""
+    """Columns take even slices of the tiles, or none. Only the last object of all may have padding."""
     image, columns = _image(stream, grid)
     script, first = Script(), 0
-    each, rest = divmod(-(-tiles // grid.channels), grid.columns)
-    for column, ports in enumerate(columns):
-        if count := each + (column < rest):
+    counts = share_evenly(-(-tiles // grid.channels), grid.columns)
+    for ports, count in zip(columns, counts, strict=True):
+        if count:
             for argument, (fifo, _) in reversed(list(enumerate(ports))):  # the outputs first
                 script.send(fifo, argument, first * fifo.nbytes, count * fifo.nbytes)
         first += count

@@ -53,15 +53,15 @@ class Wiring:
         self.workers: list[Worker] = []
 
     def split(self, name: str, column: int, nbytes: int) -> Port:
-        """DRAM to the column's cores, which take objects in turn."""
+        """Wire DRAM to the column's cores, which take objects in turn."""
         return self._port(name, column, nbytes, inward=True)
 
     def join(self, name: str, column: int, nbytes: int) -> Port:
-        """The column's cores to DRAM, one object from each in turn."""
+        """Wire the column's cores to DRAM, one object from each in turn."""
         return self._port(name, column, nbytes, inward=False)
 
     def broadcast(self, name: str, nbytes: int) -> ObjectFifo:
-        """DRAM to every core."""
+        """Wire DRAM to every core."""
         cores = [Tile.core(c, i) for c in range(self.grid.columns) for i in range(self.grid.channels)]
         self.fifos.append(ObjectFifo(name, Tile.shim(0), tuple(cores), nbytes))
         return self.fifos[-1]
@@ -90,6 +90,12 @@ class Wiring:
         parts = tuple(fifo(f"_{i}", memory, Tile.core(column, i), nbytes) for i in range(channels))
         self.links.append(Link((whole,), parts) if inward else Link(parts, (whole,)))
         return Port(whole, parts)
+
+
+def share_evenly(total: int, columns: int) -> list[int]:
+    """Share out items among columns. The first columns take one more, if they do not divide."""
+    each, longer = divmod(total, columns)
+    return [each + 1] * longer + [each] * (columns - longer)
 
 
 def apply(kernel: Kernel, *arguments: ObjectFifo | Buffer | int) -> tuple[Statement, ...]:
