@@ -44,7 +44,7 @@ def is_torch(value: object) -> bool:
 
 
 def as_numpy(value: object, name: str) -> np.ndarray:
-    """`value` as a NumPy array in native byte order. `name` is what an error calls it."""
+    """Return `value` as a NumPy array in native byte order. `name` is what an error calls it."""
     if type(value) is np.ndarray:
         array = value
     elif is_torch(value):
@@ -64,12 +64,12 @@ def as_numpy(value: object, name: str) -> np.ndarray:
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
-    """The bytes in C order; a view if the array is contiguous."""
+    """Return the bytes in C order, as a view if the array is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Like np.empty, but a large array starts on a cache line, so that no vector straddles two."""
+    """Allocate like np.empty, but a large array starts on a cache line, so that no vector straddles two."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _LARGE:
         return np.empty(shape, dtype)
@@ -78,12 +78,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def maker(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
-    """`empty`, for a shape that is made often."""
+    """Return a quick form of `empty`, for a shape that is made often."""
     return functools.partial(np.empty if math.prod(shape) * dtype.itemsize < _LARGE else empty, shape, dtype)
 
 
 def to_torch(array: np.ndarray) -> Any:
-    """A torch tensor over the same memory; a copy only where torch cannot hold it (read-only, reversed)."""
+    """Wrap the same memory in a tensor. It is copied only if read-only or reversed, which torch refuses."""
     torch = sys.modules.get("torch")
     if torch is None:
         raise MissingDependencyError("to_torch needs torch to have been imported")
@@ -119,7 +119,7 @@ def _look_up_dtype(value: Any) -> np.dtype:
 
 @functools.cache
 def _crossing(torch_dtype: Any) -> tuple[Any, np.dtype] | None:
-    """The torch dtype to cross as and the NumPy dtype to arrive as, or None if torch needs no help."""
+    """Find the torch dtype to cross as and the NumPy dtype to arrive as, or None if torch needs no help."""
     name = str(torch_dtype).removeprefix("torch.")
     carrier = _CARRIERS.get(name) or _ALIASES.get(name)
     return None if carrier is None else (getattr(sys.modules["torch"], carrier), as_dtype(name))

@@ -24,11 +24,11 @@ __all__ = [
 BACKENDS = ("auto", "npu", "cpu", "sim")
 
 _instances: dict[str, Backend] = {}
-_warned = threading.Lock()  # taken once, and never released
+_warned = threading.Lock()  # It is taken once, and never released.
 
 
 def backend_name(name: str | None = None) -> str:
-    """One of BACKENDS. None stands for IRON_BACKEND, else "auto". No device is touched."""
+    """Return one of BACKENDS. None stands for IRON_BACKEND, else "auto". No device is touched."""
     origin = "backend"
     if name is None:
         origin, name = "IRON_BACKEND", os.environ.get("IRON_BACKEND") or "auto"
@@ -39,7 +39,7 @@ def backend_name(name: str | None = None) -> str:
 
 @functools.cache
 def default_target() -> str:
-    """The NPU on the PCI bus, else npu2."""
+    """Name the NPU on the PCI bus, or else npu2."""
     from iron.backends.npu.hardware import find_npu
 
     npu = find_npu()
@@ -47,7 +47,7 @@ def default_target() -> str:
 
 
 def get_backend(name: str | None = None, target: str | None = None) -> Backend:
-    """A back end that can run designs for `target`.
+    """Return a back end that can run designs for `target`.
 
     "npu" never falls back: it raises DeviceError. "auto" takes the NPU if it is usable, else cpu.
     """
@@ -61,7 +61,7 @@ def get_backend(name: str | None = None, target: str | None = None) -> Backend:
 
 
 def get_builder(name: str | None = None, target: str | None = None) -> Backend:
-    """Like `get_backend`, but only for `compile`, so that "npu" needs no device."""
+    """Return a back end only for `compile`, so that "npu" needs no device."""
     _check_target(target)
     return _instance("npu") if backend_name(name) == "npu" else get_backend(name, target)
 
@@ -82,7 +82,7 @@ def _instance(name: str) -> Backend:
             from iron.backends.host import CpuBackend, SimBackend
 
             made = CpuBackend() if name == "cpu" else SimBackend()
-        _instances.setdefault(name, made)  # of two threads that race, the first wins
+        _instances.setdefault(name, made)  # Of two threads that race, the first wins.
     return _instances[name]
 
 

@@ -1,49 +1,83 @@
-"""What a back end is."""
+"""What a back end is, and the two things that it runs: dispatches, and steps of the host between them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
-from iron.backends.buffers import HostBuffer, Resident, Variable, check_buffers
-from iron.backends.schedule import Cores, Role, Schedule, Store, View
-from iron.dataflow import Design, Image, check
-from iron.dataflow.query import known, transfers
+import numpy as np
 
-__all__ = ["Backend", "Executable", "HostBuffer", "Resident"]  # released pickles look for Resident here
+from iron.backends.buffers import HostBuffer, Store, View
+from iron.backends.buffers import Resident as Resident  # Pickles of version 1 look for it here.
+from iron.dataflow import Design, Image
+from iron.dataflow.query import written_arguments
 
-# Takes a buffer for each argument of its schedule, and the run-time parameters. Threads may share it.
-Executable = Callable[[Sequence[HostBuffer], Sequence[int]], None]
+
+class Dispatch(NamedTuple):
+    """Steps on one image, as one design, with a contiguous view for each argument of its sequence.
+
+    An argument may be longer than its view. The rest is padding.
+    """
+
+    design: Design
+    views: tuple[View, ...]
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return tuple(self.views[i] for i in sorted(written_arguments(self.design.sequence)))
+
+    @property
+    def inputs(self) -> tuple[View, ...]:
+        written = written_arguments(self.design.sequence)
+        return tuple(view for i, view in enumerate(self.views) if i not in written)
+
+
+class HostStep(NamedTuple):
+    """A step that calls `function(*inputs, *outputs)` on NumPy arrays."""
+
+    function: Callable[..., None]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def label(self) -> str:
+        return getattr(self.function, "__name__", "function")
+
+
+def copy(source: np.ndarray, to: np.ndarray) -> None:
+    """Copy, as a host step. `cpu` has native code for this function and the next."""
+    to[...] = source
+
+
+def take(source: np.ndarray, indices: np.ndarray, to: np.ndarray) -> None:
+    """Gather along the last axis, which is contiguous. A negative index gives zero."""
+    to[...] = source[..., indices]
+    to[..., indices < 0] = 0
+
+
+Dispatches = Sequence[Dispatch | HostStep]
+
+# Runs prepared dispatches, given a buffer for each argument and the values of the parameters.
+Run = Callable[[Sequence[HostBuffer], Sequence[int]], None]
 
 
 class Backend(ABC):
     name: str
-    dispatches = True  # does it take a schedule's steps joined into dispatches, as the NPU does?
-
-    def __init__(self) -> None:
-        self._alone: WeakKeyDictionary[Design, dict[tuple[type, ...], Executable]] = WeakKeyDictionary()
+    shares_images = True  # Units share images and steps share dispatches, as on the NPU.
 
     @abstractmethod
     def compile(self, design: Design) -> None:
-        """Check the design and build all that running it will need."""
+        """Check the design, and build all that running it will need."""
 
     @abstractmethod
-    def prepare(self, schedule: Schedule) -> Executable:
-        """Compiles if need be."""
+    def prepare(self, arguments: Sequence[Store], dispatches: Dispatches) -> Run:
+        """Build what is missing, and return the call that runs these in turn. Threads may share it.
 
-    def run(self, design: Design, buffers: Sequence[HostBuffer]) -> None:
-        """One dispatch, compiling first if need be. Safe to call from several threads.
-
-        There is one C-contiguous buffer, of any dtype and alignment, for each argument of the runtime
-        sequence. It may be shorter than the argument: the rest is padding, which reads as zeros and is
-        dropped when written.
+        `arguments` are the stores that each call brings. Every design has passed `check_step`.
         """
-        check(design)
-        check_buffers(design, buffers)
-        ready, kinds = self._alone.setdefault(design, {}), tuple(map(type, buffers))
-        if kinds not in ready:
-            stores = tuple(_store(design, i, buffer) for i, buffer in enumerate(buffers))
-            ready[kinds] = self.prepare(Schedule(stores, (Cores(design, tuple(map(View.of, stores))),)))
-        ready[kinds](buffers, ())
 
     def certify(self, image: Image, trial: Callable[[], None]) -> None:  # noqa: B027
         """Make sure that `image` computes correctly here. `trial` runs it and raises if it does not.
@@ -52,12 +86,7 @@ class Backend(ABC):
         """
 
 
-def _store(design: Design, argument: int, buffer: HostBuffer) -> Store:
-    nbytes, reached = known(design.sequence.arguments[argument]), 0
-    if isinstance(buffer, Resident | Variable):
-        return Store(Role.CONSTANT if isinstance(buffer, Resident) else Role.STATE, nbytes)
-    own = [transfer for transfer in transfers(design.sequence) if transfer.argument == argument]
-    for start, length in sorted((known(t.offset), known(t.length)) for t in own):
-        reached = max(reached, start + length) if start <= reached else reached
-    is_overwritten = reached >= nbytes and all(transfer.is_output for transfer in own)
-    return Store(Role.OUTPUT if is_overwritten else Role.INPUT, nbytes)
+def all_stores(arguments: Sequence[Store], dispatches: Dispatches) -> list[Store]:
+    """List the arguments, and then every other store that the dispatches use."""
+    used = [view.store for each in dispatches for view in each.views]
+    return list(dict.fromkeys([*arguments, *used]))

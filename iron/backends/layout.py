@@ -1,20 +1,21 @@
-"""A dispatch may use any number of stores, but the NPU takes five buffers: where each store goes in them."""
+"""A dispatch may use any number of stores, but the NPU takes five buffers. This packs the stores in them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from iron.backends.schedule import Cores, Role, Step, Store, reaches
+from iron.backends.base import Dispatch, Dispatches
+from iron.backends.buffers import Role, Store
 from iron.dataflow import Design, Image, RuntimeSequence, Transfer
 from iron.dataflow.device import MAX_HOST_BUFFERS
-from iron.dataflow.query import bind
+from iron.dataflow.query import bind, known
 from iron.errors import DesignError
 
-BUFFER_BYTES = 1 << 32  # an instruction holds an offset in one word
-LASTING_BUFFERS = MAX_HOST_BUFFERS - 2  # beside one that the host fills, and one that the cores do
-ALIGNMENT = 64  # a cache line, so that the host and the NPU never write the same one
+BUFFER_BYTES = 1 << 32  # An instruction holds an offset in one word.
+LASTING_BUFFERS = MAX_HOST_BUFFERS - 2  # The host fills one more for each call, and the cores another.
+ALIGNMENT = 64  # This is a cache line, so the host and the NPU never write the same one.
 
 _Key = TypeVar("_Key")
 _designs: WeakValueDictionary[tuple[Image, RuntimeSequence], Design] = WeakValueDictionary()
@@ -34,57 +35,79 @@ def check_size(what: str, nbytes: int) -> None:
 
 class Packing(NamedTuple, Generic[_Key]):
     sizes: list[int]
-    places: dict[_Key, tuple[int, int]]  # the buffer, and the offset
+    places: dict[_Key, tuple[int, int]]  # Each is the number of a buffer, and an offset in it.
 
 
 def pack(*groups: Mapping[_Key, int]) -> Packing[_Key]:
-    """Each goes in the first buffer of its group that has room. Groups share no buffer."""
+    """Put each item in the first buffer of its group that has room. Groups share no buffer."""
     sizes: list[int] = []
     places = {}
     for group in groups:
         first = len(sizes)
-        for store, nbytes in group.items():
+        for item, nbytes in group.items():
             nbytes = aligned(max(nbytes, 1))
             check_size("one array", nbytes)
             roomy = (i for i in range(first, len(sizes)) if sizes[i] + nbytes <= BUFFER_BYTES)
-            if (number := next(roomy, len(sizes))) == len(sizes):
+            number = next(roomy, len(sizes))
+            if number == len(sizes):
                 sizes.append(0)
-            places[store] = number, sizes[number]
+            places[item] = number, sizes[number]
             sizes[number] += nbytes
     return Packing(sizes, places)
 
 
-def by_writer(sizes: Mapping[Store, int], written: set[Store]) -> tuple[dict[Store, int], ...]:
-    """What the host fills for each call, what the cores do, state, and constants."""
-    groups: tuple[dict[Store, int], ...] = {}, {}, {}, {}
-    for store, nbytes in sizes.items():
-        lasting = {Role.STATE: 2, Role.CONSTANT: 3}.get(store.role)
-        groups[lasting or int(store.role is not Role.INPUT or store in written)][store] = nbytes
-    return groups
+class StoreSizes(NamedTuple):
+    """The bytes that each store needs, padding included, sorted by who fills it."""
+
+    sent: dict[Store, int]  # The host fills these for each call.
+    filled: dict[Store, int]  # The cores fill these in each call.
+    state: dict[Store, int]
+    constants: dict[Store, int]
 
 
-def check_fit(steps: Sequence[Step]) -> None:
-    """Raises unless the NPU can address all that these dispatches use."""
-    dispatches = [step for step in steps if isinstance(step, Cores)]
-    sent, filled, *_ = by_writer(reaches(dispatches), {v.store for step in dispatches for v in step.outputs})
-    check_size("its inputs", sum(map(aligned, sent.values())))
-    check_size("its results and scratch", sum(map(aligned, filled.values())))
+def store_sizes(dispatches: Dispatches) -> StoreSizes:
+    """Size the stores that the cores use. The views of a joined dispatch are whole stores."""
+    on_cores = [each for each in dispatches if isinstance(each, Dispatch)]
+    written = {view.store for dispatch in on_cores for view in dispatch.outputs}
+    sizes = StoreSizes({}, {}, {}, {})
+    for design, views in on_cores:
+        for view, nbytes in zip(views, design.sequence.arguments, strict=True):
+            group = _group_of(view.store, sizes, written)
+            group[view.store] = max(group.get(view.store, view.store.nbytes), known(nbytes))
+    return sizes
+
+
+def _group_of(store: Store, sizes: StoreSizes, written: Collection[Store]) -> dict[Store, int]:
+    if store.role is Role.STATE:
+        return sizes.state
+    if store.role is Role.CONSTANT:
+        return sizes.constants
+    if store.role is Role.INPUT and store not in written:
+        return sizes.sent
+    return sizes.filled
+
+
+def check_fit(sizes: StoreSizes) -> None:
+    """Raise unless the NPU can address all that one call sends and fills."""
+    check_size("its inputs", sum(map(aligned, sizes.sent.values())))
+    check_size("its results and scratch", sum(map(aligned, sizes.filled.values())))
+
+
+def flatten(dispatch: Dispatch, values: Sequence[int]) -> tuple[Design, Packing[Store]]:
+    """Return the design that the NPU would get if none of these stores had a place there yet."""
+    packing = pack(*store_sizes([dispatch]))
+    places = [packing.places[view.store] for view in dispatch.views]
+    operations = []
+    for operation in bind(dispatch.design, values).sequence.steps:
+        if isinstance(operation, Transfer):
+            buffer, offset = places[operation.argument]
+            operation = replace(operation, argument=buffer, offset=offset + operation.offset)
+        operations.append(operation)
+    sequence = RuntimeSequence(tuple(packing.sizes), tuple(operations))
+    return _interned(dispatch.design.image, sequence), packing
 
 
 @lru_cache(maxsize=16)
-def _design(image: Image, sequence: RuntimeSequence) -> Design:
-    """Equal ones are one, since designs are compared, checked and prepared by identity."""
+def _interned(image: Image, sequence: RuntimeSequence) -> Design:
+    """Make equal designs one object, since they are compared, checked and prepared by identity."""
     return _designs.setdefault((image, sequence), Design(image, sequence))
-
-
-def flatten(step: Cores, values: Sequence[int]) -> tuple[Design, Packing[Store]]:
-    """The dispatch as the NPU would get it if none of its stores had a place there yet."""
-    packing = pack(*by_writer(reaches([step]), {view.store for view in step.outputs}))
-    places = [packing.places[view.store] for view in step.views]
-    steps = tuple(
-        replace(s, argument=places[s.argument][0], offset=places[s.argument][1] + s.offset)
-        if isinstance(s, Transfer)
-        else s
-        for s in bind(step.design, values).sequence.steps
-    )
-    return _design(step.design.image, RuntimeSequence(tuple(packing.sizes), steps)), packing

@@ -13,7 +13,7 @@ from iron.dataflow.model import ObjectFifo
 from iron.dataflow.rounds import activity
 from iron.errors import IronValueError
 from iron.operators import Operator
-from iron.program.model import shim_bytes
+from iron.program.timing import shim_bytes
 
 _SAMPLE_VALUES = 1 << 18
 

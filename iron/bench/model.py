@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iron.backends.host import RunCounts
-from iron.program.model import NPUS as NPUS
-from iron.program.model import Npu as Npu
-from iron.program.model import moving_seconds
+from iron.program.timing import NPUS as NPUS
+from iron.program.timing import NpuTiming as Npu
+from iron.program.timing import moving_seconds
 
 
 @dataclass(frozen=True)

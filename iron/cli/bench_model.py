@@ -19,7 +19,7 @@ from iron.cli.output import progress_bar, tracked
 from iron.dataflow import TARGETS
 from iron.llm.packing import GROUP
 from iron.llm.weights import read_config
-from iron.program.model import NPUS
+from iron.program.timing import NPUS
 
 _PREFILLS, _DEPTHS = (256, 2048), (0, 4096)
 

@@ -101,7 +101,7 @@ class Expression:
 
     def _unknown(self, *_: object, **__: object) -> NoReturn:
         raise IronTypeError(
-            f"{self} is not known while a program is recorded, since an int argument may change on each "
+            f"{self} is not known while a program is traced, since an int argument may change on each "
             "call. It can bound a slice of an iron.Array; for anything else, close over the value instead"
         )
 

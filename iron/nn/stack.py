@@ -10,6 +10,7 @@ import numpy as np
 from iron.dataflow import Design
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
+from iron.formats.migrations import stack_state
 from iron.nn.scaling import Scaling
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 
@@ -73,7 +74,7 @@ class Stack:
         return {name: value for name, value in vars(self).items() if name != "_pending"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"scalings": [None] * len(state["rows"])} | state, _pending=_Pending())
+        vars(self).update(stack_state(state), _pending=_Pending())
 
     def run(self, x: np.ndarray, index: int) -> np.ndarray:
         """The product of `x` with weight `index`, as a fresh array.

@@ -4,12 +4,12 @@ import copy
 import sys
 import weakref
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from iron.errors import IronError
+from iron.formats.migrations import refuse_to_save
 from iron.nn.linear import Linear
 
 
@@ -119,6 +119,4 @@ def _twin(model: Any) -> Any:
     return twin
 
 
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """Pickles of models that have no original scales refer to this by name."""
-    raise IronError("this pickled model lacks its original scales; load or quantize it again, and save that")
+_refuse_to_save = refuse_to_save  # Pickles of version 1 look for it here.

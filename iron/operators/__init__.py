@@ -1,15 +1,16 @@
 """The operators. The tests, the CLI, the self-test and the benchmark all find them in `OPERATORS`."""
 
 import functools
+import warnings
 from typing import TYPE_CHECKING
 
+from iron.errors import IronWarning
 from iron.operators.add.op import Add
 from iron.operators.attention.op import Attention
 from iron.operators.cast.op import Cast
 from iron.operators.combine_backward_mx.op import CombineBackwardMX
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.base import Case, Operator
-from iron.operators.common.plugins import add_installed
 from iron.operators.common.trials import Trial
 from iron.operators.convert_fp8.op import ConvertFP8
 from iron.operators.dequant_i32_bf16.op import DequantI32
@@ -50,8 +51,24 @@ _REGISTERED: tuple[type[Operator], ...] = (
 @functools.cache
 def _registry() -> dict[str, type[Operator]]:
     registry = {operator.name: operator for operator in _REGISTERED}
-    add_installed(registry)
+    _add_installed(registry)
     return registry
+
+
+def _add_installed(registry: dict[str, type[Operator]]) -> None:
+    """Add other packages' operators. A broken one is left out with a warning, and spares the others."""
+    from importlib.metadata import entry_points  # It is slow to import.
+
+    for point in entry_points(group="iron.operators"):
+        try:
+            operator = point.load()
+            if not (isinstance(operator, type) and issubclass(operator, Operator)):
+                raise TypeError("it is no subclass of iron.operators.Operator")
+            if registry.setdefault(operator.name, operator) is not operator:
+                raise ValueError(f"another operator has the name {operator.name!r}")
+        except Exception as error:
+            message = f"the operator {point.value} is left out: {type(error).__name__}: {error}"
+            warnings.warn(message, IronWarning, stacklevel=2)
 
 
 if TYPE_CHECKING:
@@ -66,7 +83,7 @@ else:
 
 
 def find_operator(name: str) -> type[Operator] | None:
-    """By registry name or class name, in any case."""
+    """Look an operator up by registry name or class name, in any case."""
     wanted = name.lower().replace("-", "_")
     return next((each for each in _registry().values() if wanted in (each.name, each.__name__.lower())), None)
 

@@ -1,13 +1,30 @@
-"""Programs: recording operator calls, placing their cores in images, and joining their steps in dispatches.
+"""Programs: many operator calls as one. This package knows no operator.
 
-This layer knows no operator. An operator declares its outputs and steps to a `Plan`.
+A call is one walk, with a file for each stage:
+
+    function -> trace.py -> optimize.py -> place.py -> lower.py -> dispatch.py -> a back end
+
+Each stage takes a Plan (plan.py) and returns one. compile.py leads a plan through them, and run.py runs it.
 """
 
 from iron.program.array import Array
 from iron.program.cost import Cost
+from iron.program.optimize import add_pass
 from iron.program.plan import Plan
 from iron.program.profile import Profile
 from iron.program.program import Program
-from iron.program.tasks import Task, Unit
+from iron.program.steps import CoreStep, HostStep, Step, Task, Unit
 
-__all__ = ["Array", "Cost", "Plan", "Profile", "Program", "Task", "Unit"]
+__all__ = [
+    "Array",
+    "CoreStep",
+    "Cost",
+    "HostStep",
+    "Plan",
+    "Profile",
+    "Program",
+    "Step",
+    "Task",
+    "Unit",
+    "add_pass",
+]

@@ -1,27 +1,36 @@
-"""Arrays that stay on the device."""
+"""Arrays: the data that a plan reads and writes, which stays on the device between calls."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from iron.backends.buffers import Variable
-from iron.backends.schedule import BYTE, Role, Store, View
+from iron.backends.buffers import BYTE, Role, Store, Variable, View
 from iron.dataflow.expression import Expression, Int
 from iron.errors import IronTypeError, IronValueError, NotAnArrayError
 from iron.limits import MAX_ELEMENTS, check_limit
 from iron.program import views
 from iron.tensors import as_dtype, as_numpy
 
-if TYPE_CHECKING:
-    from iron.program.plan import Plan
 
-recording: "ContextVar[Plan | None]" = ContextVar("recording", default=None)
+class Tracer(Protocol):
+    """What an Array asks of the plan that is being traced."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: np.dtype) -> "Array": ...
+
+    def dense(self, x: "Array") -> "Array": ...
+
+    def copy(self, to: "Array", source: "Array | np.ndarray") -> None: ...
+
+    def guard(self, chain: Sequence[Int], error: Callable[..., Exception]) -> None: ...
+
+
+tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
 _stores: WeakValueDictionary[int, Store] = WeakValueDictionary()
 
 
@@ -36,7 +45,7 @@ class Array:
 
     def __init__(self, data: Any) -> None:
         values = as_numpy(data, "data")
-        if plan := recording.get():  # each call makes its own
+        if plan := tracing.get():  # Each call makes its own.
             self.where = plan.scratch(values.shape, values.dtype).where
         else:
             self.where = Array.zeros(values.shape, values.dtype).where
@@ -44,16 +53,18 @@ class Array:
 
     @staticmethod
     def zeros(shape: int | Sequence[int], dtype: Any) -> "Array":
-        """On the host, its pages take no memory until they are written."""
-        sizes, dtype = [*map(int, np.broadcast_shapes(shape))], as_dtype(dtype)
+        """Make an Array of zeros. On the host, its pages take no memory until they are written."""
+        sizes = [int(size) for size in np.broadcast_shapes(shape)]
+        dtype = as_dtype(dtype)
         if dtype.kind in "OSUTMm":
             raise IronTypeError(f"an Array must be of numbers, but got {dtype}")
         check_limit("the size of an Array", math.prod(sizes), MAX_ELEMENTS)
-        if recording.get():
+        if tracing.get():
             return Array(np.zeros(sizes, dtype))
         nbytes = math.prod(sizes) * dtype.itemsize
         raw = np.zeros(nbytes + 63, BYTE)
-        store = store_of(Variable(raw[-raw.ctypes.data % 64 :][:nbytes]))
+        start = -raw.ctypes.data % 64  # It begins on a cache line.
+        store = store_of(Variable(raw[start : start + nbytes]))
         return Array.of(views.contiguous(store, 0, sizes, dtype))
 
     @staticmethod
@@ -87,7 +98,7 @@ class Array:
         return self.where.nbytes
 
     def numpy(self) -> np.ndarray:
-        """A copy of what it holds now."""
+        """Return a copy of what it holds now."""
         return self.where.over(self._variable("NumPy").pull(*self.where.bounds())).copy()
 
     def reshape(self, *shape: Any) -> "Array":
@@ -95,7 +106,7 @@ class Array:
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         if where := views.reshaped(self.where, sizes):
             return Array.of(where)
-        if plan := recording.get():
+        if plan := tracing.get():
             return plan.dense(self).reshape(sizes)
         raise IronValueError(f"this slice has no view of shape {tuple(sizes)}; reshape its .numpy() instead")
 
@@ -108,7 +119,7 @@ class Array:
         return Array.of(replace(self.where, shape=tuple(shape), strides=tuple(strides)))
 
     def __getitem__(self, index: Any) -> "Array":
-        """Ints, and slices of step 1. Unlike in NumPy, a slice that is out of range is an error."""
+        """Index by ints, and by slices of step 1. Unlike in NumPy, a slice out of range is an error."""
         return Array.of(views.sliced(self.where, index, require))
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -119,7 +130,7 @@ class Array:
         source = value if isinstance(value, Array) else as_numpy(value, "the value")
         if source.dtype != self.dtype:
             raise IronTypeError(f"the value must be {self.dtype}, but got {source.dtype}")
-        if plan := recording.get():
+        if plan := tracing.get():
             return plan.copy(part, source)
         values, variable = np.asarray(source), part._variable("assignment")
         views.broadcast(replace(part.where, shape=values.shape, strides=values.strides), part.shape)
@@ -147,9 +158,9 @@ class Array:
 
     def _variable(self, user: str) -> Variable:
         buffer = self.where.store.buffer
-        if recording.get():
+        if tracing.get():
             raise IronTypeError(
-                f"{user} cannot be used on an Array while a program is recorded, since it has no values "
+                f"{user} cannot be used on an Array while a program is traced, since it has no values "
                 "yet; use an operator, or move this out of the program"
             )
         if not isinstance(buffer, Variable) or isinstance(self.where.offset + self.size, Expression):
@@ -166,12 +177,14 @@ class Array:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            advice = "; use an operator, or outside a program its .numpy()" * hasattr(np.ndarray, name)
-            raise NotAnArrayError(f"an Array has no {name!r}{advice}")
+            message = f"an Array has no {name!r}"
+            if hasattr(np.ndarray, name):
+                message += "; use an operator, or outside a program its .numpy()"
+            raise NotAnArrayError(message)
 
 
 def store_of(variable: Variable) -> Store:
-    """One for each, so that Arrays that share memory are seen to."""
+    """Give each Variable one store, so that plans can tell which Arrays share memory."""
     return _stores.setdefault(id(variable), Store(Role.STATE, variable.data.nbytes, variable))
 
 
@@ -180,11 +193,13 @@ def escaped() -> Exception:
 
 
 def require(chain: Sequence[Int], error: Callable[..., Exception]) -> None:
-    """Each must be at most the next: now, or if that depends on a program's parameters, on each call."""
+    """Check that each is at most the next: now, or if that depends on parameters, on each call."""
     gaps = [high - low for low, high in pairwise(chain)]
-    if not all(isinstance(gap, int) and gap >= 0 for gap in gaps):
-        if not any(isinstance(value, Expression) for value in chain):
-            raise error(*chain)
-        if (plan := recording.get()) is None:
-            raise escaped()
-        plan.guards.add(chain, error)
+    if all(isinstance(gap, int) and gap >= 0 for gap in gaps):
+        return
+    if not any(isinstance(value, Expression) for value in chain):
+        raise error(*chain)
+    plan = tracing.get()
+    if plan is None:
+        raise escaped()
+    plan.guard(chain, error)

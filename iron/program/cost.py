@@ -1,16 +1,25 @@
 """What a call costs on the NPU: its counts are exact, and its time is modelled."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from iron.backends.schedule import Cores, Host
+from iron.backends import get_backend
+from iron.backends.host import profile
 from iron.dataflow import Design, ObjectFifo, Transfer
 from iron.dataflow.query import bind, known
-from iron.program.cycles import busiest_core
-from iron.program.dispatches import prefetches
-from iron.program.linking import Linked, Placed
-from iron.program.model import COMPUTE_FACTOR, NPUS, gap_seconds, moving_seconds, shim_bytes
+from iron.dataflow.rounds import activity
+from iron.program.certify import plan_on, run_once
+from iron.program.compile import for_npu
+from iron.program.dispatch import designs, prefetches
+from iron.program.plan import Plan
+from iron.program.steps import CoreStep, HostStep, Placement
+from iron.program.timing import COMPUTE_FACTOR, NPUS, gap_seconds, moving_seconds, shim_bytes
+
+# For each placement and kind of operator call, this has the cycles of one call of each kernel.
+_kernel_cycles: WeakKeyDictionary[Placement, dict[Hashable, dict[str, float]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -25,30 +34,41 @@ class StepCost:
     limit: str = ""
 
 
+class _CostedCall(NamedTuple):
+    plan: Plan  # It is lowered for the NPU.
+    values: Sequence[int]
+    designs: list[Design]
+
+
+def cost_of(plan: Plan, values: Sequence[int]) -> "Cost":
+    """Cost one call of an optimized plan, with these values of its parameters."""
+    plan = for_npu(plan)
+    return Cost([_CostedCall(plan, values, designs(plan, values))], plan.target)
+
+
 class Cost:
     """Nothing runs to count. For `seconds` and `steps`, `sim` first times each kind of kernel on a sample."""
 
-    def __init__(
-        self, calls: Sequence[tuple[Linked, Sequence[int]]], designs: Sequence[Design], target: str
-    ) -> None:
-        self.target, self._calls, self._designs = target, calls, designs
-        self.dispatches = len(designs)
-        # When calls repeat, the step from the last image back to the first counts too.
-        self.image_switches = sum(
-            design.image is not designs[i - 1].image for i, design in enumerate(designs)
-        )
-        self.host_steps = sum(isinstance(step, Host) for linked, _ in calls for step in linked.steps)
-        self.dram_bytes = sum(sum(shim_bytes(design).values()) for design in designs)
+    def __init__(self, calls: Sequence[_CostedCall], target: str) -> None:
+        self.target = target
+        self._calls = calls
         self._steps: list[StepCost] | None = None
+        dispatched = [design for call in calls for design in call.designs]
+        images = [design.image for design in dispatched]
+        self.dispatches = len(dispatched)
+        # When calls repeat, the switch from the last image back to the first counts too.
+        self.image_switches = len([i for i, image in enumerate(images) if image is not images[i - 1]])
+        self.host_steps = len([s for call in calls for s in call.plan.steps if isinstance(s, HostStep)])
+        self.dram_bytes = sum(shim_bytes(design).total() for design in dispatched)
 
     def __add__(self, other: "Cost") -> "Cost":
-        """Of one call and then the other."""
-        return Cost([*self._calls, *other._calls], [*self._designs, *other._designs], self.target)
+        """Cost one call and then the other."""
+        return Cost([*self._calls, *other._calls], self.target)
 
     @property
     def steps(self) -> list[StepCost]:
         if self._steps is None:
-            self._steps = list(self._model())
+            self._steps = list(self._model_steps())
         return self._steps
 
     @property
@@ -62,68 +82,125 @@ class Cost:
         return f"Cost({', '.join(f'{name}={getattr(self, name)}' for name in counts)})"
 
     def __str__(self) -> str:
-        """Steps that are alike share a row."""
-        alike = Counter((s.operator, s.unit, s.dram_bytes, s.limit) for s in self.steps)
-        rows = [("Operator", "Runs on", "Steps", "DRAM bytes", "Modelled µs", "Limit")]
-        for key, count in alike.items():
-            seconds = sum(s.seconds for s in self.steps if (s.operator, s.unit, s.dram_bytes, s.limit) == key)
-            figures = (f"{count * key[2]:,}", f"{1e6 * seconds:,.1f}") if key[3] else ("", "")
-            rows.append((*key[:2], str(count), *figures, key[3]))
-        rows.append(
-            ("Total", "", str(len(self.steps)), f"{self.dram_bytes:,}", f"{1e6 * self.seconds:,.1f}", "")
-        )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><", widths, strict=True)
-            )
-            for row in rows
+        """Make a table, in which steps that are alike share a row."""
+        alike: dict[Hashable, list[StepCost]] = defaultdict(list)
+        for step in self.steps:
+            alike[step.operator, step.unit, step.dram_bytes, step.limit].append(step)
+        total_time = _microseconds(self.seconds)
+        rows = [
+            ("Operator", "Runs on", "Steps", "DRAM bytes", "Modelled µs", "Limit"),
+            *map(_row, alike.values()),
+            ("Total", "", str(len(self.steps)), f"{self.dram_bytes:,}", total_time, ""),
         ]
         notes = (
             f"Dispatches: {self.dispatches}. Image switches: {self.image_switches}. "
             f"Host steps: {self.host_steps}.",
             f"Modelled for {self.target}. The total has the dispatches and switches, but no host time.",
         )
-        return "\n".join([*map(str.rstrip, lines), *notes])
+        return "\n".join([*_table(rows, sides="<<>>><"), *notes])
 
-    def _model(self) -> Iterator[StepCost]:
-        number, npu = 0, NPUS[self.target]
-        for linked, values, batch in ((*call, batch) for call in self._calls for batch in call[0].batches):
-            placed = [linked.placed[i] for i in batch]
-            if isinstance(host := placed[0].step, Host):
-                yield StepCost(getattr(host.function, "__name__", "function"), "the host", None)
-                for design in host.designs:
-                    parts, nbytes = moving_seconds(design, npu), sum(shim_bytes(design).values())
-                    number, limit = number + 1, max(parts, key=parts.__getitem__)
-                    yield StepCost(
-                        host.function.__name__, design.image.name, number, nbytes, parts[limit], limit
-                    )
-            else:
-                yield from self._dispatch(placed, values, number := number + 1)
+    def _model_steps(self) -> Iterator[StepCost]:
+        number = 0
+        for call in self._calls:
+            for indices in call.plan.ranges:
+                steps = [call.plan.steps[i] for i in indices]
+                if isinstance(steps[0], HostStep):
+                    yield StepCost(steps[0].label, "the host", None)
+                else:
+                    number += 1
+                    on_cores = [step for step in steps if isinstance(step, CoreStep)]
+                    yield from _model_dispatch(on_cores, call.values, number, self.target)
 
-    def _dispatch(self, placed: list[Placed], values: Sequence[int], number: int) -> Iterator[StepCost]:
-        """Within a step the cores, the channels and DRAM overlap fully. Steps overlap only by prefetching."""
-        npu, steps = NPUS[self.target], [each.step for each in placed if isinstance(each.step, Cores)]
-        designs = [bind(step.design, values) for step in steps]
-        queued: list[list[tuple[Transfer, int]]] = [[] for _ in steps]
-        for index, place, earlier in prefetches(steps):
-            if isinstance(transfer := designs[index].sequence.steps[place], Transfer):
-                queued[index].append((transfer, earlier))
-        idle: list[float] = []  # how long DRAM is, in each step and the gap before it
-        for each, design, waiting in zip(placed, designs, queued, strict=True):
-            gap, early = gap_seconds(design, npu) * bool(idle), Counter[ObjectFifo]()
-            for transfer, earlier in waiting:
-                time = (sum(idle[earlier + 1 :]) + gap) / len(waiting)
-                room = transfer.fifo.depth * transfer.fifo.nbytes
-                early[transfer.fifo] = min(
-                    known(transfer.nbytes), room, int(time * npu.dram_bytes_per_second)
-                )
-            parts = moving_seconds(design, npu, early)
-            parts["compute"] = COMPUTE_FACTOR * busiest_core(each, design) / npu.clock_hz
-            limit, nbytes = max(parts, key=parts.__getitem__), sum(shim_bytes(design).values())
-            idle.append(max(gap + parts[limit] - nbytes / npu.dram_bytes_per_second, 0))
-            assert each.work and each.group
-            unit, grid = each.group.member(each.work.task) or each.group.members[0]
-            image, label = unit.image(grid), each.work.origin.label if each.work.origin else ""
-            where = f"{image.name}, {len(image.workers)} core{'s' * (len(image.workers) > 1)}"
-            yield StepCost(label, where, number, nbytes, gap + parts[limit], limit)
+
+def _row(steps: list[StepCost]) -> tuple[str, ...]:
+    first = steps[0]
+    if first.dispatch is None:
+        return first.operator, first.unit, str(len(steps)), "", "", ""
+    nbytes = len(steps) * first.dram_bytes
+    time = _microseconds(sum(step.seconds for step in steps))
+    return first.operator, first.unit, str(len(steps)), f"{nbytes:,}", time, first.limit
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{1e6 * seconds:,.1f}"
+
+
+def _table(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True))
+        yield "  ".join(cells).rstrip()
+
+
+def _model_dispatch(
+    steps: list[CoreStep], values: Sequence[int], number: int, target: str
+) -> Iterator[StepCost]:
+    """Within a step the cores, the channels and DRAM overlap fully. Steps overlap only by prefetching."""
+    npu = NPUS[target]
+    lowered = [step.lowered for step in steps if step.lowered]
+    bound = [bind(each.design, values) for each in lowered]
+    prefetched = defaultdict(list)
+    for prefetch in prefetches(lowered):
+        prefetched[prefetch.step].append(prefetch)
+    idle: list[float] = []  # This is how long DRAM is idle in each step and the gap before it.
+    for index, (step, design) in enumerate(zip(steps, bound, strict=True)):
+        gap = gap_seconds(design, npu) if index else 0.0
+        early: Counter[ObjectFifo] = Counter()
+        for prefetch in prefetched[index]:
+            transfer = design.sequence.steps[prefetch.operation]
+            assert isinstance(transfer, Transfer)
+            seconds = (sum(idle[prefetch.earlier_step + 1 :]) + gap) / len(prefetched[index])
+            room = transfer.fifo.depth * transfer.fifo.nbytes
+            early[transfer.fifo] = min(known(transfer.nbytes), room, int(seconds * npu.dram_bytes_per_second))
+        parts = moving_seconds(design, npu, early)
+        parts["compute"] = COMPUTE_FACTOR * _busiest_core(step, design) / npu.clock_hz
+        limit = max(parts, key=parts.__getitem__)
+        nbytes = shim_bytes(design).total()
+        idle.append(max(gap + parts[limit] - nbytes / npu.dram_bytes_per_second, 0))
+        yield StepCost(step.label, _describe_unit(step), number, nbytes, gap + parts[limit], limit)
+
+
+def _describe_unit(step: CoreStep) -> str:
+    assert step.placement is not None
+    unit, grid = step.placement.unit_for(step.task) or step.placement.units[0]
+    image = unit.image(grid)
+    cores = "1 core" if len(image.workers) == 1 else f"{len(image.workers)} cores"
+    return f"{image.name}, {cores}"
+
+
+def _busiest_core(step: CoreStep, design: Design) -> float:
+    """Bound the cycles of a step of any size by its issue slots, without simulating it.
+
+    The design says how often each kernel is called, and a small call on the same image what each costs.
+    """
+    origin, placement = step.origin, step.placement
+    if not (origin and placement):
+        return 0
+    calls_by_core = [
+        {name: count for name, count in events.items() if isinstance(name, str) and count}
+        for events in activity(design).values()
+    ]
+    called = {name for calls in calls_by_core for name in calls}
+    by_kind = _kernel_cycles.setdefault(placement, {})
+    kind = origin.kind()
+    if kind not in by_kind:
+        by_kind[kind] = _measure(origin.sample(), placement)
+    if not called <= by_kind[kind].keys():  # The sample skips a branch, which a trial will reach.
+        for trial in origin.trials():
+            by_kind[kind] = _measure(trial.call, placement) | by_kind[kind]
+        by_kind[kind] = dict.fromkeys(called, 0.0) | by_kind[kind]
+    cycles = by_kind[kind]
+    return max(sum(cycles[name] * count for name, count in calls.items()) for calls in calls_by_core)
+
+
+def _measure(call: Callable[[], Any], placement: Placement) -> dict[str, float]:
+    """Run a call on `sim`, and return the mean cycles of each kernel on the core that calls it most.
+
+    Other cores may have had only padding.
+    """
+    with profile() as runs:
+        if plan := plan_on(placement, call):
+            run_once(plan, get_backend("sim", placement.image.device.target))
+    cores = [core for run in runs if run.design.image is placement.image for core in run.cores.values()]
+    tallies = [(k.calls, k.cycles, name) for core in cores for name, k in core.kernels.items() if k.calls]
+    return {name: cycles / calls for calls, cycles, name in sorted(tallies)}

@@ -1,65 +1,108 @@
-"""What an operator declares its outputs and steps to. Nothing here has any values, or runs."""
+"""The plan: the steps of one traced call. Operators declare theirs to it, and passes rewrite them.
 
+Nothing here has any values, or runs.
+"""
+
+import copy
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from iron.backends import schedule
-from iron.backends.buffers import Resident
-from iron.backends.schedule import BYTE, Host, Role, Store, View
-from iron.dataflow import Design
-from iron.dataflow.expression import Int, same
+from iron.backends import base
+from iron.backends.base import Dispatch
+from iron.backends.buffers import Resident, Role, Store, View
+from iron.dataflow.expression import Expression, Int, evaluate, same
 from iron.errors import IronTypeError, IronValueError
 from iron.limits import MAX_ELEMENTS, check_limit
 from iron.program import views
-from iron.program.array import Array, escaped, require
-from iron.program.guards import Guards
-from iron.program.tasks import Origin, Recorded, Sized, Work
+from iron.program.array import Array, escaped, require, tracing
+from iron.program.steps import AnyTask, CoreStep, HostStep, Origin, Step
 from iron.tensors import as_bytes
 
 Operand = Array | np.ndarray | Resident
 Spec = tuple[tuple[int, ...], np.dtype]
 
 
-class Offer(NamedTuple):
-    of: View
-    form: Any
-    array: Array
-    call: object  # the outermost operator call, whose own steps may yet write either
+class Guard(NamedTuple):
+    """Each of `chain` must be at most the next, or else `error` is made from their values."""
+
+    chain: Sequence[Int]
+    error: Callable[..., Exception]
 
 
 @dataclass
-class _Call:
+class _OpenCall:
+    """An operator call whose steps are being declared."""
+
     origin: Origin | None = None
     inputs: Sequence[Array] = ()
     out: Sequence[Array] = ()
     crops: list[tuple[Array, Array]] = field(default_factory=list)
 
 
+class Offer(NamedTuple):
+    """`array` holds the values of `of` in another form, such as int8 codes."""
+
+    of: View
+    form: Any
+    array: Array
+    call: _OpenCall  # This outermost operator call may yet write either, without voiding the offer.
+
+
 class Plan:
-    def __init__(self) -> None:
-        self.steps: list[Recorded] = []
-        self.guards = Guards()
+    def __init__(self, values: Sequence[int] = ()) -> None:
+        self.steps: list[Step] = []
+        self.values = values  # These are the parameters of the call that was traced.
+        self.guards: dict[Int, Guard] = {}  # Each key must not be negative.
         self.offers: dict[Hashable, Offer] = {}
-        self.place: tuple[str, str] | None = None  # the back end and the target
+        self.backend = self.target = ""  # The first operator settles these.
+
+        # `trace` sets these. The results are views and plain values, which `structure` nests.
+        self.input_stores: list[Store] = []
+        self.output_stores: list[Store] = []
+        self.results: list[Any] = []
+        self.structure: Any = None
+
+        # The host fills each of these stores for each call, from the values of its parameters.
+        self.computed: dict[Store, Callable[[Sequence[int]], np.ndarray]] = {}
+
+        # The last stage sets these. Each dispatch is made of the steps in its range.
+        self.dispatches: list[Dispatch | HostStep] = []
+        self.ranges: list[range] = []
+
         self._stores: set[Store] = set()
         self._offered: set[Store] = set()
         self._constants: dict[int, tuple[Any, Array]] = {}
-        self._calls = [_Call()]
+        self._calls = [_OpenCall()]
+
+    # For passes.
+
+    def with_steps(self, steps: Sequence[Step]) -> "Plan":
+        """Return a plan like this one, with these steps. This one stays as it is."""
+        plan = copy.copy(self)
+        plan.steps = list(steps)
+        plan.guards = dict(self.guards)
+        plan.computed = dict(self.computed)
+        return plan
+
+    @property
+    def core_steps(self) -> list[CoreStep]:
+        return [step for step in self.steps if isinstance(step, CoreStep)]
 
     # Arrays.
 
     def outputs(self, *specs: Spec) -> list[Array]:
-        """For all the results: the caller's `out`, where that can be written in place."""
+        """Return an Array for each result: the caller's `out`, where that can be written in place."""
         call = self._calls[-1]
         results = []
-        for (shape, dtype), out in zip(specs, (*call.out, *[None] * len(specs)), strict=False):
-            fits = out is not None and out.shape == tuple(shape) and out.dtype == dtype
-            if out is not None and fits and out.where.is_contiguous and not _overlaps(out, call.inputs):
-                results.append(out)
+        for index, (shape, dtype) in enumerate(specs):
+            if index < len(call.out) and _can_write(call.out[index], (shape, dtype), call.inputs):
+                results.append(call.out[index])
             else:
                 check_limit("the size of the result", math.prod(shape), MAX_ELEMENTS)
                 results.append(self.scratch(shape, dtype))
@@ -70,8 +113,9 @@ class Plan:
         return self.outputs((shape, dtype))[0]
 
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        """It holds junk at first."""
-        sizes, dtype = [int(count) for count in shape], np.dtype(dtype)
+        """Return a new Array, which holds junk at first."""
+        sizes = [int(count) for count in shape]
+        dtype = np.dtype(dtype)
         store = self.store(Role.SCRATCH, math.prod(sizes) * dtype.itemsize)
         return Array.of(views.contiguous(store, 0, sizes, dtype))
 
@@ -86,90 +130,111 @@ class Plan:
             return known
         resident = value if isinstance(value, Resident) else Resident(np.array(value, order="C"))
         data = resident.data
-        array = Array.of(
-            views.contiguous(Store(Role.CONSTANT, data.nbytes, resident), 0, data.shape, data.dtype)
-        )
+        store = Store(Role.CONSTANT, data.nbytes, resident)
+        array = Array.of(views.contiguous(store, 0, data.shape, data.dtype))
         self._constants[id(value)] = value, array
         return array
 
     def store(self, role: Role, nbytes: int) -> Store:
-        self._stores.add(store := Store(role, nbytes))
+        store = Store(role, nbytes)
+        self._stores.add(store)
         return store
 
     # Steps of the cores.
 
-    def step(self, task: Sized, inputs: Sequence[Operand], outputs: Sequence[Array]) -> None:
+    def step(self, task: AnyTask, inputs: Sequence[Operand], outputs: Sequence[Array]) -> None:
         """Beyond the end of an input lies junk. What is written beyond the end of an output is dropped."""
         if all(same(each.size, 0) for each in outputs):
             return
         dense = [out if out.where.is_contiguous else self.scratch(out.shape, out.dtype) for out in outputs]
-        read, written = tuple(self.dense(x).where for x in inputs), tuple(out.where for out in dense)
-        self._add(Work(task, read, written, self._calls[-1].origin))
+        read = tuple(self.dense(x).where for x in inputs)
+        written = tuple(out.where for out in dense)
+        self._add(CoreStep(task, read, written, self._calls[-1].origin))
         for out, result in zip(outputs, dense, strict=True):
             self.copy(out, result)
 
     def pitched(self, x: Operand, axes: int = 1) -> tuple[Array, int]:
-        """All from x's first element to its last, and the bytes from row to row. A row is the last `axes`."""
+        """Return all from x's first element to its last, and the bytes from one row to the next.
+
+        A row is the last `axes` axes. If a DMA cannot stride over the rows, the host packs them first.
+        """
         x = self.constant(x)
         width = math.prod(x.shape[x.ndim - axes :])
         rows = views.reshaped(x.where, (math.prod(x.shape[: x.ndim - axes]), width))
         if x.where.is_contiguous or not rows or rows.strides[1] != x.itemsize or rows.strides[0] % 4:
             return self.dense(x).reshape(x.size), width * x.itemsize
-        return Array.of(
-            views.contiguous(rows.store, rows.offset, [rows.span // x.itemsize], x.dtype)
-        ), rows.strides[0]
+        spanned = views.contiguous(rows.store, rows.offset, [rows.span // x.itemsize], x.dtype)
+        return Array.of(spanned), rows.strides[0]
+
+    # What must hold of the parameters. It is checked on each call, before anything runs.
 
     def require(self, low: Int, high: Int, message: str) -> None:
-        """That low <= high. The message may name them as {low} and {high}."""
+        """Require that low <= high. The message may name them as {low} and {high}."""
 
         def error(low: int, high: int) -> Exception:
             return IronValueError(message.replace("{low}", str(low)).replace("{high}", str(high)))
 
         require((low, high), error)
 
+    def guard(self, chain: Sequence[Int], error: Callable[..., Exception]) -> None:
+        for low, high in pairwise(chain):
+            gap = high - low
+            if isinstance(gap, Expression) or gap < 0:
+                self.guards.setdefault(gap, Guard(chain, error))
+
+    def most_rows(self, x: Array) -> int:
+        """Return the most that the first axis can have, whatever the parameters are."""
+        view = x.where
+        rows = view.shape[0]
+        if isinstance(rows, int):
+            return rows
+        in_store = view.store.nbytes // max(view.strides[0], 1) + 1
+        guarded = [gap + rows for gap in self.guards]
+        return min([in_store, *(bound for bound in guarded if isinstance(bound, int))])
+
     # Other forms of an Array, which several steps may share, and the step that makes the Array may write.
 
     def offer(self, x: Array, form: Hashable, array: Array) -> None:
-        self.offers[_identity(x.where), form] = Offer(x.where, form, array, self._calls[:2][-1])
+        self.offers[views.identity(x.where), form] = Offer(x.where, form, array, self._outermost_call)
         self._offered |= {x.where.store, array.where.store}
 
     def form(self, x: Array, form: Hashable) -> Array | None:
-        offer = self.offers.get((_identity(x.where), form))
+        offer = self.offers.get((views.identity(x.where), form))
         return offer.array if offer else None
 
-    # Steps of the host. Those that read only constants are done once, when the program is recorded.
+    # Steps of the host. Those that read only constants are done once, when the program is traced.
 
     def copy(self, to: Array, source: Operand) -> None:
         source = self.constant(source)
-        if same(to.size, 0) or _identity(to.where) == _identity(source.where):
+        if same(to.where.size, 0) or views.identity(to.where) == views.identity(source.where):
             return
         if _overlaps(to, [source]):
-            self.copy(between := self.scratch(source.shape, source.dtype), source)
+            between = self.scratch(source.where.shape, source.dtype)
+            self.copy(between, source)
             source = between
-        self._add(Host(schedule.copy, (views.broadcast(source.view(to.dtype).where, to.shape),), (to.where,)))
+        spread = views.broadcast(views.retyped(source.where, to.dtype), to.where.shape)
+        self._add(HostStep(base.copy, (spread,), (to.where,)))
 
     def fill_with_zeros(self, to: Array) -> None:
         self.copy(to, np.zeros(to.shape[-1:], to.dtype))
 
     def dense(self, x: Operand) -> Array:
-        if (x := self.constant(x)).where.is_contiguous:
+        """Return x if it is contiguous, and else a copy that is."""
+        x = self.constant(x)
+        if x.where.is_contiguous:
             return x
-        self.copy(result := self._rows_like(x, x.shape[1:]), x)
+        result = self._rows_like(x, x.where.shape[1:])
+        self.copy(result, x)
         return result
-
-    def most_rows(self, x: Array) -> int:
-        """The most that the first axis can have, whatever the program's int arguments."""
-        if isinstance(rows := x.shape[0], int):
-            return rows
-        return min([x.where.store.nbytes // max(x.where.strides[0], 1) + 1, *self.guards.bounds(rows)])
 
     def _rows_like(self, x: Array, row: tuple[int, ...]) -> Array:
         whole = self.scratch((self.most_rows(x), *row), x.dtype)
-        return Array.of(replace(whole.where, shape=(x.shape[0], *row)))
+        return Array.of(replace(whole.where, shape=(x.where.shape[0], *row)))
 
     def padded(self, x: Operand, width: int) -> Array:
-        """With zeros after the last axis, up to `width`."""
-        if (x := self.constant(x)).shape[-1] == width:
+        """Return x with zeros after its last axis, up to `width`."""
+        x = self.constant(x)
+        if x.shape[-1] == width:
             return x
         wider = self._rows_like(x, (*x.shape[1:-1], width)) if x.ndim > 1 else self.scratch((width,), x.dtype)
         self.copy(wider[..., : x.shape[-1]], x)
@@ -177,7 +242,7 @@ class Plan:
         return wider
 
     def cropped(self, y: Array, width: int) -> Array:
-        """To be written in place of y, with rows of `width`. They are copied to y when the operator ends."""
+        """Return rows of `width` to write in place of y. They are copied to y when the operator ends."""
         if y.shape[-1] == width:
             return y
         wider = self.scratch((*y.shape[:-1], width), y.dtype)
@@ -185,83 +250,89 @@ class Plan:
         return wider
 
     def take(self, x: Operand, indices: Operand, out: Array | None = None) -> Array:
-        """Along the last axis, by int32 indices that are known to be in range. A negative one gives zero."""
+        """Gather along the last axis, by int32 indices that are in range. A negative one gives zero."""
         x, indices = self.dense(x), self.dense(indices)
         if indices.dtype != np.int32:
             raise IronTypeError(f"indices must be int32, but got {indices.dtype}")
         result = self.scratch((*x.shape[:-1], indices.size), x.dtype) if out is None else out
         if result.size and x.size:
-            self._add(Host(schedule.take, (x.where, indices.reshape(-1).where), (result.where,)))
+            self._add(HostStep(base.take, (x.where, indices.reshape(-1).where), (result.where,)))
         else:
             self.fill_with_zeros(result)
         return result
 
     def host(
-        self,
-        function: Callable[..., None],
-        inputs: Sequence[Operand],
-        outputs: Sequence[Array],
-        designs: Sequence[Design] = (),
+        self, function: Callable[..., None], inputs: Sequence[Operand], outputs: Sequence[Array]
     ) -> None:
-        """`function(*inputs, *outputs)`, in Python, on NumPy arrays. It may dispatch `designs` by itself."""
+        """Declare `function(*inputs, *outputs)`, which runs in Python, on NumPy arrays."""
         read = tuple(self.constant(x).where for x in inputs)
-        self._add(Host(function, read, tuple(out.where for out in outputs), tuple(designs)))
+        self._add(HostStep(function, read, tuple(out.where for out in outputs)))
 
     # For the base class of the operators.
 
-    def call(
-        self,
-        origin: Origin,
-        place: tuple[str, str],
-        declare: Callable[[], Any],
-        inputs: Sequence[Array],
-        out: Sequence[Array],
-    ) -> Any:
-        """One operator call, of which `declare` gives the result."""
-        if (self.place or place) != place:
+    def run_on(self, backend: str, target: str, label: str) -> None:
+        """Settle where the plan runs, which all its operators must agree on."""
+        if self.backend and (self.backend, self.target) != (backend, target):
             raise IronValueError(
-                "a program runs on one back end and target, but {} is on {} for {}, and what came before it "
-                "on {} for {}; give all its operators the same".format(
-                    origin.label, *place, *self.place or ()
-                )
+                f"a program runs on one back end and target, but {label} is on {backend} for {target}, and "
+                f"what came before it on {self.backend} for {self.target}; give all its operators the same"
             )
-        self.place = place
-        self._calls.append(call := _Call(origin, inputs, [*map(self.constant, out)]))
+        self.backend, self.target = backend, target
+
+    @contextmanager
+    def operator_call(self, origin: Origin, inputs: Sequence[Array], out: Sequence[Array]) -> Iterator[None]:
+        """Within this, steps belong to one call of an operator."""
+        call = _OpenCall(origin, inputs, [self.constant(each) for each in out])
+        self._calls.append(call)
         try:
-            result = declare()
+            yield
             for to, source in call.crops:
                 self.copy(to, source)
-            return result
         finally:
             self._calls.pop()
 
-    def _add(self, step: Recorded) -> None:
+    @property
+    def _outermost_call(self) -> _OpenCall:
+        return self._calls[1] if len(self._calls) > 1 else self._calls[0]
+
+    def _add(self, step: Step) -> None:
         written = {self.constant(Array.of(view)).where.store for view in step.outputs}
         if any(store.role in (Role.INPUT, Role.CONSTANT) for store in written):
             raise IronValueError("a program can write only to iron.Arrays and to its own results")
         self.steps.append(step)
-        if written.isdisjoint(self._offered):
-            return
+        if not written.isdisjoint(self._offered):
+            self._void_offers(written)
+
+    def _void_offers(self, written: set[Store]) -> None:
         for key, offer in list(self.offers.items()):
-            if offer.call is not self._calls[:2][-1] and written & {offer.of.store, offer.array.where.store}:
+            is_stale = offer.of.store in written or offer.array.where.store in written
+            if is_stale and offer.call is not self._outermost_call:
                 del self.offers[key]
+
+
+def current_plan() -> Plan | None:
+    """Return the plan that this thread is tracing, if any."""
+    return cast("Plan | None", tracing.get())
+
+
+def check_guards(guards: dict[Int, Guard], values: Sequence[int]) -> None:
+    for gap, guard in guards.items():
+        if evaluate(gap, values) < 0:
+            raise guard.error(*(evaluate(each, values) for each in guard.chain))
+
+
+def _can_write(out: Array, spec: Spec, inputs: Sequence[Array]) -> bool:
+    shape, dtype = spec
+    fits = out.shape == tuple(shape) and out.dtype == dtype
+    return fits and out.where.is_contiguous and not _overlaps(out, inputs)
 
 
 def _overlaps(array: Array, others: Sequence[Array]) -> bool:
     return any(views.may_overlap(array.where, other.where) for other in others)
 
 
-def _identity(view: View) -> Hashable:
-    """Equal for the same values in the same rows. As text, since Expressions may not be compared."""
-    layout = (view.size, view.shape[-1:]) if view.is_contiguous else (view.shape, view.strides)
-    return view.store, view.dtype, repr((view.offset, layout))
-
-
-def _holds(array: Array, value: np.ndarray) -> bool:
-    buffer = array.where.store.buffer
-    is_alike = buffer is not None and (array.shape, array.dtype) == (value.shape, value.dtype)
-    return (
-        is_alike
-        and buffer is not None
-        and np.array_equal(buffer.data.reshape(-1).view(BYTE), as_bytes(value))
-    )
+def _holds(constant: Array, value: np.ndarray) -> bool:
+    buffer = constant.where.store.buffer
+    if buffer is None or (constant.shape, constant.dtype) != (value.shape, value.dtype):
+        return False
+    return np.array_equal(as_bytes(buffer.data), as_bytes(value))

@@ -5,17 +5,23 @@ from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
-from iron.backends.base import Executable
-from iron.backends.buffers import HostBuffer
-from iron.backends.schedule import Host, Role
+from iron.backends.base import Run
+from iron.backends.buffers import HostBuffer, Role
 from iron.errors import IronValueError
-from iron.program.linking import Linked, Placed
-
-Kind = tuple[str, str, int]  # the first three fields of a StepTime
+from iron.program.plan import Plan
+from iron.program.steps import HostStep, Step
 
 profiling: ContextVar["Profile | None"] = ContextVar("profiling", default=None)
+
+
+class StepKind(NamedTuple):
+    """What steps have in common when they share a row of the profile."""
+
+    operator: str
+    task: str
+    constant_bytes: int
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class StepTime:
 
     operator: str
     task: str
-    constant_bytes: int  # that each is given, which tells a model's matrices apart
+    constant_bytes: int  # Each is given so many, which tells a model's matrices apart.
     count: int
     seconds: float
 
@@ -33,18 +39,20 @@ class Profile:
     """Within `with Profile() as profile:`, it times each step of all that this thread runs."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0  # of the whole block, Python included
-        self._counts, self._nanoseconds = Counter[Kind](), Counter[Kind]()
-        self._runs: list[tuple[Sequence[Kind], Sequence[int]]] = []
+        self.seconds = 0.0  # This is the time of the whole block, Python included.
+        self._counts: Counter[StepKind] = Counter()
+        self._nanoseconds: Counter[StepKind] = Counter()
+        self._runs: list[tuple[Sequence[StepKind], Sequence[int]]] = []
 
     def __enter__(self) -> Self:
-        self._token, self._start = profiling.set(self), time.perf_counter()
+        self._token = profiling.set(self)
+        self._start = time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.seconds += time.perf_counter() - self._start
         profiling.reset(self._token)
-        for kinds, times in self._runs:  # only now, so that adding up is not timed
+        for kinds, times in self._runs:  # Adding up waits until now, so that it is not timed.
             for kind, nanoseconds in zip(kinds, times, strict=True):
                 self._counts[kind] += 1
                 self._nanoseconds[kind] += nanoseconds
@@ -52,14 +60,15 @@ class Profile:
 
     @property
     def steps(self) -> list[StepTime]:
-        """The slowest kind first."""
+        """List the kinds of step, slowest first."""
         return [StepTime(*kind, self._counts[kind], ns / 1e9) for kind, ns in self._nanoseconds.most_common()]
 
-    def run(
-        self, execute: Executable, kinds: Sequence[Kind], buffers: Sequence[HostBuffer], values: Sequence[int]
+    def time_steps(
+        self, run: Run, kinds: Sequence[StepKind], buffers: Sequence[HostBuffer], values: Sequence[int]
     ) -> None:
-        """For the runner of a program."""
-        if (timed := getattr(execute, "timed", None)) is None:
+        """Run a prepared plan for its executable, and note the time of each step."""
+        timed = getattr(run, "timed", None)
+        if timed is None:
             raise IronValueError("only cpu times each step; for the NPU, `.cost(...)` models them")
         self._runs.append((kinds, timed(buffers, values)))
 
@@ -72,15 +81,13 @@ class Profile:
         return "\n".join([*lines, f"{'Total, with Python':<59}{1e3 * self.seconds:>11.3f}"])
 
 
-def kinds(linked: Linked) -> list[Kind]:
-    return [*map(_kind, linked.placed)]
+def step_kinds(plan: Plan) -> list[StepKind]:
+    return [_kind(step) for step in plan.steps]
 
 
-def _kind(placed: Placed) -> Kind:
-    step, work, _ = placed
-    if isinstance(step, Host):
-        return getattr(step.function, "__name__", "function"), "host", 0
-    assert work is not None
-    sizes = (view.nbytes for view in work.inputs if view.store.role is Role.CONSTANT)
+def _kind(step: Step) -> StepKind:
+    if isinstance(step, HostStep):
+        return StepKind(step.label, "host", 0)
+    sizes = [view.nbytes for view in step.inputs if view.store.role is Role.CONSTANT]
     nbytes = sum(size for size in sizes if isinstance(size, int))
-    return work.origin.label if work.origin else "", type(work.task).__name__.lstrip("_"), nbytes
+    return StepKind(step.label, type(step.task).__name__.lstrip("_"), nbytes)

@@ -1,41 +1,38 @@
 """Views of views: NumPy's rules for slicing and reshaping, on sizes that may be run-time parameters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from iron.backends.schedule import Store, View
+from iron.backends.buffers import Store, View
 from iron.dataflow.expression import Expression, Int, same
 from iron.errors import IronIndexError, IronTypeError, IronValueError
 
-# Asks that each of some Ints is at most the next. If not, the error is made from their values.
+# This asks that each of some Ints is at most the next. If not, the error is made from their values.
 Require = Callable[[Sequence[Int], Callable[..., Exception]], None]
 
 
 def contiguous(store: Store, offset: Int, shape: Sequence[Int], dtype: np.dtype) -> View:
-    strides, step = [], dtype.itemsize
-    for count in shape[:0:-1]:
-        strides.append(step)
-        step *= count.__index__()  # only the first axis may be of a size that is not known
-    return View(store, offset, tuple(shape), (step, *strides[::-1])[: len(shape)], dtype)
+    """Lay out `shape` in C order. Only the first axis may have a size that is not known."""
+    strides = [dtype.itemsize] if shape else []
+    for count in reversed(shape[1:]):
+        strides.insert(0, strides[0] * count.__index__())
+    return View(store, offset, tuple(shape), tuple(strides), dtype)
 
 
 def sliced(view: View, index: Any, require: Require) -> View:
-    items = list(index) if isinstance(index, tuple) else [index]
-    used = sum(item is not None and item is not ... for item in items)
-    dots = [i for i, item in enumerate(items) if item is ...] or [len(items)]
-    if used > view.ndim or len(dots) > 1:
-        raise IronIndexError(f"{index!r} does not fit an Array of shape {view.shape}")
-    items[dots[0] : dots[0] + 1] = [slice(None)] * (view.ndim - used)
-    axes, offset = enumerate(zip(view.shape, view.strides, strict=True)), view.offset
-    kept: list[tuple[Int, int]] = []
-    for item in items:
+    axes = enumerate(zip(view.shape, view.strides, strict=True))
+    offset = view.offset
+    shape: list[Int] = []
+    strides: list[int] = []
+    for item in _spelled_out(index, view):
         if item is None:
-            kept.append((1, 0))
+            shape.append(1)
+            strides.append(0)
             continue
         axis, (size, stride) = next(axes)
         if isinstance(item, slice):
@@ -43,17 +40,31 @@ def sliced(view: View, index: Any, require: Require) -> View:
                 raise IronValueError(f"a slice of an Array must have step 1, but has {item.step}")
             start = 0 if item.start is None else _position(item.start, size)
             stop = size if item.stop is None else _position(item.stop, size)
-            kept.append((stop - start, stride))
+            shape.append(stop - start)
+            strides.append(stride)
         else:
-            start, stop = _position(item, size), _position(item, size) + 1
+            start = _position(item, size)
+            stop = start + 1
         require((0, start, stop, size), _out_of_range(axis, isinstance(item, slice)))
         offset = offset + start * stride
-    return replace(view, offset=offset, shape=tuple(n for n, _ in kept), strides=tuple(s for _, s in kept))
+    return replace(view, offset=offset, shape=tuple(shape), strides=tuple(strides))
+
+
+def _spelled_out(index: Any, view: View) -> list[Any]:
+    """Give every axis an item of its own, in place of `...` or at the end."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    indexed = [item for item in items if item is not None and item is not ...]
+    ellipses = [i for i, item in enumerate(items) if item is ...]
+    if len(indexed) > view.ndim or len(ellipses) > 1:
+        raise IronIndexError(f"{index!r} does not fit an Array of shape {view.shape}")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * (view.ndim - len(indexed))
+    return items
 
 
 def _position(value: Any, size: Int) -> Int:
     if isinstance(value, Expression):
-        return value  # a negative one is out of range, and does not count from the end
+        return value  # A negative one is out of range, and does not count from the end.
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise IronTypeError(f"an Array takes ints and slices as indices, but got {type(value).__name__}")
     return int(value) + size if int(value) < 0 else int(value)
@@ -68,7 +79,7 @@ def _out_of_range(axis: int, is_slice: bool) -> Callable[..., Exception]:
 
 
 def reshaped(view: View, shape: Sequence[Any]) -> View | None:
-    """None if that needs a copy."""
+    """Return a view of this shape, or None if that needs a copy."""
     shape = _resolved(view, shape)
     if view.is_contiguous:
         return contiguous(view.store, view.offset, shape, view.dtype)
@@ -85,7 +96,8 @@ def reshaped(view: View, shape: Sequence[Any]) -> View | None:
         strides.append(0 if same(count, 1) or not runs else runs[-1][1] * taken.__index__())
         taken = taken * count
         if runs and same(taken, runs[-1][0]):
-            taken, _ = 1, runs.pop()
+            runs.pop()
+            taken = 1
     return None if runs else replace(view, shape=tuple(shape), strides=tuple(strides[::-1]))
 
 
@@ -94,7 +106,8 @@ def _resolved(view: View, given: Sequence[Any]) -> list[Int]:
         raise IronValueError(f"a shape must be of sizes, and at most one -1, but got {tuple(given)}")
     shape: list[Any] = [n if isinstance(n, Expression) else int(n) for n in given]
     free = [i for i, n in enumerate(shape) if same(n, -1)]
-    if len(free) == 1 and not same(rest := -math.prod(shape), 0):
+    rest = math.prod(n for n in shape if not same(n, -1))
+    if len(free) == 1 and not same(rest, 0):
         shape[free[0]] = view.size // rest
     if any(same(n, -1) for n in shape) or not same(math.prod(shape), view.size):
         raise IronValueError(f"an Array of shape {view.shape} cannot be reshaped to {tuple(given)}")
@@ -124,3 +137,10 @@ def may_overlap(a: View, b: View) -> bool:
         return False
     gaps = a.offset - (b.offset + b.span), b.offset - (a.offset + a.span)
     return not any(isinstance(gap, int) and gap >= 0 for gap in gaps)
+
+
+def identity(view: View) -> Hashable:
+    """Return a key that is equal for views of the same values in the same rows."""
+    layout = (view.size, view.shape[-1:]) if view.is_contiguous else (view.shape, view.strides)
+    # The key is text, since Expressions cannot be compared.
+    return view.store, view.dtype, repr((view.offset, layout))

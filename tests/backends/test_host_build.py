@@ -22,7 +22,7 @@ COPY = """
     spawned = []
     sys.addaudithook(lambda event, _: event == "subprocess.Popen" and spawned.append(event))
     x, y = words(2, 16)
-    CpuBackend().run(unary_design("copy"), [x, y])
+    run_design(CpuBackend(), unary_design("copy"), [x, y])
     assert np.array_equal(y, words(2, 16)[0])
     print(len(spawned))
 """

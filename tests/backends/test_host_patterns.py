@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.host_designs import OBJECT, WORDS, kernel, words
+from support.host_designs import OBJECT, WORDS, kernel, run_design, words
 
 from iron.backends.base import Resident
 from iron.backends.host import CpuBackend, SimBackend
@@ -30,7 +30,7 @@ def assert_outputs(host, design, inputs, expected, fractions):
     wanted = [clip(array.copy(), fraction) for array, fraction in zip(expected, fractions, strict=True)]
     blocks = [np.full(array.nbytes + 1, GUARD, np.uint8) for array in expected]
     outputs = [block[1 : 1 + want.size] for block, want in zip(blocks, wanted, strict=True)]
-    host.run(design, [*inputs, *outputs])
+    run_design(host, design, [*inputs, *outputs])
     for block, output, want in zip(blocks, outputs, wanted, strict=True):
         np.testing.assert_array_equal(output, want)
         assert block[0] == GUARD and (block[1 + want.size :] == GUARD).all()

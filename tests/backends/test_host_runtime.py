@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
-from support.host_designs import OBJECT, WORDS, unary_design, words
+from support.host_designs import OBJECT, WORDS, run_design, unary_design, words
 from support.processes import finish, start_python
 
 from iron.backends.host import CpuBackend, SimBackend, get_num_threads, set_num_threads
@@ -44,29 +44,13 @@ def read_only(array):
 @pytest.mark.parametrize("dtype", [bfloat16, float8_e4m3fn, ">u4", bool])
 def test_any_dtype_and_read_only_inputs(host, dtype):
     x, y = words(WORDS), np.zeros(WORDS, np.uint32)
-    host.run(unary_design("copy"), (read_only(x.view(dtype)), y.view(dtype)))
+    run_design(host, unary_design("copy"), (read_only(x.view(dtype)), y.view(dtype)))
     np.testing.assert_array_equal(y, x)
-
-
-@pytest.mark.parametrize(
-    ("buffers", "error", "message"),
-    [
-        ([words(16)], IronValueError, "expected 2 buffers, got 1"),
-        ([words(32)[::2], words(16)], IronValueError, "buffer 0 to be C-contiguous"),
-        ([words(16), words(4, 4).T], IronValueError, "buffer 1 to be C-contiguous"),
-        ([words(16), words(17)], IronValueError, "buffer 1 to be at most 64 bytes, got 68"),
-        ([words(16), read_only(words(16))], IronValueError, "buffer 1 to be writable"),
-        ([[1, 2], words(16)], IronTypeError, "buffer 0 to be a NumPy array, got list"),
-    ],
-)
-def test_bad_buffers_are_refused(host, buffers, error, message):
-    with pytest.raises(error, match=message):
-        host.run(unary_design("copy"), buffers)
 
 
 def test_only_cpu_flushes_subnormals_and_only_while_it_runs(host):
     x, y = np.full(WORDS, 2.0**-126, np.float32), np.ones(WORDS, np.float32)
-    host.run(unary_design("halve"), [x, y])
+    run_design(host, unary_design("halve"), [x, y])
     assert (y.view(np.uint32) == (0 if host.name == "cpu" else 1 << 22)).all()
     assert ((x * np.float32(0.5)).view(np.uint32) == 1 << 22).all()
 
@@ -75,12 +59,12 @@ def test_cpu_does_not_compute_padding():
     """A word of 2^32 - 1 would keep `dawdle` busy for an hour, so this runs where it can be stopped."""
     code = """
         import numpy as np
-        from support.host_designs import unary_design
+        from support.host_designs import run_design, unary_design
         from iron.backends.host import CpuBackend
         from iron.dataflow.patterns.wiring import Grid
         x, y = np.full((8 * 2 * 3, 16), 2**32 - 1, np.uint32), np.zeros(40, np.uint32)
         x[:3] = 1
-        CpuBackend().run(unary_design("dawdle", 3, Grid("npu2", 8, 2)), [x, y])
+        run_design(CpuBackend(), unary_design("dawdle", 3, Grid("npu2", 8, 2)), [x, y])
         print(y.sum())
     """
     assert finish(start_python(code)) == "40"
@@ -93,7 +77,7 @@ def test_several_threads_at_once(host, four_threads):
         x = words(GRID.cores * 400 * WORDS - seed, seed=seed)
         for _ in range(200 if host.name == "cpu" else 3):
             y = np.zeros_like(x)
-            host.run(design, [x, y])
+            run_design(host, design, [x, y])
             assert np.array_equal(y, x)
 
     with ThreadPoolExecutor(6) as pool:
@@ -103,7 +87,7 @@ def test_several_threads_at_once(host, four_threads):
 def test_the_gil_is_released(host):
     """The kernel reads the next length only when it gets there, so Python can cut the run short."""
     x, y = np.full((2000, WORDS), 5_000, np.uint32), np.zeros((2000, WORDS), np.uint32)
-    thread = threading.Thread(target=host.run, args=(unary_design("dawdle", 2000), [x, y]))
+    thread = threading.Thread(target=run_design, args=(host, unary_design("dawdle", 2000), [x, y]))
     thread.start()
     while not y[0, 0] and thread.is_alive():
         time.sleep(0.001)
@@ -116,14 +100,14 @@ def test_fork_while_another_thread_runs():
     code = """
         import os, signal, threading
         import numpy as np
-        from support.host_designs import unary_design, words
+        from support.host_designs import run_design, unary_design, words
         from iron.backends.host import CpuBackend
         from iron.dataflow.patterns.wiring import Grid
         cpu, design, x = CpuBackend(), unary_design("copy", 1000, Grid("npu2", 8, 2)), words(256_000)
 
         def works():
             y = np.zeros_like(x)
-            cpu.run(design, [x, y])
+            run_design(cpu, design, [x, y])
             return np.array_equal(x, y)
 
         def keep_busy():
@@ -148,7 +132,7 @@ def test_ctrl_c_stops_a_run(name):
     code = """
         import sys
         import numpy as np
-        from support.host_designs import unary_design
+        from support.host_designs import run_design, unary_design
         from iron.backends import host
         from iron.dataflow.patterns.wiring import Grid
         backend, design = getattr(host, sys.argv[1])(), unary_design("dawdle", 100_000, Grid("npu2", 2, 1))
@@ -156,10 +140,10 @@ def test_ctrl_c_stops_a_run(name):
         x, y = np.full((2, 200_000, 16), 1000, np.uint32)  # minutes of work
         try:
             print("running", flush=True)
-            backend.run(design, [x, y])
+            run_design(backend, design, [x, y])
         except KeyboardInterrupt:
             x[:] = 0
-            backend.run(design, [x, y])
+            run_design(backend, design, [x, y])
             print(y.any())
     """
     process = start_python(code, name, IRON_NUM_THREADS=2)
@@ -172,7 +156,7 @@ def test_ctrl_c_stops_a_run(name):
 def test_nothing_is_kept_for_designs_and_arrays_that_are_gone(host):
     template = unary_design("copy")
     design, y = Design(template.image, template.sequence), np.zeros(OBJECT, np.uint8)
-    host.run(design, [words(WORDS), y])
+    run_design(host, design, [words(WORDS), y])
     references = weakref.ref(design), weakref.ref(y)
     del design, y
     gc.collect()

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from support import host_designs
 from support.commanded import folds
-from support.host_designs import OBJECT, ONE_CORE, WORDS, kernel, unary_design, words
+from support.host_designs import OBJECT, ONE_CORE, WORDS, kernel, run_design, unary_design, words
 
-from iron import dataflow
-from iron.backends import base
 from iron.backends.host import CpuBackend, SimBackend, profile
 from iron.dataflow import Design, Loop, Rtp, Tile, Transfer, Wait, Worker
 from iron.dataflow.patterns.script import Script
@@ -28,7 +27,7 @@ FLOOR = (NEAREST.view(np.uint16) - 1).view(bfloat16)
 def run_mistake(name, x=AWKWARD, target="npu2"):
     stream = Stream(kernel(name, "mistakes.cc"), (128,), (128,))
     y = np.zeros_like(x)
-    sim.run(stream_design(stream, Grid(target, 1, 1), 2), [x, y])
+    run_design(sim, stream_design(stream, Grid(target, 1, 1), 2), [x, y])
     return y
 
 
@@ -50,7 +49,7 @@ def gemv(grid, rounds, chunks):
 
 
 def run_on_zeros(design, backend=sim):
-    backend.run(design, [np.zeros(nbytes, np.uint8) for nbytes in design.sequence.arguments])
+    run_design(backend, design, [np.zeros(nbytes, np.uint8) for nbytes in design.sequence.arguments])
 
 
 def with_steps(design, steps):
@@ -60,8 +59,7 @@ def with_steps(design, steps):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The static checks would refuse these designs first. sim is the second opinion."""
-    for module in (dataflow, base):
-        monkeypatch.setattr(module, "check", lambda design: None)
+    monkeypatch.setattr(host_designs, "check", lambda design: None)
 
 
 @pytest.mark.parametrize("chip", ["npu1", "npu2"])
@@ -101,7 +99,7 @@ def test_fresh_buffers_hold_junk():
     worker = design.image.workers[0]
     never_cleared = replace(design.image, workers=(replace(worker, body=worker.body[1:]),))
     y = np.zeros(WORDS, np.uint32)
-    sim.run(Design(never_cleared, design.sequence), [y[:0], y[:0], y])
+    run_design(sim, Design(never_cleared, design.sequence), [y[:0], y[:0], y])
     assert y.all()
 
 
@@ -172,7 +170,7 @@ def test_counts_include_padding(chip, accesses):
     """A 64-byte vector is two 256-bit accesses on npu1, and one on npu2."""
     design = unary_design("copy", 5, Grid(chip, 2, 2))
     with profile() as runs:
-        sim.run(design, [words(3), words(3)])
+        run_design(sim, design, [words(3), words(3)])
     run_on_zeros(design)
     (run,) = runs
     assert (run.design, run.dram_read, run.dram_written) == (design, 20 * OBJECT, 20 * OBJECT)

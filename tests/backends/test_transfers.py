@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.commanded import commands_of, folded, folds
-from support.host_designs import OBJECT, WORDS, unary_design, words
+from support.host_designs import OBJECT, WORDS, run_design, unary_design, words
 
 from iron.backends.host import CpuBackend, SimBackend
 from iron.dataflow import Design, RuntimeSequence, Transfer, Wait
@@ -56,10 +56,10 @@ def test_strides_are_numpys(host, channels, length, counts, gaps, scatter, cut):
     if scatter:
         expected[places] = source
         expected[short.stop :] = result[short.stop :]
-        host.run(design, [source, result[short]])
+        run_design(host, design, [source, result[short]])
     else:
         expected[:] = np.where(places < short.stop, source[places], 0)
-        host.run(design, [source[short], result])
+        run_design(host, design, [source[short], result])
     np.testing.assert_array_equal(result, expected)
 
 
@@ -68,7 +68,7 @@ def test_strides_are_numpys(host, channels, length, counts, gaps, scatter, cut):
 def test_each_core_follows_its_own_command(host, jobs):
     design = folds(Grid("npu1", 3, 2), jobs)
     x, y = (words(nbytes // 4) for nbytes in design.sequence.arguments[:2])
-    host.run(design, [x, y, commands_of(design)])
+    run_design(host, design, [x, y, commands_of(design)])
     np.testing.assert_array_equal(y.reshape(-1, WORDS), folded(x, 2, jobs))
 
 
@@ -77,7 +77,7 @@ def test_a_link_passes_on_a_batch_as_several_objects(host):
     jobs = [(9, 5), (1, 3)]  # the first goes round the memory tile's ring twice
     design = folds(Grid("npu1", 2, 2), jobs, batch=3)
     x, y = (words(nbytes // 4) for nbytes in design.sequence.arguments[:2])
-    host.run(design, [x, y, commands_of(design)])
+    run_design(host, design, [x, y, commands_of(design)])
     np.testing.assert_array_equal(y.reshape(-1, WORDS), folded(x, 2, jobs))
 
 
@@ -90,7 +90,7 @@ def through_one_buffer(*moves):
         steps += [Transfer(x, 0, move[0] * OBJECT, OBJECT, 0)] if move else [Wait(y)]
     data = words(4, WORDS)
     before = data.copy()
-    HOSTS["sim"].run(Design(image, RuntimeSequence((data.nbytes,), tuple(numbered(steps)))), [data])
+    run_design(HOSTS["sim"], Design(image, RuntimeSequence((data.nbytes,), tuple(numbered(steps)))), [data])
     return before, data
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from support.host_designs import run_design
 
 from iron.backends import get_backend
 from iron.backends.host import profile
@@ -62,7 +63,7 @@ def test_the_model_gives_the_slot_bound_and_stays_below_the_chip(loop, npu, boun
     result = np.empty_like(expected)
     stream = Stream(Kernel(loop, SOURCE), tuple(x.nbytes for x in inputs), (result.nbytes,))
     with profile() as runs:
-        get_backend("sim", npu).run(stream_design(stream, Grid(npu, 1, 1), 1), [*inputs, result])
+        run_design(get_backend("sim", npu), stream_design(stream, Grid(npu, 1, 1), 1), [*inputs, result])
     assert np.array_equal(result, expected)
     (core,) = runs[0].cores.values()
     assert core.cycles == bound

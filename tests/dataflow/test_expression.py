@@ -42,5 +42,5 @@ def test_like_terms_cancel_and_share_a_slot():
     "use", [bool, int, float, range, np.asarray, lambda p: p == 0, lambda p: p != Q, lambda p: p < 3]
 )
 def test_nothing_can_branch_on_a_parameter(use):
-    with pytest.raises(IronTypeError, match=r"2 \* position - 1 is not known while a program is recorded"):
+    with pytest.raises(IronTypeError, match=r"2 \* position - 1 is not known while a program is traced"):
         use(2 * P - 1)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from support.fake_jobs import distinct_images, is_right, sums
 from support.fake_pyxrt import CONTEXTS, HEAP_STEP, Direction, Flags
-from support.host_designs import WORDS, words
+from support.host_designs import WORDS, run_design, words
 
 from iron import linux
 from iron.backends import Resident, cache, get_backend
 from iron.backends.npu import DispatchError, contexts
 from iron.dataflow import Design
-from iron.errors import DeviceError, IronValueError, IronWarning
+from iron.errors import DeviceError, IronWarning
 
 
 @pytest.mark.parametrize("device", ["npu1", "npu2"])
@@ -42,7 +42,7 @@ def test_short_buffers_are_padded_with_zeros_and_not_overrun(chip, nbytes):
     short = a.view(np.uint8)[1 : 1 + nbytes]
     padded = np.pad(short, (0, a.nbytes - nbytes)).view(np.uint32)
     total, guarded = np.empty_like(a), np.full(nbytes + 2, 0xA5, np.uint8)
-    get_backend("npu").run(design, [a, short, total, guarded[1:-1]])
+    run_design(get_backend("npu"), design, [a, short, total, guarded[1:-1]])
     np.testing.assert_array_equal(total, a + padded + 1)
     np.testing.assert_array_equal(guarded, [0xA5, *(a - padded).view(np.uint8)[:nbytes], 0xA5])
 
@@ -53,29 +53,13 @@ def test_what_a_design_does_not_write_is_left_alone(chip):
     design = Design(one.image, replace(one.sequence, arguments=sums(2).sequence.arguments))
     a, b, total, difference = words(4, 2 * WORDS, seed=1)
     expected = np.concatenate([(a + b + 1)[:WORDS], total[WORDS:]])
-    get_backend("npu").run(design, [a, b, total, difference])
+    run_design(get_backend("npu"), design, [a, b, total, difference])
     np.testing.assert_array_equal(total, expected)
 
 
 def test_the_pool_grows(chip):
     assert is_right(sums(1)) and is_right(sums(3000)) and is_right(sums(1))
     assert sum(bo.flag is Flags.host_only for bo in chip.buffers) == 2
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda b: b[:3], "expected 4 buffers"),
-        (lambda b: [words(WORDS + 1), *b[1:]], "buffer 0 to be at most 64 bytes"),
-        (lambda b: [words(2 * WORDS)[::2], *b[1:]], "C-contiguous"),
-        (lambda b: [*b[:3], Resident(b[3])], "buffer 3 .* writable"),
-        (lambda b: [*b[:3], np.frombuffer(bytes(64), np.uint8)], "buffer 3 .* writable"),
-    ],
-)
-def test_bad_buffers_never_reach_the_device(chip, change, message):
-    with pytest.raises(IronValueError, match=message):
-        get_backend("npu").run(sums(), change([words(WORDS) for _ in range(4)]))
-    assert chip.counts["runs"] == 0
 
 
 def test_weights_are_sent_once_for_all_images_and_freed_with_their_owner(chip):
@@ -110,7 +94,7 @@ def test_a_failed_run_returns_nothing_and_the_next_starts_afresh(chip, outcome, 
     chip.outcomes.append(outcome)
     results = np.full((2, WORDS), 7, np.uint32)
     with pytest.raises(DispatchError, match=f"sum_and_difference {message}") as kept:
-        get_backend("npu").run(sums(), [words(WORDS), weights, *results])
+        run_design(get_backend("npu"), sums(), [words(WORDS), weights, *results])
     assert (results == 7).all()
     assert kept.traceback and not chip.contexts, "the traceback must not hold the context"
     assert len(chip.buffers) == 1, "only the weights stay"

@@ -10,7 +10,7 @@ from iron import Array, Program
 from iron.backends.host import cpu, profile
 from iron.dataflow import Transfer, Wait
 from iron.operators import ConvertFP8, QuantizeMX, UnpackInt
-from iron.program import dispatches
+from iron.program import dispatch
 
 
 def chain(op, count):
@@ -103,7 +103,7 @@ def test_constants_are_queued_before_the_last_step_of_their_unit_is_awaited(anyw
 
 
 def test_a_long_program_is_cut_before_the_watchdog_would_end_it(anywhere, monkeypatch):
-    monkeypatch.setattr(dispatches, "MAX_INSTRUCTIONS", 20)
+    monkeypatch.setattr(dispatch, "MAX_INSTRUCTIONS", 20)
     program, x = chain(SumAndDifference(**anywhere), 7), words(WORDS)
     assert_identical(program(x), 128 * x + 127)
     assert (program.cost(x).dispatches, program.cost(x).image_switches) == (3, 0)

@@ -9,7 +9,8 @@ from support.numerics import assert_identical
 
 from iron import Program
 from iron.backends import get_backend
-from iron.backends.schedule import BYTE, Host, Role, Schedule, Store, View, copy
+from iron.backends.base import HostStep, copy
+from iron.backends.buffers import BYTE, Role, Store, View
 from iron.errors import IronValueError
 from iron.operators import UnpackInt
 from iron.program import Profile
@@ -34,8 +35,8 @@ def test_each_time_goes_to_its_own_step():
 
 def test_a_step_in_python_is_timed_between_native_ones():
     source, to = (View.of(Store(role, 8)) for role in (Role.INPUT, Role.OUTPUT))
-    native, nap = Host(copy, (source,), (to,)), Host(lambda: time.sleep(0.05), (), ())
-    run = get_backend("cpu").prepare(Schedule((source.store, to.store), (native, native, nap, native)))
+    native, nap = HostStep(copy, (source,), (to,)), HostStep(lambda: time.sleep(0.05), (), ())
+    run = get_backend("cpu").prepare((source.store, to.store), (native, native, nap, native))
     times = run.timed([np.ones(8, BYTE), np.zeros(8, BYTE)], ())
     assert len(times) == 4 and min(times) > 0 and times[2] >= 50e6
 

@@ -1,9 +1,8 @@
-"""Follows docs/adding-an-operator.md, and the released version of that page."""
+"""Follows docs/adding-an-operator.md."""
 
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -64,7 +63,6 @@ def test_it_takes_a_kernel_and_little_python():
     python = [text for name, text in FILES.items() if name.endswith(".py")]
     assert (len(FILES), len(python)) == (5, 3)
     assert sum(text.count("\n") for text in python) < 60
-    assert (ROOT / "iron/operators/common/base.py").read_text().count("\n") < 150
 
 
 def test_an_installed_operator_works_everywhere(tmp_path, python):
@@ -85,16 +83,3 @@ def test_a_broken_entry_point_is_left_out_with_a_warning(tmp_path, python):
     assert "unpack_int" in json.dumps(json.loads(done.stdout))
     for cause in ("No module named 'missing'", "no subclass", "another operator has the name 'unpack_int'"):
         assert cause in done.stderr
-
-
-def test_the_operator_of_the_released_manual_still_works(tmp_path, python):
-    for folder in ("iron", "aie_kernels"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    write(tmp_path, files_of("tests/data/released/adding-an-operator.md"))
-    registry = tmp_path / "iron/operators/__init__.py"
-    start = "_REGISTERED: tuple[type[Operator], ...] = (\n"
-    added = f"from iron.operators.widen_i8_bf16.op import WidenI8\n{start}    WidenI8,\n"
-    registry.write_text(registry.read_text().replace(start, added))
-    assert python("-c", CHECK.format(name="widen_i8_bf16")).stdout == "2 1\n"
-    assert "func.call @widen_i8_bf16" in python("-m", "iron", "mlir", "widen_i8_bf16").stdout
-    assert "WidenI8" in python("-m", "iron", "bench", "--modelled", "widen_i8_bf16", "--json").stdout

@@ -1,7 +1,7 @@
 """Small jobs with known answers, for the NPU back end over the stand-ins."""
 
 import numpy as np
-from support.host_designs import OBJECT, WORDS, kernel, words
+from support.host_designs import OBJECT, WORDS, kernel, run_design, words
 
 from iron.backends import get_backend
 from iron.dataflow.patterns.stream import Stream, stream_design
@@ -27,7 +27,7 @@ def is_right(design, seed=0, b=None):
     if b is not None:
         second = np.pad(b.data, (0, count - b.data.size))
     results = np.zeros((2, count), np.uint32)
-    get_backend("npu").run(design, [a, second if b is None else b, *results])
+    run_design(get_backend("npu"), design, [a, second if b is None else b, *results])
     return np.array_equal(results, [a + second + 1, a - second])
 
 

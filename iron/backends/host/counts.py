@@ -13,14 +13,14 @@ class KernelCounts:
     """All the calls of one kernel on one core."""
 
     calls: int
-    slots: Mapping[str, int]  # "A", "B", "S", "M", "V", and "loads": every load, even those under A or B
-    cycles: int  # a lower bound: the sum, over the calls, of the busiest slot
+    slots: Mapping[str, int]  # The keys are "A", "B", "S", "M", "V", and "loads" for all loads together.
+    cycles: int  # This lower bound is the sum, over the calls, of the busiest slot.
 
 
 @dataclass(frozen=True)
 class CoreCounts:
     kernels: Mapping[str, KernelCounts]
-    bytes_in: Mapping[str, int]  # by fifo
+    bytes_in: Mapping[str, int]  # Both are by fifo.
     bytes_out: Mapping[str, int]
 
     @property
@@ -30,7 +30,7 @@ class CoreCounts:
 
 @dataclass(frozen=True)
 class RunCounts:
-    """One dispatch."""
+    """All that one dispatch did."""
 
     design: Design
     dram_read: int
@@ -43,7 +43,7 @@ open_profiles: ContextVar[tuple[list[RunCounts], ...]] = ContextVar("open_profil
 
 @contextmanager
 def profile() -> Iterator[list[RunCounts]]:
-    """A list that gains the counts of each `sim` dispatch that this thread makes within the block."""
+    """Yield a list that gains the counts of each `sim` dispatch that this thread makes within the block."""
     runs: list[RunCounts] = []
     token = open_profiles.set((*open_profiles.get(), runs))
     try:

@@ -6,7 +6,7 @@ from functools import cache
 
 from iron.backends.host import tables
 from iron.backends.host.build import load_kernels
-from iron.backends.host.tables import Kind, Op, OpCode, span
+from iron.backends.host.tables import OpCode, OpStruct, VariableKind, span
 from iron.dataflow import (
     Acquire,
     Buffer,
@@ -42,54 +42,55 @@ class CoreProgram:
         self.kernels: list[str] = []
         self._mode = mode
         self._link = link
-        self._variables: list[tables.Variable] = []
+        self._variables: list[tables.VariableStruct] = []
         self._numbers: dict[str, int] = {}
         for fifo in self.ports:
-            self._declare(Kind.OUTPUT if fifo.producer == tile else Kind.INPUT, fifo)
+            self._declare(VariableKind.OUTPUT if fifo.producer == tile else VariableKind.INPUT, fifo)
         for buffer in image.buffers:
             if buffer.tile == tile:
-                self._declare(Kind.BUFFER, buffer)
-        ops = [Op(OpCode.ROUND_START), *self._encode(worker.body), Op(OpCode.ROUND_END)]
-        variables = span(tables.Variable, self._variables)
+                self._declare(VariableKind.BUFFER, buffer)
+        ops = [OpStruct(OpCode.ROUND_START), *self._encode(worker.body), OpStruct(OpCode.ROUND_END)]
+        variables = span(tables.VariableStruct, self._variables)
         self.table = ctypes.pointer(
-            tables.Program(str(tile).encode(), span(Op, ops), variables, len(self.ports))
+            tables.ProgramStruct(str(tile).encode(), span(OpStruct, ops), variables, len(self.ports))
         )
 
     def variable(self, memory: ObjectFifo | Buffer) -> int:
         return self._numbers[memory.name]
 
-    def _declare(self, kind: Kind, memory: ObjectFifo | Buffer) -> None:
+    def _declare(self, kind: VariableKind, memory: ObjectFifo | Buffer) -> None:
         self._numbers[memory.name] = len(self._variables)
         bursts = isinstance(memory, ObjectFifo) and memory.bursts
-        self._variables.append(tables.Variable(kind, memory.nbytes, memory.name.encode(), bursts))
+        self._variables.append(tables.VariableStruct(kind, memory.nbytes, memory.name.encode(), bursts))
 
     def _integer(self, value: int) -> int:
-        self._variables.append(tables.Variable(Kind.INTEGER, value))
+        self._variables.append(tables.VariableStruct(VariableKind.INTEGER, value))
         return len(self._variables) - 1
 
-    def _encode(self, body: tuple[Statement, ...]) -> Iterator[Op]:
+    def _encode(self, body: tuple[Statement, ...]) -> Iterator[OpStruct]:
         for statement in body:
             match statement:
                 case Acquire(fifo):
-                    yield Op(OpCode.ACQUIRE, self.variable(fifo))
+                    yield OpStruct(OpCode.ACQUIRE, self.variable(fifo))
                 case Release(fifo):
-                    if self._mode == "sim" or fifo.producer == self.tile:  # on cpu an input is only a view
-                        yield Op(OpCode.RELEASE, self.variable(fifo))
+                    if self._mode == "sim" or fifo.producer == self.tile:  # On cpu an input is only a view.
+                        yield OpStruct(OpCode.RELEASE, self.variable(fifo))
                 case Call():
                     yield self._call(statement)
                 case Loop(count, inner):
-                    counter, ops = self._integer(0), list(self._encode(inner))
+                    counter = self._integer(0)
+                    ops = list(self._encode(inner))
                     jump = len(ops) + 1
                     if isinstance(count, Rtp):
-                        yield Op(
+                        yield OpStruct(
                             OpCode.RTP_LOOP, counter, jump, count.index, 1, (self.variable(count.buffer),)
                         )
                     else:
-                        yield Op(OpCode.LOOP, counter, jump, count)
+                        yield OpStruct(OpCode.LOOP, counter, jump, count)
                     yield from ops
-                    yield Op(OpCode.NEXT, counter, -jump)
+                    yield OpStruct(OpCode.NEXT, counter, -jump)
 
-    def _call(self, call: Call) -> Op:
+    def _call(self, call: Call) -> OpStruct:
         name, count = call.kernel.name, len(call.arguments)
         if name not in self.kernels:
             self.kernels.append(name)
@@ -98,11 +99,11 @@ class CoreProgram:
             for a in call.arguments
         )
         number = self.kernels.index(name)
-        return Op(OpCode.CALL, 0, 0, number, count, arguments, *self._link(call.kernel), name.encode())
+        return OpStruct(OpCode.CALL, 0, 0, number, count, arguments, *self._link(call.kernel), name.encode())
 
 
 def load_programs(image: Image, mode: str) -> list[CoreProgram]:
-    """One for each worker. They do not keep the image alive."""
+    """Make a program for each worker. They do not keep the image alive."""
     target = image.device.target
 
     @cache

@@ -1,4 +1,7 @@
-"""The structs of aie_kernels/host/executor, field for field. Each keeps alive all that it points to."""
+"""The structs of aie_kernels/host/executor, field for field: `XStruct` here is `X` there.
+
+Each keeps alive all that it points to.
+"""
 
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_char, c_char_p, c_int64, c_void_p
@@ -12,7 +15,7 @@ SHIM = -1
 SLOTS = ("A", "B", "S", "M", "V", "loads")
 
 Status = IntEnum("Status", "DONE BAD_BUFFERS INTERRUPTED OUT_OF_MEMORY FAILED", start=0)
-Kind = IntEnum("Kind", "INPUT OUTPUT BUFFER INTEGER", start=0)
+VariableKind = IntEnum("VariableKind", "INPUT OUTPUT BUFFER INTEGER", start=0)
 OpCode = IntEnum("OpCode", "ACQUIRE RELEASE CALL LOOP RTP_LOOP NEXT ROUND_START ROUND_END", start=0)
 WorkCode = IntEnum("WorkCode", "CORES COPY TAKE", start=0)
 StepCode = IntEnum("StepCode", "TRANSFER WAIT", start=0)
@@ -37,11 +40,11 @@ def _integers(names: str) -> tuple[tuple[str, Any], ...]:
     return tuple((name, c_int64) for name in names.split())
 
 
-class Variable(Structure):
+class VariableStruct(Structure):
     _fields_ = (*_integers("kind value"), ("name", c_char_p), *_integers("bursts"))
 
 
-class Op(Structure):
+class OpStruct(Structure):
     _fields_ = (
         *_integers("code variable jump number argument_count"),
         ("arguments", c_int64 * MAX_ARGUMENTS),
@@ -51,68 +54,68 @@ class Op(Structure):
     )
 
 
-class Program(Structure):
+class ProgramStruct(Structure):
     _fields_ = (
         ("tile", c_char_p),
-        ("ops", span_of(Op)),
-        ("variables", span_of(Variable)),
+        ("ops", span_of(OpStruct)),
+        ("variables", span_of(VariableStruct)),
         ("port_count", c_int64),
     )
 
 
-class Argument(Structure):
+class ArgumentStruct(Structure):
     _fields_ = _integers("written")
 
 
-class Value(Structure):
+class ValueStruct(Structure):
     _fields_ = _integers("base slot")
 
 
-class Place(Structure):
-    _fields_ = (("buffer", c_int64), ("offset", Value), ("nbytes", Value))
+class PlaceStruct(Structure):
+    _fields_ = (("buffer", c_int64), ("offset", ValueStruct), ("nbytes", ValueStruct))
 
 
-class Transfer(Structure):
+class TransferStruct(Structure):
     _fields_ = (
         ("place", c_int64),
-        ("offset", Value),
-        ("length", Value),
-        ("counts", Value * 3),
+        ("offset", ValueStruct),
+        ("length", ValueStruct),
+        ("counts", ValueStruct * 3),
         ("strides", c_int64 * 3),
     )
 
 
-class PortPlan(Structure):
-    _fields_ = (("transfers", span_of(Transfer)), *_integers("offset period shared"))
+class PortPlanStruct(Structure):
+    _fields_ = (("transfers", span_of(TransferStruct)), *_integers("offset period shared"))
 
 
-class CorePlan(Structure):
+class CorePlanStruct(Structure):
     _fields_ = (
-        ("program", POINTER(Program)),
-        ("ports", span_of(PortPlan)),
+        ("program", POINTER(ProgramStruct)),
+        ("ports", span_of(PortPlanStruct)),
         ("column", c_int64),
     )
 
 
-class Axis(Structure):
-    _fields_ = (("count", Value), *_integers("to source"))
+class AxisStruct(Structure):
+    _fields_ = (("count", ValueStruct), *_integers("to source"))
 
 
-class Work(Structure):
+class WorkStruct(Structure):
     _fields_ = (
         ("code", c_int64),
-        ("places", span_of(Place)),
-        ("cores", span_of(CorePlan)),
-        ("axes", span_of(Axis)),
-        ("nbytes", Value),
+        ("places", span_of(PlaceStruct)),
+        ("cores", span_of(CorePlanStruct)),
+        ("axes", span_of(AxisStruct)),
+        ("nbytes", ValueStruct),
     )
 
 
-class Plan(Structure):
-    _fields_ = (("arguments", span_of(Argument)), ("steps", span_of(Work)))
+class PlanStruct(Structure):
+    _fields_ = (("arguments", span_of(ArgumentStruct)), ("steps", span_of(WorkStruct)))
 
 
-class Ring(Structure):
+class RingStruct(Structure):
     _fields_ = (
         ("name", c_char_p),
         *_integers("nbytes depth"),
@@ -121,28 +124,28 @@ class Ring(Structure):
     )
 
 
-class End(Structure):
+class EndStruct(Structure):
     _fields_ = _integers("ring offset batch")
 
 
-class Fifo(Structure):
+class FifoStruct(Structure):
     _fields_ = (("name", c_char_p), *_integers("nbytes shim_column source"), ("sinks", span_of(c_int64)))
 
 
-class SimCore(Structure):
-    _fields_ = (("program", POINTER(Program)), ("ends", span_of(c_int64)), ("first_tally", c_int64))
+class SimCoreStruct(Structure):
+    _fields_ = (("program", POINTER(ProgramStruct)), ("ends", span_of(c_int64)), ("first_tally", c_int64))
 
 
-class Network(Structure):
+class NetworkStruct(Structure):
     _fields_ = (
-        ("rings", span_of(Ring)),
-        ("ends", span_of(End)),
-        ("fifos", span_of(Fifo)),
-        ("cores", span_of(SimCore)),
+        ("rings", span_of(RingStruct)),
+        ("ends", span_of(EndStruct)),
+        ("fifos", span_of(FifoStruct)),
+        ("cores", span_of(SimCoreStruct)),
     )
 
 
-class Step(Structure):
+class StepStruct(Structure):
     _fields_ = (
         *_integers("code fifo argument offset length bd token"),
         ("counts", c_int64 * 3),
@@ -150,17 +153,21 @@ class Step(Structure):
     )
 
 
-class SimSequence(Structure):
-    _fields_ = (("network", POINTER(Network)), ("arguments", span_of(Argument)), ("steps", span_of(Step)))
+class SimSequenceStruct(Structure):
+    _fields_ = (
+        ("network", POINTER(NetworkStruct)),
+        ("arguments", span_of(ArgumentStruct)),
+        ("steps", span_of(StepStruct)),
+    )
 
 
-class Tally(Structure):
+class TallyStruct(Structure):
     _fields_ = (*_integers("calls cycles"), ("slots", c_int64 * len(SLOTS)))
 
 
-class Report(Structure):
+class ReportStruct(Structure):
     _fields_ = (
-        ("tallies", POINTER(Tally)),
+        ("tallies", POINTER(TallyStruct)),
         ("objects", POINTER(c_int64)),
         ("message", POINTER(c_char)),
         *_integers("message_size dram_read dram_written"),

@@ -1,18 +1,18 @@
 """The `npu` back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from iron.backends.base import Backend, Executable
+from iron.backends.base import Backend, Dispatch, Dispatches, Run
+from iron.backends.buffers import Store
 from iron.backends.npu import DispatchError, WrongImageError, build
 from iron.backends.npu.contexts import Binary
-from iron.backends.npu.executable import Prepared
 from iron.backends.npu.hardware import Obstacle
+from iron.backends.npu.run import NpuRun
 from iron.backends.npu.runtime import require_device
 from iron.backends.npu.toolchain import find_toolchain
 from iron.backends.npu.verdicts import find_fault
-from iron.backends.schedule import Cores, Schedule
 from iron.dataflow import Design, Image
 
 
@@ -33,18 +33,17 @@ class NpuBackend(Backend):
     name = "npu"
 
     def __init__(self) -> None:
-        super().__init__()
         self._images: WeakKeyDictionary[Image, _Loaded] = WeakKeyDictionary()
         self._faults: WeakKeyDictionary[Image, str | None] = WeakKeyDictionary()
 
     def compile(self, design: Design) -> None:
         build.design_entries(design)
 
-    def prepare(self, schedule: Schedule) -> Executable:
-        for step in schedule.steps:
-            if isinstance(step, Cores):
-                require_device(step.design.image.device.target)
-        return Prepared(schedule, lambda image: self._load(image).xclbin)
+    def prepare(self, arguments: Sequence[Store], dispatches: Dispatches) -> Run:
+        for each in dispatches:
+            if isinstance(each, Dispatch):
+                require_device(each.design.image.device.target)
+        return NpuRun(arguments, dispatches, lambda image: self._load(image).xclbin)
 
     def certify(self, image: Image, trial: Callable[[], None]) -> None:
         if image not in self._faults:

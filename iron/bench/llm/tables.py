@@ -9,7 +9,7 @@ from iron.bench.llm.measured import RATE
 from iron.bench.llm.trials import DECODE
 from iron.bench.tables import Table, figure, verdict
 from iron.llm.packing import GROUP
-from iron.program.model import COMPUTE_FACTOR
+from iron.program.timing import COMPUTE_FACTOR
 
 Report = Mapping[str, Any]
 _USUAL = {"quantize": None, "head": None, "group_size": GROUP, "kv": "bf16"}

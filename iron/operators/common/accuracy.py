@@ -25,7 +25,7 @@ class Verdict:
 
 
 def ulps(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The most representable values between any two elements; for integers, their largest difference.
+    """Count the most representable values between any two elements, or for integers their difference.
 
     NaNs are equal to each other and infinitely far from all else. A wide float zero has no sign, and a value
     below 2^-126 may have been flushed, even one that the reference rounds up to 2^-126.
@@ -41,7 +41,8 @@ def ulps(actual: np.ndarray, expected: np.ndarray) -> float:
     def rank(values: np.ndarray) -> np.ndarray:
         signed = values.view(bits).astype(np.int64)
         magnitude = signed & np.iinfo(bits).max
-        return np.where(signed < 0, -magnitude - (values.dtype not in (BF16, F16, F32)), magnitude)
+        negative_zero = 0 if values.dtype in (BF16, F16, F32) else -1
+        return np.where(signed < 0, negative_zero - magnitude, magnitude)
 
     with np.errstate(invalid="ignore"):
         a, e = actual.astype(np.float64), expected.astype(np.float64)
@@ -53,12 +54,12 @@ def ulps(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def worst_ratio(error: np.ndarray, allowed: np.ndarray | float) -> float:
-    """The largest error as a share of what is allowed. A NaN error is infinitely bad."""
+    """Return the largest error as a share of what is allowed. A NaN error is infinitely bad."""
     return float(np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf).max(initial=0))
 
 
 def lean(actual: np.ndarray, expected: np.ndarray, noise: float = 0) -> float:
-    """By what share of the floats the errors to one side outnumber the rest, in value or in magnitude.
+    """Measure by what share of the floats the errors to one side outnumber the rest, in value or size.
 
     The last bits of an f32 do not count, since the chip's adder is not IEEE's, nor do errors up to `noise`.
     Without `noise`, neither do results that should be zero.
@@ -68,7 +69,7 @@ def lean(actual: np.ndarray, expected: np.ndarray, noise: float = 0) -> float:
     a, e = to_float64(actual), to_float64(expected)
     counted = np.isfinite(a) & np.isfinite(e) & ((e != 0) | (noise > 0))
     a, e = a[counted], e[counted]
-    sides = np.sign(a - e) * (np.abs(a - e) > 2.0**-20 * np.abs(e) + noise)
+    sides = np.where(np.abs(a - e) > 2.0**-20 * np.abs(e) + noise, np.sign(a - e), 0)
     # In magnitude a steady error of the arithmetic looks the same, so an f32 is too fine to tell.
     inward = 0 if expected.dtype == F32 else abs((sides * np.sign(e)).sum())
     return float(max(abs(sides.sum()), inward) / max(e.size, 256))

@@ -17,7 +17,7 @@ from iron.tensors import empty as empty
 
 
 def plain(value: Any) -> Any:
-    """Whatever stands for an array, as one. Numbers and weights stay as they are."""
+    """Turn whatever stands for an array into one. Numbers and weights stay as they are."""
     is_array = hasattr(value, "__array__") or isinstance(value, Sequence)
     return as_numpy(value, "an input") if is_array else value
 
@@ -27,7 +27,7 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def like(inputs: Sequence[Any], result: Any) -> Any:
-    """As torch tensors, if an input is one."""
+    """Turn the result into torch tensors, if an input is one."""
     if "torch" not in sys.modules or not any(map(is_torch, inputs)):
         return result
     return tuple(map(to_torch, result)) if isinstance(result, tuple) else to_torch(result)
@@ -46,7 +46,7 @@ def check_arguments(
 
 
 def operand(value: Any, name: str, dtypes: Sequence[np.dtype], min_ndim: int = 1) -> Any:
-    """`value` as a NumPy array of one of these dtypes, with any strides. An Array stays one."""
+    """Return `value` as a NumPy array of one of these dtypes, with any strides. An Array stays one."""
     array = value if isinstance(value, Array) else typed(value, name, dtypes)
     if array.dtype not in dtypes:
         raise IronTypeError(f"{name} must be {either(dtypes)}, but got {array.dtype}")
@@ -60,7 +60,7 @@ def operand(value: Any, name: str, dtypes: Sequence[np.dtype], min_ndim: int = 1
 
 
 def padded(array: np.ndarray, width: int) -> np.ndarray:
-    """A contiguous array with zeros after the last axis, up to `width`. It copies only if it must."""
+    """Return a contiguous array with zeros after the last axis, up to `width`. It copies only if it must."""
     if array.shape[-1] == width:
         return np.ascontiguousarray(array)
     wider = np.zeros((*array.shape[:-1], width), array.dtype)
@@ -69,7 +69,7 @@ def padded(array: np.ndarray, width: int) -> np.ndarray:
 
 
 def records(count: int, nbytes: int, *fields: tuple[np.ndarray, int]) -> np.ndarray:
-    """`count` records of `nbytes`. Each takes so many bytes of each field, or zeros once it runs out."""
+    """Make `count` records of `nbytes`. Each takes so many bytes of each field, or zeros once it runs out."""
     table = np.zeros((count, nbytes), U8)
     start = 0
     for array, size in fields:
@@ -83,6 +83,6 @@ def records(count: int, nbytes: int, *fields: tuple[np.ndarray, int]) -> np.ndar
 
 
 def sample(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
-    """Normal values for examples."""
+    """Draw normal values, for examples."""
     values = np.random.default_rng(seed).standard_normal(shape, np.float32)
     return values.astype(DTYPES[one_of(dtype, "dtype", DTYPES)])

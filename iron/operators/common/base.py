@@ -1,23 +1,40 @@
 """The base class of all operators."""
 
+import inspect
+import shlex
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
+
+import numpy as np
 
 from iron.backends import backend_name, default_target, get_builder
 from iron.dataflow import COLUMNS, TARGETS, Design
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import IronValueError
 from iron.formats.checks import integer, one_of
-from iron.operators.common import calls, legacy
-from iron.operators.common.checking import Checked
-from iron.operators.common.examples import Case, Examples
-from iron.program import Cost, Plan, inspection
+from iron.operators.common import calls
+from iron.operators.common.accuracy import Verdict, ulps
+from iron.operators.common.arrays import as_tuple, like, plain
+from iron.operators.common.trials import Trial
+from iron.program import Array, Cost, Plan
+from iron.program.compile import all_npu_designs, build, mlir_texts, npu_designs
+from iron.program.cost import cost_of
+from iron.tensors import as_numpy
 
-__all__ = ["Case", "Operator"]
-
-_MAX_TILE = 1 << 17  # even nibbles would fill a core's memory
+_MAX_TILE = 1 << 17  # Even nibbles would fill a core's memory.
 
 
-class Operator(Checked, Examples):
+@dataclass(frozen=True)
+class Case:
+    """One way to use an operator: its constructor's options, and the keywords of its `example`."""
+
+    label: str
+    options: dict[str, Any] = field(default_factory=dict)
+    variant: dict[str, Any] = field(default_factory=dict)
+
+
+class Operator(ABC):
     """Declares its outputs and steps from the shapes of its inputs. Alone, it is a program of its own.
 
     `backend` is "auto", "npu", "cpu" or "sim", and `target` is "npu1" or "npu2". `num_aie_columns`,
@@ -25,10 +42,14 @@ class Operator(Checked, Examples):
     """
 
     name: ClassVar[str]
+    cases: ClassVar[tuple[Case, ...]] = (Case("default"),)
+    trial_shape: ClassVar[tuple[int, int]] = (64, 2048)
+    # The command line renames these options of the constructor, since `example` has keywords of those names.
+    flag_names: ClassVar[dict[str, str]] = {}
     default_channels: ClassVar[int] = 2
     max_channels: ClassVar[int] = 2
-    any_length: ClassVar[bool] = False  # does it take slices whose length is a program's int argument?
-    # A method, if there is one, that turns each call's arguments into arrays and hashable values for `_plan`.
+    any_length: ClassVar[bool] = False  # It takes slices whose length is a program's int argument.
+    # If this is a method, it turns each call's arguments into arrays and hashable values for `_plan`.
     _prepare: ClassVar[Any] = None
 
     def __init__(
@@ -50,62 +71,148 @@ class Operator(Checked, Examples):
             self.target, self.num_aie_columns or most, self.num_channels or self.default_channels
         )
 
+    # Every operator writes these three.
+
+    @abstractmethod
     def _plan(self, plan: Plan, *operands: Any, **keywords: Any) -> Any:
         """Validate the operands, take outputs from `plan`, declare the steps, and return the outputs."""
-        return legacy.declare(self, plan, operands, keywords)
+
+    @abstractmethod
+    def _reference(self, *inputs: Any, **keywords: Any) -> Any:
+        """Compute the same in plain NumPy, for inputs that are known to be valid."""
+
+    @abstractmethod
+    def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[Any, ...]:
+        """Make random inputs. Further keywords choose among the images of this operator."""
+
+    # An operator writes these where the default does not suit it.
+
+    def _allowed_ulps(self, *inputs: Any, **keywords: Any) -> int:
+        return 0
+
+    def _check(self, results: tuple[np.ndarray, ...], *inputs: Any, **keywords: Any) -> Verdict:
+        """Judge results that have the right shapes and dtypes."""
+        expected = as_tuple(self._reference(*inputs, **keywords))
+        worst = max(ulps(a, e) for a, e in zip(results, expected, strict=True))
+        return Verdict(worst, self._allowed_ulps(*inputs, **keywords), "ulp")
+
+    def variant(self, *inputs: Any, **keywords: Any) -> dict[str, Any]:
+        """Find the keywords with which `example` needs the same image as these inputs, or Arrays."""
+        return {}
+
+    def _shape(self, *inputs: Any, **keywords: Any) -> tuple[int, int]:
+        """Find a `shape` with which `example` needs the same image as these inputs."""
+        return self.trial_shape
+
+    def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
+        """Make a small case on the same image, in which every core gets two rows of two tiles at least."""
+        rows, columns = self.trial_shape
+        shape = max(rows, 2 * self.grid.cores), max(columns, 2 * (self.tile_size or 0))
+        return self.example(shape, **self._variant(inputs, keywords))
+
+    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
+        """List calls on the same image that between them reach each of its kernels and branches."""
+        return [Trial("random values", self.trial_inputs(*inputs, **keywords))]
+
+    def elements(self, *inputs: Any, **keywords: Any) -> int:
+        """Count the values that the call handles, or for a matmul its multiply-adds."""
+        return int(max(result.size for result in calls.plan_of(self, inputs, keywords).results))
+
+    def traffic(self, *inputs: Any, **keywords: Any) -> int:
+        """Count the bytes of the inputs and the outputs."""
+        parts = (*inputs, *keywords.values(), *calls.plan_of(self, inputs, keywords).results)
+        return sum(getattr(part, "nbytes", 0) for part in parts)
+
+    # Users call these.
 
     def __call__(self, *inputs: Any, out: Any = None, **keywords: Any) -> Any:
-        """Arrays if an input is one, else torch tensors if one is. `out` is a tuple for several results."""
+        """Results are Arrays if an input is one, else tensors if one is. For several, `out` is a tuple."""
         return calls.call(self, inputs, out, keywords)
 
+    def reference(self, *inputs: Any, **keywords: Any) -> Any:
+        """Compute the exact result, rounded once, in plain NumPy."""
+        calls.plan_of(self, inputs, keywords)  # This validates the inputs.
+        result = self._reference(*map(plain, inputs), **{name: plain(v) for name, v in keywords.items()})
+        return like((*inputs, *keywords.values()), result)
+
+    def check(self, result: Any, *inputs: Any, **keywords: Any) -> Verdict:
+        """Measure how far `result` is from the reference, against what the operator promises."""
+        results = tuple(as_numpy(each, "result") for each in as_tuple(result))
+        wanted = calls.plan_of(self, inputs, keywords).results
+        if [(r.shape, r.dtype) for r in results] != [(w.shape, w.dtype) for w in wanted]:
+            return Verdict(np.inf, 0, "in shape or dtype")
+        return self._check(results, *map(plain, inputs), **{name: plain(v) for name, v in keywords.items()})
+
     def cost(self, *inputs: Any, **keywords: Any) -> Cost:
-        """On the NPU, at these shapes. Print it for a table of the steps."""
-        return inspection.cost(calls.record(self, inputs, keywords))
+        """Model this call on the NPU. Print the result for a table of the steps."""
+        plan = calls.plan_of(self, inputs, keywords)
+        return cost_of(plan, plan.values)
 
     def designs(self, *inputs: Any, **keywords: Any) -> list[Design]:
-        """The dispatches that this call would make on the NPU, in order."""
-        return calls.record(self, inputs, keywords).designs()
+        """Return the dispatches that this call would make on the NPU, in order."""
+        plan = calls.plan_of(self, inputs, keywords)
+        return npu_designs(plan, plan.values)
 
     def all_designs(self, *inputs: Any, **keywords: Any) -> list[Design]:
-        """Designs on every image that inputs of this kind can need on the NPU, whatever their shape."""
-        if legacy.is_legacy(self):
-            return legacy.all_designs(self, inputs, keywords)
-        return inspection.npu_designs(calls.record(self, inputs, keywords))
+        """Return designs on every image that inputs of this kind can need, whatever their shape."""
+        plan = calls.plan_of(self, inputs, keywords)
+        return all_npu_designs(plan, plan.values)
 
     def mlir(self, *inputs: Any, **keywords: Any) -> str:
-        """The design of the first dispatch, as mlir-aie text. For an empty result, that of a trial."""
-        texts = inspection.mlir(calls.record(self, inputs, keywords))
+        """Print the design of the first dispatch as mlir-aie text. An empty result gets that of a trial."""
+        plan = calls.plan_of(self, inputs, keywords)
+        texts = mlir_texts(plan, plan.values)
         return texts[0] if texts else self.mlir(*self.trial_inputs(*inputs, **keywords))
 
     def compile(self, *inputs: Any, **keywords: Any) -> None:
         """Build all that this call needs, without running it. It needs no NPU."""
-        inspection.build(calls.record(self, inputs, keywords))
+        plan = calls.plan_of(self, inputs, keywords)
+        build(plan, plan.values)
+
+    def compile_command(self, *inputs: Any, **keywords: Any) -> str:
+        """Write the shell command that builds this call's image for the NPU."""
+        words = ["iron", "compile", self.name, "--target", self.target]
+        options = {self.flag_names.get(name, name): value for name, value in self._options().items()}
+        for option, value in (options | self._variant(inputs, keywords)).items():
+            words += [f"--{option.replace('_', '-')}", str(value).lower()]
+        shape = self._shape(*map(_shaped, inputs), **{name: _shaped(v) for name, v in keywords.items()})
+        return shlex.join([*words, "--shape", "{}x{}".format(*shape)])
 
     @property
     def backend(self) -> str:
-        """Where calls run: "npu", "cpu" or "sim", and never "auto"."""
+        """Name where calls run: "npu", "cpu" or "sim", and never "auto"."""
         return get_builder(self._backend_name, self.target).name
 
     @property
     def grids(self) -> tuple[Grid, ...]:
-        """The sizes that it may take in a program, largest first. What the user has set stays so."""
-        widths = [n for n in range(self.grid.columns, 0, -1) if n == self.grid.columns or n & n - 1 == 0]
-        grids = [
-            Grid(self.target, n, self.grid.channels) for n in widths[: 1 if self.num_aie_columns else None]
-        ]
-        smallest = Grid(self.target, grids[-1].columns, self.num_channels or 1)
+        """List the sizes that it may take in a program, largest first. What the user has set stays so."""
+        widths = [self.grid.columns]
+        if not self.num_aie_columns:
+            widths += [n for n in (4, 2, 1) if n < self.grid.columns]
+        grids = [Grid(self.target, n, self.grid.channels) for n in widths]
+        smallest = Grid(self.target, widths[-1], self.num_channels or 1)
         return tuple(dict.fromkeys((*grids, smallest)))
+
+    def _variant(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        return self.variant(*map(_shaped, inputs), **{name: _shaped(v) for name, v in keywords.items()})
+
+    def _options(self) -> dict[str, Any]:
+        """Return the constructor's arguments. Each is kept in an attribute of its own name."""
+        parameters = inspect.signature(type(self)).parameters.values()
+        own = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        names = (*own, "num_aie_columns", "num_channels", "tile_size")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def __repr__(self) -> str:
         options = self._options() | {"backend": self._backend_name, "target": self.target}
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in options.items())})"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        vars(self).pop(calls.RUNNERS, None)  # they were planned with the old value
+        vars(self).pop(calls.CACHE, None)  # Its plans were made with the old value.
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != calls.RUNNERS}
+        return {name: value for name, value in vars(self).items() if name != calls.CACHE}
 
 
 def _count(value: int | None, name: str, most: int) -> int | None:
@@ -114,3 +221,7 @@ def _count(value: int | None, name: str, most: int) -> int | None:
     if not 1 <= integer(value, name) <= most:
         raise IronValueError(f"{name} must be from 1 to {most}, but got {value}")
     return int(value)
+
+
+def _shaped(value: Any) -> Any:
+    return value if isinstance(value, Array) else plain(value)

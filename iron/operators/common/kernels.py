@@ -7,7 +7,7 @@ from iron.paths import KERNELS
 
 
 def source(stem: str | Path, **defines: int | str) -> KernelSource:
-    """One of our kernels by its name, or any file by its Path.
+    """Name one of our kernels by its stem, or any file by its Path.
 
     `tile=64` gives -DIRON_TILE=64. A string names an enumerator: `input="bf16"` is -DIRON_INPUT=kBf16.
     """

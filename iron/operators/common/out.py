@@ -1,16 +1,16 @@
 """The `out=` of a call."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from iron.errors import IronTypeError, IronValueError
 from iron.program import Array
+from iron.program.plan import Spec
 from iron.program.views import may_overlap
 from iron.tensors import as_numpy, empty, is_torch
-
-Spec = tuple[tuple[int, ...], np.dtype]
 
 
 def listed(out: Any) -> list[Any]:
@@ -18,19 +18,20 @@ def listed(out: Any) -> list[Any]:
 
 
 def check_out(out: Any, specs: Sequence[Spec]) -> list[Any]:
-    """A NumPy array or an Array for each result."""
+    """Return a NumPy array or an Array for each result, if `out` suits them."""
     given = out if len(specs) > 1 else (out,)
     if not isinstance(given, tuple | list) or len(given) != len(specs):
         what = f"{len(out)} of them" if isinstance(out, tuple | list) else type(out).__name__
         raise IronTypeError(f"out must be a tuple of {len(specs)} arrays, but got {what}")
     targets = [_checked(each, *spec) for each, spec in zip(given, specs, strict=True)]
-    for a, b in ((a, b) for i, a in enumerate(targets) for b in targets[:i]):
-        if may_overlap(a.where, b.where) if isinstance(a, Array) else np.shares_memory(a, b):
+    for a, b in combinations(targets, 2):
+        shared = may_overlap(a.where, b.where) if isinstance(a, Array) else np.shares_memory(a, b)
+        if shared:
             raise IronValueError("the arrays of out must be separate, but two of them share memory")
     return targets
 
 
-class Out:
+class NumpyOut:
     """Contiguous NumPy `arrays` for the results: the caller's own, where those can be written in place."""
 
     def __init__(self, out: Any, specs: Sequence[Spec], inputs: Sequence[Any]) -> None:

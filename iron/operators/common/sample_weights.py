@@ -18,7 +18,7 @@ def sample_weight(
     zeros: bool = False,
     symmetric: bool = False,
 ) -> QuantizedWeight:
-    """Random codes and scales. `zeros` gives int8 zero points; int4 has them unless `symmetric`."""
+    """Draw random codes and scales. `zeros` gives int8 zero points; int4 has them unless `symmetric`."""
     spec = SCHEME_TABLE[one_of(scheme, "scheme", SCHEME_TABLE)]
     rng = np.random.default_rng(seed)
     if spec.block:

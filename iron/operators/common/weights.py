@@ -12,9 +12,8 @@ from iron.formats.dtypes import U8
 from iron.formats.minifloat import pack_nibbles, unpack_nibbles
 from iron.formats.packing import round_up
 from iron.operators.common.arrays import padded
-from iron.operators.common.sample_weights import sample_weight as sample_weight
 
-CODES = {name: SCHEME_TABLE[name].element or name for name in SCHEMES}  # as kernels name them
+CODES = {name: SCHEME_TABLE[name].element or name for name in SCHEMES}  # These are the kernels' names.
 
 
 def code_bits(scheme: str) -> int:
@@ -37,7 +36,7 @@ def is_per_channel(weight: QuantizedWeight) -> bool:
 
 
 def kernel_group(weight: QuantizedWeight) -> int:
-    """The group size that a kernel is built for: 32, 64 or 128. Larger groups repeat their scales."""
+    """Choose the group size that a kernel is built for: 32, 64 or 128. Larger groups repeat their scales."""
     return 128 if is_per_channel(weight) else max(32, math.gcd(weight.group_size, 128))
 
 
@@ -47,7 +46,7 @@ class Columns:
 
     width: int
     groups: np.ndarray
-    order: np.ndarray | None  # None for the original order; -1 for padding
+    order: np.ndarray | None  # None keeps the original order, and -1 stands for padding.
 
     @classmethod
     def plan(cls, weight: QuantizedWeight, multiple: int) -> "Columns":
@@ -67,7 +66,7 @@ class Columns:
         return cls(width, np.pad(groups, (0, width // group - len(groups)), mode="edge"), order)
 
     def codes(self, weight: QuantizedWeight, rows: slice = slice(None)) -> np.ndarray:
-        """The bytes of these rows. What stands in the padding is any finite code, or one that the row has."""
+        """Return the bytes of these rows. The padding holds any finite code, or one that the row has."""
         codes, bits = weight.codes[rows].view(U8), code_bits(weight.scheme)
         if self.order is None:
             return padded(codes, self.width * bits // 8)
@@ -76,7 +75,7 @@ class Columns:
         return pack_nibbles(unpack_nibbles(codes).take(self.order, axis=1))
 
     def per_group(self, values: np.ndarray) -> np.ndarray:
-        """Scales or zero points, for the kernel's groups."""
+        """Spread scales or zero points over the kernel's groups."""
         count = values.shape[1]
         is_same = self.order is None and len(self.groups) == count and count - 1 in self.groups[-1:]
         return values if is_same else values.take(self.groups, axis=1)

@@ -9,11 +9,12 @@ import numpy as np
 from iron.backends import Resident
 from iron.formats import SCHEME_TABLE, BlockWeight, QuantizedWeight
 from iron.formats.dtypes import BF16, F16, F32, U8
+from iron.formats.migrations import unpack_version_1
 from iron.formats.minifloat import pack_nibbles, to_float64
 from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.arrays import empty
 from iron.operators.common.weights import Columns
-from iron.operators.matmul import legacy, records
+from iron.operators.matmul import records
 from iron.operators.matmul.layout import BIAS_BYTES, CHANNELS, DEPTH, SLICE, STRIP, Layout
 from iron.operators.matmul.records import Contents
 from iron.operators.matmul.steps import Weights
@@ -174,8 +175,11 @@ def _cut(weight: QuantizedWeight, k: int) -> QuantizedWeight:
 
 
 def _migrated(state: dict[str, Any]) -> PackedWeight:
-    old, order = legacy.read(state), state["order"]
-    weight = _cut(_as_weight(old.scheme, old.contents, old.group), _used_columns(state["shape"][1], order))
+    """Pack a weight of version 1 anew."""
+    old = unpack_version_1(state)
+    order = state["order"]
+    padded = _as_weight(old.scheme, Contents(old.codes, old.scales, old.zeros, None), old.group)
+    weight = _cut(padded, _used_columns(state["shape"][1], order))
     packed = pack(state["operator"], weight, old.bias, Layout.of(weight, old.order))
     return replace(
         packed,

@@ -1,4 +1,4 @@
-"""The NPU, modelled from published measurements. docs/performance.md has their sources, and the method."""
+"""The times of the NPU, modelled from published measurements. docs/performance.md has their sources."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import numpy as np
 from iron.dataflow import Design, ObjectFifo
 from iron.dataflow.query import known, transfers
 
-COMPUTE_FACTOR = 2  # chips take up to 2.9 times the bound that the issue slots give
+COMPUTE_FACTOR = 2  # Chips take up to 2.9 times the bound that the issue slots give.
 
 
 @dataclass(frozen=True)
-class Npu:
+class NpuTiming:
     clock_hz: float
     stream_bytes_per_cycle: int  # of one DMA channel
     dram_bytes_per_second: float  # reads and writes together
@@ -24,21 +24,23 @@ class Npu:
 
 
 NPUS = {
-    "npu1": Npu(1.03e9, 4, 15.4e9, 260e-6, 2.67e-3, ("switch_seconds", "step_seconds")),
-    "npu2": Npu(1.8e9, 8, 55e9, 110e-6, 2.67e-3, dram_shares=(13.8 / 55, 50 / 55, 1)),
+    "npu1": NpuTiming(1.03e9, 4, 15.4e9, 260e-6, 2.67e-3, ("switch_seconds", "step_seconds")),
+    "npu2": NpuTiming(1.8e9, 8, 55e9, 110e-6, 2.67e-3, dram_shares=(13.8 / 55, 50 / 55, 1)),
 }
 
 
 def shim_bytes(design: Design) -> Counter[ObjectFifo]:
-    """The bytes that each DMA channel at the shim moves."""
+    """Count the bytes that each DMA channel at the shim moves."""
     moved: Counter[ObjectFifo] = Counter()
     for transfer in transfers(design.sequence):
         moved[transfer.fifo] += known(transfer.nbytes)
     return moved
 
 
-def moving_seconds(design: Design, npu: Npu, early: Counter[ObjectFifo] | None = None) -> dict[str, float]:
-    """What the busiest channel, and DRAM, would each take alone. `early` bytes have been fetched before."""
+def moving_seconds(
+    design: Design, npu: NpuTiming, early: Counter[ObjectFifo] | None = None
+) -> dict[str, float]:
+    """Model what the busiest channel and DRAM would each take alone. `early` bytes were prefetched."""
     moved = shim_bytes(design)
     # No channel further in carries more than the one at the shim that feeds or drains it.
     most, total = max(moved.values(), default=1), sum(moved.values())
@@ -49,8 +51,8 @@ def moving_seconds(design: Design, npu: Npu, early: Counter[ObjectFifo] | None =
     }
 
 
-def gap_seconds(design: Design, npu: Npu) -> float:
-    """From one step's last output to the next one's first."""
+def gap_seconds(design: Design, npu: NpuTiming) -> float:
+    """Model the time from the last output of one step to the first of the next."""
     fifos = shim_bytes(design)
     columns = {(f.producer if f.producer.kind == "shim" else f.consumers[0]).column for f in fifos}
     return float(np.interp(len(columns), (1, 8), npu.step_seconds))

@@ -1,62 +1,63 @@
-"""A schedule, made ready for the NPU: what goes in which buffer, and what is synced when."""
+"""Running dispatches on the NPU: what goes in which buffer, and what is synced when."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from iron.backends.buffers import HostBuffer, Variable
-from iron.backends.layout import aligned, by_writer, check_fit
+from iron.backends.base import Dispatch, Dispatches, HostStep
+from iron.backends.buffers import HostBuffer, Role, Store, Variable, View
+from iron.backends.layout import aligned, check_fit, store_sizes
 from iron.backends.npu.contexts import INSTRUCTION_BYTES, Binary
 from iron.backends.npu.memory import SharedBuffer
 from iron.backends.npu.runtime import Runtime, require_device
-from iron.backends.schedule import Cores, Host, Role, Schedule, Store, View, reaches
 from iron.dataflow import Image
 from iron.dataflow.instructions import InstructionTemplate
 from iron.limits import check_limit
 from iron.tensors import as_bytes
 
-_SENT, _FILLED = range(2)  # the two buffers of a call: by the host, and by the cores
+_SENT, _FILLED = range(2)  # A call has two buffers: the host fills one, and the cores the other.
 
 
-class _Dispatch(NamedTuple):
+class _Encoded(NamedTuple):
+    """A dispatch with its image built and its instructions encoded."""
+
     name: str
     xclbin: Binary
     stream: InstructionTemplate
     stores: tuple[Store, ...]
 
 
-class Prepared:
-    def __init__(self, schedule: Schedule, xclbin: Callable[[Image], Binary]) -> None:
-        self._arguments, self._sizes = (
-            schedule.arguments,
-            reaches([s for s in schedule.steps if isinstance(s, Cores)]),
-        )
-        self._steps: list[_Dispatch | Host] = []
-        self._target, self._name = None, "a program"
-        for step in schedule.steps:
-            if isinstance(step, Host):
-                self._steps.append(step)
-                continue
-            image, stream = step.design.image, InstructionTemplate(step.design)
-            check_limit(f"the size of the instructions for {image.name}", stream.nbytes, INSTRUCTION_BYTES)
-            self._steps.append(
-                _Dispatch(image.name, xclbin(image), stream, tuple(v.store for v in step.views))
-            )
-            self._target, self._name = image.device.target, image.name
-        written = {view.store for step in schedule.steps for view in step.outputs if isinstance(step, Cores)}
-        self._written = written | {view.store for step in schedule.steps for view in step.outputs}
-        sent, filled, state, constants = by_writer(self._sizes, written)
-        # Weights that a call brings may outlive the schedule, or die long before it.
-        brought, own = ({s: n for s, n in constants.items() if bool(s.buffer) == fixed} for fixed in (0, 1))
-        self._lasting = state, brought, own
+def _encoded(dispatch: Dispatch, xclbin: Callable[[Image], Binary]) -> _Encoded:
+    image = dispatch.design.image
+    stream = InstructionTemplate(dispatch.design)
+    check_limit(f"the size of the instructions for {image.name}", stream.nbytes, INSTRUCTION_BYTES)
+    return _Encoded(image.name, xclbin(image), stream, tuple(view.store for view in dispatch.views))
+
+
+class NpuRun:
+    def __init__(
+        self, arguments: Sequence[Store], dispatches: Dispatches, xclbin: Callable[[Image], Binary]
+    ) -> None:
+        self._arguments = arguments
+        self._steps = [_encoded(each, xclbin) if isinstance(each, Dispatch) else each for each in dispatches]
+        images = [each.design.image for each in dispatches if isinstance(each, Dispatch)]
+        self._target = images[-1].device.target if images else None
+        self._name = images[-1].name if images else "a program"
+        self._written = {view.store for each in dispatches for view in each.outputs}
+        sizes = store_sizes(dispatches)
+        check_fit(sizes)
+        self._sizes = sizes.sent | sizes.filled
+        # Weights that a call brings may outlive these dispatches, or die long before them.
+        brought = {store: nbytes for store, nbytes in sizes.constants.items() if not store.buffer}
+        own = {store: nbytes for store, nbytes in sizes.constants.items() if store.buffer}
+        self._lasting = sizes.state, brought, own
         self._places: dict[Store, tuple[int, int]] = {}
         self._totals = [0, 0]
-        for kind, group in enumerate((sent, filled)):
+        for kind, group in ((_SENT, sizes.sent), (_FILLED, sizes.filled)):
             for store, nbytes in group.items():
                 self._places[store] = kind, self._totals[kind]
                 self._totals[kind] += aligned(nbytes)
-        check_fit(schedule.steps)
 
     def __call__(self, buffers: Sequence[HostBuffer], values: Sequence[int]) -> None:
         """NumPy results are written only after the last dispatch has completed."""
@@ -66,7 +67,7 @@ class Prepared:
         with runtime.call(self._name, self._totals, needs) as frames:
             self._send(frames, given)
             for step in self._steps:
-                if isinstance(step, Host):
+                if isinstance(step, HostStep):
                     self._on_host(step, frames, given, values)
                 else:
                     self._dispatch(step, runtime, frames, given, values)
@@ -85,7 +86,7 @@ class Prepared:
 
     def _dispatch(
         self,
-        step: _Dispatch,
+        step: _Encoded,
         runtime: Runtime,
         frames: list[SharedBuffer],
         given: dict[Store, Any],
@@ -94,7 +95,8 @@ class Prepared:
         tenants = {s: s.buffer or given[s] for s in step.stores if s not in self._places}
         with runtime.turn(f"gather the weights and Arrays of {step.name}"):
             runtime.homes.gather(list(tenants.values()))
-        numbers, places = {frames[_SENT]: _SENT, frames[_FILLED]: _FILLED}, []
+        numbers = {frames[_SENT]: _SENT, frames[_FILLED]: _FILLED}
+        places = []
         for store in step.stores:
             if store in tenants:
                 home = runtime.homes[tenants[store]]
@@ -106,7 +108,7 @@ class Prepared:
         )
 
     def _on_host(
-        self, step: Host, frames: list[SharedBuffer], given: dict[Store, Any], values: Sequence[int]
+        self, step: HostStep, frames: list[SharedBuffer], given: dict[Store, Any], values: Sequence[int]
     ) -> None:
         runtime = require_device(self._target)
         with runtime.turn(f"fetch the operands of a host step of {self._name}"):
@@ -125,13 +127,13 @@ class Prepared:
     def _fetch(
         self, view: View, frames: list[SharedBuffer], given: dict[Store, Any], values: Sequence[int]
     ) -> np.ndarray:
-        """The bytes that the view spans."""
+        """Return the bytes that the view spans."""
         store, (start, stop) = view.store, view.bounds(values)
         if (place := self._places.get(store)) and (store in self._written or store not in given):
             part = np.empty(stop - start, np.uint8)
             frames[place[0]].read(place[1] + start, part)
             return part
-        if (buffer := given.get(store, store.buffer)) is None:  # scratch that no core sees
+        if (buffer := given.get(store, store.buffer)) is None:  # It is scratch that no core sees.
             buffer = given[store] = np.empty(store.nbytes, np.uint8)
         if isinstance(buffer, Variable):
             return buffer.pull(start, stop)[start:stop]

@@ -1,5 +1,0 @@
-"""Another name for iron.checkpoints.files, which programs and pickles use."""
-
-from iron.formats.aliases import alias
-
-alias(__name__)

@@ -1,0 +1,112 @@
+"""The third stage: which units share an image, and how many cores each gets.
+
+No shape has a say, so a few images serve them all.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from iron.dataflow.patterns.wiring import Grid
+from iron.errors import DesignError
+from iron.program.plan import Plan
+from iron.program.steps import AnyTask, CoreStep, Placement, SizedUnit, Unit
+
+
+@dataclass(frozen=True)
+class _Request:
+    """A unit, and the sizes that all its tasks allow, largest first."""
+
+    unit: Unit
+    grids: tuple[Grid, ...]
+
+
+def place(plan: Plan, preferred: Placement | None = None) -> Plan:
+    """Give each step of the cores a placement. Those that `preferred` can run get that one."""
+    placements: dict[CoreStep, Placement] = {}
+    if preferred:
+        placements = {step: preferred for step in plan.core_steps if preferred.unit_for(step.task)}
+    others = [step for step in plan.core_steps if step not in placements]
+    placements.update(zip(others, _place_tasks([step.task for step in others]), strict=True))
+    return plan.with_steps(
+        [replace(s, placement=placements[s]) if isinstance(s, CoreStep) else s for s in plan.steps]
+    )
+
+
+def _place_tasks(tasks: Sequence[AnyTask]) -> list[Placement]:
+    """Let neighbours share an image for as long as it has room."""
+    requests, numbers = _join_units(tasks)
+    images: list[set[int]] = []  # Each holds the numbers of its requests.
+    image_of_task = []
+    for number in numbers:
+        if not images or not _has_room(requests, images[-1], number):
+            images.append(set())
+        images[-1].add(number)
+        image_of_task.append(len(images) - 1)
+    placements = []
+    for image in images:
+        # An image with some of another's units is replaced by that one, rather than being one more.
+        widest = max((other for other in images if other >= image), key=len)
+        placements.append(_share_cores(tuple(requests[number] for number in sorted(widest))))
+    return [placements[index] for index in image_of_task]
+
+
+def _join_units(tasks: Sequence[AnyTask]) -> tuple[list[_Request], list[int]]:
+    """Return as few units as will do, and the number of each task's."""
+    requests: list[_Request] = []
+    numbers: dict[_Request, int] = {}
+    wanted = [_Request(task.unit, task.grids) for task in tasks]
+    for own in dict.fromkeys(wanted):
+        for number, other in enumerate(requests):
+            if both := _joined(other, own):
+                requests[number] = both
+                numbers[own] = number
+                break
+        else:
+            numbers[own] = len(requests)
+            requests.append(own)
+    return requests, [numbers[own] for own in wanted]
+
+
+def _joined(a: _Request, b: _Request) -> _Request | None:
+    grids = tuple(grid for grid in a.grids if grid in b.grids)
+    unit = a.unit.joined(b.unit) if grids else None
+    return None if unit is None else _Request(unit, grids)
+
+
+def _has_room(requests: Sequence[_Request], image: set[int], number: int) -> bool:
+    if number in image:
+        return True
+    together = [requests[each] for each in sorted({*image, number})]
+    return _fitted(tuple(SizedUnit(each.unit, each.grids[-1]) for each in together)) is not None
+
+
+@lru_cache(maxsize=1024)
+def _fitted(units: tuple[SizedUnit, ...]) -> Placement | None:
+    if len(set(units)) < len(units):
+        return None
+    try:
+        return Placement(units)
+    except DesignError:
+        return None
+
+
+@lru_cache(maxsize=256)
+def _share_cores(requests: tuple[_Request, ...]) -> Placement:
+    """Start from the smallest sizes. The unit furthest below its share takes its next, while that fits."""
+    if len(requests) == 1:
+        alone = (SizedUnit(requests[0].unit, requests[0].grids[0]),)
+        return _fitted(alone) or Placement(alone)  # The second raises the reason.
+    units = [request.unit for request in requests]
+    shares = [unit.share_among(units) for unit in units]
+    sized = [SizedUnit(request.unit, request.grids[-1]) for request in requests]
+    larger = [list(request.grids[:-1]) for request in requests]
+    while growing := [i for i, grids in enumerate(larger) if grids]:
+        neediest = max(growing, key=lambda i: shares[i] / larger[i][-1].cores)
+        grown = sized.copy()
+        grown[neediest] = SizedUnit(units[neediest], larger[neediest].pop())
+        if _fitted(tuple(grown)):
+            sized = grown
+    best = _fitted(tuple(sized))
+    assert best is not None
+    return best
