@@ -1,5 +1,6 @@
 """All that is particular to Linux: sysfs, /proc, control groups, resource limits and process groups."""
 
+import ctypes
 import math
 import os
 import platform
@@ -52,6 +53,19 @@ def _cpu_quotas(cgroups: Path, membership: Path) -> Iterator[int]:
                 continue
             if quota > 0:
                 yield math.ceil(quota / period)
+
+
+def process_bytes(field: str) -> int:
+    """Read a size from /proc/self/status: "VmRSS" is resident now, "VmHWM" was at the peak, and so on."""
+    fields = dict(line.split(":", 1) for line in _read(Path("/proc/self/status")).splitlines())
+    return 1024 * int(fields[field].removesuffix("kB"))
+
+
+def keep_freed_memory() -> bool:
+    """Have malloc keep what is freed, for the rest of the process. Return whether the C library can."""
+    trim_threshold, most_mappings = -1, -4  # These are glibc's M_TRIM_THRESHOLD and M_MMAP_MAX.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    return bool(mallopt and mallopt(most_mappings, 0) and mallopt(trim_threshold, 2**31 - 1))
 
 
 def kill_process_group(leader: int) -> None:

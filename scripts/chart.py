@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import click
+from targets import Score, scores
 
 WIDTH, TOP, ROW, BAR = 920, 104, 27, 16
 CASE_X, PLOT_LEFT, PLOT_RIGHT = 230, 480, 890
@@ -24,22 +25,14 @@ def add(parent: Element, tag: str, text: str | None = None, **attributes: float 
     SubElement(parent, tag, values).text = text
 
 
-def comparisons(report: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if "model" not in report:
-        for result in report["operators"]:
-            for peer in result["peers"]:
-                yield peer | {"operator": result["operator"], "case": result["case"]}
-        return
-    for result in report["results"]:
-        if result["ratio"]:
-            power = 1 if result["unit"] == "tokens/s" else -1  # less time and memory is better
-            yield {
-                "library": "llama.cpp",
-                "operator": Path(report["model"]).stem,
-                "case": result["name"],
-                "speedup": result["ratio"] ** power,
-                "target": result["target"] and result["target"] ** power,
-            }
+def comparisons(report: dict[str, Any]) -> Iterator[Score]:
+    """Yield each ratio to a peer, turned so that more is better."""
+    for score in scores(report):
+        if score.peer is None:
+            continue
+        if score.less_is_better:
+            score = score._replace(value=1 / score.value, target=1 / score.target if score.target else None)
+        yield score
 
 
 def add_heading(svg: Element, report: dict[str, Any], libraries: list[str]) -> None:
@@ -68,7 +61,7 @@ def draw(reports: list[dict[str, Any]]) -> Element:
         raise click.ClickException(
             "the report has no peers: install torch or llama-cpp-python, and run `iron bench --json` again"
         )
-    powers = [math.log2(value) for row in rows for value in (row["speedup"], row["target"] or 1)]
+    powers = [math.log2(value) for row in rows for value in (row.value, row.target or 1)]
     low, high = math.floor(min(*powers, 0) - 0.1), math.ceil(max(*powers, 0) + 0.1)
     bottom = TOP + ROW * len(rows)
 
@@ -79,21 +72,21 @@ def draw(reports: list[dict[str, Any]]) -> Element:
     style = {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13", "fill": INK}
     svg = Element("svg", size | style, xmlns="http://www.w3.org/2000/svg")
     add(svg, "rect", width="100%", height="100%", fill="white")
-    add_heading(svg, reports[0], list(dict.fromkeys(row["library"] for row in rows)))
+    add_heading(svg, reports[0], list(dict.fromkeys(row.peer for row in rows)))
     for power in range(low, high + 1):
         x = place(2**power)
         add(svg, "line", x1=x, x2=x, y1=TOP - 4, y2=bottom + 4, stroke=GRID if power else INK)
         add(svg, "text", f"{2**power:g}{TIMES}", x=x, y=bottom + 22, text_anchor="middle", fill=FAINT)
     for i, row in enumerate(rows):
         y = TOP + ROW * i + ROW // 2
-        if i == 0 or row["operator"] != rows[i - 1]["operator"]:
-            add(svg, "text", row["operator"], x=20, y=y + 4, font_weight="bold")
-        add(svg, "text", row["case"], x=CASE_X, y=y + 4, fill=FAINT)
-        left, right = sorted((place(1), place(row["speedup"])))
-        add(svg, "rect", x=left, y=y - BAR / 2, width=right - left, height=BAR, fill=COLOURS[row["library"]])
-        if row["target"]:
-            add_target(svg, place(row["target"]), y)
-        add(svg, "text", f"{row['speedup']:.2f}{TIMES}", x=WIDTH - 20, y=y + 4, text_anchor="end")
+        if i == 0 or row.subject != rows[i - 1].subject:
+            add(svg, "text", row.subject, x=20, y=y + 4, font_weight="bold")
+        add(svg, "text", row.case, x=CASE_X, y=y + 4, fill=FAINT)
+        left, right = sorted((place(1), place(row.value)))
+        add(svg, "rect", x=left, y=y - BAR / 2, width=right - left, height=BAR, fill=COLOURS[row.peer])
+        if row.target:
+            add_target(svg, place(row.target), y)
+        add(svg, "text", f"{row.value:.2f}{TIMES}", x=WIDTH - 20, y=y + 4, text_anchor="end")
     return svg
 
 

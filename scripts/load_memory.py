@@ -6,7 +6,6 @@ size after those imports. They include the modules that transformers imports on 
 """
 
 import multiprocessing
-import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -18,6 +17,7 @@ import transformers
 from safetensors.numpy import save_file
 
 import iron.nn
+from iron.linux import process_bytes
 
 HIDDEN, INTERMEDIATE, KEY_VALUE, VOCABULARY = 2048, 8192, 512, 32000
 SHAPES = {
@@ -57,18 +57,16 @@ def write_checkpoint(folder: Path, layers: int, group_size: int) -> None:
     ).save_pretrained(folder)
 
 
-def resident(field: str) -> int:
-    """Bytes, from the kernel: VmRSS now, or VmHWM at the peak."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
-
-
 def measure(folder: Path, backend: str | None) -> dict[str, int]:
-    imports = resident("VmRSS")
+    imports = process_bytes("VmRSS")
     model = iron.nn.load_model(folder, backend)
-    loaded = resident("VmHWM")
+    loaded = process_bytes("VmHWM")
     with torch.inference_mode():
         model(torch.tensor([[1]]))
-    return {"peak while loading": loaded - imports, "peak with one token run": resident("VmHWM") - imports}
+    return {
+        "peak while loading": loaded - imports,
+        "peak with one token run": process_bytes("VmHWM") - imports,
+    }
 
 
 @click.command(help=__doc__)

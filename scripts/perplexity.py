@@ -18,7 +18,7 @@ import numpy as np
 
 import iron.llm
 from iron.backends.host import get_num_threads
-from iron.bench.llm.measured import has_peer
+from iron.bench.llm.reports import has_peer
 from iron.checkpoints import Checkpoint, load_weights
 from iron.formats import SCHEMES
 from iron.llm.prompts import Prompter
@@ -28,7 +28,7 @@ VARIANTS = (*SCHEMES, "int8+int8", "int4+int8")
 
 
 def reference_text() -> str:
-    """Paragraphs, unwrapped: hard line breaks would be most of what the model has to guess."""
+    """Unwrap the paragraphs, since hard line breaks would be most of what the model has to guess."""
     paragraphs = (paragraph for topic in TOPICS for paragraph in topics[topic].split("\n\n"))
     return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
@@ -38,7 +38,7 @@ def encode(checkpoint: Checkpoint, text: str) -> list[int]:
 
 
 def score(forward: Callable[[list[int]], np.ndarray], windows: np.ndarray) -> tuple[float, np.ndarray]:
-    """The perplexity, and the likeliest next token at each position. `forward` gives all the f32 logits."""
+    """Find the perplexity, and the likeliest token at each position. `forward` gives all the f32 logits."""
     losses, choices = [], []
     for window in windows:
         logits = forward(window.tolist())[:-1]

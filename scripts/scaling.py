@@ -7,7 +7,6 @@ import ctypes
 import gc
 import inspect
 import os
-import re
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ import numpy as np
 from iron.backends import cache
 from iron.backends.host import set_num_threads
 from iron.bench.tables import Table, figure
+from iron.linux import process_bytes
 from iron.operators import OPERATORS, Operator
 
 COLUMNS = 4096
@@ -31,7 +31,7 @@ M_MMAP_THRESHOLD = -3
 LIBC = ctypes.CDLL(None)
 
 
-class Cost(NamedTuple):
+class Usage(NamedTuple):
     seconds: float
     extra_bytes: int  # at the peak, beyond the inputs and the results
 
@@ -42,15 +42,10 @@ class Held(NamedTuple):
     cache_entries: int
 
 
-def status(field: str) -> int:
-    (kilobytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return 1024 * int(kilobytes)
-
-
 def resident_bytes() -> int:
     gc.collect()
     LIBC.malloc_trim(0)
-    return status("VmRSS")
+    return process_bytes("VmRSS")
 
 
 def default_cases() -> list[tuple[Operator, dict[str, Any]]]:
@@ -59,7 +54,7 @@ def default_cases() -> list[tuple[Operator, dict[str, Any]]]:
     ]
 
 
-def cost(op: Operator, inputs: tuple[Any, ...]) -> Cost:
+def cost(op: Operator, inputs: tuple[Any, ...]) -> Usage:
     times = []
     for _ in range(4):
         start = time.thread_time()
@@ -69,7 +64,7 @@ def cost(op: Operator, inputs: tuple[Any, ...]) -> Cost:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     result = op(*inputs)
     results = result if isinstance(result, tuple) else (result,)
-    return Cost(min(times), max(status("VmHWM") - before - sum(r.nbytes for r in results), 0))
+    return Usage(min(times), max(process_bytes("VmHWM") - before - sum(r.nbytes for r in results), 0))
 
 
 def growth() -> tuple[Table, bool]:
@@ -79,17 +74,14 @@ def growth() -> tuple[Table, bool]:
     rows, verdicts = [], []
     for op, variant in default_cases():
         costs = [cost(op, op.example(((m << 20) // COLUMNS, COLUMNS), **variant)) for m in MILLIONS]
-        verdicts.append(
-            all(
-                c.seconds / m <= TIME_SLACK * costs[0].seconds / MILLIONS[0]
-                and c.extra_bytes <= 1.1 * costs[0].extra_bytes * m / MILLIONS[0] + MEMORY_SLACK
-                for m, c in zip(MILLIONS, costs, strict=True)
-            )
-        )
-        times, extras = (
-            [figure(c.seconds * 1e3) for c in costs],
-            [f"{c.extra_bytes / 1e6:.0f}" for c in costs],
-        )
+        is_linear = True
+        for millions, used in zip(MILLIONS, costs, strict=True):
+            size = millions / MILLIONS[0]
+            is_linear &= used.seconds <= TIME_SLACK * size * costs[0].seconds
+            is_linear &= used.extra_bytes <= 1.1 * size * costs[0].extra_bytes + MEMORY_SLACK
+        verdicts.append(is_linear)
+        times = [figure(used.seconds * 1e3) for used in costs]
+        extras = [f"{used.extra_bytes / 1e6:.0f}" for used in costs]
         rows.append([type(op).__name__, *times, *extras, "yes" if verdicts[-1] else "NO"])
     numeric = [f"{m}M, {unit}" for unit in ("ms", "extra MB") for m in MILLIONS]
     caption = (

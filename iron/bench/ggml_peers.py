@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from iron.bench.timing import Call
-from iron.bench.workloads import Job
+from iron.bench.timing import Thunk
+from iron.bench.workloads import TimedCall
 from iron.errors import MissingDependencyError
 from iron.formats import QuantizedWeight
 from iron.formats.minifloat import unpack_nibbles
@@ -26,7 +26,7 @@ class _InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-# The result's type, and then the arguments'.
+# Each signature has the result's type, and then those of the arguments.
 _SIGNATURES = {
     "init": (c_void_p, _InitParams),
     "free": (None, c_void_p),
@@ -79,7 +79,7 @@ def set_num_threads(count: int) -> None:
 
 
 def _repacking_buffer_type() -> int | None:
-    """Where llama.cpp keeps Q4_0 weights by default: rows interleaved for its fastest kernels."""
+    """By default llama.cpp keeps Q4_0 weights in this kind of buffer, interleaved for its fastest kernels."""
     ggml = _ggml()
     address = ggml.backend_reg_get_proc_address(ggml.backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts")
     if not address or not ggml.cpu_has_avx2():
@@ -98,7 +98,7 @@ def _q4_0(weight: QuantizedWeight) -> np.ndarray:
     return blocks
 
 
-class _Matmul:
+class _MulMatGraph:
     """A graph of one `mul_mat`, which quantizes x to int8 in each run."""
 
     def __init__(self, x: np.ndarray, weight: QuantizedWeight, weight_buffer_type: int) -> None:
@@ -119,13 +119,13 @@ class _Matmul:
         self._y = np.ctypeslib.as_array(y, (len(x), n))
 
     def __call__(self) -> np.ndarray:
-        """A view of ggml's own buffer, which lasts as long as this object."""
+        """The result is a view of ggml's own buffer, which lasts as long as this object."""
         ggml = _ggml()
         ggml.backend_graph_compute(ggml.backend, self._graph)
         return self._y
 
 
-def q4_0_matmul(job: Job) -> dict[str, Call]:
+def q4_0_matmul(job: TimedCall) -> dict[str, Thunk]:
     x, weight = job.plain
     kinds = {"Q4_0": _ggml().backend_cpu_buffer_type(), "Q4_0, repacked": _repacking_buffer_type()}
-    return {name: _Matmul(x, weight, kind) for name, kind in kinds.items() if kind}
+    return {name: _MulMatGraph(x, weight, kind) for name, kind in kinds.items() if kind}

@@ -5,32 +5,36 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import re
 import warnings
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from iron.backends.host import get_num_threads
-from iron.bench.timing import Call, race
-from iron.bench.workloads import LLAMA_CPP, TORCH, TORCHAO, Job, Peer, Workload
+from iron.bench.overheads import overheads
+from iron.bench.timing import Thunk, race
+from iron.bench.workloads import LLAMA_CPP, TORCH, TORCHAO, Peer, TimedCall, Workload, workloads
 from iron.errors import DeviceError, IronWarning
+from iron.linux import cpu_info, keep_freed_memory
 from iron.operators import GLU, Attention, RMSNorm, RoPE
 from iron.operators.common.accuracy import ulps
+from iron.operators.common.arrays import as_tuple
 from iron.operators.matmul.base import PackedMatmul
 from iron.tensors import as_numpy
 
 _OURS = "ours"
-# Of a matmul's result, in the 2-norm. Rounding x to int8 moves each side by about 1%.
+# Results that are rounded more than once may differ by this much in the 2-norm. Rounding x to int8 moves
+# each side by about 1%.
+_ROUNDED_OFTEN = PackedMatmul | RMSNorm | GLU | RoPE | Attention
 _DIFFERENCE = 0.03
 
 
 class _Library(NamedTuple):
     package: str
     distribution: str
-    peers: str  # our module that calls it
+    peers: str  # This module of ours calls it.
 
 
 _LIBRARIES = {
@@ -47,10 +51,8 @@ class Comparison:
     library: str
     fastest: str
     seconds: float
-    speedup: float  # of ours
-    target: float | None
-    met: bool | None
-    ways: dict[str, float]  # the seconds of each
+    speedup: float  # It is above 1 where ours is faster.
+    ways: dict[str, float]  # These are the seconds of each way.
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Measurement:
 
 
 def installed() -> dict[str, str]:
-    """The version of each library that can be a peer."""
+    """Find the version of each library that can be a peer."""
     return {
         name: importlib.metadata.version(library.distribution)
         for name, library in _LIBRARIES.items()
@@ -72,16 +74,43 @@ def installed() -> dict[str, str]:
 
 
 def machine() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo").read_text()
-    model = re.search(r"^model name\s*: (.*)", cpuinfo, re.MULTILINE)
-    features = [f for f in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if f in cpuinfo.split()]
+    flags = cpu_info().get("flags", "").split()
+    features = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if flag in flags]
     return {
-        "cpu": model[1] if model else platform.machine(),
+        "cpu": cpu_info().get("model name", platform.machine()),
         "features": features,
         "threads": get_num_threads(),
         "load": os.getloadavg()[0],
         "python": platform.python_version(),
         "peers": installed(),
+    }
+
+
+def report(
+    names: Sequence[str],
+    backend: str,
+    shape: tuple[int, int],
+    rounds: int,
+    with_overheads: bool,
+    progress: Callable[[int, int], None],
+) -> dict[str, Any]:
+    """Race the named operators against their peers, for `iron bench`."""
+    if not keep_freed_memory():  # Faulting in a fresh result costs more than computing it.
+        message = "this C library has no mallopt, so the times include page faults."
+        warnings.warn(message, IronWarning, stacklevel=1)
+    here = machine()
+    chosen = [workload for name in names for workload in workloads(name)]
+    results: list[dict[str, Any]] = []
+    for workload in chosen:
+        progress(len(results), len(chosen))
+        results.append(asdict(measure(workload, shape, rounds, backend)))
+    costs = overheads(shape, rounds) if with_overheads else {}
+    return {
+        "backend": backend,
+        "machine": here,
+        "shape": shape,
+        "operators": results,
+        "overheads": [{"name": name, "seconds": seconds} for name, seconds in costs.items()],
     }
 
 
@@ -100,22 +129,20 @@ def measure(workload: Workload, shape: tuple[int, int], rounds: int, backend: st
     for library, names in ways.items():
         if seconds := {name: times[f"{library} {name}"] for name in names}:
             fastest = min(seconds, key=seconds.__getitem__)
-            speedup, target = seconds[fastest] / times[_OURS], workload.target if library == TORCH else None
-            met = None if target is None else speedup >= target
-            peers.append(Comparison(library, fastest, seconds[fastest], speedup, target, met, seconds))
+            speedup = seconds[fastest] / times[_OURS]
+            peers.append(Comparison(library, fastest, seconds[fastest], speedup, seconds))
     return Measurement(
         type(job.op).__name__, workload.case.label, times[_OURS], job.op.traffic(*job.inputs), peers
     )
 
 
-def same_job(job: Job, ours: Any, theirs: Any) -> bool:
-    """Whether two results differ only by rounding: by one step at most, and in few places."""
-    ours, theirs = (r if isinstance(r, tuple) else (r,) for r in (ours, theirs))
-    for expected, result in zip(ours, theirs, strict=True):
+def same_job(job: TimedCall, ours: Any, theirs: Any) -> bool:
+    """Tell whether two results differ only by rounding: by one step at most, and in few places."""
+    for expected, result in zip(as_tuple(ours), as_tuple(theirs), strict=True):
         actual = as_numpy(result, "a peer's result")
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return False
-        if isinstance(job.op, PackedMatmul | RMSNorm | GLU | RoPE | Attention):  # these round more than once
+        if isinstance(job.op, _ROUNDED_OFTEN):
             a, e = actual.astype(np.float64), expected.astype(np.float64)
             if not np.linalg.norm(a - e) <= _DIFFERENCE * np.linalg.norm(e):
                 return False
@@ -124,7 +151,7 @@ def same_job(job: Job, ours: Any, theirs: Any) -> bool:
     return True
 
 
-def _checked_ways(job: Job, library: str, function: str) -> dict[str, Call]:
+def _checked_ways(job: TimedCall, library: str, function: str) -> dict[str, Thunk]:
     """A peer that fails, as `torch.compile` does without a C++ compiler, is left out with a warning."""
 
     def leave_out(name: str, why: object) -> None:

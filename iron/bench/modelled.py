@@ -1,73 +1,44 @@
-"""Each operator's modelled cost on each NPU, against its targets."""
+"""Each case of an operator, as `.cost()` models it on each NPU."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
 
-from iron.bench import SHAPE
-from iron.bench.counts import busiest, extrapolate, sample_counts, slot_cycles
-from iron.bench.model import NPUS, Estimate, estimate
-from iron.bench.targets import most_cycles, must_wait_for_dram
 from iron.operators import OPERATORS, Case
-
-# Cases that have a target, but that the registry lacks.
-_FURTHER_CASES = {
-    "quantize_mx": (Case("e5m2", {"element": "e5m2"}), Case("e2m1", {"element": "e2m1"})),
-    "convert_fp8": (
-        Case("bf16 to e5m2", {"dtype": "e5m2"}),
-        Case("e5m2 to bf16", {"dtype": "bf16"}, {"source": "e5m2"}),
-    ),
-    "dynamic_int8_matmul": (Case("int4 GEMV, groups of 32", variant={"group_size": 32}),),
-}
+from iron.program import Cost
+from iron.program.timing import NPUS
 
 
-@dataclass(frozen=True)
-class Modelled:
-    """Cycles are per element and core, padding included. A matmul's elements are multiply-adds."""
-
-    operator: str
-    case: str
-    target: str
-    cycles: float
-    slots: dict[str, float]
-    busiest: list[str]
-    dram_bytes: int
-    dispatches: int
-    time: Estimate
-    doubled: Estimate  # with the cycles doubled, as real loops take longer than their bound
-    cycles_goal: float | None
-    cycles_met: bool | None
-    dram_limited_met: bool | None  # whether DRAM still limits `doubled`, where that is a goal
+def report(
+    names: Sequence[str], shape: tuple[int, int], progress: Callable[[int, int], None]
+) -> dict[str, Any]:
+    """Model every case of the named operators, for `iron bench --modelled`."""
+    chosen = [(name, case, target) for target in NPUS for name in names for case in OPERATORS[name].cases]
+    results: list[dict[str, Any]] = []
+    for name, case, target in chosen:
+        progress(len(results), len(chosen))
+        results.append(_model(name, case, target, shape))
+    npus = {target: asdict(npu) for target, npu in NPUS.items()}
+    return {"modelled": True, "npus": npus, "shape": shape, "operators": results}
 
 
-def cases(name: str) -> list[Case]:
-    return list(
-        {case.label: case for case in (*OPERATORS[name].cases, *_FURTHER_CASES.get(name, ()))}.values()
-    )
+def _model(name: str, case: Case, target: str, shape: tuple[int, int]) -> dict[str, Any]:
+    op = OPERATORS[name](**case.options, backend="cpu", target=target)
+    cost = op.cost(*op.example(shape, **case.variant))
+    return {"operator": type(op).__name__, "case": case.label, "target": target, **summary(cost)}
 
 
-def model(name: str, case: Case, target: str, shape: tuple[int, int]) -> Modelled:
-    op = OPERATORS[name](**case.options, backend="sim", target=target)
-    sample, inputs = sample_counts(op, case.variant, shape[1]), op.example(shape, **case.variant)
-    runs = [extrapolate(sample, design) for design in op.designs(*inputs)]
-    kernels = [kernel for run in runs for core in run.cores.values() for kernel in core.kernels.values()]
-    elements, variant = op.elements(*inputs), op.variant(*inputs)
-    cycles = sum(kernel.cycles for kernel in kernels) / elements
-    slots = {slot: busy / elements for slot, busy in slot_cycles(kernels).items()}
-    goal, doubled = most_cycles(op, variant).get(target), estimate(runs, NPUS[target], compute_factor=2)
-    if shape != SHAPE:
-        goal = None
-    is_judged = (target, shape) == ("npu2", SHAPE) and must_wait_for_dram(op, variant)
-    return Modelled(
-        operator=type(op).__name__,
-        case=case.label,
-        target=target,
-        cycles=cycles,
-        slots=slots,
-        busiest=busiest(slots),
-        dram_bytes=sum(run.dram_read + run.dram_written for run in runs),
-        dispatches=len(runs),
-        time=estimate(runs, NPUS[target]),
-        doubled=doubled,
-        cycles_goal=goal,
-        cycles_met=None if goal is None else cycles <= goal,
-        dram_limited_met=doubled.limit == "DRAM" if is_judged else None,
-    )
+def summary(cost: Cost) -> dict[str, Any]:
+    """The totals of a cost. Its `limit` is what holds back the steps that take most of the time."""
+    seconds_by_limit: dict[str, float] = defaultdict(float)
+    for step in cost.steps:
+        seconds_by_limit[step.limit] += step.seconds
+    return {
+        "seconds": cost.seconds,
+        "limit": max(seconds_by_limit, key=seconds_by_limit.__getitem__, default=""),
+        "dram_bytes": cost.dram_bytes,
+        "dispatches": cost.dispatches,
+        "image_switches": cost.image_switches,
+        "host_steps": cost.host_steps,
+    }

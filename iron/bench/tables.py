@@ -1,15 +1,10 @@
-"""The benchmarks' results as tables, for the terminal and as Markdown."""
+"""The benchmarks' reports as tables, for the terminal and as Markdown."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from iron.bench.llama import Token
-from iron.bench.measured import Measurement
-from iron.bench.model import Npu
-from iron.bench.modelled import Modelled
-from iron.bench.overheads import Overhead
-from iron.bench.targets import POSITIONS
+BenchReport = Mapping[str, Any]  # It is what `iron bench --json` prints.
 
 
 @dataclass(frozen=True)
@@ -17,7 +12,7 @@ class Table:
     caption: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
-    numeric: Sequence[str] = ()
+    numeric: Sequence[str] = ()  # These headers' columns are aligned to the right.
 
     def markdown(self) -> str:
         rule = ["--:" if header in self.numeric else "---" for header in self.headers]
@@ -26,135 +21,88 @@ class Table:
 
 
 def figure(value: float) -> str:
-    """Three significant digits, with no exponent."""
-    decimals = 2 - int(f"{value:.2e}".partition("e")[2])
-    return f"{value:,.{max(decimals, 0)}f}"
+    """Write a number with three significant digits, and no exponent."""
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:,.{max(2 - exponent, 0)}f}"
 
 
 def duration(seconds: float) -> str:
-    unit, size = ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
-    return f"{figure(seconds / size)} {unit}"
+    if seconds >= 1:
+        return f"{figure(seconds)} s"
+    if seconds >= 1e-3:
+        return f"{figure(seconds * 1e3)} ms"
+    return f"{figure(seconds * 1e6)} µs"
 
 
-def verdict(target: str, met: bool | None) -> str:
-    return "" if met is None else f"{target}, {'met' if met else 'MISSED'}"
-
-
-def measured_table(
-    results: Iterable[Measurement], machine: Mapping[str, Any], shape: tuple[int, int]
-) -> Table:
-    rows = []
-    for result in results:
-        ours = [result.operator, result.case, figure(result.seconds * 1e3)]
-        ours.append(figure(result.bytes / result.seconds / 1e9))
-        for peer in result.peers:
-            target = verdict(f"{peer.target}x", peer.met)
-            theirs = f"{peer.library} {peer.fastest}", figure(peer.seconds * 1e3), f"{peer.speedup:.2f}x"
-            rows.append([*ours, *theirs, target])
-        if not result.peers:
-            rows.append([*ours, "", "", "", ""])
-    peers = ", ".join(f"{name} {version}" for name, version in machine["peers"].items()) or "none installed"
-    where = f"`cpu` at {shape[0]}x{shape[1]}:"
-    if npu := machine.get("npu"):
-        tools = f"{npu['device']}, {npu['driver']}, {npu['toolchain']}"
-        where = f"`npu` at {shape[0]}x{shape[1]}: {tools}. The peers ran on"
-    caption = (
-        f"Measured on {where} {machine['cpu']} ({', '.join(machine['features'])}), "
-        f"threads: {machine['threads']}, load average: {machine['load']:.1f}, "
-        f"Python {machine['python']}. Peers: {peers}."
+def machine_text(machine: Mapping[str, Any]) -> str:
+    features = ", ".join(machine["features"])
+    return (
+        f"{machine['cpu']} ({features}), threads: {machine['threads']}, load average: {machine['load']:.1f}"
     )
-    headers = "Operator", "Case", "Ours, ms", "GB/s", "Peer", "Peer, ms", "Speed-up", "Target"
-    return Table(caption, headers, rows, ("Ours, ms", "GB/s", "Peer, ms", "Speed-up"))
 
 
-def overhead_table(results: Iterable[Overhead]) -> Table:
-    rows = [
-        (o.name, duration(o.seconds), verdict(f"under {duration(o.target or 0)}", o.met)) for o in results
+def measured_tables(report: BenchReport) -> list[Table]:
+    rows = []
+    for result in report["operators"]:
+        milliseconds = figure(result["seconds"] * 1e3)
+        rate = figure(result["bytes"] / result["seconds"] / 1e9)
+        ours = [result["operator"], result["case"], milliseconds, rate]
+        for peer in result["peers"]:
+            name = f"{peer['library']} {peer['fastest']}"
+            rows.append([*ours, name, figure(peer["seconds"] * 1e3), f"{peer['speedup']:.2f}x"])
+        if not result["peers"]:
+            rows.append([*ours, "", "", ""])
+    headers = "Operator", "Case", "Ours, ms", "GB/s", "Peer", "Peer, ms", "Speed-up"
+    overheads = [(each["name"], duration(each["seconds"])) for each in report["overheads"]]
+    return [
+        Table(_measured_caption(report), headers, rows, ("Ours, ms", "GB/s", "Peer, ms", "Speed-up")),
+        Table("Overheads, on the same machine.", ("Step", "Time"), overheads, ("Time",)),
     ]
-    return Table("Overheads, on the same machine.", ("Step", "Time", "Target"), rows, ("Time",))
 
 
-def npu_table(npus: Mapping[str, Npu]) -> Table:
-    constants: dict[str, tuple[str, Callable[[float], str]]] = {
-        "clock_hz": ("Clock", lambda hz: f"{hz / 1e9:g} GHz"),
-        "stream_bytes_per_cycle": ("One DMA channel", lambda size: f"{size} bytes a cycle"),
-        "dram_bytes_per_second": ("DRAM", lambda rate: f"{rate / 1e9:g} GB/s"),
-        "dispatch_seconds": ("A dispatch", duration),
-        "switch_seconds": ("An image switch", duration),
-    }
-    rows = [
-        [
-            label,
-            *(
-                f"unknown; {show(getattr(npu, name))} assumed"
-                if name in npu.assumed
-                else show(getattr(npu, name))
-                for npu in npus.values()
-            ),
+def _measured_caption(report: BenchReport) -> str:
+    machine, (rows, columns) = report["machine"], report["shape"]
+    peers = ", ".join(f"{name} {version}" for name, version in machine["peers"].items()) or "none installed"
+    where = f"Measured on `{report['backend']}` at {rows}x{columns}:"
+    if npu := machine.get("npu"):
+        where += f" {npu['device']}, {npu['driver']}, {npu['toolchain']}. The peers ran on"
+    return f"{where} {machine_text(machine)}, Python {machine['python']}. Peers: {peers}."
+
+
+def modelled_tables(report: BenchReport) -> list[Table]:
+    tables = [_constants_table(report["npus"])]
+    numeric = "DRAM, MB", "Dispatches", "Modelled ms"
+    for target in reversed(report["npus"]):
+        rows = [
+            (
+                result["operator"],
+                result["case"],
+                figure(result["dram_bytes"] / 1e6),
+                str(result["dispatches"]),
+                figure(result["seconds"] * 1e3),
+                result["limit"],
+            )
+            for result in report["operators"]
+            if result["target"] == target
         ]
-        for name, (label, show) in constants.items()
+        caption = "Modelled for {} at {}x{}.".format(target, *report["shape"])
+        tables.append(Table(caption, ("Operator", "Case", *numeric, "Limit"), rows, numeric))
+    return tables
+
+
+def _constants_table(npus: Mapping[str, Mapping[str, Any]]) -> Table:
+    def row(label: str, field: str, show: Callable[[float], str]) -> list[str]:
+        cells = [label]
+        for npu in npus.values():
+            value = show(npu[field])
+            cells.append(f"unknown; {value} assumed" if field in npu["assumed"] else value)
+        return cells
+
+    rows = [
+        row("Clock", "clock_hz", lambda hz: f"{hz / 1e9:g} GHz"),
+        row("One DMA channel", "stream_bytes_per_cycle", lambda size: f"{size} bytes a cycle"),
+        row("DRAM", "dram_bytes_per_second", lambda rate: f"{rate / 1e9:g} GB/s"),
+        row("A dispatch", "dispatch_seconds", duration),
+        row("An image switch", "switch_seconds", duration),
     ]
     return Table("The model's constants.", ("Constant", *npus), rows)
-
-
-def modelled_table(results: Iterable[Modelled], target: str, shape: tuple[int, int]) -> Table:
-    rows = [
-        (
-            result.operator,
-            result.case,
-            figure(result.cycles),
-            verdict(f"{result.cycles_goal}", result.cycles_met),
-            ", ".join(result.busiest),
-            figure(result.dram_bytes / 1e6),
-            str(result.dispatches),
-            figure(result.time.seconds * 1e3),
-            result.time.limit,
-            verdict(result.doubled.limit, result.dram_limited_met) or result.doubled.limit,
-        )
-        for result in results
-        if result.target == target
-    ]
-    numeric = "Modelled cycles", "DRAM, MB", "Dispatches", "Modelled ms"
-    headers = (
-        "Operator",
-        "Case",
-        numeric[0],
-        "Target",
-        "Busiest slot",
-        *numeric[1:],
-        "Limit",
-        "Cycles doubled",
-    )
-    caption = f"Modelled for {target} at {shape[0]}x{shape[1]}. Cycles are per element and core."
-    return Table(caption, headers, rows, numeric)
-
-
-def missed_table(results: Iterable[Modelled]) -> Table:
-    missed = [result for result in results if False in (result.cycles_met, result.dram_limited_met)]
-    slots = tuple(missed[0].slots) if missed else ()
-    rows = [(r.operator, r.case, r.target, *(f"{r.slots[slot]:.3f}" for slot in slots)) for r in missed]
-    caption = "The cases that miss a target: each slot's modelled cycles per element and core."
-    return Table(caption, ("Operator", "Case", "NPU", *slots), rows, slots)
-
-
-def llama_table(tokens: Iterable[Token]) -> Table:
-    rows = [
-        (
-            token.operator,
-            token.target,
-            token.limit,
-            str(token.group_size),
-            figure(token.dram_bytes / 1e6),
-            str(token.dispatches),
-            str(token.image_switches),
-            figure(token.seconds * 1e3),
-            figure(token.blocks_seconds * 1e3),
-            figure(1 / token.seconds),
-            f"{token.goal}, {token.verdict}" if token.verdict else "",
-        )
-        for token in tokens
-    ]
-    numeric = "Group size", "DRAM, MB", "Dispatches", "Image switches", "Modelled ms", "Without lm_head"
-    rate = "Modelled tokens/s"
-    caption = f"Modelled: one token of Llama 3.2 1B after {POSITIONS} others, in int4, head too."
-    return Table(caption, ("Operator", "NPU", "Limit", *numeric, rate, "Target"), rows, (*numeric, rate))

@@ -1,31 +1,20 @@
 """Timing several implementations against each other, so that none disturbs another."""
 
-import ctypes
 import math
 import time
 from collections.abc import Callable, Mapping
 
 from iron.backends.host import get_num_threads
 
-Call = Callable[[], object]
+Thunk = Callable[[], object]
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _TURN_SECONDS = 0.05
 _NAP_SECONDS = 0.004
 _MOST_NAPS = 100
 
 
-def keep_pages() -> bool:
-    """Have malloc keep freed memory, since faulting in a fresh result costs more than computing it.
-
-    It holds for the rest of the process. False if the C library has no such setting.
-    """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    return bool(mallopt and mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, 2**31 - 1))
-
-
-def race(calls: Mapping[str, Call], rounds: int, waits: bool = False) -> dict[str, float]:
-    """The best time of each call, in seconds. They take turns, so that a busy spell hits them alike.
+def race(calls: Mapping[str, Thunk], rounds: int, waits: bool = False) -> dict[str, float]:
+    """Find the best time of each call, in seconds. They take turns, so that a busy spell hits all alike.
 
     `waits` says that a call sleeps while a device works, which CPU time would not count.
     """
@@ -39,8 +28,12 @@ def race(calls: Mapping[str, Call], rounds: int, waits: bool = False) -> dict[st
     return best
 
 
-def _turn(call: Call, clock: Callable[[], float]) -> float:
-    """At least two calls: the first wakes the library's threads and fills the caches."""
+def best_time(call: Thunk, rounds: int) -> float:
+    return race({"alone": call}, rounds)["alone"]
+
+
+def _turn(call: Thunk, clock: Callable[[], float]) -> float:
+    """A turn has at least two calls, since the first wakes the library's threads and fills the caches."""
     times: list[float] = []
     end = time.perf_counter() + _TURN_SECONDS
     while len(times) < 2 or time.perf_counter() < end:

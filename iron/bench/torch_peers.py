@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from iron.bench.timing import Call
-from iron.bench.workloads import Job
+from iron.bench.timing import Thunk
+from iron.bench.workloads import TimedCall
 from iron.tensors import to_torch
 
 _E4M3_MAX = 448.0
@@ -23,7 +23,7 @@ def set_num_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def _both_ways(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
+def _both_ways(function: Callable[..., Any], *inputs: Any) -> dict[str, Thunk]:
     tensors = [to_torch(value) for value in inputs]
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
     return {"eager": partial(function, *tensors), "compiled": partial(compiled, *tensors)}
@@ -38,7 +38,7 @@ def _column(per_group: Tensor) -> Tensor:
 
 
 def _nibbles(packed: Tensor) -> Tensor:
-    """Faster than stacking the low and the high ones, which takes strided stores."""
+    """This is faster than stacking the low and the high nibbles, which takes strided stores."""
     pairs = packed.to(torch.int16)
     return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
 
@@ -47,18 +47,18 @@ def _e4m3(x: Tensor) -> Tensor:
     return x.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-def dequant_i32(job: Job) -> dict[str, Call]:
+def dequant_i32(job: TimedCall) -> dict[str, Thunk]:
     def run(acc: Tensor, scales: Tensor) -> Tensor:
         return (_groups(acc, scales) * _column(scales)).bfloat16().view(acc.shape)
 
     return _both_ways(run, *job.plain)
 
 
-def unpack_uint4(job: Job) -> dict[str, Call]:
+def unpack_uint4(job: TimedCall) -> dict[str, Thunk]:
     return _both_ways(_nibbles, job.plain[0].view("u1"))
 
 
-def dequant_int4(job: Job) -> dict[str, Call]:
+def dequant_int4(job: TimedCall) -> dict[str, Thunk]:
     def run(packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         steps = _groups(_nibbles(packed), scales) - _column(zeros)
         return (steps * _column(scales)).bfloat16().view(len(packed), -1)
@@ -67,12 +67,12 @@ def dequant_int4(job: Job) -> dict[str, Call]:
     return _both_ways(run, weight.codes, weight.scales.astype("f4"), weight.zeros.astype("f4"))
 
 
-def dequant_int8(job: Job) -> dict[str, Call]:
+def dequant_int8(job: TimedCall) -> dict[str, Thunk]:
     (weight,) = job.plain
     return _both_ways(lambda codes, scales: (codes.float() * scales).bfloat16(), weight.codes, weight.scales)
 
 
-def quantize_mx(job: Job) -> dict[str, Call]:
+def quantize_mx(job: TimedCall) -> dict[str, Thunk]:
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         blocks = x.view(-1, 32)
         exponents = blocks.abs().amax(-1, keepdim=True).float().view(torch.int32) >> 23
@@ -83,8 +83,8 @@ def quantize_mx(job: Job) -> dict[str, Call]:
     return _both_ways(run, *job.plain)
 
 
-def torchao_quantize_mx(job: Job) -> dict[str, Call]:
-    """Eager only: Inductor's CPU back end has no e8m0."""
+def torchao_quantize_mx(job: TimedCall) -> dict[str, Thunk]:
+    """It runs only eagerly, since Inductor's CPU back end has no e8m0."""
     logging.disable(logging.WARNING)  # on import it reports each GPU library that it cannot load
     try:
         from torchao.prototype.mx_formats.mx_tensor import to_mx
@@ -98,7 +98,7 @@ def torchao_quantize_mx(job: Job) -> dict[str, Call]:
     return {"to_mx": partial(run, to_torch(job.plain[0]))}
 
 
-def dequant_mx(job: Job) -> dict[str, Call]:
+def dequant_mx(job: TimedCall) -> dict[str, Thunk]:
     def run(codes: Tensor, scales: Tensor) -> Tensor:
         factors = (scales.to(torch.int32) << 23).view(torch.float32)
         return (_groups(codes, scales) * _column(factors)).bfloat16().view(codes.shape)
@@ -106,17 +106,17 @@ def dequant_mx(job: Job) -> dict[str, Call]:
     return _both_ways(run, *job.plain)
 
 
-def to_e4m3(job: Job) -> dict[str, Call]:
+def to_e4m3(job: TimedCall) -> dict[str, Thunk]:
     values, scale = job.plain
     return _both_ways(lambda x: _e4m3(x.float() * (1 / scale)), values)
 
 
-def from_e4m3(job: Job) -> dict[str, Call]:
+def from_e4m3(job: TimedCall) -> dict[str, Thunk]:
     values, scale = job.plain
     return _both_ways(lambda x: (x.float() * scale).bfloat16(), values)
 
 
-def quantize_i8(job: Job) -> dict[str, Call]:
+def quantize_i8(job: TimedCall) -> dict[str, Thunk]:
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         scales = x.abs().amax(-1, keepdim=True).float() / 127
         return (x * (1 / scales)).round().to(torch.int8), scales
@@ -124,7 +124,7 @@ def quantize_i8(job: Job) -> dict[str, Call]:
     return _both_ways(run, *job.plain)
 
 
-def quantize_groups(job: Job) -> dict[str, Call]:
+def quantize_groups(job: TimedCall) -> dict[str, Thunk]:
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         groups = x.view(-1, 32).float()
         scales = groups.abs().amax(-1, keepdim=True) / 127
@@ -138,11 +138,11 @@ def _normalized(x: Tensor, weight: Tensor) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight.to(x.dtype), 1e-6).bfloat16()
 
 
-def rms_norm(job: Job) -> dict[str, Call]:
+def rms_norm(job: TimedCall) -> dict[str, Thunk]:
     return _both_ways(_normalized, *job.plain)
 
 
-def add_rms_norm(job: Job) -> dict[str, Call]:
+def add_rms_norm(job: TimedCall) -> dict[str, Thunk]:
     def run(x: Tensor, weight: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         total = x + residual
         return _normalized(total, weight), total
@@ -150,32 +150,33 @@ def add_rms_norm(job: Job) -> dict[str, Call]:
     return _both_ways(run, *job.plain)
 
 
-def silu_glu(job: Job) -> dict[str, Call]:
+def silu_glu(job: TimedCall) -> dict[str, Thunk]:
     return _both_ways(lambda gate, up: functional.silu(gate) * up, *job.plain)
 
 
-def gelu_glu(job: Job) -> dict[str, Call]:
+def gelu_glu(job: TimedCall) -> dict[str, Thunk]:
     return _both_ways(lambda gate, up: functional.gelu(gate, approximate="tanh") * up, *job.plain)
 
 
-def rope(job: Job) -> dict[str, Call]:
+def rope(job: TimedCall) -> dict[str, Thunk]:
     def run(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        (a, b), c, s = x.chunk(2, -1), cos[:, None], sin[:, None]
+        a, b = x.chunk(2, -1)
+        c, s = cos[:, None], sin[:, None]
         return torch.cat(((a * c - b * s).bfloat16(), (b * c + a * s).bfloat16()), -1)
 
     return _both_ways(run, *job.plain)
 
 
-def add(job: Job) -> dict[str, Call]:
+def add(job: TimedCall) -> dict[str, Thunk]:
     return _both_ways(lambda a, b: a + b, *job.plain)
 
 
-def gemm_i8(job: Job) -> dict[str, Call]:
+def gemm_i8(job: TimedCall) -> dict[str, Thunk]:
     a, b = map(to_torch, job.plain)
     return {"_int_mm": partial(torch._int_mm, a, b.T)}
 
 
-def int4_matmul(job: Job) -> dict[str, Call]:
+def int4_matmul(job: TimedCall) -> dict[str, Thunk]:
     x, weight = job.plain
     codes = _nibbles(to_torch(weight.codes)).to(torch.int32)
     scales = to_torch(weight.scales).float()
@@ -186,18 +187,20 @@ def int4_matmul(job: Job) -> dict[str, Call]:
     return {"_weight_int4pack_mm_for_cpu": partial(multiply, to_torch(x), packed, weight.group_size, side)}
 
 
-def attention(job: Job) -> dict[str, Call]:
+def attention(job: TimedCall) -> dict[str, Thunk]:
     """Torch gets the cache head by head, as it likes it. Folding a group's heads into the rows is faster."""
     q, k, v = (to_torch(x).transpose(0, 1).contiguous()[None] for x in job.plain)
-    (_, heads, tokens, size), (_, kv_heads, positions, _) = q.shape, k.shape
+    _, heads, tokens, size = q.shape
+    _, kv_heads, positions, _ = k.shape
     seen = torch.ones(tokens, positions, dtype=torch.bool).tril(positions - tokens)
-    masks = (None, None) if tokens == 1 else (seen, seen.repeat(heads // kv_heads, 1))
+    mask = None if tokens == 1 else seen
+    folded_mask = None if tokens == 1 else seen.repeat(heads // kv_heads, 1)
     sdpa = torch.nn.functional.scaled_dot_product_attention
 
     def grouped() -> Tensor:
-        return sdpa(q, k, v, masks[0], enable_gqa=True)[0].transpose(0, 1)
+        return sdpa(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
 
     def folded() -> Tensor:
-        return sdpa(q.view(1, kv_heads, -1, size), k, v, masks[1]).reshape(q.shape[1:]).transpose(0, 1)
+        return sdpa(q.view(1, kv_heads, -1, size), k, v, folded_mask).reshape(q.shape[1:]).transpose(0, 1)
 
     return {"SDPA": grouped, "SDPA, folded": folded, "compiled": torch.compile(folded, dynamic=False)}

@@ -1,13 +1,12 @@
 """What `iron bench` times, and against whom."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from iron.bench.targets import SPEED_UPS
-from iron.bench.timing import Call
+from iron.bench.timing import Thunk
 from iron.formats import QuantizedWeight
 from iron.operators import OPERATORS, Case, Operator
 from iron.operators.common.arrays import sample
@@ -18,7 +17,7 @@ TORCH, TORCHAO, LLAMA_CPP = "torch", "torchao", "llama.cpp"
 
 
 @dataclass(frozen=True)
-class Job:
+class TimedCall:
     """One call of ours. Peers get `plain`: the same inputs, but with the weight as it was before `repack`."""
 
     op: Operator
@@ -29,26 +28,26 @@ class Job:
         return self.op(*self.inputs)
 
 
-# Each way that a library has to do a job, by name. The fastest stands for the library.
-Peer = Callable[[Job], Mapping[str, Call]]
+# A peer names each way that its library has to do a job. The fastest stands for the library.
+Peer = Callable[[TimedCall], Mapping[str, Thunk]]
 
 
 @dataclass(frozen=True)
 class Workload:
     operator: str
     case: Case
-    peers: Mapping[str, str] = field(default_factory=dict)  # library: the function in its module of peers
-    target: float | None = None  # speed-up over torch
+    # For each library, this names the function in its module of peers.
+    peers: Mapping[str, str] = field(default_factory=dict)
 
-    def job(self, shape: tuple[int, int], backend: str = "cpu") -> Job:
+    def job(self, shape: tuple[int, int], backend: str = "cpu") -> TimedCall:
         op = OPERATORS[self.operator](**self.case.options, backend=backend)
         if isinstance(op, PackedMatmul) and self.peers:
             variant = self.case.variant
             x = sample((variant["rows"], shape[1]), variant["dtype"], 1)
             weight = _centred_int4(shape, variant["group_size"])
-            return Job(op, (x, op.repack(weight)), (x, weight))
+            return TimedCall(op, (x, op.repack(weight)), (x, weight))
         inputs = op.example(shape, **self.case.variant)
-        return Job(op, inputs, inputs)
+        return TimedCall(op, inputs, inputs)
 
 
 def _centred_int4(shape: tuple[int, int], group_size: int) -> QuantizedWeight:
@@ -103,11 +102,7 @@ _COMPARED = (
 )
 
 
-def workloads(name: str) -> Iterator[Workload]:
+def workloads(name: str) -> list[Workload]:
     """An operator that has no peer is timed alone, on its default case."""
-    compared = [
-        replace(each, target=SPEED_UPS.get((name, each.case.label), SPEED_UPS.get(name)))
-        for each in _COMPARED
-        if each.operator == name
-    ]
-    yield from compared or [Workload(name, OPERATORS[name].cases[0])]
+    compared = [each for each in _COMPARED if each.operator == name]
+    return compared or [Workload(name, OPERATORS[name].cases[0])]

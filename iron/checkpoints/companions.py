@@ -32,7 +32,7 @@ _OBJECTS = (
 
 
 def plain_bytes(path: Path) -> bytes:
-    """A file's bytes, with no BOM if it is a template, and as UTF-8 if it is a JSON file that we know."""
+    """Read a file, with no BOM if it is a template, and as UTF-8 if it is a JSON file that we know."""
     data = read_bytes(path)
     if path.name in _OBJECTS:
         values = read_object(path)
@@ -47,7 +47,7 @@ def plain_bytes(path: Path) -> bytes:
 
 
 def copy_companions(source: Path, destination: Path) -> None:
-    """The tokenizer, templates, generation settings, processors and licence; not config.json."""
+    """Copy the tokenizer, templates, generation settings, processors and licence, but not config.json."""
     for path in _companions(source):
         copy = destination / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)

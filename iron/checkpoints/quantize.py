@@ -21,7 +21,7 @@ from iron.formats.minifloat import WIDE_FLOATS, to_float64
 from iron.formats.packing import CHUNK_ELEMENTS, row_chunks
 
 _EMBEDDING = re.compile(r"(?P<owner>language_model\.)?.*\b(embed_tokens|wte|word_embeddings)")
-_WRAPPERS = re.compile(r"((model|language_model|transformer)\.)*")
+_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
 
 
 class LayerReport(NamedTuple):
@@ -31,7 +31,7 @@ class LayerReport(NamedTuple):
 
 
 def relative_error(layers: Collection[LayerReport]) -> float:
-    """The 2-norm of the change in these layers' weights, over that of the weights."""
+    """Return the 2-norm of the change in these layers' weights, over that of the weights."""
     norm = sum(layer.squared_norm for layer in layers)
     return math.sqrt(sum(layer.squared_error for layer in layers) / norm) if norm else 0.0
 
@@ -94,7 +94,7 @@ def _check_source(checkpoint: Checkpoint) -> None:
 
 
 def _untied_head(checkpoint: Checkpoint, matrices: Collection[str], config: dict[str, Any]) -> dict[str, str]:
-    """The head and its tensor, if it has none of its own. From here on the config must not tie it."""
+    """Untie the head in `config`. If it has no tensor of its own, map it to the embedding's."""
     own = any(roles.role(layer) == "head" for layer in matrices)
     causal = re.search("CausalLM|LMHead", str(config.get("architectures"))) or "text_config" in config
     embedding = next(filter(None, map(_EMBEDDING.fullmatch, matrices)), None)
@@ -103,7 +103,10 @@ def _untied_head(checkpoint: Checkpoint, matrices: Collection[str], config: dict
     config["tie_word_embeddings"] = False
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
-    return {} if own or not embedding else {f"{embedding['owner'] or ''}lm_head": f"{embedding[0]}.weight"}
+    if own or not embedding:
+        return {}
+    owner = embedding["owner"] or ""
+    return {f"{owner}lm_head": f"{embedding[0]}.weight"}
 
 
 def _choose(
@@ -114,7 +117,8 @@ def _choose(
     lm_head: bool,
     skip: Iterable[str],
 ) -> list[str]:
-    wanted, left = ("linear", "head") if lm_head else ("linear",), roles.skipped(matrices, skip)
+    wanted = ("linear", "head") if lm_head else ("linear",)
+    left = roles.skipped(matrices, skip)
     widths = {
         layer: checkpoint.tensor_shape(name)[0 if roles.is_conv1d(layer, family) else 1]
         for layer, name in matrices.items()
@@ -132,11 +136,11 @@ def _choose(
 
 
 def _ignored(matrices: Collection[str], chosen: Collection[str]) -> set[str]:
-    """The linear layers that stay dense, by patterns that hold when transformers moves their model."""
+    """Name the linear layers that stay dense, by patterns that hold when transformers moves their model."""
     dense = [layer for layer in set(matrices).difference(chosen) if roles.role(layer) != "table"]
     heads = () if any(roles.role(layer) == "head" for layer in chosen) else roles.head_names(matrices)
     ignored = {*dense, *heads}
-    for tail in {layer[len(match[0]) :] for layer in ignored if (match := _WRAPPERS.match(layer))}:
+    for tail in {_WRAPPERS.sub("", layer) for layer in ignored}:
         if not any(f".{layer}".endswith(f".{tail}") for layer in chosen):
             ignored.add(rf"re:.*\.{re.escape(tail)}$")
     return ignored

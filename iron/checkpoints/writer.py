@@ -99,7 +99,7 @@ def _targets(layers: list[str]) -> list[str]:
 
 
 def _encode(weight: QuantizedWeight) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A layer's entry in config_groups, and its tensors."""
+    """Return a layer's entry in config_groups, and its tensors."""
     spec, k = weight.spec, weight.shape[1]
     size, scales, zeros = weight.group_size, weight.scales, weight.zeros
     if zeros is not None and (zeros == spec.zero_point).all():
@@ -129,6 +129,6 @@ def _encode(weight: QuantizedWeight) -> tuple[dict[str, Any], dict[str, np.ndarr
 
 
 def _words(rows: np.ndarray) -> np.ndarray:
-    """Rows of nibbles or of int8 as int32 words of unsigned fields."""
+    """Pack rows of nibbles or of int8 as int32 words of unsigned fields."""
     fields = rows.view(np.uint8) ^ np.uint8(0x80) if rows.dtype == np.int8 else rows
     return np.ascontiguousarray(np.pad(fields, [(0, 0), (0, -rows.shape[1] % 4)])).view(np.int32)

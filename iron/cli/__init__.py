@@ -10,28 +10,28 @@ from click.shell_completion import CompletionItem
 from iron import __version__
 from iron.errors import IronError
 
-_INTERRUPTED = 130  # what shells report for Ctrl-C
+_INTERRUPTED = 130  # Shells report this status for Ctrl-C.
 
 
-class _Command(NamedTuple):
-    attribute: str  # of the module that has the command's name
+class _Subcommand(NamedTuple):
+    attribute: str  # It is in the module that has the command's name.
     summary: str
 
 
 _COMMANDS = {
-    "bench": _Command("bench", "Time the operators, or a whole model."),
-    "cache": _Command("cache", "Inspect, fill or empty the build cache."),
-    "chat": _Command("chat", "Chat with a model."),
-    "compile": _Command("compile_", "Build operators ahead of time; needs no NPU."),
-    "completion": _Command("completion", "Print a shell's completion script."),
-    "doctor": _Command("doctor", "Check this machine's set-up."),
-    "generate": _Command("generate", "Generate text with a model."),
-    "list": _Command("list_", "List the operators."),
-    "mlir": _Command("mlir", "Print an operator's design as MLIR."),
-    "quantize": _Command("quantize", "Quantize a model, and save it."),
-    "selftest": _Command("selftest", "Check every operator against its reference."),
-    "serve": _Command("serve", "Serve a model with OpenAI's API."),
-    "sweep": _Command("sweep", "Check and time operators over sizes and grids."),
+    "bench": _Subcommand("bench", "Time the operators, or a whole model."),
+    "cache": _Subcommand("cache", "Inspect, fill or empty the build cache."),
+    "chat": _Subcommand("chat", "Chat with a model."),
+    "compile": _Subcommand("compile_", "Build operators ahead of time; needs no NPU."),
+    "completion": _Subcommand("completion", "Print a shell's completion script."),
+    "doctor": _Subcommand("doctor", "Check this machine's set-up."),
+    "generate": _Subcommand("generate", "Generate text with a model."),
+    "list": _Subcommand("list_", "List the operators."),
+    "mlir": _Subcommand("mlir", "Print an operator's design as MLIR."),
+    "quantize": _Subcommand("quantize", "Quantize a model, and save it."),
+    "selftest": _Subcommand("selftest", "Check every operator against its reference."),
+    "serve": _Subcommand("serve", "Serve a model with OpenAI's API."),
+    "sweep": _Subcommand("sweep", "Check and time operators over sizes and grids."),
 }
 
 

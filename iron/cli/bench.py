@@ -1,34 +1,70 @@
 """`iron bench`: time the operators or a whole model, on `cpu` or the NPU, or model them."""
 
-import itertools
 import json
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from click.core import ParameterSource
 
-from iron.backends import default_target
+from iron.backends import default_target, get_backend
 from iron.backends.host import set_num_threads
-from iron.bench import SHAPE, llama, measured, modelled, tables
-from iron.bench.model import NPUS
-from iron.bench.overheads import overheads
-from iron.bench.timing import keep_pages
-from iron.bench.workloads import workloads
-from iron.cli import bench_model
-from iron.cli.operators import ShapeType, shape_text
-from iron.cli.options import json_option
-from iron.cli.output import print_json, print_table, tracked
+from iron.bench import measured, modelled, tables
+from iron.bench.llm import reports
+from iron.bench.llm import tables as model_tables
+from iron.checkpoints import load_weights
+from iron.cli import llm
+from iron.cli.operators import ShapeType, flag
+from iron.cli.options import DECODER_OPTIONS, QUANTIZE_OPTION, json_option
+from iron.cli.output import announcements, print_json, print_table, progress
+from iron.dataflow import TARGETS
+from iron.errors import IronValueError
+from iron.llm.packing import GROUP
+from iron.llm.weights import read_config
 from iron.operators import OPERATORS
-from iron.testing.machine import describe
+from iron.testing.report import describe
 
-_OVERHEADS, _LLAMA = "overheads", "llama"
-_Report = tuple[dict[str, Any], list[tables.Table]]
+_OVERHEADS = "overheads"
 
 
-@click.command(params=list(bench_model.OPTIONS))
-@click.argument("names", nargs=-1, type=click.Choice([*OPERATORS, _OVERHEADS, _LLAMA]), metavar="[NAME]...")
+class _Outcome(NamedTuple):
+    report: dict[str, Any]
+    tables: list[tables.Table]
+
+
+class _CountsType(click.ParamType):
+    name = "N,N"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        counts = (click.IntRange(0).convert(part.strip(), param, ctx) for part in value.split(","))
+        return tuple(dict.fromkeys(counts))
+
+
+_MODEL_OPTIONS = [
+    click.Option(["--model"], help="Time this whole model instead: a GGUF file, a folder or a Hub id."),
+    click.Option(
+        ["--prefill"],
+        type=_CountsType(),
+        help="Tokens of each prompt, or 0 for none. [default: 256,2048; modelled, 1024]",
+    ),
+    click.Option(
+        ["--depth"], type=_CountsType(), help="Decode after so many tokens. [default: 0,4096; modelled, 1024]"
+    ),
+    click.Option(
+        ["--decode"], type=click.IntRange(0), default=64, show_default=True, help="Tokens to decode, or 0."
+    ),
+    click.Option(["--profile"], is_flag=True, help="Give the time of each kind of the model's steps."),
+    click.Option(["--target"], type=click.Choice(TARGETS), help="The model's NPU generation."),
+    QUANTIZE_OPTION,
+    click.Option(["--group-size"], default=GROUP, show_default=True, help="The weights of an int4 scale."),
+    *(option for option in DECODER_OPTIONS if option.name != "context"),
+]
+
+
+@click.command(params=_MODEL_OPTIONS)
+@click.argument("names", nargs=-1, type=click.Choice([*OPERATORS, _OVERHEADS]), metavar="[NAME]...")
 @click.option(
     "--backend",
     type=click.Choice(["cpu", "npu", "sim"]),
@@ -39,15 +75,15 @@ _Report = tuple[dict[str, Any], list[tables.Table]]
 @click.option(
     "--shape",
     type=ShapeType(),
-    default=shape_text(SHAPE),
+    default="4096x4096",
     show_default=True,
     help="Rows and columns of the input; NxK of a weight.",
 )
-@click.option("--modelled", "is_modelled", is_flag=True, help="Model the NPUs from sim's counts instead.")
+@click.option("--modelled", "is_modelled", is_flag=True, help="Give the NPUs' modelled times instead.")
 @click.option(
     "--threads",
     type=click.IntRange(1),
-    help="For us and each peer. [default: IRON_NUM_THREADS, else all CPUs]",
+    help="Threads for us and each peer. [default: IRON_NUM_THREADS, else all CPUs]",
 )
 @click.option("--rounds", type=click.IntRange(1), help="Turns for each side. [default: 5; with --model, 3]")
 @json_option
@@ -67,45 +103,32 @@ def bench(
     as_json: bool,
     markdown: bool,
     save: Path | None,
-    **whole: Any,
+    **model_options: Any,
 ) -> None:
     """Time the operators, beside torch, torchao and llama.cpp where those are installed.
 
-    A NAME is an operator from `iron list`, or "overheads", or with --modelled "llama". The default is all.
+    A NAME is an operator from `iron list`, or "overheads". The default is all.
 
     With --model, time a language model's prefill, decode and start-up, and take its peak memory.
     """
     if as_json and markdown:
         raise click.UsageError("give --json or --markdown, not both")
-    if _OVERHEADS in names and is_modelled:
-        raise click.UsageError(f"{_OVERHEADS} are measured, so leave out --modelled")
-    if _LLAMA in names and not is_modelled:
-        raise click.UsageError(f"{_LLAMA} is modelled, so add --modelled")
     if backend != "cpu" and is_modelled:
         raise click.UsageError(f"--backend {backend} measures, so leave out --modelled")
-    if backend == "npu" and _OVERHEADS in names:
-        raise click.UsageError(f"{_OVERHEADS} are those of cpu, so leave out --backend npu")
-    source = click.get_current_context().get_parameter_source
-    given = [name for name in (*whole, "shape") if source(name) is not ParameterSource.DEFAULT]
-    if "model" in given and (names or "shape" in given):
-        raise click.UsageError("a NAME and --shape are for operators, so leave them out with --model")
-    if "model" not in given and (stray := [name for name in given if name in whole]):
-        raise click.UsageError(f"--{stray[0].replace('_', '-')} goes with --model")
-    if "model" not in given and backend == "sim":
-        raise click.UsageError("--backend sim goes with --model; for the operators, try --modelled")
     if threads:
         set_num_threads(threads)
-    operators = [name for name in dict.fromkeys(names or OPERATORS) if name in OPERATORS]
-    if "model" in given:
-        report, shown = bench_model.run(backend=backend, is_modelled=is_modelled, rounds=rounds or 3, **whole)
-    elif is_modelled:
-        report, shown = _modelled(operators, shape, with_llama=_LLAMA in names or not names)
+    if model_options["model"] is None:
+        for name in filter(_is_given, model_options):
+            raise click.UsageError(f"{flag(name)} goes with --model")
+        outcome = _bench_operators(names, backend, shape, is_modelled, rounds or 5)
+    elif names or _is_given("shape"):
+        raise click.UsageError("a NAME and --shape are for operators, so leave them out with --model")
     else:
-        with_overheads = backend == "cpu" and (_OVERHEADS in names or not names)
-        report, shown = _measured(operators, backend, shape, rounds or 5, with_overheads)
-    shown = [table for table in shown if table.rows]
+        outcome = _bench_model(backend=backend, is_modelled=is_modelled, rounds=rounds or 3, **model_options)
+
+    shown = [table for table in outcome.tables if table.rows]
     if as_json:
-        print_json(report)
+        print_json(outcome.report)
     elif markdown:
         click.echo("\n\n".join(table.markdown() for table in shown))
     else:
@@ -113,47 +136,74 @@ def bench(
             click.echo(f"{table.caption}\n")
             print_table(table.headers, table.rows, table.numeric)
             click.echo()
-    if save:  # last, so that a path that cannot be written loses no result
-        save.write_text(json.dumps(report, indent=2) + "\n")
+    if save:  # This comes last, so that a path that cannot be written loses no result.
+        save.write_text(json.dumps(outcome.report, indent=2) + "\n")
 
 
-def _measured(
-    operators: list[str], backend: str, shape: tuple[int, int], rounds: int, with_overheads: bool
-) -> _Report:
-    npu = asdict(describe(backend, default_target())) if backend == "npu" else None
-    if not keep_pages():
-        click.echo("Warning: this C library has no mallopt, so the times include page faults.", err=True)
-    machine = measured.machine() | ({"npu": npu} if npu else {})
-    chosen = [workload for name in operators for workload in workloads(name)]
-    if (backend, shape) != ("cpu", SHAPE):
-        chosen = [replace(workload, target=None) for workload in chosen]
-    results = [measured.measure(workload, shape, rounds, backend) for workload in tracked(chosen, "Timing")]
-    costs = list(overheads(shape, rounds)) if with_overheads else []
-    report = {
-        "backend": backend,
-        "machine": machine,
-        "shape": shape,
-        "operators": [asdict(result) for result in results],
-        "overheads": [asdict(cost) | {"met": cost.met} for cost in costs],
-    }
-    return report, [tables.measured_table(results, machine, shape), tables.overhead_table(costs)]
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 
-def _modelled(operators: list[str], shape: tuple[int, int], with_llama: bool) -> _Report:
-    chosen = [(name, case, target) for target in NPUS for name in operators for case in modelled.cases(name)]
-    results = [modelled.model(*choice, shape) for choice in tracked(chosen, "Counting")]
-    ways = list(itertools.product(llama.MATMULS, (128, 32), NPUS)) if with_llama else []
-    tokens = [llama.token(*way) for way in tracked(ways, "Llama 3.2 1B")]
-    report = {
-        "modelled": True,
-        "npus": {target: asdict(npu) for target, npu in NPUS.items()},
-        "shape": shape,
-        "operators": [asdict(result) for result in results],
-        "llama": [asdict(token) for token in tokens],
-    }
-    return report, [
-        tables.npu_table(NPUS),
-        *(tables.modelled_table(results, target, shape) for target in reversed(NPUS)),
-        tables.missed_table(results),
-        tables.llama_table(tokens),
-    ]
+def _bench_operators(
+    names: Sequence[str], backend: str, shape: tuple[int, int], is_modelled: bool, rounds: int
+) -> _Outcome:
+    if backend == "sim":
+        raise click.UsageError("--backend sim goes with --model; for the operators, try --modelled")
+    if _OVERHEADS in names and is_modelled:
+        raise click.UsageError(f"{_OVERHEADS} are measured, so leave out --modelled")
+    if _OVERHEADS in names and backend == "npu":
+        raise click.UsageError(f"{_OVERHEADS} are those of cpu, so leave out --backend npu")
+    operators = [name for name in dict.fromkeys(names or OPERATORS) if name != _OVERHEADS]
+    if is_modelled:
+        with progress("Modelling") as show:
+            report = modelled.report(operators, shape, show)
+        return _Outcome(report, tables.modelled_tables(report))
+    npu = describe(backend, default_target()) if backend == "npu" else None
+    with_overheads = backend == "cpu" and (_OVERHEADS in names or not names)
+    with progress("Timing", is_timed=True) as show:
+        report = measured.report(operators, backend, shape, rounds, with_overheads, show)
+    if npu:
+        report["machine"]["npu"] = asdict(npu)
+    return _Outcome(report, tables.measured_tables(report))
+
+
+def _bench_model(
+    *,
+    model: str,
+    prefill: Sequence[int] | None,
+    depth: Sequence[int] | None,
+    decode: int,
+    profile: bool,
+    revision: str | None,
+    is_modelled: bool,
+    rounds: int,
+    **options: Any,
+) -> _Outcome:
+    """`options` are keywords of `iron.llm.load`."""
+    if profile and options["backend"] != "cpu":
+        raise click.UsageError("--profile times the steps of cpu, so leave out --backend")
+    get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
+    checkpoint = load_weights(model, revision=revision)
+    config = read_config(checkpoint)
+    try:
+        scenarios = reports.choose_scenarios(prefill, depth, decode, is_modelled, config.context)
+    except IronValueError as error:
+        raise click.UsageError(str(error)) from None
+    if not scenarios:
+        raise click.UsageError("there is nothing to time: see --prefill, --decode and --depth")
+
+    weights = reports.describe_weights(checkpoint, config)
+    report = {"model": model, "weights": weights, "options": options, "modelled": is_modelled}
+    if is_modelled:
+        loaded = llm.load(checkpoint, **options)
+        with progress("Modelling") as show:
+            report |= reports.modelled(loaded, scenarios, show)
+        return _Outcome(report, model_tables.modelled_tables(report, with_steps=profile))
+    if profile:
+        loaded = llm.load(checkpoint, context=max(scenario.context for scenario in scenarios), **options)
+        with progress("Timing", is_timed=True) as show:
+            report |= reports.profile(loaded, scenarios, rounds, show)
+        return _Outcome(report, model_tables.profile_tables(report))
+    with announcements() as announce:
+        report |= reports.measure(checkpoint, config, scenarios, rounds, options, announce)
+    return _Outcome(report, model_tables.measured_tables(report))

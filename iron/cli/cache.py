@@ -1,4 +1,4 @@
-"""`iron cache`."""
+"""`iron cache`: inspect, fill or empty the build cache."""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`iron compile`."""
+"""`iron compile`: build images ahead of time."""
 
 import time
 from collections.abc import Iterator
@@ -13,8 +13,9 @@ from iron.backends.cache import cache_dir, export
 from iron.backends.npu import MissingBuildError
 from iron.backends.npu.build import design_entries, is_built
 from iron.backends.npu.toolchain import find_toolchain
+from iron.backends.parallel import build_all
 from iron.cli import engines
-from iron.cli.operators import DEFAULT_SHAPE, OperatorCommand, OperatorType, flag, make_example
+from iron.cli.operators import OperatorCommand, OperatorType, flag, make_example
 from iron.cli.options import (
     DECODER_OPTIONS,
     ENGINE_OPTION,
@@ -23,10 +24,10 @@ from iron.cli.options import (
     json_option,
     target_option,
 )
-from iron.cli.output import counted, print_json, print_table
-from iron.cli.parallel import build_all
+from iron.cli.output import counted, print_json, print_table, progress
 from iron.dataflow import Design, Image
 from iron.operators import OPERATORS, Operator
+from iron.testing.grid import SELFTEST_SHAPE
 
 _SOURCES = (
     click.Option(["--all", "everything"], is_flag=True, help="Every case of every operator."),
@@ -87,7 +88,8 @@ def compile_(
         built = _build_for_npu(designs, jobs)
         exported = export(built, output) if output else []
     else:
-        build_all(get_builder(backend, target).compile, designs, jobs)
+        with progress("Building") as show:
+            build_all(get_builder(backend, target).compile, designs, show, jobs)
     images, seconds = len({design.image for design in designs}), time.perf_counter() - start
 
     if as_json:
@@ -119,7 +121,7 @@ def _designs(operator: type[Operator] | None, target: str, values: dict[str, Any
     for each in OPERATORS.values():
         for case in each.cases:
             op = each(**case.options, backend="npu", target=target)
-            yield from op.all_designs(*op.example(DEFAULT_SHAPE, **case.variant))
+            yield from op.all_designs(*op.example(SELFTEST_SHAPE, **case.variant))
 
 
 def _list(images: list[Image], as_json: bool) -> None:
@@ -143,6 +145,7 @@ def _images_first(designs: list[Design]) -> list[Design]:
 
 def _build_for_npu(designs: list[Design], jobs: int | None) -> list[Path]:
     try:
-        return [entry for entries in build_all(design_entries, designs, jobs) for entry in entries]
+        with progress("Building") as show:
+            return [entry for entries in build_all(design_entries, designs, show, jobs) for entry in entries]
     except MissingBuildError:
         raise click.ClickException(f"cannot build for the NPU: {find_toolchain()}.") from None

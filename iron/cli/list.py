@@ -1,4 +1,4 @@
-"""`iron list`."""
+"""`iron list`: name the operators and their options."""
 
 import inspect
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""`iron mlir`."""
+"""`iron mlir`: print an operator's design."""
 
 from typing import Any
 

@@ -11,9 +11,8 @@ from click.shell_completion import CompletionItem
 from iron.errors import IronError
 from iron.limits import MAX_ELEMENTS
 from iron.operators import OPERATORS, Operator, find_operator
-
-# `iron compile --all` and `iron selftest` share it, so that a bundle of the one can run the other.
-DEFAULT_SHAPE = (1024, 2048)
+from iron.testing.grid import SELFTEST_SHAPE
+from iron.testing.point import shape_text
 
 _TILING = {
     "num_aie_columns": "Columns of the array to use.",
@@ -54,22 +53,21 @@ class ShapeType(click.ParamType):
         return rows, columns
 
 
-def shape_text(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
-
-
 def flag(keyword: str) -> str:
     return f"--{keyword.replace('_', '-')}"
 
 
 def _defaults(function: Callable[..., Any], fallback: dict[str, Any], *skipped: str) -> dict[str, Any]:
-    named = (p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD)
-    defaults = {p.name: fallback.get(p.name) if p.default is p.empty else p.default for p in named}
-    return {name: value for name, value in defaults.items() if name not in skipped}
+    defaults = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name not in skipped and parameter.kind is not parameter.VAR_KEYWORD:
+            is_required = parameter.default is parameter.empty
+            defaults[name] = fallback.get(name) if is_required else parameter.default
+    return defaults
 
 
 def constructor_options(operator: type[Operator]) -> dict[str, Any]:
-    """With their defaults. One that the constructor requires takes its value in the first case."""
+    """Map each option to its default. One that the constructor requires takes its value in the first case."""
     return _defaults(operator, operator.cases[0].options, "backend", "target", *_TILING)
 
 
@@ -78,7 +76,7 @@ def variant_options(operator: type[Operator]) -> dict[str, Any]:
 
 
 def _optional_type(operator: type[Operator], name: str) -> type:
-    """A number where the annotation is such as `int | None`, and else text."""
+    """An option is a number where its annotation is such as `int | None`, and else it is text."""
     functions = (operator, operator.example)
     parameters = (inspect.signature(f).parameters.get(name) for f in functions)
     kinds = [kind for p in parameters if p for kind in get_args(p.annotation)]
@@ -101,7 +99,7 @@ def _options(operator: type[Operator]) -> list[click.Parameter]:
         click.Option(
             ["--shape"],
             type=ShapeType(),
-            default=shape_text(DEFAULT_SHAPE),
+            default=shape_text(SELFTEST_SHAPE),
             show_default=True,
             help="Rows and columns of the input; NxK of a weight.",
         ),
@@ -144,7 +142,7 @@ class OperatorCommand(click.Command):
 def make_example(
     operator: type[Operator], values: dict[str, Any], **placement: Any
 ) -> tuple[Operator, tuple[Any, ...]]:
-    """The operator and the inputs that an `OperatorCommand`'s parsed values describe."""
+    """Make the operator and the inputs that an `OperatorCommand`'s parsed values describe."""
     names = (*constructor_options(operator), *_TILING)
     op = operator(**{name: values[operator.flag_names.get(name, name)] for name in names}, **placement)
     variant = {name: values[name] for name in variant_options(operator)}

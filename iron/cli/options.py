@@ -31,12 +31,13 @@ _DTYPES = {
 
 
 class _Dtype(click.Choice):
-    """One of some dtypes, by any of its usual names. "auto" is none."""
+    """Takes one of some dtypes, by any of its usual names. "auto" becomes None."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         spelled = str(value).lower().removeprefix("torch.")
         name = next((name for name, spellings in _DTYPES.items() if spelled in spellings), value)
-        return None if (name := super().convert(name, param, ctx)) == "auto" else name
+        name = super().convert(name, param, ctx)
+        return None if name == "auto" else name
 
 
 ENGINE_OPTION = click.Option(
@@ -52,7 +53,11 @@ QUANTIZE_OPTION = click.Option(
 DECODER_OPTIONS = (
     click.Option(["--head"], type=click.Choice(SCHEMES), help="Quantize the output head to this scheme."),
     click.Option(
-        ["--kv"], type=_Dtype(["bf16", "fp8"]), default="bf16", show_default=True, help="Of the KV cache."
+        ["--kv"],
+        type=_Dtype(["bf16", "fp8"]),
+        default="bf16",
+        show_default=True,
+        help="Of the KV cache.",
     ),
     click.Option(
         ["--context"],

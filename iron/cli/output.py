@@ -1,8 +1,8 @@
 """Reports go to standard output, and progress to standard error. No text is read as rich markup."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import click
 from rich.console import Console
@@ -10,8 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-_Item = TypeVar("_Item")
-_UNWRAPPED = 1000  # in a file or a pipe, a row stays on one line
+_UNWRAPPED = 1000  # In a file or a pipe, a row stays on one line.
 
 
 def console(stderr: bool = False) -> Console:
@@ -41,7 +40,7 @@ def print_table(
 
 
 def progress_bar() -> Progress:
-    """It shows only on a terminal, and leaves nothing behind."""
+    """Make a bar that shows only on a terminal, and leaves nothing behind."""
     terminal = console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),
@@ -55,15 +54,24 @@ def progress_bar() -> Progress:
     )
 
 
-def tracked(items: Sequence[_Item], description: str) -> Iterator[_Item]:
-    """Like `progress_bar().track`, for items that are timed."""
+@contextmanager
+def progress(description: str, is_timed: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Show a bar, and give the function that moves it: `show(done, total)`."""
     bar = progress_bar()
-    bar.live.auto_refresh = False  # its thread would compete with what is timed
+    bar.live.auto_refresh = not is_timed  # Its thread would compete with what is timed.
     with bar:
-        task = bar.add_task(description, total=len(items))
-        for item in items:
-            yield item
-            bar.update(task, advance=1, refresh=True)
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=is_timed)
+
+
+@contextmanager
+def announcements() -> Iterator[Callable[[str], None]]:
+    """Show what is being timed, and give the function that names it."""
+    bar = progress_bar()
+    bar.live.auto_refresh = False
+    with bar:
+        task = bar.add_task("", total=None)
+        yield lambda text: bar.update(task, description=text, advance=1, refresh=True)
 
 
 def counted(number: int, singular: str, plural: str | None = None) -> str:

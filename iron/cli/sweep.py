@@ -1,38 +1,30 @@
-"""`iron sweep`."""
+"""`iron sweep`: check and time operators over sizes and grids."""
 
 import math
 import sys
-import time
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import click
 from rich.text import Text
 
 from iron import testing
 from iron.backends import get_builder
-from iron.backends.npu import MissingBuildError
 from iron.bench.tables import figure
 from iron.cli.operators import OperatorType
 from iron.cli.options import backend_option, jobs_option, json_option, target_option
-from iron.cli.output import counted, print_json, print_table, tracked
-from iron.cli.parallel import build_all
-from iron.cli.worker import Worker, WorkerError
-from iron.errors import IronError, IronValueError
+from iron.cli.output import counted, print_json, print_table, progress
+from iron.errors import IronValueError
 from iron.operators import Operator
 from iron.testing import Point, Result
-from iron.testing.builds import count_builds
 from iron.testing.grid import DEFAULT_SIZES, ROWS
-from iron.testing.machine import Machine, describe
 from iron.testing.point import REPEATS
-from iron.testing.report import CsvReport, JsonReport, as_row
+from iron.testing.report import CsvReport, JsonReport, Machine, as_row
+from iron.testing.runs import build_points, count_builds, describe_from_child, run_points
 
 _SECONDS = click.FloatRange(0, 86400, min_open=True)
-_OPENING_SECONDS = 60
 
 
 @click.command()
@@ -106,69 +98,35 @@ def sweep(
     if dry_run:
         return _print_builds(points, get_builder(backend, target).name, as_json)
 
-    with closing(Worker(lambda _: describe(backend, target), _OPENING_SECONDS)) as opener:
-        machine = opener(None)
+    machine = describe_from_child(backend, target)
     points = [replace(point, backend=machine.backend) for point in points]
     results: list[Result] = []
     with ExitStack() as stack:
         reports: list[CsvReport | JsonReport] = []
-        if csv_path:
-            file = sys.stdout if csv_to_stdout else stack.enter_context(_open(csv_path))
+        if csv_to_stdout:
+            reports.append(CsvReport(sys.stdout))
+        elif csv_path:
+            file = stack.enter_context(csv_path.open("w", encoding="utf-8", errors="replace", newline=""))
             reports.append(CsvReport(file))
+        # The callbacks run after Ctrl-C too.
         if as_json:
-            reports.append(report := JsonReport(sys.stdout, machine, target))
-            stack.callback(lambda: report.close(sum(result.ok for result in results) == len(points)))
+            report = JsonReport(sys.stdout, machine, target)
+            reports.append(report)
+            stack.callback(lambda: report.close(len(results) == len(points) and all(r.ok for r in results)))
         elif not csv_to_stdout:
-            stack.callback(_print_results, results, machine)  # after Ctrl-C too
-        faults = _build(points, jobs, build_timeout)
-        quiet = (as_json or csv_to_stdout) and sys.stdout.isatty()  # the rows show the progress
-        for result in stack.enter_context(closing(_run(points, faults, repeats, timeout, quiet))):
+            stack.callback(_print_results, results, machine)
+        with progress("Building") as show:
+            faults = build_points(points, show, jobs, build_timeout)
+        rows_show_progress = (as_json or csv_to_stdout) and sys.stdout.isatty()
+        if not rows_show_progress:
+            show = stack.enter_context(progress("Running", is_timed=True))
+        for result in stack.enter_context(closing(run_points(points, faults, repeats, timeout))):
             results.append(result)
+            show(len(results), len(points))
             for each in reports:
                 each.add(as_row(result, machine))
     if not all(result.ok for result in results):
         raise SystemExit(1)
-
-
-def _open(path: Path) -> Any:
-    return path.open("w", encoding="utf-8", errors="replace", newline="")
-
-
-def _build(points: Sequence[Point], jobs: int | None, timeout: float) -> dict[Point, str]:
-    """All of it before any timing. Returns why the points that cannot be built cannot."""
-    faults: dict[Point, str] = {}
-
-    def build(group: list[Point]) -> None:
-        for index, point in enumerate(group):
-            start = time.monotonic()
-            try:
-                op, inputs = point.example()
-                op.compile(*inputs)
-            except MissingBuildError:
-                continue  # the run raises it again, with the command that builds it
-            except Exception as error:
-                if time.monotonic() - start >= timeout:
-                    faults.update(
-                        dict.fromkeys(group[index:], f"its build hung: not done after {timeout:g} s")
-                    )
-                    return
-                faults[point] = str(error) if isinstance(error, IronError) else repr(error)
-
-    # The sizes of one image go to one job, so that no other waits for it.
-    by_image = groupby(points, lambda p: (p.operator, p.case.label, p.columns, p.channels))
-    build_all(build, [list(group) for _, group in by_image], jobs, timeout)
-    return faults
-
-
-def _run(
-    points: Sequence[Point], faults: dict[Point, str], repeats: int, timeout: float, quiet: bool
-) -> Generator[Result, None, None]:
-    with closing(Worker(lambda index: points[index].run(repeats), timeout)) as worker:
-        for index, point in enumerate(points if quiet else tracked(points, "Running")):
-            try:
-                yield point.failed(faults[point]) if point in faults else worker(index)
-            except WorkerError as error:
-                yield point.failed(str(error))
 
 
 def _print_builds(points: Sequence[Point], backend: str, as_json: bool) -> None:
@@ -191,9 +149,9 @@ def _print_builds(points: Sequence[Point], backend: str, as_json: bool) -> None:
 def _print_results(results: Sequence[Result], machine: Machine) -> None:
     if not results:
         return
-    numeric = "Size", "Columns", "Channels", "µs", "GB/s", "Modelled NPU µs"
-    headers = "Operator", "Case", *numeric[:3], "Worst error", *numeric[3:], "Result"
-    print_table(headers, map(_cells, results), right=numeric)
+    where, figures = ("Size", "Columns", "Channels"), ("µs", "GB/s", "Modelled NPU µs")
+    headers = "Operator", "Case", *where, "Worst error", *figures, "Result"
+    print_table(headers, map(_cells, results), right=(*where, *figures))
     failed = [result for result in results if not result.ok]
     for r in failed:
         click.echo(f"\n{r.operator}, {r.case}, size {r.size}, {r.columns}x{r.channels} cores: {r.error}")
@@ -203,8 +161,19 @@ def _print_results(results: Sequence[Result], machine: Machine) -> None:
     click.echo(f"Device: {machine.device}. Driver: {machine.driver}. Toolchain: {machine.toolchain}.")
 
 
-def _cells(r: Result) -> tuple[str | Text, ...]:
-    worst = "-" if r.unit is None else f"{float('inf') if r.worst is None else r.worst:.2g} {r.unit}"
-    figures = ("-" if value is None else figure(value) for value in (r.latency_us, r.gb_per_s, r.modelled_us))
-    outcome = Text("ok", "green") if r.ok else Text("FAILED", "bold red")
-    return r.operator, r.case, str(r.size), str(r.columns), str(r.channels), worst, *figures, outcome
+def _cells(result: Result) -> list[str | Text]:
+    where = result.operator, result.case, str(result.size), str(result.columns), str(result.channels)
+    values = result.latency_us, result.gb_per_s, result.modelled_us
+    figures = ("-" if value is None else figure(value) for value in values)
+    return [*where, worst_cell(result), *figures, outcome_cell(result)]
+
+
+def worst_cell(result: Result) -> str:
+    if result.unit is None:
+        return "-"
+    worst = math.inf if result.worst is None else result.worst
+    return f"{worst:.2g} {result.unit}"
+
+
+def outcome_cell(result: Result) -> Text:
+    return Text("ok", "green") if result.ok else Text("FAILED", "bold red")

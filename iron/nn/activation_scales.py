@@ -27,7 +27,12 @@ class ScaledActivation(torch.nn.Module):
 
 def attach(model: Any, checkpoint: Checkpoint, unused: Collection[str]) -> list[str]:
     """Wraps each activation whose scales are among the `unused` tensors. Returns those still unused."""
-    return [name for name in unused if not (name.endswith(".scales") and _attach(model, checkpoint, name))]
+    still_unused = []
+    for name in unused:
+        is_attached = name.endswith(".scales") and _attach(model, checkpoint, name)
+        if not is_attached:
+            still_unused.append(name)
+    return still_unused
 
 
 def _attach(model: Any, checkpoint: Checkpoint, name: str) -> bool:
@@ -36,10 +41,12 @@ def _attach(model: Any, checkpoint: Checkpoint, name: str) -> bool:
     prefix = f"{model.base_model_prefix}."
     spellings = name, prefix + name, name.removeprefix(prefix)
     key = next((each for each in spellings if each in checkpoint.dense_names), None)
-    path = next((found for each in spellings if (found := each.removesuffix(".scales")) in modules), None)
+    paths = [each.removesuffix(".scales") for each in spellings]
+    path = next((each for each in paths if each in modules), None)
     if key is None or path is None or modules[path].state_dict():
         return False
-    scales, (parent, _, leaf) = checkpoint.tensor(key), path.rpartition(".")
+    scales = checkpoint.tensor(key)
+    parent, _, leaf = path.rpartition(".")
     widths = {getattr(layer, "in_features", None) for layer in modules[parent].children()}
     if scales.ndim != 1 or len(scales) not in widths:
         return False

@@ -1,17 +1,21 @@
 """Which transformers class a checkpoint is loaded as, and which of its tensors that class does without."""
 
+import json
+import os
 import re
+import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from iron.checkpoints import Checkpoint
+from iron.checkpoints.files import read_object
 from iron.checkpoints.side_files import model_settings
 from iron.errors import CheckpointError
-from iron.nn.configs import plain_folder
 
 # While it builds a model, transformers changes torch's default dtype and patches its own classes.
 BUILDING = threading.RLock()
@@ -22,16 +26,23 @@ _PRETRAINING = re.compile(r"(.*\.)?(pooler|cls|lm_head|quantizer|project_(q|hid)
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
-    """As transformers' own object, but without the settings that would make it look for a quantizer."""
+    """Read transformers' own config, less the settings that would make it look for a quantizer."""
+    if checkpoint.gguf:
+        raise CheckpointError(
+            f"{checkpoint.gguf} is a GGUF file, but a transformers model needs a folder of safetensors"
+        )
     file = checkpoint.folder / "config.json"
-    with BUILDING, plain_folder(checkpoint, "config.json") as folder:
-        if not file.exists():
-            raise CheckpointError(f"{file} is missing, and a model cannot be built without it")
-        _check_model_type(checkpoint.config, str(file))
-        _check_counts(checkpoint, checkpoint.config)
+    if not os.path.lexists(file):
+        raise CheckpointError(f"{file} is missing, and a model cannot be built without it")
+    _check_model_type(checkpoint.config, str(file))
+    _check_counts(checkpoint, checkpoint.config)
+    # transformers reads only plain UTF-8, so it gets a copy. That has our keys, in snake case, and also the
+    # file's own, since a few models have capitals in theirs.
+    with BUILDING, tempfile.TemporaryDirectory(prefix="iron-config-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(checkpoint.config | read_object(file)))
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # a bad value can fail anywhere in its checks
+        except Exception as error:  # A bad value can fail anywhere in its checks.
             raise CheckpointError(f"{file}: transformers cannot build this model: {error}") from error
     for owner in (config, config.get_text_config()):
         for section in ("quantization_config", "compression_config"):
@@ -70,7 +81,7 @@ def _check_counts(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
 
 
 def skeleton(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
-    """The model on the meta device."""
+    """Build the model on the meta device, where its weights take no memory."""
     with BUILDING:
         make = _maker(checkpoint, config)
         try:
@@ -82,7 +93,7 @@ def skeleton(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
 
 
 def _maker(checkpoint: Checkpoint, config: Any) -> Callable[..., Any]:
-    """The config's own architecture. A decoder is its causal LM, even if it was saved with more or less."""
+    """Take the config's architecture. A decoder is its causal LM, even if it was saved with more or less."""
     kind, named = type(config), _named_class(checkpoint, config)
     is_decoder = (
         kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -118,7 +129,7 @@ def _named_class(checkpoint: Checkpoint, config: Any) -> Any:
 
 
 def is_spare(config: Any, model: Any, name: str) -> bool:
-    """Whether a tensor that has no place in `model` belongs to a part that its class leaves out by design."""
+    """Tell whether a tensor with no place in `model` belongs to a part that its class leaves out."""
     if type(model.config) is not type(config) and _TOWER.match(name):  # the text model of a multimodal one
         return True
     return not model.can_generate() and bool(_PRETRAINING.match(name))

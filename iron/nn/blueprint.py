@@ -6,7 +6,7 @@ import inspect
 import logging
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,6 +17,11 @@ from iron.checkpoints import Checkpoint
 from iron.checkpoints.side_files import generation_settings
 from iron.errors import CheckpointError
 from iron.nn import architecture, experts
+
+
+class _ExpertPlace(NamedTuple):
+    module: str  # transformers stacks the experts in this module.
+    weight: str  # Ours gives the weight this name.
 
 
 class Blueprint:
@@ -37,18 +42,20 @@ class Blueprint:
 
         quantized = {f"{layer}.weight" for layer in checkpoint}
         found = {key: at for key in (*quantized, *checkpoint.dense_names) if (at := self._find_expert(key))}
+        # For each module whose experts stay apart, this maps our names of their weights to the stored ones.
         self._unstacked: dict[str, dict[str, str]] = {
-            path: {} for key, (path, _) in found.items() if apart or key in quantized
+            at.module: {} for key, at in found.items() if apart or key in quantized
         }
-        self._experts = {key: ".".join(at) for key, at in found.items() if at[0] in self._unstacked}
-        for key in self._experts:
-            path, name = found[key]
-            self._unstacked[path][name] = key
+        self._experts = {}
+        for key, at in found.items():
+            if at.module in self._unstacked:
+                self._unstacked[at.module][at.weight] = key
+                self._experts[key] = f"{at.module}.{at.weight}"
         for path in self._unstacked:
             experts.unstack(self.skeleton, path)
 
     def destination(self, key: str) -> tuple[str | None, bool]:
-        """The model's name for a stored tensor, if any, and whether it is rearranged on the way."""
+        """Return the model's name for a stored tensor, if any, and whether it is rearranged on the way."""
         if key in self._experts:
             return self._experts[key], False
         name, pattern = self._rename(key)
@@ -57,15 +64,14 @@ class Blueprint:
         return (key if key in self._tensors else None), False
 
     def is_spare(self, key: str) -> bool:
-        """Whether a stored tensor belongs to a part that the model leaves out by design."""
+        """Tell whether a stored tensor belongs to a part that the model leaves out by design."""
         return architecture.is_spare(self._config, self.skeleton, key) and not self.destination(key)[0]
 
     def _rename(self, key: str) -> tuple[str, str | None]:
         prefix = self.skeleton.base_model_prefix
         return rename_source_key(key, self._renamings, self._converters, prefix, self._tensors)
 
-    def _find_expert(self, key: str) -> tuple[str, str] | None:
-        """For an expert's weight, the module that transformers stacks it in, and its name in ours."""
+    def _find_expert(self, key: str) -> _ExpertPlace | None:
         index = re.search(r"\.([0-9]{1,6})\.\w+\.weight$", key)
         if index is None:
             return None
@@ -79,10 +85,10 @@ class Blueprint:
             return None
         if (count := len(self._tensors[name])) <= int(index[1]):
             raise CheckpointError(f"{self._folder} has {key}, but config.json calls for {count} experts")
-        return path, f"{int(index[1])}.{layers[sources.index(pattern)]}.weight"
+        return _ExpertPlace(path, f"{int(index[1])}.{layers[sources.index(pattern)]}.weight")
 
     def build(self, tensors: dict[str, torch.Tensor]) -> tuple[Any, Collection[str]]:
-        """The model over `tensors`, which it does not copy, and the names that it had no use for.
+        """Return the model over `tensors`, which it does not copy, and the names that it had no use for.
 
         transformers does the renaming and tying, and computes the buffers that are never stored.
         """

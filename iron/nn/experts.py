@@ -10,7 +10,7 @@ _VARIATIONS = ("is_transposed", "has_bias", "has_post_expert_norm")
 
 
 def can_unstack(module: torch.nn.Module) -> bool:
-    """Whether this is the plain form of the experts that transformers' models share."""
+    """Tell whether this is the plain form of the experts that transformers' models share."""
     return (
         hasattr(module, "_apply_gate")
         and module.state_dict().keys() == STACKS.keys()
@@ -31,7 +31,7 @@ class Experts(torch.nn.Module):
         for name in STACKS:
             delattr(stacked, name)
         self.activation = stacked
-        self.stored_names: dict[str, str] = {}  # of each weight, in its checkpoint
+        self.stored_names: dict[str, str] = {}  # It gives each weight's name in its checkpoint.
         self.train(stacked.training)
 
     def forward(

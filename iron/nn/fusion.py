@@ -4,14 +4,15 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from iron.errors import IronWarning
 from iron.formats import QuantizedWeight
-from iron.nn.stack import Matmuls, Part, Stack
+from iron.nn.stack import Matmuls, Stack, StackMember
 
-# Children of one module that, by convention, read the same tensor.
+# By convention, these children of one module read the same tensor.
 SHARED_INPUTS = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -26,11 +27,14 @@ _FAMILY_OF = {leaf: family for family in SHARED_INPUTS for leaf in family}
 # Here the query reads one sequence, and the key and value another.
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention", re.IGNORECASE)
 
-Layer = tuple[QuantizedWeight, np.ndarray | None]  # a weight and its bias
+
+class WeightAndBias(NamedTuple):
+    weight: QuantizedWeight
+    bias: np.ndarray | None
 
 
 def families(names: Iterable[str]) -> list[list[str]]:
-    """`names`, grouped into those that are expected to share an input."""
+    """Group the layers that are expected to share an input."""
     groups: dict[object, list[str]] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")
@@ -41,12 +45,12 @@ def families(names: Iterable[str]) -> list[list[str]]:
 
 
 def pack_layers(
-    names: Collection[str], read: Callable[[str], Layer], matmuls: Matmuls, fuse: bool = True
+    names: Collection[str], read: Callable[[str], WeightAndBias], matmuls: Matmuls, fuse: bool = True
 ) -> Iterator[tuple[list[str], Stack]]:
-    """Each stack with the names of its layers, holding only one unpacked weight at a time."""
+    """Yield each stack with the names of its layers, holding only one unpacked weight at a time."""
 
-    def pack(weight: QuantizedWeight, bias: np.ndarray | None) -> Part:
-        return Part.pack(matmuls.choose(weight), weight, bias)
+    def pack(weight: QuantizedWeight, bias: np.ndarray | None) -> StackMember:
+        return StackMember.pack(matmuls.choose(weight), weight, bias)
 
     refused = []
     for family in families(names) if fuse else [[name] for name in names]:
@@ -63,7 +67,7 @@ def pack_layers(
         )
 
 
-def _stack_family(parts: dict[str, Part]) -> list[tuple[list[str], Stack]]:
+def _stack_family(parts: dict[str, StackMember]) -> list[tuple[list[str], Stack]]:
     groups: list[list[str]] = []
     # Only the last of a stack may end inside a block of rows, so the roundest row counts go first.
     for name in sorted(parts, key=lambda name: -math.gcd(parts[name].packed.shape[0], 1 << 10)):

@@ -1,17 +1,17 @@
 """A torch module over a QuantizedWeight."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from iron.errors import IronTypeError, IronValueError
+from iron.errors import IronTypeError, IronValueError, IronWarning
 from iron.formats import QuantizedWeight
 from iron.formats.minifloat import round_to
 from iron.nn import ops
-from iron.nn.stack import Matmuls, Part, Projection, Stack
-from iron.nn.weight_view import WeightView
+from iron.nn.stack import Matmuls, Projection, Stack, StackMember
 from iron.operators import DynamicInt8Matmul
 from iron.tensors import as_dtype, as_numpy, to_torch
 
@@ -24,9 +24,9 @@ class Linear(torch.nn.Module):
 
     in_features: int
     out_features: int
-    dtype: torch.dtype  # of `weight` and `bias` as other code sees them; it follows `.to()`
+    dtype: torch.dtype  # Other code sees `weight` and `bias` in it. It follows `.to()`.
     projection: Projection
-    handle: torch.Tensor  # for `torch.ops.iron.linear`; no buffer, so that casts and moves pass it by
+    handle: torch.Tensor  # `torch.ops.iron.linear` takes it. Casts and moves skip it: it is no buffer.
 
     def __init__(
         self,
@@ -39,12 +39,12 @@ class Linear(torch.nn.Module):
     ) -> None:
         super().__init__()
         op = Matmuls(activations, backend, target).preferred()
-        stack = Stack([Part.pack(op, weight, None if bias is None else as_numpy(bias, "bias"))])
+        stack = Stack([StackMember.pack(op, weight, None if bias is None else as_numpy(bias, "bias"))])
         self._hold(Projection(stack, 0), torch.get_default_dtype())
 
     @classmethod
     def from_projection(cls, projection: Projection, dtype: torch.dtype) -> Self:
-        """A layer over weights that are packed already, and perhaps shared with other layers."""
+        """Make a layer over weights that are packed already, and perhaps shared with other layers."""
         layer = cls.__new__(cls)
         torch.nn.Module.__init__(layer)
         layer._hold(projection, dtype)
@@ -75,18 +75,18 @@ class Linear(torch.nn.Module):
         return self.projection.stack.op.backend
 
     @property
-    def weight(self) -> WeightView:
+    def weight(self) -> "WeightView":
         return WeightView(self)
 
     @property
     def bias(self) -> torch.Tensor | None:
-        """A copy: the bias that counts is packed with the weight."""
+        """This is a copy, since the bias that counts is packed with the weight."""
         stack, member = self.projection
         bias = stack.biases[member]
         return None if bias is None else torch.from_numpy(bias).to(self.dtype, copy=True)
 
     def dequantize(self) -> torch.Tensor:
-        """The weight as a dense [out_features, in_features] tensor, for inspection."""
+        """Return the weight as a dense [out_features, in_features] tensor, for inspection."""
         stack, member = self.projection
         dense: np.ndarray = stack.op.unpack(stack.packed)[0]
         return to_torch(round_to(dense[stack.rows[member]], as_dtype(self.dtype)))
@@ -125,3 +125,63 @@ class Linear(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.handle = ops.new_handle(self.projection)
+
+
+class WeightView:
+    """Stands in for a dense weight in model code that reaches past a layer's `forward`.
+
+    Most such code wants only the dtype, device or shape, which cost nothing. The rest, such as Mamba's
+    `dt_proj.weight @ x`, gets a temporary dense copy.
+    """
+
+    requires_grad = False
+    ndim = 2
+
+    def __init__(self, layer: Linear) -> None:
+        self._layer = layer
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._layer.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._layer.out_features, self._layer.in_features))
+
+    def __repr__(self) -> str:
+        return f"WeightView({self._layer!r})"
+
+    def _dense(self) -> torch.Tensor:
+        warnings.warn(
+            "the values of an iron.nn.Linear's weight were read directly: each read dequantizes the layer, "
+            "which is slow, and writes to the result are lost",
+            IronWarning,
+            stacklevel=3,
+        )
+        return self._layer.dequantize()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"the weight of an iron.nn.Linear has no attribute {name!r}")
+        return getattr(self._dense(), name)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._dense()[index]
+
+    def __matmul__(self, other: torch.Tensor) -> torch.Tensor:
+        return self._dense() @ other
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        def dense(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(dense, value))
+            return value._dense() if isinstance(value, cls) else value
+
+        return function(*dense(args), **{name: dense(value) for name, value in (kwargs or {}).items()})

@@ -12,7 +12,7 @@ from iron.checkpoints.side_files import check_no_adapter
 from iron.errors import CheckpointError, IronWarning
 from iron.nn import activation_scales, surgery
 from iron.nn.blueprint import Blueprint, listing
-from iron.nn.fusion import Layer, pack_layers
+from iron.nn.fusion import WeightAndBias, pack_layers
 from iron.nn.linear import Linear
 from iron.nn.overflow import warn_of_overflow
 from iron.nn.quantize import Recipe, patterns, quantize_modules
@@ -39,7 +39,7 @@ def load_model(
     revision: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Any:
-    """A model of the config's architecture, for inference, that never held its linear layers' dense weights.
+    """Load a model of the config's architecture, for inference, never holding all its dense weights.
 
     `quantize` names a scheme for a dense checkpoint, with `group_size`, `lm_head` and `skip` as in
     `quantize_model`. `strict=False` lets through weights that the model has no place for.
@@ -58,14 +58,15 @@ def load_model(
         )
 
     blueprint = Blueprint(checkpoint, getattr(torch, model_dtype(checkpoint, dtype).name), apart=bool(recipe))
-    places = (
-        _dense_places(checkpoint, blueprint, recipe) if recipe else _quantized_places(checkpoint, blueprint)
-    )
+    if recipe:
+        places = _dense_places(checkpoint, blueprint, recipe)
+    else:
+        places = _quantized_places(checkpoint, blueprint)
     model, unused = blueprint.build(_tensors(checkpoint, blueprint, places))
     _check_unused(checkpoint, model, activation_scales.attach(model, checkpoint, unused), strict)
     modules = {layer: model.get_submodule(place) for layer, place in places.items()}
 
-    def read(layer: str) -> Layer:
+    def read(layer: str) -> WeightAndBias:
         module = modules[layer]
         if recipe:
             dense = checkpoint.tensor(f"{layer}.weight")
@@ -76,7 +77,7 @@ def load_model(
         bias = stored_bias(checkpoint, layer, weight.shape[0])
         if bias is None and module.bias is not None:  # tied to a tensor that is stored under another name
             bias = as_numpy(module.bias, "bias")
-        return weight, bias
+        return WeightAndBias(weight, bias)
 
     layers: dict[torch.nn.Module, Linear] = {}
     for names, stack in pack_layers(places, read, matmuls, fuse):
@@ -94,7 +95,7 @@ def load_model(
 
 
 def _quantized_places(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str, str]:
-    """The module of each quantized layer that transformers uses as a linear layer of its own."""
+    """Find the module of each quantized layer that transformers uses as a linear layer of its own."""
     places = {}
     for layer in checkpoint:
         name, converted = blueprint.destination(f"{layer}.weight")
@@ -111,7 +112,7 @@ def _quantized_places(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str,
 
 
 def _dense_places(checkpoint: Checkpoint, blueprint: Blueprint, recipe: Recipe) -> dict[str, str]:
-    """The module of each dense layer that can be quantized straight from the file."""
+    """Find the module of each dense layer that can be quantized straight from the file."""
     wanted = {f"{place}.weight": place for place in recipe.select(blueprint.skeleton)}
     for tied in blueprint.skeleton.all_tied_weights_keys.items():
         for name in tied:
@@ -125,7 +126,7 @@ def _dense_places(checkpoint: Checkpoint, blueprint: Blueprint, recipe: Recipe) 
 
 
 def _tensors(checkpoint: Checkpoint, blueprint: Blueprint, places: dict[str, str]) -> dict[str, torch.Tensor]:
-    """What transformers loads: the dense tensors, and for each layer of ours a blank that takes no memory."""
+    """transformers loads the dense tensors, and for each layer of ours a blank that takes no memory."""
     zero = torch.zeros((), dtype=blueprint.dtype)
     tensors = _unplaced(checkpoint, blueprint, [layer for layer in checkpoint if layer not in places])
     left_out = set()
@@ -152,7 +153,8 @@ def _unplaced(checkpoint: Checkpoint, blueprint: Blueprint, layers: list[str]) -
         if name is not None:
             dtype = blueprint.skeleton.get_parameter_or_buffer(name).dtype
             tensors[key] = to_torch(checkpoint[layer].dequantize(as_dtype(dtype)))
-            rearranged += [layer] if converted else []
+            if converted:
+                rearranged.append(layer)
         elif not blueprint.is_spare(key):
             tensors[key] = torch.zeros(())
     if rearranged:
@@ -167,7 +169,7 @@ def _unplaced(checkpoint: Checkpoint, blueprint: Blueprint, layers: list[str]) -
 def _tied_layers(
     checkpoint: Checkpoint, model: torch.nn.Module, layers: dict[torch.nn.Module, Linear]
 ) -> dict[torch.nn.Module, Linear]:
-    """Modules that transformers tied to a blank. They share its layer: no blank may pass for a weight."""
+    """A module that transformers tied to a blank shares its layer, since no blank may pass for a weight."""
     owners = {id(module.weight): module for module in layers}
     tied = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -206,8 +208,7 @@ def _check_unused(checkpoint: Checkpoint, model: Any, unused: Collection[str], s
     message = f"{checkpoint.folder}: {type(model).__name__} has no place for {listing(weights or unused)}"
     if strict and weights:
         error = CheckpointError(f"{message}; check the architecture and the sizes in config.json")
-        error.add_note(
-            "If the model does not need them, strict=False leaves them out."
-        )  # no command shows it
+        # Commands have no such option, and show no notes.
+        error.add_note("If the model does not need them, strict=False leaves them out.")
         raise error
     warnings.warn(f"{message}; leaving them out", IronWarning, stacklevel=3)

@@ -18,7 +18,7 @@ _PROJECTIONS: dict[int, Projection] = {}
 
 
 def new_handle(projection: Projection) -> torch.Tensor:
-    """A handle, which keeps `projection` alive. Copies of it are valid for as long as it lives."""
+    """Make a handle, which keeps `projection` alive. Copies of it are valid for as long as it lives."""
     key = secrets.randbits(63)  # so that a handle saved by another process finds nothing
     with torch.inference_mode(False):
         handle = torch.tensor(key, dtype=torch.int64, device="cpu")

@@ -9,7 +9,7 @@ from iron.checkpoints.side_files import check_no_adapter
 from iron.dataflow import Design
 from iron.errors import CheckpointError
 from iron.nn.extra import require
-from iron.nn.fusion import Layer, pack_layers
+from iron.nn.fusion import WeightAndBias, pack_layers
 from iron.nn.stack import Matmuls, Stack
 from iron.nn.stored import check_quantize_options, model_dtype, stored_bias
 
@@ -25,7 +25,7 @@ def model_designs(
     lm_head: bool = False,
     revision: str | None = None,
 ) -> list[Design]:
-    """Each design, once, that `load_model` with these options can run on the NPU.
+    """List each design that `load_model` with these options can run on the NPU.
 
     `quantize` needs the torch extra: only the model's code says which dense tensors are linear layers.
     """
@@ -62,8 +62,8 @@ def _stored_stacks(checkpoint: Checkpoint, matmuls: Matmuls) -> Iterable[Stack]:
             "name a scheme to quantize it to"
         )
 
-    def read(name: str) -> Layer:
+    def read(name: str) -> WeightAndBias:
         weight = checkpoint[name]
-        return weight, stored_bias(checkpoint, name, weight.shape[0])
+        return WeightAndBias(weight, stored_bias(checkpoint, name, weight.shape[0]))
 
     return (stack for _, stack in pack_layers(checkpoint, read, matmuls))

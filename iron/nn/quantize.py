@@ -11,17 +11,17 @@ import torch
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import QuantizedWeight
 from iron.nn import surgery
-from iron.nn.fusion import Layer, pack_layers
+from iron.nn.fusion import WeightAndBias, pack_layers
 from iron.nn.linear import Linear
 from iron.nn.stack import Matmuls, Projection
 from iron.tensors import as_numpy
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+_AnyModule = TypeVar("_AnyModule", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which layers to quantize, and to what."""
+    """Says which layers to quantize, and to what."""
 
     scheme: str
     group_size: int
@@ -54,7 +54,7 @@ def patterns(skip: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def quantize_model(
-    model: Model,
+    model: _AnyModule,
     scheme: str,
     *,
     backend: str | None = None,
@@ -64,7 +64,7 @@ def quantize_model(
     lm_head: bool = False,
     skip: str | Iterable[str] = (),
     fuse: bool = True,
-) -> Model:
+) -> _AnyModule:
     """Replaces the model's linear layers with `iron.nn.Linear`, in place, and returns the model.
 
     The output head stays dense unless `lm_head` is set, and so does every module whose name ends in one of
@@ -89,11 +89,13 @@ def quantize_model(
 def quantize_modules(
     model: torch.nn.Module, modules: dict[str, torch.nn.Module], recipe: Recipe, matmuls: Matmuls, fuse: bool
 ) -> None:
-    def read(name: str) -> Layer:
+    def read(name: str) -> WeightAndBias:
         module = modules[name]
         dense = as_numpy(module.weight, f"{name}.weight")
         bias = None if module.bias is None else as_numpy(module.bias, f"{name}.bias")
-        return recipe.quantize(name, dense.T if surgery.is_transposed(module) else dense), bias
+        if surgery.is_transposed(module):
+            dense = dense.T
+        return WeightAndBias(recipe.quantize(name, dense), bias)
 
     layers = {
         modules[name]: Linear.from_projection(Projection(stack, member), surgery.dtype_of(modules[name]))

@@ -84,7 +84,7 @@ def _dequantized(layer: Linear) -> np.ndarray:
 
 
 def _dense_tensors(model: Any) -> dict[str, torch.Tensor]:
-    """One name for tensors that are tied, as transformers saves them."""
+    """Tensors that are tied get one name, as transformers saves them."""
     tensors = {name: each for name, each in model.state_dict().items() if isinstance(each, torch.Tensor)}
     for target, source in model.all_tied_weights_keys.items():
         if {target, source} <= tensors.keys() and tensors[target].data_ptr() == tensors[source].data_ptr():
@@ -105,7 +105,7 @@ def _config(model: Any) -> dict[str, Any]:
 
 
 def _source(model: Any) -> Path | None:
-    """The folder that the model came from, which has its tokenizer, if that is still on this machine."""
+    """Find the folder that the model came from, which has its tokenizer, if that is still on this machine."""
     name = str(model.name_or_path)
     if os.path.isfile(os.path.join(name, "config.json")):
         return Path(name) if name else None

@@ -29,7 +29,7 @@ class Scaling(NamedTuple):
         )
 
     def weight(self, values: np.ndarray) -> QuantizedWeight:
-        """The weight that unpacks to these float64 values. Under a scale of 0, any code would do."""
+        """Rebuild the weight that unpacks to these float64 values. Under a scale of 0, any code would do."""
         spec, (n, k) = SCHEME_TABLE[self.scheme], values.shape
         group = np.arange(k) // self.group_size if self.g_idx is None else self.g_idx
         codes = np.empty((n, ceil_div(k * spec.bits, 8)), np.uint8)
@@ -42,14 +42,17 @@ class Scaling(NamedTuple):
                 zeros = spec.zero_point if self.zeros is None else self.zeros[rows][:, group]
                 fields = (np.rint(levels) + zeros).astype(np.int16).astype(np.uint8)
             codes[rows] = pack_nibbles(fields) if spec.bits == 4 else fields
-        return QuantizedWeight((n, k), self.scheme, codes.view(spec.code_dtype), *self[1:])
+        codes = codes.view(spec.code_dtype)
+        return QuantizedWeight(
+            (n, k), self.scheme, codes, self.scales, self.zeros, self.group_size, self.g_idx
+        )
 
 
 def _levels(values: np.ndarray, scales: np.ndarray, group: np.ndarray, whole: bool) -> np.ndarray:
     """A packed scale may be rounded to bf16, which would move an integer level above 128 to its neighbour."""
     with np.errstate(all="ignore"):
-        levels, rounded = (
-            np.nan_to_num(values / each[:, group], posinf=0, neginf=0)
-            for each in (scales, to_float64(round_to(scales, BF16)))
-        )
-    return rounded if whole and np.array_equal(rounded, np.rint(rounded)) and rounded.any() else levels
+        levels = np.nan_to_num(values / scales[:, group], posinf=0, neginf=0)
+        rounded_scales = to_float64(round_to(scales, BF16))
+        rounded = np.nan_to_num(values / rounded_scales[:, group], posinf=0, neginf=0)
+    were_rounded = whole and rounded.any() and np.array_equal(rounded, np.rint(rounded))
+    return rounded if were_rounded else levels

@@ -14,7 +14,7 @@ from iron.formats.migrations import stack_state
 from iron.nn.scaling import Scaling
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 
-Matmul = WeightOnlyMatmul | DynamicInt8Matmul
+_EitherMatmul = WeightOnlyMatmul | DynamicInt8Matmul
 
 
 class Matmuls:
@@ -26,24 +26,24 @@ class Matmuls:
         self._weight_only = WeightOnlyMatmul(backend=backend, target=target)
         self._int8 = DynamicInt8Matmul(backend=backend, target=target) if activations else None
 
-    def preferred(self) -> Matmul:
+    def preferred(self) -> _EitherMatmul:
         return self._int8 or self._weight_only
 
-    def choose(self, weight: QuantizedWeight) -> Matmul:
+    def choose(self, weight: QuantizedWeight) -> _EitherMatmul:
         return self._int8 if self._int8 and self._int8.accepts(weight) else self._weight_only
 
 
-class Part(NamedTuple):
+class StackMember(NamedTuple):
     """One layer, packed but not yet stacked."""
 
-    op: Matmul
+    op: _EitherMatmul
     packed: PackedWeight
     bias: np.ndarray | None
     group_size: int
     scaling: Scaling | None = None
 
     @classmethod
-    def pack(cls, op: Matmul, weight: QuantizedWeight, bias: np.ndarray | None) -> "Part":
+    def pack(cls, op: _EitherMatmul, weight: QuantizedWeight, bias: np.ndarray | None) -> "StackMember":
         packed = op.repack(weight, bias)
         bias = None if bias is None else bias.astype(np.float32)
         return cls(op, packed, bias, weight.group_size, Scaling.of(weight))
@@ -60,7 +60,7 @@ class _Pending(threading.local):
 class Stack:
     """One or more weights of equal K, packed one below the other so that one dispatch computes them all."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[StackMember]) -> None:
         self.op = parts[0].op
         self.packed = self.op.stack([part.packed for part in parts])
         ends = itertools.accumulate((part.packed.shape[0] for part in parts), initial=0)
@@ -77,7 +77,7 @@ class Stack:
         vars(self).update(stack_state(state), _pending=_Pending())
 
     def run(self, x: np.ndarray, index: int) -> np.ndarray:
-        """The product of `x` with weight `index`, as a fresh array.
+        """Return the product of `x` with weight `index`, as a fresh array.
 
         The other weights' products wait for a call with the same input. Inputs are compared by value:
         neither a tensor's address nor its version counter shows every write to it.
@@ -93,7 +93,7 @@ class Stack:
         return output
 
     def designs(self, dtype: np.dtype) -> list[Design]:
-        """Every design that activations of `dtype` can need, whatever their row count."""
+        """List every design that activations of `dtype` can need, whatever their row count."""
         return self.op.all_designs(np.zeros((1, self.packed.shape[1]), dtype), self.packed)
 
 

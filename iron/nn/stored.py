@@ -18,7 +18,7 @@ def check_quantize_options(quantize: str | None, group_size: int, lm_head: bool,
 
 
 def model_dtype(checkpoint: Checkpoint, dtype: Any) -> np.dtype:
-    """The dtype asked for, else the config's, else that of the first stored weight."""
+    """Take the dtype asked for, else the config's, else that of the first stored weight."""
     if dtype is not None and not (isinstance(dtype, str) and dtype == "auto"):
         if as_dtype(dtype) not in WIDE:
             raise IronValueError(f"dtype must be bfloat16, float16 or float32, but got {dtype}")

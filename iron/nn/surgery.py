@@ -14,13 +14,13 @@ from iron.nn.linear import Linear
 
 
 def is_transposed(module: torch.nn.Module) -> bool:
-    """Whether this is the Conv1D of GPT-2 and its kin: a linear layer that stores [in, out]."""
+    """Tell whether this is the Conv1D of GPT-2 and its kin: a linear layer that stores [in, out]."""
     utilities = sys.modules.get("transformers.pytorch_utils")
     return utilities is not None and type(module) is utilities.Conv1D
 
 
 def is_linear(module: torch.nn.Module) -> bool:
-    """Whether calling `module` computes `x @ weight.T + bias` and nothing else."""
+    """Tell whether calling `module` computes `x @ weight.T + bias` and nothing else."""
     if not isinstance(module, torch.nn.Linear):
         return is_transposed(module)
     if isinstance(module, NonDynamicallyQuantizableLinear):  # MultiheadAttention's, which it never calls
@@ -31,7 +31,8 @@ def is_linear(module: torch.nn.Module) -> bool:
 def _acts_linear(module: torch.nn.Linear) -> bool:
     """Tries a subclass's own forward on small whole numbers: Falcon's is plain, a router's is not."""
     numbers = torch.arange(-5, 7, dtype=torch.bfloat16, device="cpu")
-    x, weight, bias = numbers[4:].view(2, 4), numbers.view(3, 4), None if module.bias is None else numbers[:3]
+    x, weight = numbers[4:].view(2, 4), numbers.view(3, 4)
+    bias = None if module.bias is None else numbers[:3]
     parameters = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     if parameters.keys() != module.state_dict().keys():
         return False
@@ -89,7 +90,7 @@ def _adapt_pretrained(model: Any, replaced: set[str]) -> None:
 
 
 class _Saver:
-    """A model's `save_pretrained`. Holding the model itself would keep its weights until a full collection.
+    """Stands in for `save_pretrained`. Holding the model would keep its weights until a full collection.
 
     The twin shares the model's layers, and outlives it in `load_model(a).save_pretrained(b)`.
     """

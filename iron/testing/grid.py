@@ -15,23 +15,25 @@ from iron.operators import OPERATORS, Case, Operator, find_operator
 from iron.operators.matmul.base import MatmulOperator
 from iron.testing.point import Point
 
-Name = str | type[Operator]
-Size = int | str | tuple[int, int]
+_OperatorName = str | type[Operator]
+_SweepSize = int | str | tuple[int, int]
 
 DEFAULT_SIZES = (1024, 2048)
-ROWS = 128  # a short prompt, and enough that every core has work
+ROWS = 128  # That is a short prompt, and enough that every core has work.
+# `iron compile --all` builds for this shape too, so that its bundle can run the self-test.
+SELFTEST_SHAPE = (1024, 2048)
 
 
 def sweep(
-    name: Name | Iterable[Name] | None = None,
-    sizes: Size | Iterable[Size] | None = None,
+    name: _OperatorName | Iterable[_OperatorName] | None = None,
+    sizes: _SweepSize | Iterable[_SweepSize] | None = None,
     columns: int | str | Iterable[int] | None = None,
     channels: int | str | Iterable[int] | None = None,
     backend: str | None = None,
     target: str | None = None,
     cases: int | str | Iterable[str] | None = None,
 ) -> list[Point]:
-    """Every case of the operator `name` (or of several, or of all), at each size, on each grid.
+    """List every case of the operator `name` (or of several, or of all), at each size, on each grid.
 
     A size is the length of 128 rows, or for a matmul both sides of its weight; "RxC" gives any shape.
     `columns` and `channels` are by default the operator's own, and a grid that it or the target lacks is
@@ -43,6 +45,7 @@ def sweep(
     chosen_sizes = _unique(map(_size, _listed(DEFAULT_SIZES if sizes is None else sizes, "sizes")))
     all_columns = _counts(columns, "columns", max(COLUMNS.values()))
     all_channels = _counts(channels, "channels", CORES_PER_COLUMN)
+    is_own_grid = columns is None and channels is None
     points = []
     for operator, case in _cases(operators, cases):
         default = operator(**case.options, backend=backend, target=target).grid
@@ -51,8 +54,8 @@ def sweep(
             all_columns or [default.columns], all_channels or [default.channels], chosen_sizes
         ):
             if across <= COLUMNS[target] and down <= operator.max_channels:
-                shape = _shape(operator, size)
-                points.append(Point(operator, case, size, shape, across, down, backend, target))
+                where = size, _shape(operator, size), across, down, backend, target
+                points.append(Point(operator, case, *where, is_own_grid=is_own_grid))
     if not points:
         raise IronValueError(
             f"no point is left: {target} has {COLUMNS[target]} columns, and these operators use at most "
@@ -67,14 +70,15 @@ def _unique(values: Iterable[Any]) -> list[Any]:
 
 def _listed(values: Any, what: str) -> list[Any]:
     if isinstance(values, str):
-        values = re.findall(r"[^,\s]+", re.sub(r"(?<=\d)\s*[xX\u00d7]\s*(?=\d)", "x", values))
+        with_tight_shapes = re.sub(r"(?<=\d)\s*[xX\u00d7]\s*(?=\d)", "x", values)
+        values = re.findall(r"[^,\s]+", with_tight_shapes)
     listed = list(values) if isinstance(values, Iterable) else [values]
     if not listed:
         raise IronValueError(f"{what} is empty")
     return listed
 
 
-def _operator(name: Name) -> type[Operator]:
+def _operator(name: _OperatorName) -> type[Operator]:
     if isinstance(name, type) and issubclass(name, Operator):
         return name
     if found := find_operator(str(name)):
@@ -107,8 +111,10 @@ def _size(value: Any) -> int | str:
 def _shape(operator: type[Operator], size: int | str) -> tuple[int, int]:
     if isinstance(size, str):
         rows, length = map(int, size.split("x"))
+    elif issubclass(operator, MatmulOperator):
+        rows, length = size, size
     else:
-        rows, length = size if issubclass(operator, MatmulOperator) else ROWS, size
+        rows, length = ROWS, size
     check_limit(f"the number of elements of {operator.name} at size {size}", rows * length, MAX_ELEMENTS)
     return rows, length
 

@@ -1,12 +1,43 @@
-"""The results of a sweep as CSV or JSON. Each row is written at once, so a crash loses none."""
+"""A sweep's results and its machine, as CSV or JSON. Each row is written at once, so a crash loses none."""
 
 import csv
 import json
-from dataclasses import asdict, fields
+import platform
+from dataclasses import asdict, dataclass, fields
 from typing import Any, TextIO
 
-from iron.testing.machine import Machine
+from iron import __version__
+from iron.backends import get_backend
+from iron.backends.host import get_num_threads
+from iron.backends.host.build import find_compiler
+from iron.backends.npu import build
+from iron.backends.npu.backend import require_device
+from iron.backends.npu.toolchain import Toolchain, ask, find_toolchain
+from iron.bench.measured import machine
 from iron.testing.point import Result
+
+
+@dataclass(frozen=True)
+class Machine:
+    backend: str  # It is never "auto".
+    device: str
+    driver: str
+    firmware: str
+    toolchain: str
+    version: str = __version__  # This is the library's own.
+
+
+def describe(backend: str | None, target: str) -> Machine:
+    """Describe where a back end runs. This opens the NPU, and raises if "npu" cannot be used."""
+    name = get_backend(backend, target).name
+    if name == "npu":
+        tools = find_toolchain()
+        used = [tools.identity] if isinstance(tools, Toolchain) else build.imported_identities()
+        device, driver, firmware = require_device(target).fingerprint
+        return Machine(name, device, f"amdxdna {driver}", firmware, "; ".join(used) or "none")
+    compiler = str(ask([*find_compiler().compiler, "--version"])).splitlines()[0]
+    device = f"{machine()['cpu']}, threads: {get_num_threads()}"
+    return Machine(name, device, f"Linux {platform.release()}", "", compiler)
 
 
 def as_row(result: Result, machine: Machine) -> dict[str, Any]:
@@ -16,7 +47,8 @@ def as_row(result: Result, machine: Machine) -> dict[str, Any]:
 class CsvReport:
     def __init__(self, file: TextIO) -> None:
         self._file = file
-        self._writer = csv.DictWriter(file, list({f.name: f for f in (*fields(Result), *fields(Machine))}))
+        columns = dict.fromkeys(field.name for field in (*fields(Result), *fields(Machine)))
+        self._writer = csv.DictWriter(file, list(columns))
         self._writer.writeheader()
         file.flush()
 
@@ -26,7 +58,7 @@ class CsvReport:
 
 
 def _cell(value: Any) -> Any:
-    """One line, which a spreadsheet does not take for a formula."""
+    """Put text on one line, which a spreadsheet does not take for a formula."""
     if not isinstance(value, str):
         return value
     text = " ".join(value.split())
@@ -34,7 +66,7 @@ def _cell(value: Any) -> Any:
 
 
 class JsonReport:
-    """One object, as the other commands print, with a line for each row."""
+    """Writes one object, as the other commands do, with a line for each row."""
 
     def __init__(self, file: TextIO, machine: Machine, target: str) -> None:
         self._file, self._separator = file, "\n"

@@ -1,19 +1,20 @@
 """The slot counts, against the cycles that mlir-aie reports from the chips for loops of the same work."""
 
+import statistics
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support.host_designs import run_design
+from support.slots import busiest
 
 from iron.backends import get_backend
 from iron.backends.host import profile
-from iron.bench.counts import busiest, slot_cycles
-from iron.bench.model import NPUS, estimate
 from iron.dataflow import Kernel, KernelSource
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
+from iron.program.timing import COMPUTE_FACTOR, NPUS
 
 SOURCE = KernelSource(Path(__file__).parent / "kernels" / "calibration.cc")
 
@@ -58,7 +59,7 @@ def inputs_and_result(loop):
 
 
 @pytest.mark.parametrize(("loop", "npu", "bound", "slot", "measured"), CALIBRATION)
-def test_the_model_gives_the_slot_bound_and_stays_below_the_chip(loop, npu, bound, slot, measured):
+def test_sim_counts_the_slot_bound(loop, npu, bound, slot, measured):
     *inputs, expected = inputs_and_result(loop)
     result = np.empty_like(expected)
     stream = Stream(Kernel(loop, SOURCE), tuple(x.nbytes for x in inputs), (result.nbytes,))
@@ -67,7 +68,13 @@ def test_the_model_gives_the_slot_bound_and_stays_below_the_chip(loop, npu, boun
     assert np.array_equal(result, expected)
     (core,) = runs[0].cores.values()
     assert core.cycles == bound
-    assert slot in busiest(slot_cycles(core.kernels.values()))
-    # The time that the model makes of these counts, at the chip's clock, against the chip's own.
-    share = estimate(runs, NPUS[npu]).parts["compute"] / (measured / CLOCK_HZ[npu])
-    assert 1 / 3 < share <= 1
+    assert slot in busiest(core.kernels.values())
+
+
+def test_the_modelled_time_of_these_bounds_is_near_the_chips_and_errs_on_the_slow_side():
+    ratios = [
+        (COMPUTE_FACTOR * bound / NPUS[npu].clock_hz) / (measured / CLOCK_HZ[npu])
+        for _, npu, bound, _, measured in CALIBRATION
+    ]
+    assert min(ratios) > 1 / 2 and max(ratios) < 2
+    assert 1 < statistics.geometric_mean(ratios) < 1.5

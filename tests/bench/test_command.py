@@ -1,10 +1,8 @@
-"""`iron bench`, and the chart of its report."""
+"""`iron bench`, on operators."""
 
 import json
 import subprocess
 import sys
-from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
@@ -12,13 +10,12 @@ from support.fake_machine import machine as machine
 
 from iron.cli import main
 
-ROOT = Path(__file__).parents[2]
-
 
 def bench(*arguments):
     return CliRunner().invoke(main, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
+@pytest.mark.extensive
 def test_measured_json():
     # In a process of its own, since it changes how malloc behaves.
     arguments = ["bench", "combine_backward_mx", "--threads", "1", "--rounds", "1", "--json"]
@@ -30,7 +27,7 @@ def test_measured_json():
 
 
 def test_the_npu_is_timed_at_a_shape_once_its_result_is_checked(machine, monkeypatch):
-    monkeypatch.setattr("iron.cli.bench.keep_pages", lambda: True)
+    monkeypatch.setattr("iron.bench.measured.keep_freed_memory", lambda: True)
     monkeypatch.setattr("iron.bench.measured.installed", dict)
     arguments = "dequant_i32_bf16", "--backend", "npu", "--shape", "8x256", "--rounds", 1
     assert "the NPU cannot be used" in bench(*arguments).stderr
@@ -58,7 +55,7 @@ def test_modelled_json_and_markdown(tmp_path):
     results = json.loads(bench("--modelled", "unpack_int", "--json").stdout)["operators"]
     uint4 = next(r for r in results if (r["case"], r["target"]) == ("uint4", "npu2"))
     assert (uint4["dram_bytes"], uint4["dispatches"]) == (4096 * 4096 * 3 // 2, 1)
-    assert uint4["time"]["seconds"] == pytest.approx(uint4["dram_bytes"] / 55e9 + 110e-6)
+    assert uint4["seconds"] == pytest.approx(uint4["dram_bytes"] / 55e9 + 110e-6)
     lines = bench("--modelled", "unpack_int", "--markdown", "--save", tmp_path / "saved").stdout.splitlines()
     assert json.loads((tmp_path / "saved").read_text())["operators"] == results
     assert sum(line.startswith("| UnpackInt |") for line in lines) == len(results)
@@ -67,13 +64,12 @@ def test_modelled_json_and_markdown(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["softmax"], "dequant_i32_bf16"),
+        (["no_such_operator"], "dequant_i32_bf16"),
         (["--threads", "0"], "x>=1"),
         (["--json", "--markdown"], "not both"),
         (["--shape", "4096"], "4096x1024"),
         (["--backend", "npu", "--modelled"], "leave out --modelled"),
         (["--backend", "npu", "overheads"], "leave out --backend npu"),
-        (["llama"], "add --modelled"),
         (["--profile"], "--profile goes with --model"),
         (["--backend", "sim"], "goes with --model"),
         (["overheads", "--modelled"], "leave out --modelled"),
@@ -83,26 +79,3 @@ def test_mistakes(arguments, message):
     done = bench(*arguments)
     assert done.exit_code == 2
     assert message in done.stderr
-
-
-def test_chart(tmp_path):
-    peer = {
-        "library": "torch",
-        "fastest": "eager",
-        "seconds": 0.005,
-        "speedup": 2.5,
-        "target": 4,
-        "met": False,
-    }
-    report = {
-        "machine": {"cpu": "R&D <1>", "threads": 2},
-        "shape": [4096, 4096],
-        "operators": [{"operator": "UnpackInt", "case": "uint4", "seconds": 0.002, "peers": [peer]}],
-    }
-    (tmp_path / "in.json").write_text(json.dumps(report))
-    start = {"name": "Start-up", "unit": "s", "ratio": 5.0, "target": 4.0}
-    (tmp_path / "model.json").write_text(json.dumps({"model": "a/tiny.gguf", "results": [start]}))
-    command = [sys.executable, ROOT / "scripts/chart.py", "in.json", "model.json", "out.svg"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    text = " ".join(ElementTree.parse(tmp_path / "out.svg").getroot().itertext())
-    assert all(words in text for words in ("UnpackInt", "2.50", "R&D <1>", "tiny", "0.20"))

@@ -39,7 +39,6 @@ def test_every_installed_peer_does_the_same_job(workload, torch_peers):
     assert {peer.library for peer in result.peers} == workload.peers.keys() & measured.installed().keys()
     for peer in result.peers:
         assert peer.speedup == min(peer.ways.values()) / result.seconds
-        assert peer.met == (None if peer.target is None else peer.speedup >= peer.target)
 
 
 def test_a_peer_that_differs_or_fails_is_left_out(torch_peers, monkeypatch):
@@ -51,7 +50,7 @@ def test_a_peer_that_differs_or_fails_is_left_out(torch_peers, monkeypatch):
 
     monkeypatch.setattr(torch_peers, "dequant_i32", peer)
     with pytest.warns(IronWarning) as caught:
-        result = measured.measure(next(workloads("dequant_i32_bf16")), SMALL, rounds=1)
+        result = measured.measure(workloads("dequant_i32_bf16")[0], SMALL, rounds=1)
     assert list(result.peers[0].ways) == ["right"]
     assert [str(w.message).rpartition(": ")[2] for w in caught] == [
         "its result differs from ours",
@@ -60,7 +59,7 @@ def test_a_peer_that_differs_or_fails_is_left_out(torch_peers, monkeypatch):
 
 
 def test_a_matmul_that_skips_a_group_is_not_the_same_job():
-    job = next(workloads("weight_only_matmul")).job(SMALL)
+    job = workloads("weight_only_matmul")[0].job(SMALL)
     x, packed = job.inputs
     assert measured.same_job(job, job(), job.op.reference(x, packed))
     assert not measured.same_job(job, job(), job.op.reference(x * (np.arange(256) >= 32), packed))
@@ -68,7 +67,7 @@ def test_a_matmul_that_skips_a_group_is_not_the_same_job():
 
 def test_without_peers_ours_is_still_timed(monkeypatch):
     monkeypatch.setattr(measured, "installed", dict)
-    result = measured.measure(next(workloads("unpack_int")), SMALL, rounds=1)
+    result = measured.measure(workloads("unpack_int")[0], SMALL, rounds=1)
     assert (result.peers, result.bytes) == ([], 64 * 256 * 3 // 2)
     assert result.seconds > 0
 

@@ -1,16 +1,23 @@
 """The modelled targets. Counts are deterministic, so a kernel that gets slower fails here."""
 
-from functools import cache
-
 import pytest
+from support.slots import busiest, slot_cycles
 
-from iron.bench import SHAPE, llama, modelled
-from iron.bench.counts import busiest, sample_counts, slot_cycles
+from iron.backends.host import profile
 from iron.dataflow import TARGETS
-from iron.operators import OPERATORS, Attention, DynamicInt8Matmul, WeightOnlyMatmul
+from iron.operators import OPERATORS, Attention, Case, DynamicInt8Matmul
 from iron.operators.matmul.base import MatmulOperator
 
-CASES = {(name, case.label): case for name in OPERATORS for case in modelled.cases(name)}
+CASES = {(name, case.label): case for name, operator in OPERATORS.items() for case in operator.cases}
+# These cases have a target, but the registry lacks them.
+for name, case in [
+    ("quantize_mx", Case("e5m2", {"element": "e5m2"})),
+    ("quantize_mx", Case("e2m1", {"element": "e2m1"})),
+    ("convert_fp8", Case("bf16 to e5m2", {"dtype": "e5m2"})),
+    ("convert_fp8", Case("e5m2 to bf16", {"dtype": "bf16"}, {"source": "e5m2"})),
+    ("dynamic_int8_matmul", Case("int4 GEMV, groups of 32", variant={"group_size": 32})),
+]:
+    CASES[name, case.label] = case
 
 
 def select(name, wanted=lambda label: True):
@@ -62,9 +69,10 @@ def guard(key, *more):
     return pytest.param(*key, *more, marks=marks)
 
 
-@cache
-def model(name, label, npu):
-    return modelled.model(name, CASES[name, label], npu, SHAPE)
+def kernels_run(op, inputs):
+    with profile() as runs:
+        op(*inputs)
+    return [each for run in runs for core in run.cores.values() for each in core.kernels.items()]
 
 
 @pytest.mark.parametrize(
@@ -78,31 +86,26 @@ def model(name, label, npu):
 )
 @pytest.mark.first(4)
 def test_cycles_per_element(name, label, npu, most):
-    result = model(name, label, npu)
-    assert 0 < result.cycles <= most, result.slots
-    assert (result.cycles_goal, result.cycles_met) == (most, True)
+    """One column does its share of 4096x4096 on npu2. A matmul's elements are multiply-adds."""
+    case = CASES[name, label]
+    op = OPERATORS[name](**case.options, backend="sim", target=npu, num_aie_columns=1)
+    inputs = op.example((512, 4096), **case.variant)
+    kernels = [counts for _, counts in kernels_run(op, inputs)]
+    cycles = sum(kernel.cycles for kernel in kernels) / op.elements(*inputs)
+    assert 0 < cycles <= most, slot_cycles(kernels)
 
 
 @pytest.mark.parametrize(("name", "label"), [guard(key) for key in STREAMING + INT4_GEMV])
 @pytest.mark.first(2)
-def test_dram_still_limits_npu2_with_the_cycles_doubled(name, label):
-    result = model(name, label, "npu2")
-    assert result.doubled.limit == "DRAM", (result.doubled.parts, result.slots)
-    assert result.dram_limited_met
+def test_npu2_waits_for_dram(name, label):
+    case = CASES[name, label]
+    op = OPERATORS[name](**case.options, backend="cpu", target="npu2")
+    cost = op.cost(*op.example((4096, 4096), **case.variant))
+    assert max(cost.steps, key=lambda step: step.seconds).limit == "DRAM", str(cost)
 
 
 @pytest.mark.parametrize("npu", TARGETS)
 def test_the_multiplier_is_the_busiest_slot_of_the_int8_gemm(npu):
     op = DynamicInt8Matmul(backend="sim", target=npu)
-    run = sample_counts(op, {"scheme": "int8", "group_size": -1, "rows": 128})
-    inner = [k for core in run.cores.values() for name, k in core.kernels.items() if "int8_gemm" in name]
-    assert busiest(slot_cycles(inner)) == ["V"]
-
-
-@pytest.mark.parametrize("kind", [WeightOnlyMatmul, DynamicInt8Matmul])
-def test_decoding_llama_switches_no_image(kind):
-    token = llama.token(kind, 128, "npu2")
-    assert (token.image_switches, token.dispatches) == (0, 1)
-    weights = 1_235_814_400 - 33 * 2048  # the model's parameters, less its norms
-    assert weights / 2 < token.dram_bytes < 1.15 * weights / 2
-    assert token.dram_bytes / 55e9 < token.seconds
+    inputs = op.example((1024, 256), scheme="int8", group_size=-1, rows=128)
+    assert busiest(counts for name, counts in kernels_run(op, inputs) if "int8_gemm" in name) == ["V"]

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,9 @@ from click.testing import CliRunner
 from support import decoders
 
 import iron.llm
-from iron.bench import targets
-from iron.bench.llm import OURS, PEER, measured, steps, tables
-from iron.bench.llm.processes import seconds_to_output, started
-from iron.bench.llm.trials import DECODE, PREFILL, Feeder, Trial
+from iron.bench.child import ChildError, ChildProcess
+from iron.bench.llm import reports, tables
+from iron.bench.llm.scenarios import DECODE, OURS, PEER, PREFILL, Contestant, Feeder, Scenario
 from iron.checkpoints import load_weights
 from iron.cli import main
 from iron.errors import IronError
@@ -26,8 +24,7 @@ from iron.llm.weights import read_config
 NAME = "gemma3-iq4_nl"
 SMALL = "--prefill", 12, "--depth", "0,12", "--decode", 2, "--rounds", 1
 LABELS = ["Prefill of 12 tokens", "Decode", "Decode after 12 tokens"]
-OPTIONS = {"quantize": None, "head": None, "group_size": 32, "kv": "bf16"}
-needs_peer = pytest.mark.skipif(not measured.has_peer(), reason="needs llama-cpp-python")
+needs_peer = pytest.mark.skipif(not reports.has_peer(), reason="needs llama-cpp-python")
 
 
 def bench(*arguments, model=None):
@@ -48,19 +45,19 @@ class Recorder:
 
 
 @pytest.mark.parametrize(
-    ("trial", "warm_up", "timed"),
+    ("scenario", "warm_up", "timed"),
     [
-        (Trial(PREFILL, 5), [(0, 5)], [(0, 5)]),
-        (Trial(PREFILL, 35), [(0, 11)], [(0, 35)]),
-        (Trial(DECODE, 2), [(0, 1)], [(0, 1), (1, 1)]),
-        (Trial(DECODE, 2, 20), [(0, 20), (20, 1)], [(20, 1), (21, 1)]),
+        (Scenario(PREFILL, 5), [(0, 5)], [(0, 5)]),
+        (Scenario(PREFILL, 35), [(0, 11)], [(0, 35)]),
+        (Scenario(DECODE, 2), [(0, 1)], [(0, 1), (1, 1)]),
+        (Scenario(DECODE, 2, 20), [(0, 20), (20, 1)], [(20, 1), (21, 1)]),
     ],
 )
-def test_each_engine_and_round_gets_the_same_tokens_at_the_same_depth(trial, warm_up, timed):
+def test_each_engine_and_round_gets_the_same_tokens_at_the_same_depth(scenario, warm_up, timed):
     first, second = Recorder(), Recorder()
-    second.ids = [1, 2, 3]  # from an earlier trial
+    second.ids = [1, 2, 3]  # from an earlier scenario
     for engine in (first, second):
-        feeder = Feeder(engine, trial, 1000, block=8)
+        feeder = Feeder(engine, scenario, 1000, block=8)
         for _ in range(2):
             feeder.rewind()
             feeder.run()
@@ -68,76 +65,53 @@ def test_each_engine_and_round_gets_the_same_tokens_at_the_same_depth(trial, war
     assert [(position, len(ids)) for position, ids in first.calls] == warm_up + 2 * timed
 
 
+@pytest.mark.extensive
 def test_alone(monkeypatch, tmp_path):
-    monkeypatch.setattr(measured, "has_peer", lambda: False)
+    monkeypatch.setattr(reports, "has_peer", lambda: False)
     model = shutil.copy(decoders.locate(NAME), tmp_path / "a $name; with spaces.gguf")
     done = bench(*SMALL, "--markdown", "--save", tmp_path / "report", model=model)
     results = {r["name"]: r for r in json.loads((tmp_path / "report").read_text())["results"]}
     assert {*LABELS, "Start-up", "Peak memory"} < set(results)
-    assert all(r["best"][OURS] > 0 and r["ratio"] is r["met"] is None for r in results.values())
+    assert all(r["best"][OURS] > 0 and r["ratio"] is None for r in results.values())
     assert 20 < results["Peak memory"]["best"][OURS] < 1000
     assert "Without llama.cpp" in done.stdout and "| Decode after 12 tokens, tokens/s |" in done.stdout
 
 
 @needs_peer
-def test_beside_llama_cpp(monkeypatch):
-    checkpoint = load_weights(decoders.locate(NAME))
-    subject = targets.subject(checkpoint, read_config(checkpoint), OPTIONS)
-    monkeypatch.setitem(targets.RATIOS, subject, {"Decode": 1e-9, "Start-up": 1e-9})
+def test_beside_llama_cpp():
     report = json.loads(bench(*SMALL, "--json").stdout)
     results = {r["name"]: r for r in report["results"]}
     assert all(0 < results[label]["difference"] < 0.1 for label in LABELS)
     assert all(r["ratio"] == r["best"][OURS] / r["best"][PEER] for r in results.values())
-    verdicts = [results[name]["met"] for name in ("Decode", "Start-up", "Peak memory")]
-    assert verdicts == ([None] * 3 if report["engines"][PEER]["unused_avx"] else [True, False, None])
     report["engines"][PEER] |= {"features": ["SSE3"], "unused_avx": ["AVX2"]}
     assert "no AVX. It does NOT use this processor's AVX2" in tables.measured_tables(report)[0].caption
 
 
+@pytest.mark.extensive
 def test_a_peer_that_fails_is_left_out(monkeypatch, tmp_path):
     (tmp_path / "llama_cpp.py").write_text("raise OSError('no libllama')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(measured, "has_peer", lambda: True)
-    monkeypatch.setattr(measured, "_start_up", lambda *_: [])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(reports, "has_peer", lambda: True)
+    monkeypatch.setattr("iron.bench.measured.installed", dict)
+    monkeypatch.setattr(reports, "_start_up", lambda *_: [])
     done = bench(*SMALL, "--prefill", 0, "--depth", 0, "--json")
     assert "llama.cpp is left out" in done.stderr and "no libllama" in done.stderr
     assert list(json.loads(done.stdout)["engines"]) == [OURS]
 
 
-def test_a_process_that_fails_says_why():
-    with pytest.raises(IronError, match=r"it ended with status 1.*No module named absent"):
-        seconds_to_output("it", ["absent"], 1)
-    with started("it", ["iron.bench.llm.worker"], 1) as worker, pytest.raises(IronError, match="it: kv"):
-        worker.ask("load", OURS, "", 8, 1, {"kv": "f64"})
+@pytest.mark.extensive
+def test_a_process_that_fails_says_why(tmp_path, monkeypatch):
+    with pytest.raises(IronError, match=r"absent failed \(exit status 1\).*No module named absent"):
+        reports.seconds_to_output(["absent"], 1)
+    (tmp_path / "pickle.py").write_text("raise SystemExit('imported from the working folder')")
+    monkeypatch.chdir(tmp_path)
+    with ChildProcess(Contestant(), start="spawn") as child, pytest.raises(ChildError, match="kv"):
+        child("load", OURS, "", 8, 1, {"kv": "f64"})
 
 
-@pytest.mark.parametrize(
-    ("unit", "ours", "ratio", "met"),
-    [
-        ("tokens/s", [9, 24], 1.2, True),
-        ("tokens/s", [21], 1.05, False),
-        ("s", [30, 11], 1.1, True),
-        ("s", [12], 1.2, False),
-    ],
-)
-def test_rates_must_reach_a_target_and_times_stay_under_it(unit, ours, ratio, met):
-    judged = measured.Result("it", unit, {OURS: ours, PEER: [10, 20]}).judged({"it": 1.1})
-    assert (judged["ratio"], judged["met"]) == (pytest.approx(ratio), met)
-
-
-def test_targets_hold_for_their_own_files_as_they_are():
-    checkpoint = load_weights(decoders.locate(NAME))
-    small = read_config(checkpoint)
-    large = replace(small, hidden=2048, intermediate=8192, layers=16, vocabulary=128256)
-    checkpoint.config["general.file_type"] = 2
-
-    def found(config, **options):
-        subject = targets.subject(checkpoint, config, OPTIONS | options)
-        ratios, rates = targets.RATIOS.get(subject, {}), targets.RATES.get(subject, {})
-        return ratios.get("Decode"), rates.get("Decode after 1024 tokens")
-
-    assert (found(large), found(large, head="int4")) == ((1.1, 64), (None, 70))
-    assert found(small) == found(large, kv="fp8") == (None, None)
+@pytest.mark.parametrize(("unit", "ratio"), [("tokens/s", 24 / 20), ("s", 9 / 10)])
+def test_the_best_round_has_the_highest_rate_or_the_lowest_time(unit, ratio):
+    assert reports.compare("it", unit, {OURS: [9, 24], PEER: [10, 20]})["ratio"] == pytest.approx(ratio)
 
 
 def test_profile(tmp_path):
@@ -159,12 +133,6 @@ def test_modelled(tmp_path):
     assert prefill["tokens_per_second"] == pytest.approx(12 / model.cost(12).seconds)
     assert decode["tokens_per_second"] == pytest.approx(1 / model.cost(1, 12).seconds)
     assert "--head int8 --kv fp8, modelled for npu1" in done.stdout and "Attention" in done.stdout
-
-
-def test_a_modelled_rate_is_never_met():
-    cases = (74, 75, 0), (74, 75, 1), (76, 75, 0), (76, 75, 1), (76, None, 0)
-    expected = ["MISSED", "MISSED", "reached in the model", "undecided", None]
-    assert [steps.verdict(*case) for case in cases] == expected
 
 
 @pytest.mark.parametrize(
@@ -196,5 +164,5 @@ def test_perplexity_of_a_gguf_file(tmp_path):
     ids = model.text.prompt(text)[:16]
     loss = torch.nn.functional.cross_entropy(torch.tensor(model.logits(ids)[:-1]), torch.tensor(ids[1:]))
     assert found[OURS] == pytest.approx(np.exp(loss.item()), rel=1e-3)
-    if measured.has_peer():
+    if reports.has_peer():
         assert found[OURS] == pytest.approx(found[PEER], rel=0.1)  # of 15 tokens, on random weights

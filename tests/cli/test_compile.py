@@ -16,7 +16,8 @@ from iron.cli import main
 from iron.dataflow import to_mlir
 from iron.llm import load
 from iron.nn.plan import model_designs
-from iron.operators import OPERATORS, UnpackInt
+from iron.operators import UnpackInt
+from iron.testing.grid import SELFTEST_SHAPE, sweep
 
 SMALL = ("unpack_int", "--target", "npu1", "--num-aie-columns", 1)
 
@@ -74,13 +75,12 @@ def test_the_host_back_ends_need_no_toolchain(iron, machine):
     assert iron("compile", *SMALL, "--backend", "cpu", "--json")["backend"] == "cpu"
 
 
+@pytest.mark.extensive
 def test_all_covers_the_self_test(iron, built):
-    from iron.cli.trials import case_trials
-
     iron("compile", "--all", "--target", "npu1")
-    for operator in OPERATORS.values():
-        for op, _, _, inputs, _ in case_trials(operator, None, {"target": "npu1"}):
-            assert set(op.designs(*inputs)) <= set(built)
+    for point in sweep(sizes=[SELFTEST_SHAPE], target="npu1"):
+        op, inputs = point.example()
+        assert set(op.designs(*inputs)) <= set(built)
 
 
 def test_a_model_is_built_with_its_options(iron, built):
@@ -90,6 +90,7 @@ def test_a_model_is_built_with_its_options(iron, built):
     assert built
 
 
+@pytest.mark.extensive
 def test_a_models_images_are_listed_built_and_found(iron, machine):
     model, tools = decoders.locate("gemma3-iq4_nl"), machine.install_toolchain()
     options = ("--target", "npu1", "--kv", "fp8")
@@ -119,6 +120,7 @@ def test_options_that_need_a_scheme_are_not_ignored(iron, built):
     assert not built
 
 
+@pytest.mark.extensive
 def test_ctrl_c_stops_the_compilers(machine, tmp_path):
     tools, started = machine.install_toolchain(), tmp_path / "pid"
     sleep = (

@@ -6,14 +6,14 @@ from support import golden
 from support.gguf_blocks import write_gguf
 
 from iron.checkpoints import load_weights
-from iron.cli import selftest, trials
 from iron.errors import SimulationError
 from iron.operators import OPERATORS, DequantWeight, UnpackInt, WeightOnlyMatmul
+from iron.testing import selftest
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(trials, "DEFAULT_SHAPE", (64, 256))
+    monkeypatch.setattr(selftest, "SELFTEST_SHAPE", (64, 256))
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_a_matmul_that_is_3_percent_off_fails(iron, only, monkeypatch):
         def __call__(self, x, packed):
             return (super().__call__(x, packed) * 0.97).astype(x.dtype)
 
-    monkeypatch.setattr(trials, "DEFAULT_SHAPE", (64, 4096))
+    monkeypatch.setattr(selftest, "SELFTEST_SHAPE", (64, 4096))
     only(Low)
     assert "2 of 2 checks FAILED" in iron("selftest", status=1).stdout
 
@@ -79,6 +79,7 @@ def test_a_missing_build_gives_its_command(iron, machine, only):
     assert "iron compile unpack_int --target npu1" in iron("selftest", "--backend", "npu", status=1).stdout
 
 
+@pytest.mark.extensive
 def test_a_checkpoint_gives_one_layer_of_each_shape(iron):
     folder = golden.checkpoint("gptq-4bit-g128-sym")
     weights = load_weights(folder)
@@ -89,6 +90,7 @@ def test_a_checkpoint_gives_one_layer_of_each_shape(iron):
     assert sorted(shape for _, shape in tested) == sorted({weight.shape for weight in weights.values()})
 
 
+@pytest.mark.extensive
 def test_a_gguf_file(iron, only, tmp_path):
     only(DequantWeight)
     weights = {name: DequantWeight().example((40, 256), scheme=name)[0] for name in ("q4_k", "q6_k")}
@@ -101,6 +103,7 @@ def test_a_gguf_file(iron, only, tmp_path):
         assert (("weight_only_matmul", name) in ran) == WeightOnlyMatmul.accepts(weight)
 
 
+@pytest.mark.extensive
 def test_a_gguf_file_of_floats(iron, only, tmp_path):
     only(DequantWeight)
     matrix = np.linspace(-1, 1, 40 * 256, dtype=np.float16).reshape(40, 256)
@@ -112,23 +115,24 @@ def test_a_gguf_file_of_floats(iron, only, tmp_path):
 
 
 @pytest.mark.parametrize("name", golden.CHECKPOINTS)
-def test_every_format_makes_valid_trials(name):
+def test_every_format_makes_valid_points(name):
     checkpoint = load_weights(golden.checkpoint(name))
-    made = list(trials.layer_trials(checkpoint, next(iter(checkpoint)), {}))
+    made = list(selftest.layer_points(checkpoint, next(iter(checkpoint))))
     assert len(made) >= 8
-    assert all(trial.op.designs(*trial.inputs) and not trial.fault for trial in made)
+    assert all(point.op.designs(*point.inputs) and not point.fault for point in made)
 
 
 def test_the_stored_words_are_unpacked_and_a_huge_layer_is_cut(monkeypatch):
     checkpoint = load_weights(golden.checkpoint("awq-4bit-g128"))
     name = next(iter(checkpoint))
-    unpack = next(trials.layer_trials(checkpoint, name, {}))
+    unpack = next(selftest.layer_points(checkpoint, name))
     np.testing.assert_array_equal(unpack.inputs[0], checkpoint.tensor(f"{name}.qweight"))
     k = checkpoint[name].shape[1]
-    monkeypatch.setattr(trials, "_MOST_WEIGHTS", 32 * k)
-    assert list(trials.layer_trials(checkpoint, name, {}))[1].inputs[0].shape == (32, k)
+    monkeypatch.setattr(selftest, "_MOST_WEIGHTS", 32 * k)
+    assert list(selftest.layer_points(checkpoint, name))[1].inputs[0].shape == (32, k)
 
 
+@pytest.mark.extensive
 def test_a_mistake_in_repack_fails(iron, monkeypatch):
     repack = WeightOnlyMatmul.repack
     monkeypatch.setattr(WeightOnlyMatmul, "repack", lambda op, w: repack(op, replace(w, scales=w.scales * 2)))

@@ -13,8 +13,8 @@ from support.fake_toolchain import write_program
 from support.processes import start_python, wait_until
 
 from iron import IronError, testing
-from iron.bench.model import NPUS
 from iron.operators import OPERATORS, Case, UnpackInt
+from iron.program.timing import NPUS
 
 ONE = "sweep", "unpack_int", "--first-case"
 
@@ -92,6 +92,7 @@ class Unreliable(UnpackInt):
         return result
 
 
+@pytest.mark.extensive
 def test_it_survives_whatever_a_point_does(iron, monkeypatch, tmp_path):
     testing.sweep("unpack_int", 64, cases=1)[0].run(1)  # so that no point waits for a compiler
     monkeypatch.setitem(OPERATORS, Unreliable.name, Unreliable)
@@ -120,6 +121,7 @@ def test_it_survives_whatever_a_point_does(iron, monkeypatch, tmp_path):
     assert rows[0]["case"] == '\'=1+1, "quoted"'
 
 
+@pytest.mark.extensive
 def test_a_dispatch_that_hangs_or_a_wrong_image_fails_its_own_rows(iron, machine):
     machine.install_toolchain()
     chip = machine.plug_in("npu2")
@@ -130,6 +132,7 @@ def test_a_dispatch_that_hangs_or_a_wrong_image_fails_its_own_rows(iron, machine
     assert "timed out" in hung and right is None and all("IRON_PEANO_FLAGS" in error for error in wrong)
 
 
+@pytest.mark.extensive
 def test_a_build_that_fails_or_hangs_fails_its_own_rows(iron, machine):
     tools = machine.install_toolchain()
     machine.plug_in("npu2")
@@ -143,6 +146,7 @@ def test_a_build_that_fails_or_hangs_fails_its_own_rows(iron, machine):
     assert [row["error"] for row in rows] == ["its build hung: not done after 1 s"] * 2 + [None] * 2
 
 
+@pytest.mark.extensive
 def test_rows_are_written_as_they_come_and_outlive_ctrl_c(tmp_path):
     code = """
         import os, sys, time
@@ -178,7 +182,7 @@ def test_csv_on_standard_output(iron):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        (["softmax"], 2, "unpack_int"),
+        (["no_such_operator"], 2, "unpack_int"),
         (["--sizes", "1k"], 2, "positive whole numbers, but got '1k'"),
         (["--sizes", "1,024x0"], 2, "positive whole numbers"),
         (["--sizes", ","], 2, "sizes is empty"),

@@ -5,8 +5,7 @@ import pytest
 from iron import IronError
 from iron.backends import default_target
 from iron.testing import Result, sweep
-from iron.testing.machine import describe
-from iron.testing.report import CsvReport, as_row
+from iron.testing.report import CsvReport, as_row, describe
 
 GRID = {"sizes": "1024,2048", "columns": "1,2,4,8", "channels": "1,2"}
 

@@ -1,3 +1,1 @@
 """Whole language models: measured beside llama.cpp, profiled, and modelled for the NPU."""
-
-OURS, PEER = "iron", "llama.cpp"

@@ -40,13 +40,13 @@ class LlamaCpp:
         _keep_threads(handle, threads)
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
-        """The logits after the last token, which are valid until the next call."""
+        """Return the logits after the last token, which are valid until the next call."""
         for start in range(0, len(ids), self._batch):
             self._decode(ids[start : start + self._batch])
         return np.ctypeslib.as_array(api.llama_get_logits_ith(self._context, -1), (self._vocabulary,))
 
     def feed_all(self, ids: Sequence[int]) -> np.ndarray:
-        """The logits after each token."""
+        """Return the logits after each token."""
         parts = []
         for start in range(0, len(ids), self._batch):
             tokens = ids[start : start + self._batch]
@@ -60,7 +60,7 @@ class LlamaCpp:
             raise IronError(f"it cannot go back to {length} tokens")
 
     def next_piece(self, prompt: str) -> bytes:
-        """The text of the likeliest token after the prompt."""
+        """Return the text of the likeliest token after the prompt."""
         text, piece = prompt.encode(), ctypes.create_string_buffer(1024)
         tokens = (api.llama_token * (len(text) + 8))()
         count = api.llama_tokenize(self._vocab, text, len(text), tokens, len(tokens), True, True)
@@ -78,7 +78,7 @@ class LlamaCpp:
 
 
 def features() -> list[str]:
-    """What the build was compiled with, such as AVX2."""
+    """List what the build was compiled with, such as AVX2."""
     return re.findall(r"(\w+) = 1\b", api.llama_print_system_info().decode())
 
 
