@@ -9,8 +9,8 @@ from iron.dataflow import COLUMNS, check
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.dtypes import DTYPES
 from iron.operators import Attention
-from iron.operators.attention import examples
-from iron.operators.attention.layout import Heads, most_group
+from iron.operators.attention.layout import HeadFormat, most_group
+from iron.operators.attention.op import random_inputs
 from iron.operators.attention.unit import AttentionUnit
 
 # Heads of q, heads of k and v, and their size.
@@ -34,7 +34,7 @@ each_model = pytest.mark.parametrize(
 
 
 def inputs(tokens, positions, layout=SMALL, **formats):
-    return examples.random(positions, 1, tokens, *layout, **formats)
+    return random_inputs(positions, 1, tokens, *layout, **formats)
 
 
 def assert_right(op, *arguments, **keywords):
@@ -108,7 +108,7 @@ def test_real_models_need_no_host_step_and_few_channels(layout, cache, target):
 def test_every_head_layout_fits_a_core(query, cache):
     for size in (*range(2, 257, 14), 128, 256):
         for kv_heads, group in ((0, 0), (1, most_group(size)), (3, 5), (7, 1), (8, 8), (40, 1)):
-            unit = AttentionUnit(Heads(size, query, cache), kv_heads, group)
+            unit = AttentionUnit(HeadFormat(size, query, cache), kv_heads, group)
             assert all(unit.layout(Grid("npu2", n, m)).fits for n in (1, 3, 4, 8) for m in (1, 2, 4))
 
 

@@ -11,7 +11,7 @@ namespace iron::rows {
 
 constexpr unsigned kObjectBytes = 2048, kRecordBytes = 288, kRecordValues = 256;
 
-// One trip through the inputs. These are the words of iron/operators/rows/job.py, in the same order.
+// One trip through the inputs. These are the words of iron/operators/rows/unit.py, in the same order.
 struct Pass {
   uint32_t tiles, a_objects, b_objects, out_objects, record_objects; // the core's loops count by these
   uint32_t left;                                                     // values still to come

@@ -11,7 +11,7 @@ from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.rows.accuracy import share_of, ulp
-from iron.operators.rows.steps import RowsOperator, alike, declare, streamed
+from iron.operators.rows.task import RowsOperator, alike, declare, streamed
 from iron.program import Array, Plan
 from iron.tensors import as_dtype
 
@@ -33,7 +33,8 @@ class Add(RowsOperator):
     def _plan(self, plan: Plan, a: Array, b: Array) -> Array:
         a = operand(a, "a", WIDE)
         b = alike(b, "b", a, "a")
-        y, (sources, streams) = plan.output(a.shape, DTYPES[self.dtype]), streamed(plan, a, b)
+        y = plan.output(a.shape, DTYPES[self.dtype])
+        sources, streams = streamed(plan, a, b)
         declare(plan, self, design(a, b, streams, self.dtype), sources, (y,))
         return y
 
@@ -42,7 +43,9 @@ class Add(RowsOperator):
 
     def _check(self, results: tuple[np.ndarray, ...], a: np.ndarray, b: np.ndarray) -> Verdict:
         exact = add(a, b)
-        allowed = sum_bound(a, b) + (self.dtype == "bf16") * ulp(exact) / 2
+        allowed = sum_bound(a, b)
+        if self.dtype == "bf16":
+            allowed = allowed + ulp(exact) / 2
         return Verdict(share_of(allowed, results[0], exact), 1, "of the bound")
 
     def variant(self, a: np.ndarray, b: np.ndarray) -> dict[str, Any]:

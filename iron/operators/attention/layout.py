@@ -16,17 +16,17 @@ _ROOM = LIMITS["core"].memory - STACK - GLOBALS_BYTES - JOB_BYTES
 _ITEMSIZES = {"e4m3": 1, "bf16": 2, "f16": 2, "f32": 4}
 
 
-class Job(NamedTuple):
-    """A command. The first eight words are loop counts."""
+class AttentionJob(NamedTuple):
+    """The start of a command: the `Job` of attention.h. The core's loops count by the first eight words."""
 
     query_objects: int = 0
     spans: Int = 0
     tail: Int = 0  # objects after the last whole span
-    junk: Int = 0
-    parts: Int = 0
+    junk: Int = 0  # objects to throw away after those
+    parts: Int = 0  # partial results to merge
     part_objects: int = 0
-    reports: int = 0
-    pieces: int = 1
+    reports: int = 0  # 1 if the result is partial, and so must be followed by its weights' totals
+    pieces: int = 1  # objects of results
     keys: Int = 0
     distance: Int = 0
     window: int = 0
@@ -36,8 +36,8 @@ class Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Heads:
-    """The size of a head, and the formats of the queries and of the cache."""
+class HeadFormat:
+    """Holds the size of a head, and the dtypes of the queries and of the cache."""
 
     size: int
     query: str
@@ -45,6 +45,7 @@ class Heads:
 
     @property
     def depth(self) -> int:
+        """In a core, a head is padded to whole vectors."""
         return round_up(self.size, 32)
 
     @property
@@ -61,24 +62,24 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The sizes that the kernels are built for, under their names there."""
+class AttentionLayout:
+    """Holds the sizes that the kernels are built for, under their names there."""
 
-    of: Heads
-    block: int
-    slab: int
-    share: int
-    heads: int
-    group: int
-    piece: int
-    sharers: int
-    span: int = 1
+    head: HeadFormat
+    block: int  # positions in an object of keys or of values
+    slab: int  # heads of the cache in an object
+    share: int  # of the block's positions, those that one core works on
+    heads: int  # and of the slab's heads
+    group: int  # queries of a core for each of its heads
+    piece: int  # queries in one core's object of results
+    sharers: int  # cores that work on the same positions
+    span: int = 1  # objects of keys that are scored before their values come
     fifos: int = 2  # one for keys and one for values, or one for both
-    buffers: int = 1  # of each
+    buffers: int = 1  # objects of each fifo in a core
 
     @property
     def position_bytes(self) -> int:
-        return self.slab * self.of.depth * self.of.cache_itemsize
+        return self.slab * self.head.depth * self.head.cache_itemsize
 
     @property
     def object_bytes(self) -> int:
@@ -86,22 +87,27 @@ class Layout:
 
     @property
     def result_bytes(self) -> int:
-        return 2 * self.piece * self.of.depth
+        return 2 * self.piece * self.head.depth
 
     @property
     def part_bytes(self) -> int:
-        """Of a partial result in DRAM: the sharers' results, and then their reports."""
+        """In DRAM a partial result is the sharers' results, and then their reports."""
         return round_up(2 * self.sharers * self.result_bytes, self.object_bytes)
 
     @property
     def work_bytes(self) -> int:
-        of, rows = self.of, self.heads * round_up(self.group, 4)
-        wide = self.group % 32 == 0
-        vectors = rows // (32 if wide else 4)
-        queries = (2 if of.query == "bf16" else 4) * rows * of.depth + (0 if wide else 64 * vectors)
-        is_staged = of.cache != "bf16" or of.size != of.depth
-        staged = 2 * self.share * self.heads * of.depth if is_staged else 64
-        return JOB_BYTES + queries + 4 * rows * (of.depth + self.span * self.share) + 320 * vectors + staged
+        """Add up the members of the `Work` of attention.h."""
+        head, rows = self.head, self.heads * round_up(self.group, 4)
+        is_wide = self.group % 32 == 0
+        vectors = rows // (32 if is_wide else 4)
+        limbs = 1 if head.query == "bf16" else 2
+        queries = 2 * limbs * rows * head.depth + (0 if is_wide else 64 * vectors)
+        sums = 4 * rows * head.depth
+        tops_totals_and_tokens = 320 * vectors
+        cells = 4 * rows * self.span * self.share
+        is_staged = head.cache != "bf16" or head.size != head.depth
+        staged = 2 * self.share * self.heads * head.depth if is_staged else 64
+        return JOB_BYTES + queries + sums + tops_totals_and_tokens + cells + staged
 
     @property
     def fits(self) -> bool:
@@ -111,33 +117,41 @@ class Layout:
     @property
     def defines(self) -> dict[str, int | str]:
         sizes = ("block", "slab", "share", "heads", "group", "piece", "sharers", "span", "work_bytes")
-        return {name: getattr(self, name) for name in sizes} | vars(self.of)
+        return {name: getattr(self, name) for name in sizes} | vars(self.head)
 
 
 def most_group(size: int) -> int:
-    """The queries of a token that may share a key. If there are more, they are taken as a block."""
+    """Count the queries of a token that may share a key. If there are more, they are taken as a block."""
     return 16 if size <= 128 else 8
 
 
-def block_layout(of: Heads, cores: int, tile: int | None) -> Layout:
-    """As many queries as fit, so that each key is fetched for many. Keys arrive while values are in use."""
+def block_layout(head: HeadFormat, cores: int, tile: int | None) -> AttentionLayout:
+    """Hold as many queries as fit, so that each key is fetched for many."""
+
+    def layout(queries: int, block: int) -> AttentionLayout:
+        if tile:
+            block = round_up(ceil_div(tile, head.depth), 8)
+        piece = max(queries // 16, 2)
+        return AttentionLayout(
+            head, block, slab=1, share=block, heads=1, group=queries, piece=piece, sharers=cores
+        )
+
     sizes = ((64, 64), (64, 32), (32, 64), (32, 48), (32, 32), (32, 16), (32, 8), (16, 16), (8, 16))
-    blocks = ((rows, round_up(ceil_div(tile, of.depth), 8) if tile else block) for rows, block in sizes)
-    return _first((Layout(of, n, 1, n, 1, rows, max(rows // 16, 2), cores) for rows, n in blocks), tile)
+    return _first_that_fits((layout(queries, block) for queries, block in sizes), tile)
 
 
 def token_layout(
-    of: Heads, kv_heads: int, group: int, columns: int, channels: int, fifos: int, tile: int | None
-) -> Layout:
-    """For a team of `columns` columns. Whole rows of the cache are best, since DRAM is then read in order."""
-    layout = _first(_token_layouts(of, kv_heads, group, columns, channels, fifos, tile), tile)
+    head: HeadFormat, kv_heads: int, group: int, columns: int, channels: int, fifos: int, tile: int | None
+) -> AttentionLayout:
+    """Lay out a team of `columns` columns. Whole rows of the cache are best, as DRAM is read in order."""
+    layout = _first_that_fits(_token_layouts(head, kv_heads, group, columns, channels, fifos, tile), tile)
     if fifos == 2:
         return layout
-    spans = (replace(layout, span=span) for span in range(MAX_COUNT // layout.block, 0, -1))
-    return next(each for each in spans if each.fits)
+    longest_first = (replace(layout, span=span) for span in range(MAX_COUNT // layout.block, 0, -1))
+    return _first_that_fits(longest_first, tile)
 
 
-def _first(layouts: Iterator[Layout], tile: int | None) -> Layout:
+def _first_that_fits(layouts: Iterator[AttentionLayout], tile: int | None) -> AttentionLayout:
     for layout in layouts:
         if layout.fits:
             return layout
@@ -147,20 +161,34 @@ def _first(layouts: Iterator[Layout], tile: int | None) -> Layout:
 
 
 def _token_layouts(
-    of: Heads, kv_heads: int, group: int, columns: int, channels: int, fifos: int, tile: int | None
-) -> Iterator[Layout]:
+    head: HeadFormat, kv_heads: int, group: int, columns: int, channels: int, fifos: int, tile: int | None
+) -> Iterator[AttentionLayout]:
+    """Yield layouts, the best first."""
     # With few shim channels each must stream without a pause, which takes two objects in the core.
+    buffer_counts = (1,) if fifos > columns else (2, 1)
     slabs = [n for n in range(kv_heads, 0, -1) if kv_heads % n == 0]
-    for buffers, slab in product((1,) if fifos > columns else (2, 1), slabs):
-        # The cores of a column share out the heads. Two columns share them too, or else the positions.
-        ways = columns if ceil_div(slab, channels) < columns * ceil_div(slab, channels * columns) else 1
+    for buffers, slab in product(buffer_counts, slabs):
+        # The cores of a column share out the heads. Two columns do too, unless that would leave cores idle:
+        # then they are two ways, which share out the positions.
+        leaves_idle = ceil_div(slab, channels) < columns * ceil_div(slab, channels * columns)
+        ways = columns if leaves_idle else 1
         sharers = columns * channels // ways
         heads = ceil_div(slab, sharers)
-        for share in (round_up(ceil_div(tile, ways * slab * of.depth), 8),) if tile else (32, 16, 8):
-            layout = Layout(
-                of, ways * share, slab, share, heads, group, heads * group, sharers, 1, fifos, buffers
+        shares = (round_up(ceil_div(tile, ways * slab * head.depth), 8),) if tile else (32, 16, 8)
+        for share in shares:
+            layout = AttentionLayout(
+                head=head,
+                block=ways * share,
+                slab=slab,
+                share=share,
+                heads=heads,
+                group=group,
+                piece=heads * group,
+                sharers=sharers,
+                fifos=fifos,
+                buffers=buffers,
             )
             # On one fifo, leave room for a long span.
-            roomy = fifos == 2 or slab == 1 or replace(layout, span=128 // share).fits
-            if roomy and layout.object_bytes * buffers <= 16 << 10:
+            is_roomy = fifos == 2 or slab == 1 or replace(layout, span=128 // share).fits
+            if is_roomy and layout.object_bytes * buffers <= 16 << 10:
                 yield layout

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -7,16 +8,15 @@ import numpy as np
 from iron.dataflow.expression import same
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import integer
-from iron.formats.dtypes import BF16, E4M3, NAMES, WIDE
+from iron.formats.dtypes import BF16, E4M3, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to
-from iron.operators.attention import examples
-from iron.operators.attention.design import attend
-from iron.operators.attention.layout import Heads, most_group
+from iron.formats.packing import ceil_div
+from iron.operators.attention.design import NO_WINDOW, AttentionProblem, attend
+from iron.operators.attention.layout import HeadFormat, most_group
 from iron.operators.attention.reference import attention, verdict
 from iron.operators.attention.unit import AttentionUnit, grids
-from iron.operators.attention.writer import NO_WINDOW, Problem
 from iron.operators.common.accuracy import Verdict
-from iron.operators.common.arrays import operand
+from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.trials import Trial
 from iron.program import Array, Plan
@@ -61,7 +61,8 @@ class Attention(Operator):
 
     def _plan(self, plan: Plan, q: Array, k: Array, v: Array, k_scale: float, v_scale: float) -> Array:
         _validate(q, k, v)
-        (tokens, heads, size), (positions, kv_heads, _) = q.shape, k.shape
+        tokens, heads, size = q.shape
+        positions, kv_heads, _ = k.shape
         plan.require(
             tokens, positions, "q has {low} tokens, but k and v have only {high} positions, q's included"
         )
@@ -69,11 +70,19 @@ class Attention(Operator):
             plan.require(low, high, "k and v must have as many positions, but have {low} and {high}")
         y = plan.output(q.shape, BF16)
         if y.size:
-            of = Heads(size, NAMES[q.dtype], NAMES[k.dtype])
-            kv, group = (kv_heads, heads // kv_heads) if _is_token(q, k) else (0, 0)
-            unit = AttentionUnit(of, kv, group, self.tile_size)
-            scale, window = self._scale(size) * k_scale, min(self.window or NO_WINDOW, NO_WINDOW)
-            problem = Problem(tokens, heads, kv_heads, positions, plan.most_rows(k), window, scale, v_scale)
+            unit = AttentionUnit(HeadFormat(size, NAMES[q.dtype], NAMES[k.dtype]), tile_size=self.tile_size)
+            if _is_token(q, k):
+                unit = replace(unit, kv_heads=kv_heads, group=heads // kv_heads)
+            problem = AttentionProblem(
+                tokens=tokens,
+                heads=heads,
+                kv_heads=kv_heads,
+                positions=positions,
+                most_positions=plan.most_rows(k),
+                window=min(self.window or NO_WINDOW, NO_WINDOW),
+                scale=self._scale(size) * k_scale,
+                value_scale=v_scale,
+            )
             sizes = grids(unit, self.target, self.num_aie_columns, self.num_channels)
             attend(plan, unit, sizes, problem, q, k, v, y)
         return y
@@ -103,26 +112,58 @@ class Attention(Operator):
         cache: str = "bf16",
     ) -> tuple[Any, ...]:
         """k has as many values as `shape`, or else as many positions as q has tokens."""
-        positions = max(-(-math.prod(shape) // max(kv_heads * head_size, 1)), tokens) if all(shape) else 0
-        return examples.random(
-            positions, seed, min(tokens, positions), heads, kv_heads, head_size, dtype, cache
-        )
+        positions = 0
+        if all(shape):
+            positions = max(ceil_div(math.prod(shape), max(kv_heads * head_size, 1)), tokens)
+        tokens = min(tokens, positions)
+        return random_inputs(positions, seed, tokens, heads, kv_heads, head_size, dtype, cache)
 
     def variant(self, q: Any, k: Any, v: Any, k_scale: Any = 1.0, v_scale: Any = 1.0) -> dict[str, Any]:
         layout = {"heads": q.shape[1], "kv_heads": k.shape[1]} if _is_token(q, k) else {"tokens": 64}
         return layout | {"head_size": q.shape[2], "dtype": NAMES[q.dtype], "cache": NAMES[k.dtype]}
 
     def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
+        """Cores get all their rows, and mostly whole blocks. A token gets more keys than fit a span."""
         variant = self._variant(inputs, keywords)
-        return examples.typical(variant, self._scale(variant["head_size"]))
+        positions = 512 if "tokens" in variant else 1085
+        return *random_inputs(positions, **variant), self._unit_k_scale(variant["head_size"])
 
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        variant = self._variant(inputs, keywords)
-        return examples.trials(variant, self._scale(variant["head_size"]))
+        """Blocks get a head for each column. In the second trial the softmax must rescale its sums."""
+        variant, positions = self._variant(inputs, keywords), 1085
+        if "tokens" in variant:
+            variant, positions = variant | {"tokens": 19, "heads": 16, "kv_heads": 8}, 150
+        q, k, v = random_inputs(positions, **variant)
+        k_scale = self._unit_k_scale(variant["head_size"])
+        rising = (k.astype(F32) * np.linspace(1, 12, len(k), dtype=F32)[:, None, None]).astype(k.dtype)
+        poisoned = q.copy()
+        poisoned[-1, 1:2, 0] = np.nan
+        return [
+            Trial("random values", (q, k, v, k_scale, 0.3)),
+            Trial("rising scores, and a NaN", (poisoned, rising, v, k_scale)),
+        ]
+
+    def _unit_k_scale(self, size: int) -> float:
+        """Choose a `k_scale` that gives scores of about 1, whatever the operator's own scale."""
+        return min(max(1 / math.sqrt(size) / self._scale(size), 2.0**-30), 2.0**30)
 
     def elements(self, q: Any, k: Any, v: Any, k_scale: Any = 1.0, v_scale: Any = 1.0) -> int:
-        """Those of k."""
+        """Count the values of k."""
         return math.prod(k.shape)
+
+
+def random_inputs(
+    positions: int,
+    seed: int = 0,
+    tokens: int = 1,
+    heads: int = 8,
+    kv_heads: int = 2,
+    head_size: int = 64,
+    dtype: str = "bf16",
+    cache: str = "bf16",
+) -> tuple[np.ndarray, ...]:
+    k, v = (sample((positions, kv_heads, head_size), cache, 3 * seed + i) for i in (1, 2))
+    return sample((tokens, heads, head_size), dtype, 3 * seed), k, v
 
 
 def _is_token(q: Any, k: Any) -> bool:
@@ -153,7 +194,7 @@ def _validate(q: Array, k: Array, v: Array) -> None:
         raise IronTypeError("only the number of positions of k and v may depend on a program's int argument")
     if k.dtype != v.dtype:
         raise IronTypeError(f"k and v must have one dtype, but are {k.dtype} and {v.dtype}")
-    (_, heads, size), kv_heads = q.shape, k.shape[1]
+    heads, size, kv_heads = q.shape[1], q.shape[2], k.shape[1]
     if k.shape[1:] != v.shape[1:] or not same(k.shape[2], size):
         raise IronValueError(
             f"k and v must have the same heads, of q's size, but q, k and v have shapes {list(q.shape)}, "

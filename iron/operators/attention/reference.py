@@ -13,7 +13,7 @@ _SCORES = 1 << 22  # held at a time
 def attention(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, window: int | None, v_scale: float = 1
 ) -> np.ndarray:
-    """In float64. q is the last of the positions."""
+    """Compute it in float64. q is the last of the positions."""
     y = np.empty(q.shape)
     for at, weights, values, _ in _weighed(q, k, v, scale, window):
         with np.errstate(all="ignore"):
@@ -30,7 +30,7 @@ def verdict(
     window: int | None,
     v_scale: float = 1,
 ) -> Verdict:
-    """Against the promise of docs/attention.md: for each result, and for all in the 2-norm."""
+    """Hold y to the promise of docs/attention.md: for each result, and for all in the 2-norm."""
     exact, mean, terms, drift = np.empty((4, *q.shape))
     with np.errstate(all="ignore"):
         for at, weights, values, reach in _weighed(q, k, v, scale, window):
@@ -51,8 +51,9 @@ def verdict(
 def _weighed(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, window: int | None
 ) -> Iterator[tuple[Any, np.ndarray, np.ndarray, np.ndarray]]:
-    """Some queries, their softmax, the values that it weighs, and each query's largest scale * |q| . |k|."""
-    (tokens, heads, _), (positions, kv_heads, _) = q.shape, k.shape
+    """Yield where some queries are, their softmax, its values, and each one's largest scale * |q| . |k|."""
+    tokens, heads, _ = q.shape
+    positions, kv_heads, _ = k.shape
     group, window = heads // kv_heads, window or positions
     step = max(_SCORES // max(group * positions, 1), 1)
     for head in range(kv_heads if heads else 0):
@@ -61,11 +62,8 @@ def _weighed(
             at = np.s_[token : token + step, head * group : (head + 1) * group]
             own = positions - tokens + np.arange(token, min(token + step, tokens))[:, None, None]
             seen = np.arange(max(own.min() + 1 - window, 0), own.max() + 1)
-            visible, queries, keys = (
-                (seen <= own) & (seen > own - window),
-                to_float64(q[at]),
-                all_keys[seen].T,
-            )
+            visible = (seen <= own) & (seen > own - window)
+            queries, keys = to_float64(q[at]), all_keys[seen].T
             with np.errstate(all="ignore"):
                 scores = np.where(visible, scale * queries @ keys, -np.inf)
                 weights = np.exp(scores - scores.max(-1, keepdims=True))

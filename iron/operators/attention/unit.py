@@ -7,7 +7,15 @@ from typing import NamedTuple
 from iron.dataflow import COLUMNS, Acquire, Call, Image, Kernel, Loop, ObjectFifo, Release, Rtp, Tile
 from iron.dataflow.model import Statement
 from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
-from iron.operators.attention.layout import JOB_BYTES, STACK, Heads, Job, Layout, block_layout, token_layout
+from iron.operators.attention.layout import (
+    JOB_BYTES,
+    STACK,
+    AttentionJob,
+    AttentionLayout,
+    HeadFormat,
+    block_layout,
+    token_layout,
+)
 from iron.operators.common.kernels import source
 from iron.program import Unit
 
@@ -19,7 +27,7 @@ _KERNELS = {
 
 
 class Team(NamedTuple):
-    """Cores that see the same objects."""
+    """A team is the cores that see the same objects, and these are its fifos."""
 
     keys: ObjectFifo  # also the commands, and partial results
     values: ObjectFifo  # also the queries. It may be the same fifo
@@ -28,65 +36,82 @@ class Team(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionUnit(Unit):
-    """For one token if `kv_heads` and `group` are given, and else for blocks of queries."""
+    """Cores that decode a token if `kv_heads` and `group` are given, and else take blocks of queries."""
 
-    of: Heads
+    head: HeadFormat
     kv_heads: int = 0
-    group: int = 0
+    group: int = 0  # heads of q for each head of the cache
     tile_size: int | None = None
 
+    @property
+    def decodes(self) -> bool:
+        return self.group > 0
+
     def image(self, grid: Grid) -> Image:
-        return wired(self, grid)[0]
+        return wired(self, grid).image
 
     def team_columns(self, grid: Grid) -> int:
         """A grid that leaves room for other units takes one shim input a column, so two columns pair up."""
-        return 2 if self.group and grid.columns % 2 == 0 and grid.columns < COLUMNS[grid.target] else 1
+        return 2 if self.decodes and grid.columns % 2 == 0 and grid.columns < COLUMNS[grid.target] else 1
 
-    def layout(self, grid: Grid) -> Layout:
+    def layout(self, grid: Grid) -> AttentionLayout:
         return _layout(self, grid)
 
 
 def grids(unit: AttentionUnit, target: str, columns: int | None, channels: int | None) -> tuple[Grid, ...]:
     """Blocks of queries take all the cores, and so an image of their own. A token can share one."""
     most = COLUMNS[target]
-    widths = [columns] if columns else [n for n in (8, 4, 2, 1) if n <= most] if unit.group else [most]
-    return tuple(Grid(target, n, channels or (2 if unit.group else 4)) for n in widths)
+    if not unit.decodes:
+        return (Grid(target, columns or most, channels or 4),)
+    widths = [columns] if columns else [n for n in (8, 4, 2, 1) if n <= most]
+    return tuple(Grid(target, n, channels or 2) for n in widths)
 
 
 @cache
-def _layout(unit: AttentionUnit, grid: Grid) -> Layout:
-    if not unit.group:
-        return block_layout(unit.of, grid.channels, unit.tile_size)
+def _layout(unit: AttentionUnit, grid: Grid) -> AttentionLayout:
+    if not unit.decodes:
+        return block_layout(unit.head, grid.channels, unit.tile_size)
     fifos = min(grid.columns, 2)
     return token_layout(
-        unit.of, unit.kv_heads, unit.group, unit.team_columns(grid), grid.channels, fifos, unit.tile_size
+        unit.head, unit.kv_heads, unit.group, unit.team_columns(grid), grid.channels, fifos, unit.tile_size
     )
 
 
+class WiredTeams(NamedTuple):
+    image: Image
+    teams: tuple[Team, ...]
+
+
 @cache
-def wired(unit: AttentionUnit, grid: Grid) -> tuple[Image, tuple[Team, ...]]:
+def wired(unit: AttentionUnit, grid: Grid) -> WiredTeams:
     wiring, width = Wiring(grid), unit.team_columns(grid)
     teams = tuple(_add_team(wiring, unit, range(c, c + width)) for c in range(0, grid.columns, width))
-    return wiring.image("attention"), teams
+    return WiredTeams(wiring.image("attention"), teams)
 
 
 def _add_team(wiring: Wiring, unit: AttentionUnit, columns: range) -> Team:
     layout = unit.layout(wiring.grid)
     tiles = tuple(Tile.core(column, i) for column in columns for i in range(wiring.grid.channels))
-    inputs = [
-        ObjectFifo(f"{name}_{columns[0]}", Tile.shim(column), tiles, layout.object_bytes, layout.buffers)
-        for name, column in (("keys", columns[0]), ("values", columns[-1]))[: layout.fifos]
-    ]
-    wiring.fifos += inputs
+
+    def fifo(name: str, column: int) -> ObjectFifo:
+        shim = Tile.shim(column)
+        wiring.fifos.append(
+            ObjectFifo(f"{name}_{columns[0]}", shim, tiles, layout.object_bytes, layout.buffers)
+        )
+        return wiring.fifos[-1]
+
+    keys = fifo("keys", columns[0])
+    values = fifo("values", columns[-1]) if layout.fifos == 2 else keys
     ports = [wiring.join("results", column, layout.result_bytes) for column in columns]
-    team = Team(inputs[0], inputs[-1], tuple(port.shim for port in ports))
+    team = Team(keys, values, tuple(port.shim for port in ports))
     for member, result in enumerate(fifo for port in ports for fifo in port.cores):
         _add_core(wiring, unit, team, member, result)
     return team
 
 
 def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, result: ObjectFifo) -> None:
-    layout, tile, (keys, values, _) = unit.layout(wiring.grid), result.producer, team
+    layout, tile = unit.layout(wiring.grid), result.producer
+    keys, values = team.keys, team.values
     command, work = wiring.buffer("command", tile, JOB_BYTES), wiring.buffer("work", tile, layout.work_bytes)
     kernels = {
         name: Kernel(f"attention_{name}", source(f"attention/{stem}", **layout.defines))
@@ -95,7 +120,7 @@ def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, resu
     }
 
     def times(word: str, *body: Statement) -> Loop:
-        return Loop(Rtp(command, Job._fields.index(word)), body)
+        return Loop(Rtp(command, AttentionJob._fields.index(word)), body)
 
     score, weigh = apply(kernels["score"], keys, work), apply(kernels["weigh"], values, work)
     softmax = Call(kernels["softmax"], (work,))
@@ -107,15 +132,17 @@ def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, resu
     if keys is values:
         body += [
             times("spans", Loop(layout.span, score), softmax, Loop(layout.span, weigh)),
-            *(times("tail", *score), softmax, times("tail", *weigh)),
+            times("tail", *score),
+            softmax,
+            times("tail", *weigh),
             times("junk", Acquire(keys), Release(keys)),
         ]
     else:
         body.append(times("spans", *score, softmax, *weigh))
-    if unit.group:
+    if unit.decodes:
         collect = times("part_objects", *apply(kernels["collect_part"], keys, work))
         body.append(times("parts", collect, Call(kernels["merge"], (work,))))
     body.append(times("pieces", *apply(kernels["divide"], work, result)))
-    if unit.group:
+    if unit.decodes:
         body.append(times("reports", *apply(kernels["report"], work, result)))
     wiring.workers.append(commanded(tile, keys, command, tuple(body), STACK))

@@ -6,7 +6,7 @@ from iron.formats.dtypes import DTYPES
 from iron.operators.cast.design import design
 from iron.operators.common.base import Case
 from iron.operators.convert_fp8.op import ConvertFP8
-from iron.operators.rows.steps import RowsOperator, declare, line_axes, streamed
+from iron.operators.rows.task import RowsOperator, declare, line_axes, streamed
 from iron.program import Array, Plan
 
 
@@ -27,8 +27,11 @@ class Cast(RowsOperator, ConvertFP8):
         return self._with_factor(x, scale)
 
     def _plan(self, plan: Plan, x: Array, factor: Any) -> Array:
-        y, x = plan.output(x.shape, DTYPES[self.dtype]), x if x.ndim else x.reshape(1)
-        sources, streams = streamed(plan, x, axes=(axes := line_axes(x)))
+        y = plan.output(x.shape, DTYPES[self.dtype])
+        if x.ndim == 0:
+            x = x.reshape(1)
+        axes = line_axes(x)
+        sources, streams = streamed(plan, x, axes=axes)
         declare(plan, self, design(x, streams, axes, self.dtype, factor), sources, (y,))
         return y
 

@@ -14,7 +14,9 @@ from iron.operators.common.kernels import source
 from iron.program import Task, Unit
 
 ROUNDS = 32  # tiles whose scales fill an object
-_LANES = tuple(lane | lane + 1 << 16 for lane in range(0, 32, 2))  # 0 to 31 as int16: a command's first words
+# A command begins with 0 to 31 as int16, and then has three loop counts.
+_LANES = tuple(lane | ((lane + 1) << 16) for lane in range(0, 32, 2))
+_WHOLE_ROUNDS, _HAS_REST, _REST = 16, 17, 18
 _ROWS, _SIDE, _OUT, _CODES, _SCALES = range(5)
 
 
@@ -51,22 +53,25 @@ def _wired(unit: CombineUnit, grid: Grid) -> tuple[Image, ColumnPorts]:
     columns = wire_columns(wiring, (2 * unit.tile, unit.side_bytes), (2 * unit.tile, unit.tile))
     for column, ports in enumerate(columns):
         for i in range(grid.channels):
-            tile, (rows, side, out, codes) = Tile.core(column, i), (port.cores[i] for port in ports)
+            tile = Tile.core(column, i)
+            rows, side, out, codes = (port.cores[i] for port in ports)
             command, scales = wiring.buffer("command", tile, 128), wiring.buffer("scales", tile, unit.tile)
             step, end = apply(work, rows, side, command, out, codes, scales), apply(emit, scales, codes)
-            whole = Loop(Rtp(command, 16), (Loop(ROUNDS, step), *end))
-            rest = Loop(Rtp(command, 17), (Loop(Rtp(command, 18), step), *end))
+            whole = Loop(Rtp(command, _WHOLE_ROUNDS), (Loop(ROUNDS, step), *end))
+            rest = Loop(Rtp(command, _HAS_REST), (Loop(Rtp(command, _REST), step), *end))
             wiring.workers.append(commanded(tile, side, command, (whole, rest)))
     return wiring.image("combine_backward_mx"), columns
 
 
 @lru_cache(maxsize=1024)
 def _design(unit: CombineUnit, grid: Grid, tiles: int) -> Design:
-    (image, columns), script = _wired(unit, grid), Script()
-    objects, queues = ceil_div(tiles, grid.channels), []
+    image, columns = _wired(unit, grid)
+    script, queues = Script(), []
+    objects = ceil_div(tiles, grid.channels)
     parts = min(objects, grid.columns)
     for column, (first, last) in enumerate(pairwise(objects * i // parts for i in range(parts + 1))):
-        (rows, side, out, _), (whole, rest) = (p.shim for p in columns[column]), divmod(last - first, ROUNDS)
+        rows, side, out, _ = (port.shim for port in columns[column])
+        whole, rest = divmod(last - first, ROUNDS)
         script.command(side, (*_LANES, whole, int(rest > 0), rest, 0))
         for fifo, argument in ((out, _OUT), (side, _SIDE), (rows, _ROWS)):
             script.send(fifo, argument, first * fifo.nbytes, (last - first) * fifo.nbytes)
@@ -83,7 +88,7 @@ def _design(unit: CombineUnit, grid: Grid, tiles: int) -> Design:
 def _quantized(
     tile: int, cores: int, first: int, last: int, beyond: int
 ) -> Iterator[tuple[int, int, int, Dims]]:
-    """Where a column's codes and scales go. What its last object has to spare goes `beyond` the scales."""
+    """Yield the transfers of a column's codes and scales. What is spare goes `beyond` the scales."""
     blocks = tile // 32
     for start in range(first, last, ROUNDS):
         count, offset = min(last - start, ROUNDS), start * cores * blocks

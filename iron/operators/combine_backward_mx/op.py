@@ -54,13 +54,14 @@ class CombineBackwardMX(Operator):
         out, codes, scales = plan.outputs(
             ((slots, width), BF16), ((slots, width), E4M3), ((slots, width // 32), U8)
         )
-        unit, flat = CombineUnit(self.tile_size), [each.reshape(-1) for each in (out, codes.view(U8), scales)]
+        unit = CombineUnit(self.tile_size)
+        flat_out, flat_codes, flat_scales = (each.reshape(-1) for each in (out, codes.view(U8), scales))
         length = round_up(_PIECE, self.max_channels * unit.tile)  # whole objects
         starts = range(0, max(out.size - length, 0) + 1, length)
         pieces = list(pairwise([*starts, out.size]))
         # What a piece reads waits where the next one's results will go, so only the last needs scratch.
         staged = [
-            (flat[0][b : b + length], flat[1][b : b + length // unit.tile * unit.side_bytes])
+            (flat_out[b : b + length], flat_codes[b : b + length // unit.tile * unit.side_bytes])
             for _, b in pieces[:-1]
         ]
         rest = out.size - starts[-1]
@@ -68,15 +69,15 @@ class CombineBackwardMX(Operator):
             (plan.scratch((rest,), BF16), plan.scratch((ceil_div(rest, unit.tile) * unit.side_bytes,), U8))
         )
 
-        def route(*arrays: np.ndarray) -> None:
-            check_routing(*arrays[1:3])
-            for start, rows, side in zip(starts, arrays[3::2], arrays[4::2], strict=True):
-                gather(arrays[0], arrays[1], arrays[2], width, unit, start, rows, side)
+        def route(dout: np.ndarray, src_row: np.ndarray, weights: np.ndarray, *staged: np.ndarray) -> None:
+            check_routing(src_row, weights)
+            for start, rows, side in zip(starts, staged[0::2], staged[1::2], strict=True):
+                gather(dout, src_row, weights, width, unit, start, rows, side)
 
         plan.host(route, (dout, src_row, weights), [each for pair in staged for each in pair])
         for (a, b), inputs in zip(pieces, staged, strict=True):
             task = CombineTask(unit, self.grids, ceil_div(b - a, unit.tile))
-            plan.step(task, inputs, (flat[0][a:b], flat[1][a:b], flat[2][a // 32 : b // 32]))
+            plan.step(task, inputs, (flat_out[a:b], flat_codes[a:b], flat_scales[a // 32 : b // 32]))
         return out, codes, scales
 
     def _reference(self, dout: Any, src_row: Any, weights: Any) -> tuple[np.ndarray, ...]:
@@ -96,7 +97,8 @@ class CombineBackwardMX(Operator):
         return [plain, with_extremes(plain.inputs), Trial("many padded rows", self.example((slots, 1000)))]
 
     def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray, ...]:
-        rng, (slots, hidden) = np.random.default_rng(seed), shape
+        rng = np.random.default_rng(seed)
+        slots, hidden = shape
         tokens = slots // 4 + 1
         src_row = rng.integers(-1, 4 * tokens, (1, slots), np.int32)
         return sample((1, tokens, hidden), "bf16", seed), src_row, rng.random((1, tokens, 4), np.float32)

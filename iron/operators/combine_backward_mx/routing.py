@@ -33,7 +33,7 @@ def gather(
     rows: np.ndarray,
     side: np.ndarray,
 ) -> None:
-    """Fills the flat `rows`, and `side`, for the values of the result from `start` on."""
+    """Fill the flat `rows`, and `side`, for the values of the result from `start` on."""
     tiles, blocks = ceil_div(_AT_ONCE, unit.tile), unit.tile // 32
     table = side.reshape(-1, unit.side_bytes)
     for tile in range(0, len(table), tiles):

@@ -20,7 +20,7 @@ def design(tile: int, given: str, wanted: str) -> Stream:
 
 @lru_cache(maxsize=64)
 def factor_record(factor: float) -> np.ndarray:
-    """The words that the kernel reads, for the factor as an f32."""
+    """Make the words that convert.h reads: three limbs of the factor, its sign, and its infinity."""
     record = np.zeros((1, 32), np.uint16)
     rest = np.float32(abs(factor))
     for limb in range(3):

@@ -61,7 +61,8 @@ class ConvertFP8(Operator):
     def _plan(self, plan: Plan, x: Array, factor: Array) -> Array:
         out = plan.output(x.shape, DTYPES[self.dtype])
         tiling = design(self.tile_size, NAMES[x.dtype], self.dtype)
-        plan.copy(factors := plan.scratch((tiling.tiles(x.size), factor.size), factor.dtype), factor)
+        factors = plan.scratch((tiling.tiles(x.size), factor.size), factor.dtype)
+        plan.copy(factors, factor)
         stream(plan, self, tiling, x.size, x, factors, out)
         return out
 
@@ -69,7 +70,8 @@ class ConvertFP8(Operator):
         return convert_fp8(x, _scale(scale), DTYPES[self.dtype])
 
     def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, scale: Any = 1.0) -> Verdict:
-        (y,), expected = results, self._reference(x, scale)
+        (y,) = results
+        expected = self._reference(x, scale)
         exempt = _is_tiny(x) | (_is_tiny(expected) & (np.abs(to_float64(y)) <= 2 * _TINY))
         x, y, expected = x[~exempt], y[~exempt], expected[~exempt]
         verdict = Verdict(ulps(y, expected), self._allowed_ulps(x, scale), "ulp")
@@ -83,7 +85,10 @@ class ConvertFP8(Operator):
         return verdict
 
     def _allowed_ulps(self, x: np.ndarray, scale: Any = 1.0) -> int:
-        return 0 if abs(math.frexp(_scale(scale))[0]) == 0.5 else 2 if self.dtype == "f32" else 1
+        mantissa, _ = math.frexp(_scale(scale))
+        if abs(mantissa) == 0.5:  # the scale is a power of two
+            return 0
+        return 2 if self.dtype == "f32" else 1
 
     def variant(self, x: np.ndarray, scale: Any = 1.0) -> dict[str, Any]:
         return {"source": NAMES[x.dtype]}
@@ -104,7 +109,7 @@ def _is_tiny(values: np.ndarray) -> np.ndarray:
 
 
 def _scale(scale: Any) -> float:
-    """The scale, rounded to f32."""
+    """Check the scale, and round it to f32."""
     if type(scale) is not float:
         array = as_numpy(scale, "scale")
         if array.size != 1 or array.dtype.kind in "bc":

@@ -9,5 +9,7 @@ from iron.operators.common.streaming import tiled
 def design(tile: int, group: int, scales: str, columns: bool) -> Stream:
     """A core has two inputs, so column scales share a record with the others. Only a group of 1 has them."""
     defines = source("dequant_i32_bf16", tile=tile, group=group, scales=scales, columns=columns)
-    side = tile // group * DTYPES[scales].itemsize + 4 * tile * columns
+    side = tile // group * DTYPES[scales].itemsize
+    if columns:
+        side += 4 * tile
     return Stream(Kernel("dequant_i32_bf16", defines), inputs=(4 * tile, side), outputs=(2 * tile,))

@@ -65,12 +65,14 @@ class DequantI32(Operator):
             check_shape("column_scales", column_scales.shape, (k,), f"acc of shape {list(acc.shape)}")
         out = plan.output(acc.shape, BF16)
         if acc.size:
-            has_runs = self._has_runs(not scales.ndim, column_scales is not None)
-            (self._plan_runs if has_runs else self._plan_stream)(plan, acc, scales, column_scales, out)
+            if self._has_runs(scales.ndim == 0, column_scales is not None):
+                self._plan_runs(plan, acc, scales, column_scales, out)
+            else:
+                self._plan_stream(plan, acc, scales, column_scales, out)
         return out
 
     def _has_runs(self, scalar: bool, columns: bool) -> bool:
-        """Otherwise the scales are streamed beside the values, one for each 1, 32, 64 or 128."""
+        """Tell whether the cores keep the scales. If not, one is streamed for each 1, 32, 64 or 128."""
         size = self.group_size
         return scalar or size < 0 or (size % 32 == 0 and (columns or size not in (32, 64, 128)))
 
@@ -78,7 +80,8 @@ class DequantI32(Operator):
         size, side = self.group_size, scales
         group = 1 if size % 32 else size
         if group != size:
-            plan.copy(side := plan.scratch((*scales.shape, size), scales.dtype), scales[..., None])
+            side = plan.scratch((*scales.shape, size), scales.dtype)
+            plan.copy(side, scales[..., None])
         tiling = design(self.tile_size, group, NAMES[scales.dtype], columns is not None)
         if columns is not None:
             if columns.dtype == BF16:  # a bf16 is the upper half of an f32
@@ -86,7 +89,8 @@ class DequantI32(Operator):
                 plan.fill_with_zeros(halves[:, 0])
                 plan.copy(halves[:, 1], columns)
                 columns = halves.view(F32).reshape(-1)
-            plan.copy(spread := plan.scratch(acc.shape, F32), columns)
+            spread = plan.scratch(acc.shape, F32)
+            plan.copy(spread, columns)
             fields = (side, tiling.tile * side.itemsize), (spread, 4 * tiling.tile)
             side = records(plan, tiling.tiles(acc.size), tiling.stream.inputs[1], *fields)
         stream(plan, self, tiling, acc.size, acc, side, out)
@@ -95,9 +99,11 @@ class DequantI32(Operator):
         unit = RunsUnit(self.tile_size, NAMES[scales.dtype], columns is not None, not scales.ndim)
         k = acc.shape[-1] if unit.scalar and not unit.columns else round_up(acc.shape[-1], 32)
         group = k if unit.scalar or self.group_size < 0 else self.group_size
-        # Without column scales, it makes no difference where the rows end.
-        pitch = k if unit.columns else 1 if unit.scalar else group
-        acc, out = plan.dense(plan.padded(acc, k)).reshape(-1, pitch), plan.cropped(out, k).reshape(-1, pitch)
+        pitch = k
+        if not unit.columns:  # then it makes no difference where the rows end
+            pitch = 1 if unit.scalar else group
+        acc = plan.dense(plan.padded(acc, k)).reshape(-1, pitch)
+        out = plan.cropped(out, k).reshape(-1, pitch)
         scales = scales if unit.scalar else plan.dense(scales).reshape(acc.shape[0], -1)
         spans = _spans(pitch, group) if unit.columns else [(0, pitch)]
         # An even number of rows a step, so that bf16 scales start on a word; one, if no stride spans a row.
@@ -154,7 +160,7 @@ class DequantI32(Operator):
 
 
 def _spans(k: int, group: int) -> list[tuple[int, int]]:
-    """The columns of each panel: whole groups, or a part of one."""
+    """Give the columns of each panel, which are whole groups or a part of one."""
     whole = max(PANEL // group, 1) * group
     starts = [start for first in range(0, k, whole) for start in range(first, min(first + whole, k), PANEL)]
     return list(pairwise([*starts, k]))

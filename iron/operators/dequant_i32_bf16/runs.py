@@ -26,7 +26,7 @@ _ACC, _SCALES, _COLUMNS, _OUT = range(4)
 
 
 class Panel(NamedTuple):
-    """`width` values of each row, from `start`. Each `run` of them has a scale, from number `scales` on."""
+    """A panel is `width` values of each row. Each `run` of them has a scale, from number `scales` on."""
 
     start: int
     width: int
@@ -34,7 +34,7 @@ class Panel(NamedTuple):
     scales: int = 0
 
 
-class _Column(NamedTuple):
+class _RunsFifos(NamedTuple):
     side: ObjectFifo
     acc: ObjectFifo
     out: ObjectFifo
@@ -53,7 +53,7 @@ class RunsUnit(Unit):
 
     @property
     def chunk(self) -> int:
-        """How many runs a side object has scales for."""
+        """A chunk is the runs that one side object has scales for."""
         return _CORES * self.tile // 32
 
     def image(self, grid: Grid) -> Image:
@@ -76,8 +76,9 @@ class RunsTask(Task):
 
 
 @cache
-def _wired(unit: RunsUnit, grid: Grid) -> tuple[Image, list[_Column]]:
-    side_bytes, parts = unit.chunk * DTYPES[unit.scales].itemsize, 4 if unit.scales == "f32" else 2
+def _wired(unit: RunsUnit, grid: Grid) -> tuple[Image, list[_RunsFifos]]:
+    side_bytes = unit.chunk * DTYPES[unit.scales].itemsize
+    parts = 4 if unit.scales == "f32" else 2  # halfwords that a core keeps of each scale
     options: dict[str, int | str] = {"scales": unit.scales, "columns": unit.columns, "scalar": unit.scalar}
     code = source("dequant_i32_runs", tile=unit.tile, side=side_bytes, panel=PANEL, **options)
     keep_scales, keep_columns, work = (
@@ -87,25 +88,30 @@ def _wired(unit: RunsUnit, grid: Grid) -> tuple[Image, list[_Column]]:
     for column in range(grid.columns):
         tiles = tuple(Tile.core(column, i) for i in range(grid.channels))
         acc, out = wiring.split("acc", column, 4 * unit.tile), wiring.join("out", column, 2 * unit.tile)
-        wiring.fifos.append(side := ObjectFifo(f"side_{column}", Tile.shim(column), tiles, side_bytes))
+        side = ObjectFifo(f"side_{column}", Tile.shim(column), tiles, side_bytes)
+        wiring.fifos.append(side)
         for i, tile in enumerate(tiles):
             command = wiring.buffer("command", tile, _COMMAND_BYTES)
             scales = wiring.buffer("scales", tile, 2 * parts * unit.chunk)
             columns = wiring.buffer("columns", tile, 6 * PANEL if unit.columns else 64)
             step = apply(work, acc.cores[i], command, i, scales, columns, out.cores[i])
-            body = [Loop(Rtp(command, 0), apply(keep_columns, side, command, columns))] * unit.columns
+            body = []
+            if unit.columns:
+                body.append(Loop(Rtp(command, 0), apply(keep_columns, side, command, columns)))
             for word in (1, 3, 5):  # the rest of a chunk, whole chunks, and the start of one
                 chunk = *apply(keep_scales, side, scales), Loop(Rtp(command, word + 1), step)
                 body.append(Loop(Rtp(command, word), chunk))
             wiring.workers.append(commanded(tile, side, command, tuple(body)))
-        wired.append(_Column(side, acc.shim, out.shim))
+        wired.append(_RunsFifos(side, acc.shim, out.shim))
     return wiring.image("dequant_i32_runs"), wired
 
 
 @lru_cache(maxsize=1024)
 def _design(task: RunsTask, grid: Grid) -> Design:
-    (image, wired), script = _wired(task.unit, grid), Script()
-    size, turn, beyond = grid.channels * task.unit.tile, 0, task.rows * task.pitch
+    image, wired = _wired(task.unit, grid)
+    script, turn = Script(), 0
+    size = grid.channels * task.unit.tile  # values in an object at the shim
+    beyond = task.rows * task.pitch
     for panel in task.panels:
         total = task.rows * panel.width
         objects = ceil_div(total, size)
@@ -113,7 +119,8 @@ def _design(task: RunsTask, grid: Grid) -> Design:
         for first, last in pairwise(objects * i // parts for i in range(parts + 1)):
             if turn % grid.columns == 0:
                 script.wait()
-            column, turn = wired[turn % grid.columns], turn + 1
+            column = wired[turn % grid.columns]
+            turn += 1
             spans = [(first * size, (last - first) * size, 1)]
             if panel.width < task.pitch:
                 spans = list(_rows(panel, task.pitch, first * size, min(last * size, total)))
@@ -129,7 +136,7 @@ def _design(task: RunsTask, grid: Grid) -> Design:
 
 
 def _rows(panel: Panel, pitch: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """The offset, length and rows of each rectangle of this part of the panel's stream."""
+    """Yield the offset, length and rows of each rectangle of this part of the panel's stream."""
     for first, length, rows in by_periods(start, stop, panel.width):
         if rows:
             yield first // panel.width * pitch + panel.start + first % panel.width, length, rows

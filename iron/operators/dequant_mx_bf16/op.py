@@ -55,6 +55,7 @@ class DequantMX(Operator):
         return [plain, Trial("every scale", (codes, np.arange(scales.size).astype(U8).reshape(scales.shape)))]
 
     def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        rng, (rows, k) = np.random.default_rng(seed), shape
+        rng = np.random.default_rng(seed)
+        rows, k = shape
         codes = rng.integers(0, 256, (rows, ceil_div(k * BLOCK_BYTES[self.element], 32)), U8)
         return codes.view(CODE_DTYPES[self.element]), rng.integers(100, 150, (rows, ceil_div(k, 32)), U8)

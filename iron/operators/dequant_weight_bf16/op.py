@@ -9,8 +9,7 @@ from iron.operators.common.base import Case, Operator
 from iron.operators.common.sample_weights import sample_weight
 from iron.operators.common.streaming import Tiled, stream
 from iron.operators.common.weights import Columns, expect_weight, kernel_group
-from iron.operators.dequant_weight_bf16.blocks import block_design, block_inputs
-from iron.operators.dequant_weight_bf16.design import design
+from iron.operators.dequant_weight_bf16.design import block_design, block_inputs, design
 from iron.operators.dequant_weight_bf16.reference import dequant_weight
 from iron.program import Array, Plan
 
@@ -70,8 +69,9 @@ class DequantWeight(Operator):
 
     def _allowed_ulps(self, weight: QuantizedWeight) -> int:
         if isinstance(weight, BlockWeight):
-            return int(weight.spec.offsets or weight.block.values > weight.group_size)
-        return int(weight.scales.dtype == F32)
+            has_two_levels = weight.block.values > weight.group_size
+            return 1 if weight.spec.offsets or has_two_levels else 0
+        return 1 if weight.scales.dtype == F32 else 0
 
     def variant(self, weight: QuantizedWeight) -> dict[str, Any]:
         if isinstance(weight, BlockWeight):

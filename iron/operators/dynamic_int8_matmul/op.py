@@ -8,11 +8,10 @@ from iron.formats.checks import integer
 from iron.operators.common.base import Case
 from iron.operators.common.weights import expect_weight
 from iron.operators.dynamic_int8_matmul import reference
+from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.base import PackedMatmul
 from iron.operators.matmul.design import Activations
-from iron.operators.matmul.layout import SLICE, Layout
-from iron.operators.matmul.steps import Weights
-from iron.operators.matmul.terms import Terms
+from iron.operators.matmul.layout import SLICE, Layout, WeightInfo
 from iron.operators.rows.forms import Quantized, quantized
 from iron.program import Array, Plan
 
@@ -69,7 +68,7 @@ class DynamicInt8Matmul(PackedMatmul):
             )
         return Layout.of(weight, "tiles", rounded=self.group_size is not None)
 
-    def _convert(self, plan: Plan, weights: Weights, x: Array) -> Array:
+    def _convert(self, plan: Plan, weights: WeightInfo, x: Array) -> Array:
         return quantized(plan, self, x, Quantized(self.group_size), weights.any_width)
 
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:

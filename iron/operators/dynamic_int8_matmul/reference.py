@@ -2,8 +2,8 @@ import numpy as np
 
 from iron.formats.dtypes import BF16
 from iron.formats.minifloat import round_to, to_float64
+from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.layout import SLICE
-from iron.operators.matmul.terms import Terms
 from iron.operators.quantize_i8.reference import quantize_i8
 from iron.operators.weight_only_matmul.reference import linear
 
@@ -21,29 +21,33 @@ def bound(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, group_size: int |
 
     In groups, so do a sum, the weight's scale, and its product with x's.
     """
-    steps = (
-        _quantized(x, group_size)[1] if group_size else np.abs(x).max(axis=-1, keepdims=True, initial=0) / 127
-    )
+    if group_size:
+        _, steps = _quantized(x, group_size)
+        rounding = 2.0**-6 + 2.0**-12
+    else:
+        steps = np.abs(x).max(axis=-1, keepdims=True, initial=0) / 127
+        rounding = 2.0**-8 + 2.0**-13
+    rounding += x.shape[-1] * 2.0**-26
     quantization = 0.51 * np.broadcast_to(steps, x.shape) @ np.abs(weight).T
-    rounding = (2.0**-6 + 2.0**-12 if group_size else 2.0**-8 + 2.0**-13) + x.shape[-1] * 2.0**-26
     return quantization + rounding * (np.abs(x) @ np.abs(weight).T + quantization + np.abs(bias))
 
 
 def moved(x: np.ndarray, weight: np.ndarray, group_size: int | None = None) -> np.ndarray:
-    """What quantizing x does to each element. A value next to a tie may take either code."""
+    """Work out what quantizing x does to each element. A value next to a tie may take either code."""
     codes, step = _quantized(x, group_size)
     near_tie = 0.5 - np.abs(x / step - codes) <= 2.0**-14 * np.abs(x / step)
     return np.abs((codes * step - x) @ weight.T) + (near_tie * step) @ np.abs(weight).T
 
 
 def shortened(x: np.ndarray, weight: np.ndarray, terms: Terms) -> np.ndarray:
-    """What rounding each group's sum and scales to bf16 does to each element, in the worse of two ways.
+    """Work out what rounding each group's sum and scales to bf16 does, in the worse of two ways.
 
     A kernel either rounds the weight's scale and offset, or applies their wide parts after the sums.
     """
     codes, steps = _quantized(x, SLICE)
     group = terms.levels.shape[-1]
-    span, (early, late) = min(group, SLICE), np.zeros((2, *x.shape[:-1], len(weight)))
+    span = min(group, SLICE)
+    early, late = np.zeros((2, *x.shape[:-1], len(weight)))
     for first in range(0, x.shape[-1], span):
         part, step = to_float64(codes[..., first : first + span]), steps[..., first, None]
         index, at = divmod(first, group)
@@ -53,10 +57,8 @@ def shortened(x: np.ndarray, weight: np.ndarray, terms: Terms) -> np.ndarray:
         early += sums * _short(_short(scales) * step)
         late += sums * _short(_short(np.where(wide == 0, 0, scales / wide)) * step) * wide
         if terms.offsets is not None:
-            x_sums, offsets = (
-                _short(_short(part.sum(axis=-1, keepdims=True)) * step),
-                terms.offsets[:, index, 0],
-            )
+            x_sums = _short(_short(part.sum(axis=-1, keepdims=True)) * step)
+            offsets = terms.offsets[:, index, 0]
             early += x_sums * _short(offsets)
             late += x_sums * offsets
     exact = (codes * steps) @ weight.T
@@ -64,9 +66,11 @@ def shortened(x: np.ndarray, weight: np.ndarray, terms: Terms) -> np.ndarray:
 
 
 def _quantized(x: np.ndarray, group_size: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The codes, and the step of each."""
+    """Give the codes, and the step of each."""
     codes, scales = quantize_i8(x, group_size)
-    return codes, to_float64(scales.repeat(group_size, axis=-1)[..., : x.shape[-1]] if group_size else scales)
+    if group_size:
+        scales = scales.repeat(group_size, axis=-1)[..., : x.shape[-1]]
+    return codes, to_float64(scales)
 
 
 def _short(values: np.ndarray) -> np.ndarray:

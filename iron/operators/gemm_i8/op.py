@@ -15,9 +15,9 @@ from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial
 from iron.operators.gemm_i8.reference import gemm_i8
 from iron.operators.matmul.base import MatmulOperator
-from iron.operators.matmul.layout import DEPTH, SLICE, Layout
+from iron.operators.matmul.design import declare
+from iron.operators.matmul.layout import DEPTH, SLICE, Layout, WeightInfo
 from iron.operators.matmul.packed import PackedWeight, pack, unpack
-from iron.operators.matmul.steps import Weights, declare
 from iron.operators.matmul.trials import EVEN, FEW_ROWS, MANY_ROWS, RAGGED
 from iron.program import Array, Plan
 
@@ -40,25 +40,26 @@ class GemmI8(MatmulOperator):
             raise IronValueError(f"b must have shape [N, K], but has {b.shape}")
         n, k = b.shape
         check_limit(_K, k, MAX_K_INT8)
-        return pack(
-            self._kind, QuantizedWeight((n, k), "int8", b, np.ones((n, min(k, 1)), F32)), None, _PACKED
-        )
+        ones = np.ones((n, min(k, 1)), F32)
+        return pack(self._kind, QuantizedWeight((n, k), "int8", b, ones), None, _PACKED)
 
     def _prepare(self, a: Any, b: Any) -> tuple[Any, ...]:
-        return (a, self._own(b).described, *b.slabs) if isinstance(b, PackedWeight) else (a, None, b)
+        return (a, self._own(b).info, *b.slabs) if isinstance(b, PackedWeight) else (a, None, b)
 
-    def _plan(self, plan: Plan, a: Array, weights: Weights | None, *slabs: Array) -> Array:
-        a, shape = operand(a, "a", (I8,)), weights.shape if weights else operand(slabs[0], "b", (I8,)).shape
+    def _plan(self, plan: Plan, a: Array, weights: WeightInfo | None, *slabs: Array) -> Array:
+        a = operand(a, "a", (I8,))
+        shape = weights.shape if weights else operand(slabs[0], "b", (I8,)).shape
         if len(shape) != 2 or a.shape[-1] != shape[1]:
             raise IronValueError(
                 f"a and b must have shapes [M, K] and [N, K], but have {a.shape} and {shape}"
             )
-        (n, k), rows = shape, prod(a.shape[:-1])
+        n, k = shape
+        rows = prod(a.shape[:-1])
         check_limit(_K, k, MAX_K_INT8)
         check_limit("the size of the result", rows * n, MAX_ELEMENTS)
         y = plan.output((*a.shape[:-1], n), I32)
         if weights is None:
-            weights = Weights(_PLAIN, (n, k), ceil_div(k, SLICE) or 1)
+            weights = WeightInfo(_PLAIN, (n, k), ceil_div(k, SLICE) or 1)
             slabs = (plan.padded(slabs[0], weights.slices * SLICE),)
         declare(
             plan, self._grids, a.reshape(rows, k), "plain", lambda x: x, weights, slabs, y.reshape(rows, n)
@@ -80,10 +81,10 @@ class GemmI8(MatmulOperator):
         return {"packed": True, "rows": 1 if 0 < prod(a.shape[:-1]) <= GEMV_ROWS else MANY_ROWS}
 
     def trials(self, a: Any, b: Any) -> list[Trial]:
-        variant, trials = self.variant(operand(a, "a", (I8,)), b), []
-        for shape, rows in zip(
-            (RAGGED, EVEN), (2, 1) if variant.get("rows") == 1 else (MANY_ROWS, FEW_ROWS), strict=True
-        ):
+        variant = self.variant(operand(a, "a", (I8,)), b)
+        many, few = (2, 1) if variant.get("rows") == 1 else (MANY_ROWS, FEW_ROWS)
+        trials = []
+        for shape, rows in ((RAGGED, many), (EVEN, few)):
             x, plain = self.example(shape, rows, rows)
             given = self.repack(plain) if variant else plain
             trials.append(Trial(f"{rows} rows", (x, given), partial(gemm_i8, x, plain), exact=True))

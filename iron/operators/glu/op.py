@@ -13,7 +13,7 @@ from iron.operators.glu.design import design
 from iron.operators.glu.reference import glu
 from iron.operators.rows.accuracy import TINY, share_of, ulp
 from iron.operators.rows.forms import declare_with_records
-from iron.operators.rows.steps import RowsOperator, alike, streamed
+from iron.operators.rows.task import RowsOperator, alike, streamed
 from iron.program import Array, Plan
 
 
@@ -38,7 +38,8 @@ class GLU(RowsOperator):
     def _plan(self, plan: Plan, gate: Array, up: Array) -> Array:
         gate = operand(gate, "gate", WIDE)
         up = alike(up, "up", gate, "gate")
-        y, (sources, streams) = plan.output(gate.shape, BF16), streamed(plan, gate, up)
+        y = plan.output(gate.shape, BF16)
+        sources, streams = streamed(plan, gate, up)
         declare_with_records(plan, self, design(gate, up, streams, self.activation), sources, (y,))
         return y
 

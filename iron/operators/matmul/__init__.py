@@ -1,1 +1,7 @@
-"""What the three matmuls share: the packed weight, its layout, and the base class."""
+"""What the three matmuls share. docs/matmuls.md explains the design.
+
+- `layout.py` defines the records in which cores take weights, and `records.py` writes and reads them.
+- `packed.py` has `PackedWeight`, which is what `repack` returns.
+- `design.py` turns one product into steps, on cores that `iron/dataflow/patterns/matmul.py` wires.
+- `base.py` has the operators' base classes, which `accuracy.py` and `trials.py` help to check.
+"""

@@ -4,11 +4,36 @@ The promised bounds hold for the worst inputs, and at K = 4096 reach a third of 
 also works out what rounding can do to the inputs at hand, and holds each element to the smaller of the two.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from iron.formats.dtypes import F16
 from iron.formats.minifloat import round_to, to_float64
 from iron.operators.common.accuracy import Verdict, worst_ratio
+
+
+class Terms(NamedTuple):
+    """In float64 and the kernel's order of columns, a weight is `levels * scales + offsets`."""
+
+    levels: np.ndarray  # [N, groups, values of a group], around zero
+    scales: np.ndarray  # [N, groups, 1]
+    offsets: np.ndarray | None  # likewise
+    deferred: np.ndarray | None = None  # likewise: a factor of the scales that is applied to whole sums
+
+    def values(self) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            scaled = self.levels * self.scales
+            return _flat(scaled if self.offsets is None else scaled + self.offsets)
+
+    def sizes(self) -> np.ndarray:
+        """Give |w|, or where there are offsets the sum of the sizes of its two terms."""
+        offsets = None if self.offsets is None else np.abs(self.offsets)
+        return Terms(np.abs(self.levels), np.abs(self.scales), offsets).values()
+
+
+def _flat(groups: np.ndarray) -> np.ndarray:
+    return groups.reshape(len(groups), groups.shape[1] * groups.shape[2])
 
 
 def check_product(
@@ -20,7 +45,7 @@ def check_product(
     promised: np.ndarray,
     moved: np.ndarray,
 ) -> Verdict:
-    """Operands are float64, and `sizes` are those of the weights' terms.
+    """Judge y. The operands are float64, and `sizes` are those of the weights' terms.
 
     `moved` is what the operator's own rounding of x and the weight does to y.
     """

@@ -15,23 +15,23 @@ from iron.dataflow.patterns.wiring import Grid
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.checks import check_shape
-from iron.formats.dtypes import DTYPES, F32, WIDE
+from iron.formats.dtypes import DTYPES, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to, to_float64
 from iron.operators.common.accuracy import Verdict
-from iron.operators.common.arrays import operand, padded
+from iron.operators.common.arrays import operand, padded, sample
 from iron.operators.common.base import Operator
+from iron.operators.common.sample_weights import sample_weight
 from iron.operators.common.trials import Trial
 from iron.operators.common.weights import expect_weight
 from iron.operators.matmul import packed as packing
-from iron.operators.matmul.accuracy import check_product
-from iron.operators.matmul.design import Activations
-from iron.operators.matmul.examples import PackedExamples
-from iron.operators.matmul.layout import CHANNELS, STRIP, Layout
+from iron.operators.matmul.accuracy import Terms, check_product
+from iron.operators.matmul.design import Activations, declare
+from iron.operators.matmul.layout import CHANNELS, SLICE, STRIP, Layout, WeightInfo
 from iron.operators.matmul.packed import PackedWeight
-from iron.operators.matmul.steps import Weights, declare
-from iron.operators.matmul.terms import Terms
-from iron.operators.matmul.trials import matmul_trials
+from iron.operators.matmul.trials import MANY_ROWS, matmul_trials
 from iron.program import Array, Plan
+
+_SCALE_DTYPES = {"bf16": "bf16", "limbs": "f32"}
 
 
 class MatmulOperator(Operator):
@@ -49,7 +49,7 @@ class MatmulOperator(Operator):
 
     @property
     def _kind(self) -> str:
-        """Who may use the weights that this packs."""
+        """Only operators of the same kind may use the weights that this one packs."""
         return type(self).__name__
 
     def _own(self, packed: Any) -> PackedWeight:
@@ -65,7 +65,7 @@ class MatmulOperator(Operator):
         return self.trials(*inputs, **keywords)[0].inputs
 
 
-class PackedMatmul(PackedExamples, MatmulOperator):
+class PackedMatmul(MatmulOperator):
     """`packed = op.repack(weight, bias)` once, and then `op(x, packed)` gives `x @ weight.T + bias`."""
 
     @property
@@ -76,24 +76,24 @@ class PackedMatmul(PackedExamples, MatmulOperator):
     def _layout(self, weight: QuantizedWeight) -> Layout: ...
 
     @abstractmethod
-    def _convert(self, plan: Plan, weights: Weights, x: Array) -> Array:
-        """x [M, K] as the kernels take it."""
+    def _convert(self, plan: Plan, weights: WeightInfo, x: Array) -> Array:
+        """Convert x [M, K] to the form that the kernels take."""
 
     @abstractmethod
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-        """The reference, for a float64 weight."""
+        """Compute the reference, for a float64 weight."""
 
     @abstractmethod
     def _bound(self, x: np.ndarray, sizes: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        """The promised error of each element. Here and below, operands are float64 in the kernel's order."""
+        """Give each element's promised error. Here and below, operands are float64 in the kernel's order."""
 
     @abstractmethod
     def _moved(self, x: np.ndarray, weight: np.ndarray, terms: Terms) -> np.ndarray:
-        """How far the operator's own rounding moves each element."""
+        """Work out how far the operator's own rounding moves each element."""
 
     @staticmethod
     def accepts(weight: QuantizedWeight) -> bool:
-        """Whether `repack` takes its scheme."""
+        """Tell whether `repack` takes its scheme."""
         expect_weight(weight)
         return True
 
@@ -107,9 +107,8 @@ class PackedMatmul(PackedExamples, MatmulOperator):
             raise IronValueError(f"bias must be a list with an entry for each of the {len(weight)} weights")
         pairs = [(expect_weight(w), b) for w, b in zip(weight, biases, strict=True)]
         layouts = {self._layout(w) for w in weight}
-        if len(layouts) != 1 or any(
-            a.shape[0] % STRIP or not a.can_concatenate(b) for a, b in pairwise(weight)
-        ):
+        in_whole_strips = all(a.shape[0] % STRIP == 0 and a.can_concatenate(b) for a, b in pairwise(weight))
+        if len(layouts) != 1 or not in_whole_strips:
             return self.stack([self.repack(*pair) for pair in pairs])
         # Whole strips are written where they belong, which spares a copy on the way to a model's first token.
         joined = np.concatenate([np.zeros(w.shape[0], F32) if b is None else _bias(b, w) for w, b in pairs])
@@ -117,13 +116,13 @@ class PackedMatmul(PackedExamples, MatmulOperator):
         return packing.pack(self._kind, weight[0], joined if has_bias else None, layouts.pop(), *weight[1:])
 
     def can_stack(self, parts: Sequence[PackedWeight | QuantizedWeight]) -> bool:
-        """Whether they agree in format, K and column order, and only the last has N % 32 != 0."""
+        """Tell whether they agree in format, K and column order, and only the last has N % 32 != 0."""
         return packing.can_stack(
             [p if isinstance(p, PackedWeight) else self.repack(p) for p in _listed(parts)]
         )
 
     def stack(self, parts: Sequence[PackedWeight]) -> PackedWeight:
-        """One packed weight with the rows of all, so that one step computes them."""
+        """Join the rows of all in one packed weight, so that one step computes them."""
         if not packing.can_stack([self._own(part) for part in _listed(parts)]):
             raise IronValueError(
                 "stacked weights must agree in format, K and column order, and all but the last must have "
@@ -132,14 +131,15 @@ class PackedMatmul(PackedExamples, MatmulOperator):
         return parts[0] if len(parts) == 1 else packing.stack(parts)
 
     def unpack(self, packed: PackedWeight) -> tuple[np.ndarray, np.ndarray | None]:
-        """The float64 weight and bias that `packed` holds."""
+        """Give the float64 weight and bias that `packed` holds."""
         return packing.unpack(self._own(packed))
 
     def _prepare(self, x: Any, packed: Any) -> tuple[Any, ...]:
-        return x, self._own(packed).described, packed.order, *packed.slabs
+        return x, self._own(packed).info, packed.order, *packed.slabs
 
-    def _plan(self, plan: Plan, x: Array, weights: Weights, order: Array | None, *slabs: Array) -> Array:
-        x, (n, k) = operand(x, "x", WIDE), weights.shape
+    def _plan(self, plan: Plan, x: Array, weights: WeightInfo, order: Array | None, *slabs: Array) -> Array:
+        x = operand(x, "x", WIDE)
+        n, k = weights.shape
         if x.shape[-1] != k:
             raise IronValueError(
                 f"x must have shape [..., {k}] for a weight of shape {(n, k)}, but has shape {x.shape}"
@@ -158,7 +158,9 @@ class PackedMatmul(PackedExamples, MatmulOperator):
     def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, packed: PackedWeight) -> Verdict:
         terms, bias, width = packing.terms(packed), packing.unpack_bias(packed), _width(packed)
         weight, sizes = terms.values()[:, :width], terms.sizes()[:, :width]
-        wide, bias = to_float64(_ordered(x, packed)), np.zeros(len(weight)) if bias is None else bias
+        wide = to_float64(_ordered(x, packed))
+        if bias is None:
+            bias = np.zeros(len(weight))
         if packed.order is not None:
             sizes[:, packed.order < 0] = 0
         with np.errstate(all="ignore"):
@@ -166,14 +168,51 @@ class PackedMatmul(PackedExamples, MatmulOperator):
             return check_product(results[0], wide, weight, sizes, bias, promised, moved)
 
     def all_designs(self, x: Any, packed: PackedWeight) -> list[Design]:
-        """Of the GEMV and of the GEMM."""
+        """Cover both the GEMV and the GEMM, since the number of rows chooses between them."""
         own, x = super().all_designs(x, packed), operand(x, "x", WIDE)
         for rows in (1, GEMV_ROWS + 1):
             own += super().all_designs(np.zeros((rows, x.shape[-1]), x.dtype), packed)
         return list(dict.fromkeys(own))
 
     def trials(self, x: Any, packed: PackedWeight) -> list[Trial]:
-        return matmul_trials(self, self.variant(operand(x, "x", WIDE), self._own(packed)))
+        variant = self.variant(operand(x, "x", WIDE), self._own(packed))
+        return matmul_trials(variant, self._activations, self.repack, self._linear)
+
+    def _shape(self, x: np.ndarray, packed: PackedWeight) -> tuple[int, int]:
+        return max(packed.shape[0], 1), packed.slices * SLICE
+
+    def elements(self, x: Any, packed: PackedWeight) -> int:
+        return operand(x, "x", WIDE).size * packed.shape[0]
+
+    def variant(self, x: np.ndarray, packed: PackedWeight) -> dict[str, Any]:
+        layout = packed.layout
+        rows = 1 if 0 < prod(x.shape[:-1]) <= GEMV_ROWS else MANY_ROWS
+        weights = {
+            "scheme": packed.scheme,
+            "group_size": -1 if layout.scales == "channel" else layout.group,
+            "zeros": layout.zeros,
+            "symmetric": not layout.zeros,
+            "scales": _SCALE_DTYPES.get(layout.scales, "f16"),
+        }
+        return weights | {"bias": packed.has_bias, "dtype": NAMES[x.dtype], "rows": rows}
+
+    def example(
+        self,
+        shape: tuple[int, int],
+        seed: int = 0,
+        scheme: str = "int4",
+        group_size: int = 128,
+        zeros: bool = False,
+        bias: bool = False,
+        dtype: str = "bf16",
+        rows: int = 1,
+        scales: str = "f16",
+        symmetric: bool = False,
+    ) -> tuple[np.ndarray, PackedWeight]:
+        """`zeros` gives int8 zero points, and `symmetric` takes int4's away."""
+        weight = sample_weight(shape, seed, scheme, group_size, scales, zeros, symmetric)
+        packed = self.repack(weight, sample(shape[:1], "f32", seed + 1) if bias else None)
+        return sample((rows, weight.shape[1]), dtype, seed + 2), packed
 
 
 def _bias(bias: Any, weight: QuantizedWeight) -> Any:
@@ -189,7 +228,7 @@ def _width(packed: PackedWeight) -> int:
 
 
 def _ordered(x: np.ndarray, packed: PackedWeight) -> np.ndarray:
-    """Its columns as the kernel sees them, which decides the ones that share a scale."""
+    """Put the columns of x in the kernel's order, which decides the ones that share a scale."""
     return x if packed.order is None else padded(x, x.shape[-1] + 1).take(packed.order, axis=-1)
 
 

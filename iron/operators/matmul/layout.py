@@ -18,22 +18,29 @@ SLICE, SLICES = 32, 8  # values of K in a slice, and slices in a record
 DEPTH = SLICE * SLICES
 BIAS_BYTES = STRIP * 4
 
-# How a group's scale, and likewise its offset, is stored: the type of its parts, and its bits.
-SCALES: dict[str, tuple[np.dtype, int]] = {
-    "none": (U8, 0),
-    "bf16": (BF16, 16),
-    "f16": (F16, 16),
-    "limbs": (BF16, 32),  # two that sum to it
-    "e8m0": (U8, 8),
-    "channel": (F32, 32),  # the same in every record, and applied after the last
-    "sub8": (I8, 8),  # times an f16 that the record's groups share
-    "sub6": (U8, 6),  # the same, in GGUF's 12 bytes for eight scales and eight minima
+
+class ScaleStorage(NamedTuple):
+    """Says how a group's scale is stored, and likewise its offset."""
+
+    dtype: np.dtype  # of its parts
+    bits: int
+
+
+SCALES = {
+    "none": ScaleStorage(U8, 0),
+    "bf16": ScaleStorage(BF16, 16),
+    "f16": ScaleStorage(F16, 16),
+    "limbs": ScaleStorage(BF16, 32),  # two that sum to it
+    "e8m0": ScaleStorage(U8, 8),
+    "channel": ScaleStorage(F32, 32),  # the same in every record, and applied after the last
+    "sub8": ScaleStorage(I8, 8),  # times an f16 that the record's groups share
+    "sub6": ScaleStorage(U8, 6),  # the same, in GGUF's 12 bytes for eight scales and eight minima
 }
 
 Order = Literal["tiles", "pairs", "rows"]
 
 
-class Fields(NamedTuple):
+class RecordFields(NamedTuple):
     """Views of records. All but the codes have the axes (strip, half, channel, record, block, value)."""
 
     shared: np.ndarray  # the f16 scale, and offset, of a block with two levels
@@ -66,7 +73,7 @@ class Layout:
 
     @classmethod
     def of(cls, weight: QuantizedWeight, order: Order, rounded: bool = False) -> "Layout":
-        """With `rounded`, a scale that the kernel would only round to bf16 is stored as that."""
+        """Choose a weight's layout. With `rounded`, a scale that the kernel would round is stored as bf16."""
         spec = weight.spec
         bits = 8 if spec.table else max(spec.bits, 4)
         midpoint = 1 << (spec.bits - 1) if spec.kind == "integer" and not spec.signed else 0
@@ -92,10 +99,17 @@ class Layout:
 
     @cached_property
     def tag(self) -> str:
-        """A part of the names of its kernels."""
+        """The tag names this format in the names of its kernels."""
         parts = [self.element or f"int{self.bits}", f"g{self.group}", self.scales]
-        parts += ["zeros"] * self.zeros + ["offsets"] * self.offsets + ["rows"] * (self.order == "rows")
-        return "_".join(parts + [f"m{self.midpoint}"] * (self.midpoint not in (0, 1 << (self.bits - 1))))
+        if self.zeros:
+            parts.append("zeros")
+        if self.offsets:
+            parts.append("offsets")
+        if self.order == "rows":
+            parts.append("rows")
+        if self.midpoint not in (0, 1 << (self.bits - 1)):
+            parts.append(f"m{self.midpoint}")
+        return "_".join(parts)
 
     @cached_property
     def has_two_levels(self) -> bool:
@@ -114,12 +128,17 @@ class Layout:
 
     @cached_property
     def _field_bytes(self) -> tuple[int, int, int, int]:
+        """Give the bytes in a block of the first four `RecordFields`."""
         groups = self.block_slices * SLICE // self.group
-        scales = groups * SCALES[self.scales][1] * CHANNELS // 8
-        shared = 2 * CHANNELS * self.has_two_levels * (1 + self.offsets)
-        if self.scales == "sub6":
-            return shared, 2 * scales, 0, 0
-        return shared, scales, scales * self.offsets, groups * CHANNELS * self.zeros
+        scales = groups * SCALES[self.scales].bits * CHANNELS // 8
+        offsets = scales if self.offsets else 0
+        zeros = groups * CHANNELS if self.zeros else 0
+        shared = 0
+        if self.has_two_levels:
+            shared = F16.itemsize * CHANNELS * (2 if self.offsets else 1)
+        if self.scales == "sub6":  # scales and offsets are mixed in one field
+            return shared, scales + offsets, 0, 0
+        return shared, scales, offsets, zeros
 
     def half_bytes(self, slices: int) -> int:
         blocks = ceil_div(slices, self.block_slices)
@@ -131,13 +150,14 @@ class Layout:
 
     def strip_bytes(self, slices: int, has_bias: bool) -> int:
         whole, rest = divmod(slices, SLICES)
-        return whole * self.record_bytes + 2 * self.half_bytes(rest) + has_bias * BIAS_BYTES
+        bias = BIAS_BYTES if has_bias else 0
+        return whole * self.record_bytes + 2 * self.half_bytes(rest) + bias
 
-    def fields(self, records: np.ndarray) -> Fields:
-        """Of whole records, as bytes [strips, records, 2, bytes of a half]."""
+    def fields(self, records: np.ndarray) -> RecordFields:
+        """View the fields of whole records, which are bytes [strips, records, 2, bytes of a half]."""
         outer = (*records.shape[:2], 2, SLICES // self.block_slices)
         blocks = records.reshape(*outer, self.half_bytes(self.block_slices))
-        scale = SCALES[self.scales][0]
+        scale = SCALES[self.scales].dtype
         dtypes: tuple[np.dtype, ...] = F16, scale, scale, I8
         views, start = [], 0
         for nbytes, dtype in zip(self._field_bytes, dtypes, strict=True):
@@ -146,9 +166,19 @@ class Layout:
             start += nbytes
         codes = blocks[..., start:].reshape(*outer, self.block_slices, SLICE * CHANNELS * self.bits // 8)
         shared, scales, offsets, zeros = map(by_channel, views)
-        return Fields(shared, scales, offsets, zeros, codes)
+        return RecordFields(shared, scales, offsets, zeros, codes)
+
+
+class WeightInfo(NamedTuple):
+    """Holds all that a plan needs to know of a packed weight, but its bytes."""
+
+    layout: Layout
+    shape: tuple[int, int]
+    slices: int
+    has_bias: bool = False
+    any_width: bool = True  # false for GGUF, whose rows are whole slices
 
 
 def by_channel(field: np.ndarray) -> np.ndarray:
-    """The axes (strip, record, half, block, ..., channel) as (strip, half, channel, record, block, ...)."""
+    """Turn (strip, record, half, block, ..., channel) into (strip, half, channel, record, block, ...)."""
     return field.transpose(0, 2, -1, 1, *range(3, field.ndim - 1))

@@ -15,17 +15,16 @@ from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.arrays import empty
 from iron.operators.common.weights import Columns
 from iron.operators.matmul import records
-from iron.operators.matmul.layout import BIAS_BYTES, CHANNELS, DEPTH, SLICE, STRIP, Layout
-from iron.operators.matmul.records import Contents
-from iron.operators.matmul.steps import Weights
-from iron.operators.matmul.terms import Terms
+from iron.operators.matmul.accuracy import Terms
+from iron.operators.matmul.layout import BIAS_BYTES, CHANNELS, DEPTH, SLICE, STRIP, Layout, WeightInfo
+from iron.operators.matmul.records import WeightParts
 
 _SLAB_BYTES = 1 << 30  # a buffer of weights ends below 4 GiB, and holds whole slabs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedWeight:
-    """What `repack` returns. It belongs to one kind of operator, and stays on the device.
+    """This is what `repack` returns. It belongs to one kind of operator, and stays on the device.
 
     Each slab is one step's weights, as bytes [strips, bytes of a strip].
     """
@@ -53,8 +52,8 @@ class PackedWeight:
         vars(self).update(vars(_migrated(state)) if "slices" not in state else state)
 
     @property
-    def described(self) -> Weights:
-        return Weights(
+    def info(self) -> WeightInfo:
+        return WeightInfo(
             self.layout, self.shape, self.slices, self.has_bias, not SCHEME_TABLE[self.scheme].block
         )
 
@@ -65,13 +64,11 @@ class PackedWeight:
 def pack(
     operator: str, weight: QuantizedWeight, bias: np.ndarray | None, layout: Layout, *below: QuantizedWeight
 ) -> PackedWeight:
-    """The rows of any weights `below` follow, each from a new strip."""
-    is_regular = isinstance(weight, BlockWeight)
-    columns = (
-        Columns(round_up(weight.shape[1], DEPTH), np.arange(0), None)
-        if is_regular
-        else Columns.plan(weight, DEPTH)
-    )
+    """Pack a weight. The rows of any weights `below` follow, each from a new strip."""
+    if isinstance(weight, BlockWeight):
+        columns = Columns(round_up(weight.shape[1], DEPTH), np.arange(0), None)
+    else:
+        columns = Columns.plan(weight, DEPTH)
     slices = max(ceil_div(_used_columns(weight.shape[1], columns.order), SLICE), 1)
     order = None if columns.order is None else columns.order[: slices * SLICE].astype(np.int32)
     shape = sum(part.shape[0] for part in (weight, *below)), weight.shape[1]
@@ -119,7 +116,7 @@ def stack(parts: Sequence[PackedWeight]) -> PackedWeight:
 
 
 def unpack(packed: PackedWeight) -> tuple[np.ndarray, np.ndarray | None]:
-    """The float64 weight [N, K] and bias, for the references. An f32 group scale has kept 17 of its bits."""
+    """Give the float64 weight [N, K] and bias. An f32 group scale has kept 17 of its bits."""
     values, k = terms(packed).values(), packed.shape[1]
     columns = slice(k) if packed.order is None else np.argsort(packed.order)[len(packed.order) - k :]
     return values[:, columns], unpack_bias(packed)
@@ -145,14 +142,14 @@ def _bias(packed: PackedWeight) -> np.ndarray:
     return np.concatenate(strips).view(F32).reshape(-1)[: packed.shape[0]]
 
 
-def _contents(packed: PackedWeight) -> Contents:
+def _contents(packed: PackedWeight) -> WeightParts:
     contents = records.read(packed.strips(), packed.layout, packed.slices)
     parts: list[Any] = [None if part is None else part[: packed.shape[0]] for part in contents]
-    return Contents(*parts)
+    return WeightParts(*parts)
 
 
-def _as_weight(scheme: str, contents: Contents, group: int) -> QuantizedWeight:
-    """With the narrowest scales that lose nothing."""
+def _as_weight(scheme: str, contents: WeightParts, group: int) -> QuantizedWeight:
+    """Make a weight of the parts, with the narrowest scales that lose nothing."""
     spec, (codes, wide, zeros, *_) = SCHEME_TABLE[scheme], contents
     with np.errstate(all="ignore"):
         if spec.mx:
@@ -178,7 +175,7 @@ def _migrated(state: dict[str, Any]) -> PackedWeight:
     """Pack a weight of version 1 anew."""
     old = unpack_version_1(state)
     order = state["order"]
-    padded = _as_weight(old.scheme, Contents(old.codes, old.scales, old.zeros, None), old.group)
+    padded = _as_weight(old.scheme, WeightParts(old.codes, old.scales, old.zeros, None), old.group)
     weight = _cut(padded, _used_columns(state["shape"][1], order))
     packed = pack(state["operator"], weight, old.bias, Layout.of(weight, old.order))
     return replace(

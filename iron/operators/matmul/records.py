@@ -18,6 +18,7 @@ from iron.formats.minifloat import decode, decode_e8m0, to_float64, unpack_nibbl
 from iron.formats.packing import ceil_div
 from iron.operators.common.arrays import padded
 from iron.operators.common.weights import Columns
+from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.layout import (
     BIAS_BYTES,
     CHANNELS,
@@ -25,11 +26,10 @@ from iron.operators.matmul.layout import (
     SLICE,
     SLICES,
     STRIP,
-    Fields,
     Layout,
+    RecordFields,
     by_channel,
 )
-from iron.operators.matmul.terms import Terms
 
 _PIECE_BYTES = 1 << 19
 _MOST_THREADS = 4  # more would queue for the interpreter
@@ -37,8 +37,8 @@ _PLANE = SLICE * CHANNELS // 2  # the bytes of a slice's nibbles
 _BYTES = 0x0101010101010101
 
 
-class Contents(NamedTuple):
-    """Rows of a weight, in the kernel's order of columns and with its groups."""
+class WeightParts(NamedTuple):
+    """Holds rows of a weight, in the kernel's order of columns and with its groups."""
 
     codes: np.ndarray  # one a byte
     scales: np.ndarray  # float64
@@ -48,7 +48,7 @@ class Contents(NamedTuple):
 
 
 def write(data: np.ndarray, weight: QuantizedWeight, columns: Columns, layout: Layout, slices: int) -> None:
-    """Into bytes [strips, bytes of a strip], but for the bias."""
+    """Fill `data`, which is bytes [strips, bytes of a strip], with all but the bias."""
     strips = len(data)
     count, step = ceil_div(slices, SLICES), max(_PIECE_BYTES // data.shape[1], 1)
 
@@ -72,7 +72,8 @@ def write(data: np.ndarray, weight: QuantizedWeight, columns: Columns, layout: L
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(write_piece, firsts))
     else:
-        list(map(write_piece, firsts))
+        for first in firsts:
+            write_piece(first)
 
 
 def write_bias(data: np.ndarray, bias: np.ndarray) -> None:
@@ -82,13 +83,13 @@ def write_bias(data: np.ndarray, bias: np.ndarray) -> None:
 def copy_halves(
     to: np.ndarray, half: int, source: np.ndarray, source_half: int, layout: Layout, slices: int
 ) -> None:
-    """One half of each of some strips, but for the bias."""
+    """Copy one half of each of some strips, without the bias."""
     for target, part in zip(_split(to, layout, slices), _split(source, layout, slices), strict=True):
         target[..., half, :] = part[..., source_half, :]
 
 
-def read(data: np.ndarray, layout: Layout, slices: int) -> Contents:
-    """Of some strips, with K in whole records."""
+def read(data: np.ndarray, layout: Layout, slices: int) -> WeightParts:
+    """Read some strips back, with K rounded up to whole records."""
     whole, tail = _split(data, layout, slices)
     count, rows = ceil_div(slices, SLICES), len(data) * STRIP
     records = np.zeros((len(data), count, 2, layout.record_bytes // 2), U8)
@@ -98,8 +99,8 @@ def read(data: np.ndarray, layout: Layout, slices: int) -> Contents:
     shared, scales, offsets, zeros = fields[:4]
     if layout.scales == "sub6":
         firsts, seconds, rest = np.split(scales, 3, axis=-1)
-        scales = np.concatenate([firsts & 63, rest & 15 | firsts >> 6 << 4], axis=-1)
-        offsets = np.concatenate([seconds & 63, rest >> 4 | seconds >> 6 << 4], axis=-1)
+        scales = np.concatenate([firsts & 63, (rest & 15) | (firsts >> 6 << 4)], axis=-1)
+        offsets = np.concatenate([seconds & 63, (rest >> 4) | (seconds >> 6 << 4)], axis=-1)
     shape = rows, count * DEPTH // layout.group
 
     def factor(values: np.ndarray, index: int) -> np.ndarray:
@@ -112,7 +113,7 @@ def read(data: np.ndarray, layout: Layout, slices: int) -> Contents:
             return wide.reshape(*shape, 2).sum(axis=-1) if layout.scales == "limbs" else wide.reshape(shape)
 
     codes = _units(_from_planes(fields.codes, layout.bits), layout.unit)
-    return Contents(
+    return WeightParts(
         np.ascontiguousarray(codes).view(U8).reshape(rows, count * DEPTH),
         factor(scales, 0),
         zeros.reshape(shape) if layout.zeros else None,
@@ -121,7 +122,7 @@ def read(data: np.ndarray, layout: Layout, slices: int) -> Contents:
     )
 
 
-def terms(contents: Contents, layout: Layout) -> Terms:
+def terms(contents: WeightParts, layout: Layout) -> Terms:
     codes, scales, zeros, offsets, shared = contents
     levels = decode(codes, layout.element) if layout.element else codes.view(I8).astype(np.float64)
     levels = levels.reshape(*scales.shape, layout.group)
@@ -133,7 +134,7 @@ def terms(contents: Contents, layout: Layout) -> Terms:
 
 
 def _split(data: np.ndarray, layout: Layout, slices: int) -> tuple[np.ndarray, np.ndarray]:
-    """The whole records [strips, count, 2, bytes], and a short last one [strips, 2, bytes]."""
+    """View the whole records [strips, count, 2, bytes], and a short last one [strips, 2, bytes]."""
     count, rest = divmod(slices, SLICES)
     end, half = count * layout.record_bytes, layout.half_bytes(rest)
     whole = data[:, :end].reshape(len(data), count, 2, layout.record_bytes // 2)
@@ -141,15 +142,12 @@ def _split(data: np.ndarray, layout: Layout, slices: int) -> tuple[np.ndarray, n
 
 
 def _write_arrays(
-    fields: Fields, layout: Layout, weight: QuantizedWeight, rows: slice, columns: Columns
+    fields: RecordFields, layout: Layout, weight: QuantizedWeight, rows: slice, columns: Columns
 ) -> None:
     codes = weight.codes[rows].view(U8)
     codes = unpack_nibbles(codes, weight.shape[1]) if layout.bits == 4 else codes
-    _write_codes(
-        fields.codes,
-        layout,
-        padded(codes, columns.width) if columns.order is None else codes.take(columns.order, axis=1),
-    )
+    codes = padded(codes, columns.width) if columns.order is None else codes.take(columns.order, axis=1)
+    _write_codes(fields.codes, layout, codes)
     scales = weight.scales[rows]
     if layout.scales == "channel":
         _fill(fields.scales, scales.astype(F32).repeat(columns.width // DEPTH, axis=1))
@@ -159,7 +157,7 @@ def _write_arrays(
         _fill(fields.zeros, columns.per_group(weight.zeros[rows]).view(I8))
 
 
-def _write_blocks(fields: Fields, layout: Layout, weight: BlockWeight, rows: slice, width: int) -> None:
+def _write_blocks(fields: RecordFields, layout: Layout, weight: BlockWeight, rows: slice, width: int) -> None:
     block = weight.block
     blocks = padded(weight.blocks[rows], width // block.values * block.nbytes).view(block.record)
     n = len(blocks)
@@ -225,7 +223,7 @@ def _exchange(a: np.ndarray, b: np.ndarray, shift: int, mask: int) -> None:
 
 
 def _write_codes(field: np.ndarray, layout: Layout, codes: np.ndarray) -> None:
-    """From contiguous rows with one code a byte."""
+    """Write contiguous rows that have one code a byte."""
     if layout.bits == 8:
         _fill(_units(field, layout.unit), codes.view(layout.unit))
     else:
@@ -248,12 +246,13 @@ def _from_planes(field: np.ndarray, bits: int) -> np.ndarray:
     low, high = field[..., :_PLANE], field[..., _PLANE:]
     codes = np.concatenate([low & 15, low >> 4], axis=-1)
     if extra := bits - 4:
-        codes |= np.concatenate([high >> at & (1 << extra) - 1 for at in range(0, 8, extra)], axis=-1) << 4
+        mask = (1 << extra) - 1
+        codes |= np.concatenate([(high >> at) & mask for at in range(0, 8, extra)], axis=-1) << 4
     return codes
 
 
 def _units(plane: np.ndarray, unit: np.dtype) -> np.ndarray:
-    """A plane of codes, with its bytes as units and its channels as an outer axis."""
+    """View a plane of codes with its bytes as units and its channels as an outer axis."""
     count = plane.shape[-1] // unit.itemsize // CHANNELS
     return by_channel(plane.view(unit).reshape(*plane.shape[:-1], count, CHANNELS))
 
@@ -278,11 +277,13 @@ def _stored(scales: np.ndarray, layout: Layout) -> np.ndarray:
         return _limbs(scales)
     if layout.scales != "bf16" or scales.dtype == BF16:
         return scales
-    return _rounded_f16().take(scales.view(np.uint16)) if scales.dtype == F16 else _limbs(scales)[..., 0]
+    if scales.dtype == F16:
+        return _rounded_f16().take(scales.view(np.uint16))
+    return _limbs(scales)[..., 0]
 
 
 def _limbs(wide: np.ndarray) -> np.ndarray:
-    """[N, G, 2] of bf16 that sum to each f32, to 17 bits."""
+    """Split each f32 into two bf16, on a new last axis, whose sum has 17 of its bits."""
     limbs = np.zeros((*wide.shape, 2), BF16)
     finite = np.isfinite(wide)
     limbs[..., 0] = np.where(finite, np.clip(wide, -(2.0**128 - 2.0**120), 2.0**128 - 2.0**120), wide)

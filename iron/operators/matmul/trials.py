@@ -1,7 +1,8 @@
 """The first-run trials of a matmul. What they expect comes from the weight as it was before `repack`."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,7 @@ from iron.formats.dtypes import DTYPES, E4M3, U8
 from iron.operators.common.arrays import sample
 from iron.operators.common.sample_weights import sample_weight
 from iron.operators.common.trials import Trial
-
-if TYPE_CHECKING:
-    from iron.operators.matmul.base import PackedMatmul
+from iron.operators.matmul.design import Activations
 
 # A GEMM has bands of 8 rows, and two groups of cores. These give full and partial bands, and a shared row.
 MANY_ROWS, FEW_ROWS = 40, 9
@@ -21,14 +20,20 @@ EVEN, RAGGED = (512, 512), (576, 320)
 SHORT = (64, 296)  # the rows unit has a routine for a K that ends inside a slice
 
 
-def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
-    """The first has a bias. The others have none, so that they also show one that was left behind."""
+def matmul_trials(
+    variant: dict[str, Any],
+    activations: Activations,
+    repack: Callable[..., Any],
+    linear: Callable[..., np.ndarray],
+) -> list[Trial]:
+    """Make the trials of an operator that packs weights with `repack`, and whose reference is `linear`.
+
+    The first has a bias. The others have none, so that they also show one that was left behind.
+    """
 
     def trial(label: str, x: np.ndarray, weight: QuantizedWeight, bias: np.ndarray | None = None) -> Trial:
         x = x.astype(DTYPES[variant["dtype"]])
-        return Trial(
-            label, (x, op.repack(weight, bias)), lambda: op._linear(x, weight.dequantize("float64"), bias)
-        )
+        return Trial(label, (x, repack(weight, bias)), lambda: linear(x, weight.dequantize("float64"), bias))
 
     def sampled(shape: tuple[int, int]) -> QuantizedWeight:
         names = "scheme", "group_size", "scales", "zeros", "symmetric"
@@ -39,7 +44,7 @@ def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
     ragged, weight = sampled(RAGGED), sampled(EVEN)
     bias = rng.integers(-(2**14), 2**14, ragged.shape[0]) * 2.0**-10
     # GGUF's scales have too many bits, and with a scale for each slice of x the sums are rounded.
-    is_exact = not isinstance(ragged, BlockWeight) and op._activations != "slice"
+    is_exact = not isinstance(ragged, BlockWeight) and activations != "slice"
     steps = _whole_steps(rng, many, ragged.shape[1])
     first = trial("exact sums" if is_exact else "a bias", steps, _short(rng, ragged), bias)
     # With no negative x, whatever is rounded down on the way lowers the result.
@@ -54,13 +59,13 @@ def matmul_trials(op: "PackedMatmul", variant: dict[str, Any]) -> list[Trial]:
         trial("sums that are rounded", x, weight),
         replace(cancelling, noise=noise, most=64 * noise),
     ]
-    if op._activations != "bf16" and not isinstance(ragged, BlockWeight):
+    if activations != "bf16" and not isinstance(ragged, BlockWeight):
         trials.append(trial("a short last slice", sample((many, SHORT[1]), "bf16", 1), sampled(SHORT)))
     return trials
 
 
 def _whole_steps(rng: np.random.Generator, rows: int, k: int) -> np.ndarray:
-    """Rows that int8 holds exactly, each with a scale of its own. A group's sum stays below 2^17 steps."""
+    """Make rows that int8 holds exactly, each with its own scale. A group's sum stays below 2^17 steps."""
     steps = rng.integers(-3, 4, (rows, k))
     steps[:, 0::64], steps[:, 45::64] = 127, -127
     return steps * 2.0 ** rng.integers(-4, -1, (rows, 1))
@@ -77,7 +82,7 @@ def _first_half_twice(weight: QuantizedWeight) -> QuantizedWeight:
 
 
 def _short(rng: np.random.Generator, weight: QuantizedWeight) -> QuantizedWeight:
-    """Weights that bf16 holds exactly, within a few powers of two of each other."""
+    """Make weights that bf16 holds exactly, within a few powers of two of each other."""
     if isinstance(weight, BlockWeight):
         return weight
     powers = rng.integers(-8, -5, weight.scales.shape)

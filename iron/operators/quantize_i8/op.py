@@ -11,11 +11,10 @@ from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
-from iron.operators.quantize_i8.accuracy import check_codes
 from iron.operators.quantize_i8.design import design
-from iron.operators.quantize_i8.reference import quantize_i8
+from iron.operators.quantize_i8.reference import check_codes, quantize_i8
 from iron.operators.rows.forms import in_groups
-from iron.operators.rows.steps import RowsOperator, declare, streamed
+from iron.operators.rows.task import RowsOperator, declare, streamed
 from iron.operators.rows.work import GROUP
 from iron.program import Array, Plan
 
@@ -45,7 +44,7 @@ class QuantizeI8(RowsOperator):
             raise IronValueError(
                 f"group_size must be {GROUP}, or None for a scale a row, but got {group_size}"
             )
-        self.group_size = group_size and GROUP
+        self.group_size = None if group_size is None else GROUP
 
     def _plan(self, plan: Plan, x: Array) -> tuple[Array, Array]:
         x = operand(x, "x", WIDE)
@@ -56,7 +55,8 @@ class QuantizeI8(RowsOperator):
             whole = in_groups(plan, x)
             for as_they_lie in (True, False):  # the scales of a few very long rows may not fit a core
                 sources, streams = streamed(plan, whole, as_they_lie=as_they_lie)
-                if (work := design(whole, streams, self.group_size, records=False)).flattened().most_lines:
+                work = design(whole, streams, self.group_size, records=False)
+                if work.flattened().most_lines:
                     break
             declare(plan, self, work, sources, (plan.cropped(codes, work.line), scales))
         return codes, scales

@@ -6,7 +6,7 @@ import numpy as np
 from iron.errors import IronValueError
 from iron.formats.dtypes import BF16, F16, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to, to_float64
-from iron.formats.packing import round_up
+from iron.formats.packing import ceil_div, round_up
 from iron.limits import MAX_K, check_limit
 from iron.operators.add.reference import add, sum_bound
 from iron.operators.common.accuracy import Verdict
@@ -17,7 +17,7 @@ from iron.operators.rms_norm.design import design, lanes_for
 from iron.operators.rms_norm.reference import bound, rms_norm
 from iron.operators.rows.accuracy import TINY, share_of
 from iron.operators.rows.forms import declare_with_records
-from iron.operators.rows.steps import RowsOperator, alike, declare
+from iron.operators.rows.task import RowsOperator, alike, declare
 from iron.program import Array, Plan
 
 
@@ -43,20 +43,35 @@ class RMSNorm(RowsOperator):
 
     def _plan(self, plan: Plan, x: Array, weight: Array, residual: Array | None = None) -> Any:
         x, weight = operand(x, "x", WIDE), operand(weight, "weight", WIDE)
-        check_limit("the last axis of x", values := x.shape[-1], MAX_K)
+        values = x.shape[-1]
+        check_limit("the last axis of x", values, MAX_K)
         if weight.shape != (values,):
             raise IronValueError(
                 f"weight must have shape ({values},) for x of shape {x.shape}, but has {weight.shape}"
             )
-        terms: tuple[Array, ...] = (x,) if residual is None else (x, alike(residual, "residual", x, "x"))
-        results = plan.outputs(*((x.shape, dtype) for dtype in (BF16, F32)[: len(terms)]))
-        if x.size:
-            width = round_up(values, lanes_for(x.shape))
-            terms, weight = tuple(plan.padded(term, width) for term in terms), plan.padded(weight, width)
-            work, inputs = design(plan, terms, weight, values, self.eps)
-            outputs = tuple(plan.cropped(result, width) for result in results)
-            (declare_with_records if width == values else declare)(plan, self, work, inputs, outputs)
-        return results[0] if residual is None else tuple(results)
+        if residual is None:
+            y = plan.output(x.shape, BF16)
+            self._declare(plan, (x,), weight, (y,))
+            return y
+        residual = alike(residual, "residual", x, "x")
+        y, total = plan.outputs((x.shape, BF16), (x.shape, F32))
+        self._declare(plan, (x, residual), weight, (y, total))
+        return y, total
+
+    def _declare(
+        self, plan: Plan, terms: tuple[Array, ...], weight: Array, results: tuple[Array, ...]
+    ) -> None:
+        if terms[0].size == 0:
+            return
+        values = weight.size
+        width = round_up(values, lanes_for(terms[0].shape))
+        terms = tuple(plan.padded(term, width) for term in terms)
+        work, inputs = design(plan, terms, plan.padded(weight, width), values, self.eps)
+        outputs = tuple(plan.cropped(result, width) for result in results)
+        if width == values:
+            declare_with_records(plan, self, work, inputs, outputs)
+        else:
+            declare(plan, self, work, inputs, outputs)
 
     def _reference(self, x: np.ndarray, weight: np.ndarray, residual: np.ndarray | None = None) -> Any:
         if residual is None:
@@ -69,7 +84,8 @@ class RMSNorm(RowsOperator):
     ) -> Verdict:
         worst = 0.0
         if residual is not None:
-            worst, x = share_of(sum_bound(x, residual), results[1], add(x, residual)), results[1]
+            worst = share_of(sum_bound(x, residual), results[1], add(x, residual))
+            x = results[1]  # the norm is of the sum as it was rounded
         worst = max(worst, share_of(bound(x, weight, self.eps), results[0], rms_norm(x, weight, self.eps)))
         return Verdict(worst, 1, "of the bound")
 
@@ -97,6 +113,6 @@ class RMSNorm(RowsOperator):
         residual: str = "none",
         head: int = 0,
     ) -> tuple[np.ndarray, ...]:
-        full = (shape[0], -(-shape[1] // head), head) if head else shape
+        full = (shape[0], ceil_div(shape[1], head), head) if head else shape
         inputs = sample(full, dtype, seed), sample(full[-1:], weight, seed + 1)
         return inputs if residual == "none" else (*inputs, sample(full, residual, seed + 2))

@@ -5,7 +5,7 @@ from iron.operators.rows.accuracy import TINY, flushed, ulp
 
 
 def inverse_rms(x: np.ndarray, eps: float) -> np.ndarray:
-    """NaN for a row that is not all finite."""
+    """A row that is not all finite gives NaN."""
     with np.errstate(all="ignore"):
         mean = np.square(flushed(x)).sum(axis=-1, keepdims=True) / x.shape[-1]
         return np.where(np.isfinite(mean), 1 / np.sqrt(mean + eps), np.nan)
@@ -17,7 +17,7 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
 
 
 def bound(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
-    """2 ulp, and what it would change if x, the weight or a product of theirs moved by 2^-126."""
+    """Allow 2 ulp, and what it would change if x, the weight or a product of theirs moved by 2^-126."""
     inverse, size = inverse_rms(x, eps), np.abs(to_float64(weight))
     with np.errstate(invalid="ignore"):
         moved = np.where(inverse > 2.0**60, 0, inverse * size) + size + np.abs(flushed(x)) * inverse + 1

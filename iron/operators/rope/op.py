@@ -14,8 +14,8 @@ from iron.operators.common.base import Case
 from iron.operators.rope.design import ONE_TILE, design
 from iron.operators.rope.reference import pair_lengths, rope
 from iron.operators.rows.accuracy import TINY, share_of
-from iron.operators.rows.routine import lanes_for
-from iron.operators.rows.steps import RowsOperator, alike, declare, streamed
+from iron.operators.rows.task import RowsOperator, alike, declare, streamed
+from iron.operators.rows.unit import lanes_for
 from iron.program import Array, Plan
 
 
@@ -49,20 +49,25 @@ class RoPE(RowsOperator):
         if sin.dtype != cos.dtype:
             raise IronTypeError(f"cos and sin must have one dtype, but are {cos.dtype} and {sin.dtype}")
         check_limit("the head size", x.shape[2], MAX_HEAD)
-        y, (tokens, heads, head) = plan.output(x.shape, BF16), x.shape
+        y = plan.output(x.shape, BF16)
+        tokens, heads, head = x.shape
         lanes = lanes_for(head, cos.shape[1])
 
         def turn(x: Array, y: Array, unbroken: int) -> bool:
+            """Declare the step if it fits a core, and tell whether it did."""
             sources, streams = streamed(plan, x, axes=2)
-            if (work := design(x, streams, cos, lanes, unbroken)).most_lines:
-                declare(plan, self, work, (*sources, cos, sin), (y,))
-            return work.most_lines > 0
+            work = design(x, streams, cos, lanes, unbroken)
+            if not work.most_lines:
+                return False
+            declare(plan, self, work, (*sources, cos, sin), (y,))
+            return True
 
         if not x.size or (head % 2 == 0 and turn(x, y, head)):
             return y
         # A tile of whole heads that is also whole objects is too large, as for heads of 100.
         if tokens == 1 and head % 2 == 0:
-            for first in range(0, heads, most := ONE_TILE // head):
+            most = ONE_TILE // head
+            for first in range(0, heads, most):
                 some = slice(first, min(first + most, heads))
                 turn(x[:, some], y[:, some], ONE_TILE)
         else:
@@ -99,4 +104,5 @@ class RoPE(RowsOperator):
     ) -> tuple[np.ndarray, ...]:
         x = sample((shape[0], ceil_div(shape[1], head), head), dtype, seed)
         turns = np.random.default_rng(seed + 1).uniform(0, 2 * np.pi, (shape[0], turned // 2))
-        return x, *(round_to(f(turns), DTYPES[one_of(angles, "angles", DTYPES)]) for f in (np.cos, np.sin))
+        angle_dtype = DTYPES[one_of(angles, "angles", DTYPES)]
+        return x, round_to(np.cos(turns), angle_dtype), round_to(np.sin(turns), angle_dtype)

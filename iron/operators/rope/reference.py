@@ -11,6 +11,6 @@ def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
 
 
 def pair_lengths(y: np.ndarray, half: int) -> np.ndarray:
-    """For each value, the length of its pair. One that does not turn is alone."""
+    """Give each value the length of its pair. One that does not turn is alone."""
     a, b, rest = np.split(y, [half, 2 * half], axis=-1)
     return np.concatenate([np.hypot(a, b), np.hypot(a, b), np.abs(rest)], axis=-1)

@@ -10,18 +10,18 @@ _HUGE = 2.0**128  # where infinity would be, if the exponent had room
 
 
 def flushed(x: np.ndarray) -> np.ndarray:
-    """As float64, without the subnormals that the chip cannot be trusted with."""
+    """Convert to float64, without the subnormals that the chip cannot be trusted with."""
     values = to_float64(x)
     return np.where(np.abs(values) < TINY, 0, values)
 
 
 def ulp(exact: np.ndarray) -> np.ndarray:
-    """The spacing of bf16 at each value."""
+    """Give the spacing of bf16 at each value."""
     return np.ldexp(1.0, np.frexp(np.clip(np.abs(exact), TINY, _HUGE))[1] - 8)
 
 
 def share_of(allowed: np.ndarray, actual: np.ndarray, exact: np.ndarray) -> float:
-    """The worst error, as a share of what is allowed. Where `exact` is not finite, nor may `actual` be."""
+    """Give the worst error as a share of what is allowed. Only a finite value may have a finite result."""
     values, finite = to_float64(actual), np.isfinite(exact)
     error = np.abs(np.clip(values, -_HUGE, _HUGE) - np.clip(exact, -_HUGE, _HUGE))
     if np.isfinite(values[~finite]).any():

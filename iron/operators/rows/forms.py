@@ -11,12 +11,11 @@ from iron.formats.dtypes import BF16, F32, I8, NAMES, U8
 from iron.formats.minifloat import round_to, to_float64
 from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.accuracy import ulps
-from iron.operators.quantize_i8.accuracy import check_codes
 from iron.operators.quantize_i8.design import design as quantizing
-from iron.operators.rows.job import RECORD, RECORD_VALUES
-from iron.operators.rows.routine import routine
-from iron.operators.rows.steps import declare, streamed
-from iron.operators.rows.work import GROUP, Work
+from iron.operators.quantize_i8.reference import check_codes
+from iron.operators.rows.task import declare, streamed
+from iron.operators.rows.unit import RECORD, RECORD_VALUES, routine
+from iron.operators.rows.work import GROUP, RowWork
 from iron.program import Array, Plan
 
 MOST_ROWS = 8192  # so that a transfer's stride reaches from one of a row's records to the next
@@ -25,10 +24,10 @@ _MOST_OVERLAPPED = GROUP * MAX_COUNT  # values of a row that a strided transfer 
 
 @dataclass(frozen=True)
 class Quantized:
-    """x [..., K] as `QuantizeI8(group_size)` gives it, in uint8 [ceil(K / 256), rows, 288].
+    """This form holds x [..., K] as `QuantizeI8(group_size)` gives it, in records.
 
-    A record is 256 codes and then eight f32 scales, one for each 32 codes. What lies past K is junk, but for
-    zero codes up to a multiple of 32.
+    They are uint8 [ceil(K / 256), rows, 288]. A record is 256 codes and then eight f32 scales, one for each
+    32 codes. What lies past K is junk, but for zero codes up to a multiple of 32.
     """
 
     group_size: int | None = None
@@ -43,24 +42,27 @@ class Quantized:
 
 
 def quantized(plan: Plan, op: Any, x: Array, form: Quantized, any_width: bool = True) -> Array:
-    """Made by the step that made x if it can, and else by one step for all who ask.
+    """Give the records of x. The step that made x may have made them, and else one step does, for all.
 
     Without `any_width` the caller's rows are always whole groups, and the image needs no code for others.
     """
     if (q := plan.form(x, form)) is None:
         q = _records(plan, x)
-        declare(plan, op, *_quantizing(plan, x, form.group_size, any_width), (q,))
+        work, sources = _quantizing(plan, x, form.group_size, any_width)
+        declare(plan, op, work, sources, (q,))
         plan.offer(x, form, q)
     return q
 
 
 def _quantizing(
     plan: Plan, x: Array, group_size: int | None, any_width: bool
-) -> tuple[Work, tuple[Array, ...]]:
+) -> tuple[RowWork, tuple[Array, ...]]:
     """A row that is not whole groups is read with what follows it, which the core then zeroes."""
     values, width = x.shape[-1], round_up(x.shape[-1], GROUP)
-    can_overlap = not values * x.itemsize % WORD and width <= _MOST_OVERLAPPED
-    rows = x if any_width and values and (x.size == values or can_overlap) else in_groups(plan, x)
+    can_overlap = values * x.itemsize % WORD == 0 and width <= _MOST_OVERLAPPED
+    is_one_row = x.size == values
+    core_can_trim = any_width and values > 0 and (is_one_row or can_overlap)
+    rows = x if core_can_trim else in_groups(plan, x)
     sources, streams = streamed(plan, rows)
     work = quantizing(rows, streams, group_size, records=True)
     if any_width:
@@ -70,14 +72,15 @@ def _quantizing(
 
 
 def declare_with_records(
-    plan: Plan, op: Any, work: Work, inputs: tuple[Array, ...], outputs: tuple[Array, ...]
+    plan: Plan, op: Any, work: RowWork, inputs: tuple[Array, ...], outputs: tuple[Array, ...]
 ) -> None:
-    """For work whose first output is bf16 activations: the same step offers them in groups of 32."""
+    """Declare work whose first output is bf16 activations, and offer those quantized in groups of 32 too."""
     y, quantize = outputs[0], routine("groups", x="bf16", records=1)
     fused = replace(work, outputs=(*work.outputs, "records"), quantize=quantize)
     is_matrix = y.size and work.line == y.shape[-1] and work.line % GROUP == 0 and work.lines <= MOST_ROWS
     if is_matrix and fused.most_lines:
-        declare(plan, op, fused, inputs, (*outputs, q := _records(plan, y)))
+        q = _records(plan, y)
+        declare(plan, op, fused, inputs, (*outputs, q))
         plan.offer(y, Quantized(GROUP), q)
     else:
         declare(plan, op, work, inputs, outputs)
@@ -85,7 +88,7 @@ def declare_with_records(
 
 @dataclass(frozen=True)
 class Narrowed:
-    """x rounded to bf16."""
+    """This form holds x rounded to bf16."""
 
     def check(self, q: np.ndarray, x: np.ndarray) -> bool:
         return ulps(q, round_to(to_float64(x), BF16)) == 0
@@ -95,15 +98,16 @@ def as_bf16(plan: Plan, op: Any, x: Array) -> Array:
     if x.dtype == BF16:
         return x
     if (y := plan.form(x, Narrowed())) is None:
-        y, (sources, streams) = plan.scratch(x.shape, BF16), streamed(plan, x)
+        y = plan.scratch(x.shape, BF16)
+        sources, streams = streamed(plan, x)
         narrow = routine("add", a=NAMES[x.dtype], y="bf16")
-        declare(plan, op, Work.over(x.shape, streams, add=narrow), sources, (y,))
+        declare(plan, op, RowWork.over(x.shape, streams, add=narrow), sources, (y,))
         plan.offer(x, Narrowed(), y)
     return y
 
 
 def in_groups(plan: Plan, x: Array) -> Array:
-    """With zeros after a row that is not whole groups, and one group at least."""
+    """Pad each row with zeros to whole groups, and to one group at least."""
     width = round_up(x.shape[-1], GROUP) or GROUP
     return x if width == x.shape[-1] else plan.padded(x, width)
 

@@ -1,26 +1,115 @@
-"""A step on the rows unit: its lines are shared out in jobs, each a command and a few transfers."""
+"""A step on the rows unit: how an operator declares one, and how it becomes commands and transfers."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any, ClassVar
 
-from iron.dataflow import Design
+from iron.dataflow import COLUMNS, Design, ObjectFifo
+from iron.dataflow.device import MAX_COUNT, MAX_STRIDE
 from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.wiring import Grid
+from iron.errors import DesignError, IronValueError
+from iron.formats.dtypes import NAMES, WIDE
 from iron.formats.packing import ceil_div, round_up
-from iron.operators.rows.job import OBJECT, RECORD, RECORD_VALUES, RECORDS_OBJECT, Job, Pass
-from iron.operators.rows.unit import HOLD, MAIN, Ports, RowsUnit, wired
-from iron.operators.rows.work import GROUP, Part, Work
-from iron.program import Task, Unit
+from iron.limits import MAX_HEAD
+from iron.operators.common.arrays import operand
+from iron.operators.common.base import Operator
+from iron.operators.rows.unit import (
+    OBJECT,
+    RECORD,
+    RECORD_VALUES,
+    RECORDS_OBJECT,
+    RoutineCall,
+    RowFifos,
+    RowJob,
+    RowPass,
+    RowsUnit,
+    Stage,
+    routine,
+    wired,
+)
+from iron.operators.rows.work import GROUP, ColumnBlock, Held, RowStream, RowWork
+from iron.program import Array, Plan, Task, Unit
 
 _CORE_VALUES = 1 << 14  # fewer are not worth a further core
 _SCAN_BYTES = 1 << 19  # what is read twice should stay in a CPU's cache meanwhile
+
+
+class RowsOperator(Operator):
+    """The base of the row operators. A core takes both of its column's inputs, so each column has one."""
+
+    default_channels: ClassVar[int] = 1
+    max_channels: ClassVar[int] = 1
+
+
+def declare(
+    plan: Plan, op: Any, work: RowWork, inputs: tuple[Array, ...], outputs: tuple[Array, ...]
+) -> None:
+    """Add the step to the plan. `op` may also be a matmul, whose tiling is then not meant for this unit."""
+    if work.lines == 0 or work.line == 0:
+        return
+    if isinstance(op, RowsOperator):
+        work, grids = replace(work, least_tile=op.tile_size or 1), op.grids
+    else:
+        grids = tuple(Grid(op.target, n, 1) for n in (8, 4, 2, 1) if n <= COLUMNS[op.target])
+    if not work.flattened().most_lines:
+        raise DesignError(f"a tile of {work.tile:,} values does not fit a core; choose a smaller tile_size")
+    plan.step(RowsTask(RowsUnit(work.calls), grids, work), inputs=inputs, outputs=outputs)
+
+
+def line_axes(*arrays: Array) -> int:
+    """Count the axes of a line: 2 if heads lie side by side in wider rows, as in a fused qkv, and else 1."""
+    heads = (x.where for x in arrays if x.ndim > 2 and x.shape[-1] <= MAX_HEAD)
+    return 2 if any(x.strides[-3] != x.shape[-2] * x.strides[-2] for x in heads) else 1
+
+
+def streamed(
+    plan: Plan, *arrays: Array, axes: int = 1, as_they_lie: bool = True
+) -> tuple[tuple[Array, ...], tuple[RowStream, ...]]:
+    """Give the step's inputs and their streams, as lines of the last `axes` axes.
+
+    The host packs an array only if the DMA cannot stride over its lines.
+    """
+    sources, streams = [], []
+    for x in arrays:
+        source, pitch = x, math.prod(x.shape[-axes:]) * x.dtype.itemsize
+        if as_they_lie and x.size and _can_stride(pitch):
+            in_place, own_pitch = plan.pitched(x, axes)
+            if 0 < own_pitch <= MAX_STRIDE:
+                source, pitch = in_place, own_pitch
+        sources.append(source)
+        streams.append(RowStream(x.dtype.itemsize, pitch))
+    return tuple(sources), tuple(streams)
+
+
+def _can_stride(line_bytes: int) -> bool:
+    """A strided line must be a few equal runs of words."""
+    words, rest = divmod(line_bytes, 4)
+    return not rest and any(words % run == 0 for run in range(ceil_div(words, MAX_COUNT), MAX_COUNT + 1))
+
+
+def held(values: Array, per_line: int = 0) -> Held:
+    name = NAMES[values.dtype]
+    limbs = 1 if name == "bf16" else 2
+    return Held(routine("hold", x=name), values.dtype.itemsize, limbs, per_line)
+
+
+def alike(value: Any, name: str, other: Array, other_name: str) -> Array:
+    """Check a second operand, which must have the shape of the first."""
+    array = operand(value, name, WIDE)
+    if array.shape != other.shape:
+        raise IronValueError(
+            f"{name} must have the shape of {other_name}, {other.shape}, but has {array.shape}"
+        )
+    return array
 
 
 @dataclass(frozen=True)
 class RowsTask(Task):
     unit: RowsUnit
     grids: tuple[Grid, ...]
-    work: Work
+    work: RowWork
 
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, RowsUnit)
@@ -29,139 +118,169 @@ class RowsTask(Task):
     def without(self, unused: frozenset[int]) -> "RowsTask":
         outputs = tuple(None if i in unused else kind for i, kind in enumerate(self.work.outputs))
         work = replace(self.work, outputs=outputs)
-        return RowsTask(RowsUnit(work.slots), self.grids, work)
+        return RowsTask(RowsUnit(work.calls), self.grids, work)
 
 
 @lru_cache(maxsize=1024)
-def _design(given: Work, unit: RowsUnit, grid: Grid) -> Design:
-    (image, cores), work, values = wired(unit, grid), given.flattened(), given.lines * given.line
+def _design(given: RowWork, unit: RowsUnit, grid: Grid) -> Design:
+    """Jobs go out in waves of one for each core, and each wave awaits the one before."""
+    image, cores = wired(unit, grid)
+    work, values = given.flattened(), given.lines * given.line
     cores = cores[: max(values // _CORE_VALUES, 1)]
+    lines = _lines_of_a_job(work, len(cores))
+    firsts = range(0, work.lines, lines)
+    blocks = work.blocks if work.has_main_pass else (None,)
+    script = Script()
+    for wave in range(0, len(firsts), len(cores)):
+        for block in blocks:
+            for core, first in enumerate(firsts[wave : wave + len(cores)]):
+                count = min(lines, work.lines - first)
+                _JobWriter(script, work, values, cores[core], core, first, count).write(unit, block)
+            script.wait()
+    return Design(image, script.sequence(work.input_count + len(work.outputs)))
+
+
+def _lines_of_a_job(work: RowWork, cores: int) -> int:
+    """Share the lines evenly among the jobs of the fewest waves."""
     most = work.most_lines
     if work.scan:
         line_bytes = work.line * sum(stream.itemsize for stream in work.streams)
         most = min(most, round_up(ceil_div(_SCAN_BYTES, line_bytes), work.period))
-    waves = ceil_div(work.lines, most * len(cores))
-    lines = round_up(ceil_div(work.lines, waves * len(cores)), work.period)
-    script, firsts = Script(), range(0, work.lines, lines)
-    for wave in range(0, len(firsts), len(cores)):
-        for part in work.parts if work.has_main_pass else (None,):
-            for core, first in enumerate(firsts[wave : wave + len(cores)]):
-                count = min(lines, work.lines - first)
-                _Job(script, work, values, cores[core], core, first, count).queue(unit, part)
-            script.wait()
-    return Design(image, script.sequence(_inputs(work) + len(work.outputs)))
-
-
-def _inputs(work: Work) -> int:
-    return len(work.streams) + (work.held.inputs if work.held else 0)
+    waves = ceil_div(work.lines, most * cores)
+    return round_up(ceil_div(work.lines, waves * cores), work.period)
 
 
 @dataclass
-class _Job:
-    """`count` lines from `first`, on one core. Only the last job reads and writes past its lines."""
+class _JobWriter:
+    """Queues `count` lines from `first` on one core. Only the last job reads and writes past its lines."""
 
     script: Script
-    work: Work
+    work: RowWork
     values: int  # of the whole step
-    ports: Ports
+    fifos: RowFifos
     core: int
     first: int
     count: int
 
-    def queue(self, unit: RowsUnit, part: Part | None) -> None:
+    def write(self, unit: RowsUnit, block: ColumnBlock | None) -> None:
+        """Queue the command and the transfers of one block. The scan goes with the first, or with none."""
         work = self.work
-        whole = Part(0, work.line, work.line, "sum" in work.outputs, False)
-        scans = bool(work.scan) and part in (None, work.parts[0])
-        scan = self._pass(whole, 4, work.places.sum) if scans else Pass()
-        main = self._pass(part, work.y_itemsize, work.places.y) if part else Pass()
-        rows, held = self.count * (work.line // work.width), self._held(part) if part else []
-        scales = 4 * (main.left // GROUP if work.has_group_scales else rows) * ("scales" in work.outputs)
-        scale_objects = ceil_div(scales, RECORDS_OBJECT)
-        job = Job(scan, main, work.places, work.tile, rows * scans, scale_objects, work.constants)
+        whole = ColumnBlock(0, work.line, work.line, writes_y="sum" in work.outputs, writes_records=False)
+        scans = work.scan is not None and block in (None, work.blocks[0])
+        scan = self._pass(whole, 4, work.places.sum) if scans else RowPass()
+        main = self._pass(block, work.y_itemsize, work.places.y) if block else RowPass()
+        held_offset, held_bytes = self._held_span(block)
+        rows = self.count * (work.line // work.width)
+        scale_bytes = 0
+        if "scales" in work.outputs:
+            scale_bytes = 4 * (main.left // GROUP if work.has_group_scales else rows)
+        constants = work.constants
         if work.held and work.held.per_line:  # the second table follows the whole objects of the first
-            job = job._replace(constants=(*work.constants, 2 * held[0][1] // work.held.itemsize))
-        calls = [
-            0 if slot not in work.called
-            else sum(length for _, length in held) // OBJECT if slot[0] == HOLD
-            else int(slot != (MAIN, work.quantize) or main.record_objects > 0)
-            for slot in unit.ordered
-        ]  # fmt: skip
-        self.script.command(self.ports.a, (*job.words(), *calls))
-        for i, (offset, length) in enumerate(held):
-            self.script.send(self.ports.b, len(work.streams) + i, offset, length)
+            constants += (2 * held_bytes // work.held.itemsize,)
+
+        scale_objects = ceil_div(scale_bytes, RECORDS_OBJECT)
+        job = RowJob(scan, main, work.places, work.tile, rows if scans else 0, scale_objects, constants)
+        times = [self._times(call, main, held_bytes) for call in unit.ordered]
+        self.script.command(self.fifos.a, job.words() + times)
+        if held_bytes:
+            for argument in range(len(work.streams), work.input_count):
+                self.script.send(self.fifos.b, argument, held_offset, held_bytes)
         if scans:
-            self._move(whole, scan, "sum", 4)
-        if part:
-            self._move(part, main, "y", work.y_itemsize)
-        if part and part.records:
-            self._records(part, main)
-        if scales:
-            per_line = work.line // (GROUP if work.has_group_scales else work.width)
-            self.script.receive(self.ports.records, self._output("scales"), 4 * self.first * per_line, scales)
-            end = 4 * self.values // (GROUP if work.has_group_scales else work.width)
-            self._drop("scales", end, scale_objects * RECORDS_OBJECT - scales)
+            self._move_values(whole, scan, "sum", 4)
+        if block:
+            self._move_values(block, main, "y", work.y_itemsize)
+        if block and block.writes_records:
+            self._receive_records(block, main)
+        if scale_bytes:
+            self._receive_scales(scale_bytes)
+
+    def _times(self, call: RoutineCall, main: RowPass, held_bytes: int) -> int:
+        """Count how often the core makes this call each time that it comes to it."""
+        work = self.work
+        if call not in work.made_calls:
+            return 0
+        if call.stage == Stage.HOLD and work.held:
+            return work.held.inputs * held_bytes // OBJECT
+        if call.routine == work.quantize and not main.record_objects:
+            return 0
+        return 1
 
     def _output(self, kind: str) -> int:
-        return _inputs(self.work) + self.work.outputs.index(kind)
+        return self.work.input_count + self.work.outputs.index(kind)
 
-    def _is_plain(self, part: Part) -> bool:
-        """Whether every transfer of the pass is one run. Else it must be whole periods of lines."""
-        packed = all(stream.pitch == part.run * stream.itemsize for stream in self.work.streams)
-        return self.count == 1 or (packed and part.run == self.work.line)
+    def _is_one_run(self, block: ColumnBlock) -> bool:
+        """Tell whether each transfer of the pass is one run. If not, it must be whole periods of lines."""
+        return self.count == 1 or (self.work.is_packed(block.run) and block.run == self.work.line)
 
-    def _pass(self, part: Part, itemsize: int, out: int) -> Pass:
+    def _pass(self, block: ColumnBlock, out_itemsize: int, out: int) -> RowPass:
         work, tile = self.work, self.work.tile
-        left = self.count * part.run
-        if part.run == work.line:
-            left = min(left, self.values - self.first * work.line)
-        lines = self.count if self._is_plain(part) else round_up(self.count, work.period)
-        width = work.width if part.run == work.line else part.run
-        a, b = (*(stream.itemsize for stream in work.streams), 0)[:2]
-        a, b, y = (tile * size // OBJECT for size in (a, b, part.y * itemsize))
-        records = part.records * tile // RECORD_VALUES * RECORD // RECORDS_OBJECT
-        return Pass(
-            ceil_div(lines * part.run, tile), a, b, y, records, left, width, *divmod(tile, width), out
+        left, width = self.count * block.run, block.run
+        if block.run == work.line:
+            left, width = min(left, self.values - self.first * work.line), work.width
+        lines = self.count if self._is_one_run(block) else round_up(self.count, work.period)
+        return RowPass(
+            tiles=ceil_div(lines * block.run, tile),
+            a_objects=tile * work.streams[0].itemsize // OBJECT,
+            b_objects=tile * work.b_itemsize // OBJECT,
+            out_objects=tile * out_itemsize // OBJECT if block.writes_y else 0,
+            record_objects=tile // RECORD_VALUES * RECORD // RECORDS_OBJECT if block.writes_records else 0,
+            left=left,
+            width=width,
+            tile_rows=tile // width,
+            tile_rest=tile % width,
+            out=out,
         )
 
-    def _held(self, part: Part) -> list[tuple[int, int]]:
-        """The offset and length of what is sent of each held input."""
-        if not (held := self.work.held):
-            return []
-        first, count = part.first, min(part.columns, self.work.width)
+    def _held_span(self, block: ColumnBlock | None) -> tuple[int, int]:
+        """Give the offset and the length, in bytes, of what is sent of each held input."""
+        held = self.work.held
+        if not held or not block:
+            return 0, 0
         if held.per_line:
             first, count = self.first * held.per_line, self.count * held.per_line
-        return [(first * held.itemsize, round_up(count * held.itemsize, OBJECT))] * held.inputs
+        else:
+            first, count = block.first, min(block.columns, self.work.width)
+        return first * held.itemsize, round_up(count * held.itemsize, OBJECT)
 
-    def _move(self, part: Part, trip: Pass, output: str, itemsize: int) -> None:
+    def _move_values(self, block: ColumnBlock, trip: RowPass, output: str, out_itemsize: int) -> None:
         work, values = self.work, trip.tiles * self.work.tile
-        moves = [
-            (fifo, i, *stream) for i, (fifo, stream) in enumerate(zip(self.ports, work.streams, strict=False))
-        ]
-        if part.y:
-            moves.append((self.ports.out, self._output(output), itemsize, work.line * itemsize))
-        for fifo, argument, size, pitch in moves:
-            offset = self.first * pitch + part.first * size
-            if self._is_plain(part):
-                self.script.send(fifo, argument, offset, values * size)
-            else:
-                self.script.send(fifo, argument, offset, part.run * size, [(values // part.run, pitch)])
 
-    def _records(self, part: Part, trip: Pass) -> None:
+        def move(fifo: ObjectFifo, argument: int, stream: RowStream) -> None:
+            offset = self.first * stream.pitch + block.first * stream.itemsize
+            if self._is_one_run(block):
+                self.script.send(fifo, argument, offset, values * stream.itemsize)
+            else:
+                lines = [(values // block.run, stream.pitch)]
+                self.script.send(fifo, argument, offset, block.run * stream.itemsize, lines)
+
+        for argument, stream in enumerate(work.streams):
+            move(self.fifos.b if argument else self.fifos.a, argument, stream)
+        if block.writes_y:
+            move(self.fifos.out, self._output(output), RowStream(out_itemsize, work.line * out_itemsize))
+
+    def _receive_records(self, block: ColumnBlock, trip: RowPass) -> None:
         """The matmuls want the first records of all lines, and then the second."""
         work, argument = self.work, self._output("records")
-        offset = (part.first // RECORD_VALUES * work.lines + self.first) * RECORD
-        nbytes, chunks = trip.tiles * trip.record_objects * RECORDS_OBJECT, part.run // RECORD_VALUES
+        offset = (block.first // RECORD_VALUES * work.lines + self.first) * RECORD
+        nbytes = trip.tiles * trip.record_objects * RECORDS_OBJECT
         if work.lines == 1:
-            self.script.receive(self.ports.records, argument, offset, nbytes)
+            self.script.receive(self.fifos.records, argument, offset, nbytes)
             return
-        dims = [(chunks, work.lines * RECORD), (self.count, RECORD)]
-        self.script.receive(self.ports.records, argument, offset, RECORD, dims)
+        per_line = block.run // RECORD_VALUES
+        dims = [(per_line, work.lines * RECORD), (self.count, RECORD)]
+        self.script.receive(self.fifos.records, argument, offset, RECORD, dims)
         end = ceil_div(work.line, RECORD_VALUES) * work.lines * RECORD
-        self._drop("records", end, nbytes - chunks * self.count * RECORD)
+        self._drop("records", end, nbytes - per_line * self.count * RECORD)
+
+    def _receive_scales(self, nbytes: int) -> None:
+        work = self.work
+        covered = GROUP if work.has_group_scales else work.width  # values that share a scale
+        offset = 4 * self.first * (work.line // covered)
+        self.script.receive(self.fifos.records, self._output("scales"), offset, nbytes)
+        self._drop("scales", 4 * self.values // covered, round_up(nbytes, RECORDS_OBJECT) - nbytes)
 
     def _drop(self, output: str, end: int, nbytes: int) -> None:
         """The rest of the last objects goes past the output's end, where each core has a place of its own."""
         if nbytes:
-            self.script.receive(
-                self.ports.records, self._output(output), end + self.core * RECORDS_OBJECT, nbytes
-            )
+            offset = end + self.core * RECORDS_OBJECT
+            self.script.receive(self.fifos.records, self._output(output), offset, nbytes)

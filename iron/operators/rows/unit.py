@@ -1,83 +1,241 @@
-"""The cores of the rows unit, and the one loop nest that they all run."""
+"""A core of the rows unit: the routines that it may hold, the command that it obeys, and its loop nest.
 
+A routine is a kernel of aie_kernels/generic/rows. The core copies one tile of values after another into its
+work area, calls the routines that the command names, and copies the results out.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
-from iron.dataflow import Call, Image, Kernel, Loop, ObjectFifo, Rtp, Tile
+from iron.dataflow import Call, Image, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
 from iron.dataflow.model import Statement
 from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
 from iron.operators.common.kernels import source
-from iron.operators.rows import job
-from iron.operators.rows.job import JOB_WORDS, OBJECT, RECORDS_OBJECT, Pass
-from iron.operators.rows.routine import OPERATIONS, Routine
 from iron.program import Unit
 
+OBJECT = 2048  # bytes in an object of values
+RECORD, RECORD_VALUES = 288, 256  # bytes and values in a record of quantized activations
+RECORDS_OBJECT = 4 * RECORD
 STACK = 2560
 WORK = 46848  # what the stack, the fifos, the command and 1 KB of globals leave of a core's 64 KB
+JOB_WORDS = 64
+CONSTANTS = 5
+
 _PROGRAM = 16 << 10
 _COMMAND_WORDS = 2 * JOB_WORDS
 
-# When a routine runs: on each object that is kept; on each tile of the scan, before and after its output is
-# sent; once after the scan; or on each tile of the main pass.
-STAGES = HOLD, SUM, SCAN, BETWEEN, MAIN = range(5)
-Slot = tuple[int, Routine]
+# These are the kernels, in the order in which those of one stage run. The numbers are the operations of each
+# on AIE2, with bf16, f32 and f16 inputs. docs/architecture.md has the method.
+OPERATIONS = {
+    "hold": (21, 34, 62),
+    "add": (31, 33, 89),
+    "trim": (30, 30, 30),
+    "squares": (145, 178, 158),
+    "peaks": (186, 188, 199),
+    "roots": (69, 69, 69),
+    "normalize": (118, 151, 132),
+    "glu": (181, 228, 312),
+    "rope": (136, 179, 264),
+    "convert": (75, 110, 115),
+    "groups": (203, 272, 281),
+    "codes": (148, 166, 127),
+}
+_UNALIGNED = 300  # an allowance for RoPE's runs that begin anywhere: up to 10 loads of 18, and 3 stores of 40
 
 
-class Ports(NamedTuple):
-    a: ObjectFifo  # also the commands
-    b: ObjectFifo  # also what is kept
-    out: ObjectFifo
-    records: ObjectFifo  # or scales
+@dataclass(frozen=True)
+class RowRoutine:
+    """One kernel, specialised for its dtypes by the -D values in `options`."""
+
+    kind: str
+    options: tuple[tuple[str, int | str], ...]
+
+    @property
+    def name(self) -> str:
+        return "_".join(["rows", self.kind, *(str(value) for _, value in self.options)])
+
+    @property
+    def operations(self) -> int:
+        with_bf16, with_f32, with_f16 = OPERATIONS[self.kind]
+        inputs = {value for name, value in self.options if name != "y"}
+        count = with_bf16
+        if "f16" in inputs:
+            count = with_f16
+        elif "f32" in inputs:
+            count = with_f32
+        return count + _UNALIGNED if ("lanes", 1) in self.options else count
+
+    @property
+    def kernel(self) -> Kernel:
+        plain = source(f"rows/{self.kind}", **dict(self.options))
+        return Kernel(self.name, KernelSource(plain.path, (*plain.defines, ("IRON_NAME", self.name))))
+
+
+def routine(kind: str, **options: int | str) -> RowRoutine:
+    return RowRoutine(kind, tuple(options.items()))
+
+
+def lanes_for(*lengths: int) -> int:
+    """Count the values that a core can load at once from runs of these lengths, and stay aligned.
+
+    An aligned load has at least 8, so 1 stands for runs that may begin anywhere.
+    """
+    lanes = math.gcd(32, *lengths)
+    return lanes if lanes >= 8 else 1
+
+
+class Stage(IntEnum):
+    """Says when in a job a routine runs."""
+
+    HOLD = 0  # on each object that the core keeps
+    SUM = 1  # on each tile of the scan, before the scan's output is sent
+    SCAN = 2  # on each tile of the scan, after that
+    BETWEEN = 3  # once, after the scan
+    MAIN = 4  # on each tile of the main pass
+
+
+class RoutineCall(NamedTuple):
+    """A place in the loop nest where a routine may be called."""
+
+    stage: Stage
+    routine: RowRoutine
+
+
+# The next four classes mirror those of aie_kernels/include/iron/rows.h, word for word.
+
+
+class RowCursor(IntEnum):
+    """Names the places in the work area up to which objects have been copied."""
+
+    A = 0
+    B = 1
+    OUT = 2
+    RECORDS = 3
+    HELD = 4
+    SCALES = 5
+
+
+class RowPass(NamedTuple):
+    """One trip through the inputs, in tiles. The objects are counted for each tile."""
+
+    tiles: int = 0
+    a_objects: int = 0
+    b_objects: int = 0
+    out_objects: int = 0
+    record_objects: int = 0
+    left: int = 0  # real values, which may end inside the last tile
+    width: int = 0  # values in a row
+    tile_rows: int = 0  # whole rows in a tile
+    tile_rest: int = 0  # and the values that it has besides
+    out: int = 0  # the place that is sent
+
+
+class Places(NamedTuple):
+    """Gives the offset of each thing in the work area."""
+
+    a: int
+    b: int
+    sum: int  # a + b
+    x: int  # what is worked on
+    y: int  # the result
+    z: int  # what is quantized
+    records: int
+    held: int
+    lo: int  # bytes from the first limbs of what is held to the second
+    first: int  # two tables, with a word for each row
+    second: int
+
+
+class RowJob(NamedTuple):
+    """The first half of a command, which tells a core all about some lines."""
+
+    scan: RowPass
+    main: RowPass
+    at: Places
+    tile: int
+    rows: int
+    scale_objects: int
+    constants: tuple[int, ...]
+
+    def words(self) -> list[int]:
+        cursors = [0] * len(RowCursor)
+        cursors[RowCursor.SCALES] = self.at.first
+        words = [*self.scan, *self.main, *self.at, self.tile, self.rows, self.scale_objects]
+        words += _filled(self.constants, CONSTANTS)
+        return _filled(words + cursors, JOB_WORDS)
+
+
+_SCALE_OBJECTS_WORD = 2 * len(RowPass._fields) + len(Places._fields) + 2
+_SCAN_PASS, _MAIN_PASS = range(2)
+
+
+def _filled(words: Sequence[int], count: int) -> list[int]:
+    return [*words, *[0] * (count - len(words))]
 
 
 @dataclass(frozen=True)
 class RowsUnit(Unit):
-    """After the job, a command has a word for each slot: how often its routine is called."""
+    """Cores that hold some routines. The second half of a command says how often each call is made."""
 
-    slots: frozenset[Slot]
+    calls: frozenset[RoutineCall]
     share = 1 / 32  # it gets the channels that the others leave
 
     @property
-    def ordered(self) -> list[Slot]:
-        return sorted(
-            self.slots, key=lambda slot: (slot[0], list(OPERATIONS).index(slot[1].kind), slot[1].name)
-        )
+    def ordered(self) -> list[RoutineCall]:
+        kinds = list(OPERATIONS)
+        return sorted(self.calls, key=lambda c: (c.stage, kinds.index(c.routine.kind), c.routine.name))
 
     @property
     def quantizes(self) -> bool:
-        """Only then does it take a second output channel."""
-        return any(routine.kind in ("groups", "codes") for _, routine in self.slots)
+        """Only a unit that quantizes takes a second output channel."""
+        return any(call.routine.kind in ("groups", "codes") for call in self.calls)
 
     @property
     def program_bytes(self) -> int:
-        """An estimate, at 8 bytes an operation. The loop nest and the copies have 255, and each call 6."""
-        routines = {routine for _, routine in self.slots}
-        return 8 * (255 + 6 * len(self.slots) + sum(routine.operations for routine in routines))
+        """Estimate it at 8 bytes an operation. The loop nest and the copies have 255, and each call 6."""
+        routines = {call.routine for call in self.calls}
+        return 8 * (255 + 6 * len(self.calls) + sum(routine.operations for routine in routines))
 
     def share_among(self, units: Sequence[Unit]) -> float:
         """In prefill it has about a seventh of the matmuls' work."""
         return max((unit.share / 6.5 for unit in units if unit.takes_blocks), default=self.share)
 
     def image(self, grid: Grid) -> Image:
-        return wired(self, grid)[0]
+        return wired(self, grid).image
 
     def joined(self, other: Unit) -> "RowsUnit | None":
         if not isinstance(other, RowsUnit):
             return None
-        both = RowsUnit(self.slots | other.slots)
+        both = RowsUnit(self.calls | other.calls)
         return both if both.program_bytes <= _PROGRAM else None
 
 
+class RowFifos(NamedTuple):
+    """The fifos between DRAM and one core."""
+
+    a: ObjectFifo  # also the commands
+    b: ObjectFifo  # also what is held
+    out: ObjectFifo
+    records: ObjectFifo  # or scales
+
+
+class WiredRows(NamedTuple):
+    image: Image
+    cores: tuple[RowFifos, ...]
+
+
 @cache
-def wired(unit: RowsUnit, grid: Grid) -> tuple[Image, tuple[Ports, ...]]:
+def wired(unit: RowsUnit, grid: Grid) -> WiredRows:
     wiring = Wiring(grid)
     cores = tuple(_add_core(wiring, unit, column) for column in range(grid.columns))
-    return wiring.image("rows"), cores
+    return WiredRows(wiring.image("rows"), cores)
 
 
-def _add_core(wiring: Wiring, unit: RowsUnit, column: int) -> Ports:
+def _add_core(wiring: Wiring, unit: RowsUnit, column: int) -> RowFifos:
     tile, shim = Tile.core(column, 0), Tile.shim(column)
 
     def fifo(name: str, producer: Tile, consumer: Tile, nbytes: int = OBJECT) -> ObjectFifo:
@@ -86,43 +244,44 @@ def _add_core(wiring: Wiring, unit: RowsUnit, column: int) -> Ports:
 
     a, b, out = fifo("a", shim, tile), fifo("b", shim, tile), fifo("out", tile, shim)
     records = fifo("records", tile, shim, RECORDS_OBJECT) if unit.quantizes else out
-    command, work = wiring.buffer("command", tile, 4 * _COMMAND_WORDS), wiring.buffer("work", tile, WORK)
-    begin, next_tile, take, give, give_records = (
-        Kernel(f"rows_{name}", source("rows/move"))
-        for name in ("begin", "next", "take", "give", "give_records")
-    )
+    command = wiring.buffer("command", tile, 4 * _COMMAND_WORDS)
+    work = wiring.buffer("work", tile, WORK)
 
-    def routines(stage: int, *objects: ObjectFifo) -> list[Statement]:
+    def own(name: str) -> Kernel:
+        return Kernel(f"rows_{name}", source("rows/move"))
+
+    def routines(stage: Stage, *objects: ObjectFifo) -> list[Statement]:
         return [
-            Loop(Rtp(command, JOB_WORDS + i), apply(routine.kernel, *objects, work))
-            for i, (when, routine) in enumerate(unit.ordered)
-            if when == stage
+            Loop(Rtp(command, JOB_WORDS + i), apply(call.routine.kernel, *objects, work))
+            for i, call in enumerate(unit.ordered)
+            if call.stage == stage
         ]
 
-    def quantized(objects: Rtp, cursor: int) -> list[Statement]:
-        return [Loop(objects, apply(give_records, work, records, cursor))] if unit.quantizes else []
+    def give_records(objects: Rtp, cursor: RowCursor) -> list[Statement]:
+        if not unit.quantizes:
+            return []
+        return [Loop(objects, apply(own("give_records"), work, records, int(cursor)))]
 
-    def one_pass(number: int, before: list[Statement], after: list[Statement]) -> Loop:
-        tiles, a_objects, b_objects, out_objects, record_objects = (
-            Rtp(command, number * len(Pass._fields) + i) for i in range(5)
-        )
+    def count(number: int, field: str) -> Rtp:
+        return Rtp(command, number * len(RowPass._fields) + RowPass._fields.index(field))
+
+    def one_pass(number: int, before_output: list[Statement], after_output: list[Statement]) -> Loop:
         body = (
-            Call(next_tile, (work, number)),
-            Loop(a_objects, apply(take, a, work, job.A)),
-            Loop(b_objects, apply(take, b, work, job.B)),
-            *before,
-            Loop(out_objects, apply(give, work, out)),
-            *after,
+            Call(own("next"), (work, number)),
+            Loop(count(number, "a_objects"), apply(own("take"), a, work, int(RowCursor.A))),
+            Loop(count(number, "b_objects"), apply(own("take"), b, work, int(RowCursor.B))),
+            *before_output,
+            Loop(count(number, "out_objects"), apply(own("give"), work, out)),
+            *after_output,
         )
-        return Loop(tiles, (*body, *quantized(record_objects, job.RECORDS)) if number else body)
+        return Loop(count(number, "tiles"), body)
 
-    body = (
-        Call(begin, (command, work)),
-        *routines(HOLD, b),
-        *([one_pass(0, routines(SUM), routines(SCAN))] if routines(SUM) or routines(SCAN) else []),
-        *routines(BETWEEN),
-        one_pass(1, routines(MAIN), []),
-        *quantized(Rtp(command, job.SCALE_OBJECTS_WORD), job.SCALES),
-    )
-    wiring.workers.append(commanded(tile, a, command, body, STACK))
-    return Ports(a, b, out, records)
+    body: list[Statement] = [Call(own("begin"), (command, work)), *routines(Stage.HOLD, b)]
+    if routines(Stage.SUM) or routines(Stage.SCAN):
+        body.append(one_pass(_SCAN_PASS, routines(Stage.SUM), routines(Stage.SCAN)))
+    body += routines(Stage.BETWEEN)
+    quantized = give_records(count(_MAIN_PASS, "record_objects"), RowCursor.RECORDS)
+    body.append(one_pass(_MAIN_PASS, routines(Stage.MAIN), quantized))
+    body += give_records(Rtp(command, _SCALE_OBJECTS_WORD), RowCursor.SCALES)
+    wiring.workers.append(commanded(tile, a, command, tuple(body), STACK))
+    return RowFifos(a, b, out, records)

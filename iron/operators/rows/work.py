@@ -1,4 +1,9 @@
-"""What one step asks of the rows unit, and how that fits a core's work area."""
+"""What one step asks of the rows unit, and how that fits a core's work area.
+
+A *row* is what a routine treats as one, such as the values that a norm divides by one root. A *line* is what
+the DMA reads as one run: a row, or all the heads of a token. A *tile* is what the core works on at a time,
+and runs on from line to line. A *job* is the lines that one command covers.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,26 +11,36 @@ from typing import Any, NamedTuple
 
 from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.lazy import cached_property
-from iron.operators.rows.job import JOB_WORDS, OBJECT, RECORD, RECORD_VALUES, RECORDS_OBJECT, Places
-from iron.operators.rows.routine import Routine
-from iron.operators.rows.unit import BETWEEN, HOLD, MAIN, SCAN, SUM, WORK, Slot
+from iron.operators.rows.unit import (
+    JOB_WORDS,
+    OBJECT,
+    RECORD,
+    RECORD_VALUES,
+    RECORDS_OBJECT,
+    WORK,
+    Places,
+    RoutineCall,
+    RowRoutine,
+    Stage,
+)
 
 GROUP = 32
 _MOST_RECORDS = 1016  # of a line in one transfer
 _LEAST_ROWS = 32  # of the tables: wide lines fill whole tiles at least so often
+_HELD_GRANULE = 1024  # values that are whole objects in any dtype
 
 
-class Stream(NamedTuple):
-    """An input: the bytes of a value, and from each line to the next."""
+class RowStream(NamedTuple):
+    """An input that streams through the core."""
 
     itemsize: int
-    pitch: int
+    pitch: int  # bytes from each line to the next
 
 
 class Held(NamedTuple):
-    """What the core keeps: a weight with a value a column, or two tables with `per_line` a line."""
+    """What the core keeps: a weight with a value a column, or two tables with `per_line` values a line."""
 
-    routine: Routine
+    routine: RowRoutine
     itemsize: int
     limbs: int
     per_line: int = 0
@@ -34,23 +49,30 @@ class Held(NamedTuple):
     def inputs(self) -> int:
         return 2 if self.per_line else 1
 
-    @property
-    def object_values(self) -> int:
-        return OBJECT // self.itemsize
 
-
-class Part(NamedTuple):
-    """One main pass: columns of each line, the values that are read for them, and what it writes."""
+class ColumnBlock(NamedTuple):
+    """The columns of each line that one pass covers, and what that pass writes."""
 
     first: int
     columns: int
-    run: int
-    y: bool
-    records: bool
+    run: int  # values that are read for them, which may reach past the line
+    writes_y: bool
+    writes_records: bool
+
+
+class _TileAreas(NamedTuple):
+    """Says where the work area has one tile of each kind of value, and where those end."""
+
+    a: int
+    b: int
+    sum: int
+    y: int
+    records: int
+    end: int
 
 
 @dataclass(frozen=True)
-class Work:
+class RowWork:
     """`lines` of `line` values go through the core. To the routines they are rows of `width` values.
 
     The inputs are one or two streams, a and b, and then what is held. The outputs are named "y", "sum",
@@ -60,24 +82,34 @@ class Work:
     lines: int
     line: int
     width: int
-    streams: tuple[Stream, ...]
+    streams: tuple[RowStream, ...]
     outputs: tuple[str | None, ...] = ("y",)
     held: Held | None = None
-    add: Routine | None = None  # a + b, on which the rest then works
-    trim: Routine | None = None  # zeroes each row after as many values as the first constant says
-    scan: Routine | None = None
-    between: Routine | None = None
-    main: Routine | None = None  # makes y; without it, y is what would be worked on
-    quantize: Routine | None = None  # makes records of y
+    add: RowRoutine | None = None  # forms a + b, on which the rest then works
+    trim: RowRoutine | None = None  # zeroes each row after as many values as the first constant says
+    scan: RowRoutine | None = None  # sees each whole row before the main pass does
+    between: RowRoutine | None = None  # runs once on the scan's results
+    main: RowRoutine | None = None  # makes y; without it, y is what would be worked on
+    quantize: RowRoutine | None = None  # makes records of y
     y_itemsize: int = 2
     constants: tuple[int, ...] = ()
     unbroken: int = 1  # no tile may end inside so many values
     least_tile: int = 1
 
     @classmethod
-    def over(cls, shape: tuple[int, ...], streams: tuple[Stream, ...], axes: int = 1, **rest: Any) -> "Work":
-        """Rows are the last axis, and lines the last `axes`."""
+    def over(
+        cls, shape: tuple[int, ...], streams: tuple[RowStream, ...], axes: int = 1, **rest: Any
+    ) -> "RowWork":
+        """Take the last axis as a row, and the last `axes` axes as a line."""
         return cls(math.prod(shape[:-axes]), math.prod(shape[-axes:]), shape[-1], streams, **rest)
+
+    @property
+    def input_count(self) -> int:
+        return len(self.streams) + (self.held.inputs if self.held else 0)
+
+    @property
+    def b_itemsize(self) -> int:
+        return self.streams[1].itemsize if len(self.streams) > 1 else 0
 
     @property
     def has_main_pass(self) -> bool:
@@ -87,98 +119,126 @@ class Work:
     def has_group_scales(self) -> bool:
         return "scales" in self.outputs and not self.scan
 
-    @cached_property
-    def slots(self) -> frozenset[Slot]:
-        slots = [(SUM, self.add if self.scan else None), (SCAN, self.scan), (BETWEEN, self.between)]
-        slots += [(SCAN, self.trim if self.scan else None), (MAIN, self.trim)]
-        slots += [(HOLD, self.held and self.held.routine), (MAIN, self.add), (MAIN, self.main)]
-        slots += [(MAIN, self.quantize if "records" in self.outputs else None)]
-        return frozenset((stage, routine) for stage, routine in slots if routine)
+    def is_packed(self, run: int) -> bool:
+        """Tell whether runs of so many values lie end to end in every stream."""
+        return all(stream.pitch == run * stream.itemsize for stream in self.streams)
 
     @cached_property
-    def called(self) -> frozenset[Slot]:
-        """Rows of whole groups have `trim` too, though they need none, so that one image serves all."""
-        is_idle = self.trim and self.constants[0] == self.width
-        return frozenset(slot for slot in self.slots if not (is_idle and slot[1] == self.trim))
+    def calls(self) -> frozenset[RoutineCall]:
+        """List the calls that the unit must be able to make."""
+        stages = {Stage.BETWEEN: [self.between], Stage.MAIN: [self.add, self.trim, self.main]}
+        if self.held:
+            stages[Stage.HOLD] = [self.held.routine]
+        if self.scan:
+            stages[Stage.SUM] = [self.add]
+            stages[Stage.SCAN] = [self.trim, self.scan]
+        if "records" in self.outputs:
+            stages[Stage.MAIN].append(self.quantize)
+        return frozenset(RoutineCall(stage, each) for stage in stages for each in stages[stage] if each)
+
+    @cached_property
+    def made_calls(self) -> frozenset[RoutineCall]:
+        """Leave out `trim` for rows of whole groups, which have it only so that one image serves all."""
+        if self.trim and self.constants[0] == self.width:
+            return frozenset(call for call in self.calls if call.routine != self.trim)
+        return self.calls
 
     @cached_property
     def tile(self) -> int:
-        """The fewest values that fill whole objects of every stream."""
+        """A tile is the fewest values that fill whole objects of every stream."""
         sizes = [2, self.y_itemsize, *(stream.itemsize for stream in self.streams)]
         return round_up(self.least_tile, math.lcm(OBJECT // min(sizes), self.unbroken))
 
-    def flattened(self) -> "Work":
-        """Where lines mean nothing and lie end to end, each tile is a line, so that any core can have it."""
-        packed = all(stream.pitch == self.line * stream.itemsize for stream in self.streams)
-        if self.scan or self.held or "records" in self.outputs or not (packed or self.lines == 1):
+    def flattened(self) -> "RowWork":
+        """Where lines mean nothing and lie end to end, make each tile a line, so any core can have it."""
+        lines_matter = self.scan or self.held or "records" in self.outputs
+        if lines_matter or not (self.is_packed(self.line) or self.lines == 1):
             return self
-        streams = tuple(Stream(itemsize, self.tile * itemsize) for itemsize, _ in self.streams)
+        streams = tuple(RowStream(stream.itemsize, self.tile * stream.itemsize) for stream in self.streams)
         lines = ceil_div(self.lines * self.line, self.tile)
         return replace(self, lines=lines, line=self.tile, width=self.tile, streams=streams)
 
     @cached_property
-    def _tiles_end(self) -> list[int]:
-        """The offsets of a, b, the sum, y and the records, and of what follows them."""
-        a, b = (*(stream.itemsize for stream in self.streams), 0)[:2]
-        sizes: list[float] = [a, b, 4 * bool(self.add or b)]
-        sizes += [self.y_itemsize * bool(self.main), RECORD / RECORD_VALUES * ("records" in self.outputs)]
-        return [4 * JOB_WORDS + int(self.tile * sum(sizes[:i])) for i in range(len(sizes) + 1)]
+    def _areas(self) -> _TileAreas:
+        a = 4 * JOB_WORDS
+        b = a + self.tile * self.streams[0].itemsize
+        total = b + self.tile * self.b_itemsize
+        y = total + (4 * self.tile if self.add or self.b_itemsize else 0)
+        records = y + (self.tile * self.y_itemsize if self.main else 0)
+        end = records + (self.tile // RECORD_VALUES * RECORD if "records" in self.outputs else 0)
+        return _TileAreas(a, b, total, y, records, end)
 
     @cached_property
     def held_values(self) -> int:
-        """How many of each held input have room: whole objects."""
+        """Count the values of each held input that have room, in whole objects."""
         if not (held := self.held):
             return 0
-        room = WORK - self._tiles_end[-1] - (8 * _LEAST_ROWS if self.scan else 0)
-        most = max(room, 0) // (2 * held.limbs * held.inputs) // 1024 * 1024
-        return most if held.per_line else min(most, round_up(self.width, 1024))
+        tables = 8 * _LEAST_ROWS if self.scan else 0
+        room = max(WORK - self._areas.end - tables, 0)
+        most = room // (2 * held.limbs * held.inputs) // _HELD_GRANULE * _HELD_GRANULE
+        return most if held.per_line else min(most, round_up(self.width, _HELD_GRANULE))
 
     @cached_property
     def places(self) -> Places:
-        a, b, total, y, records, held = self._tiles_end
-        x = total if self.add else a
-        y = y if self.main else x
-        lo = 2 * self.held_values * self.held.inputs if self.held else 0
-        first = held + lo * (self.held.limbs if self.held else 0)
-        second = first + (WORK - first) // 256 * 128
-        return Places(a, b, total, x, y, y if self.quantize else x, records, held, lo, first, second)
+        areas = self._areas
+        x = areas.sum if self.add else areas.a
+        y = areas.y if self.main else x
+        z = y if self.quantize else x
+        limb_bytes = 2 * self.held_values * self.held.inputs if self.held else 0
+        first = areas.end + (limb_bytes * self.held.limbs if self.held else 0)
+        second = first + (WORK - first) // 256 * 128  # the tables halve what is left
+        return Places(
+            areas.a, areas.b, areas.sum, x, y, z, areas.records, areas.end, limb_bytes, first, second
+        )
 
     @cached_property
-    def parts(self) -> tuple[Part, ...]:
-        """A record's line is read to whole records. y has no room for that, and gets a pass of its own."""
-        block, records = self.line, "records" in self.outputs
+    def blocks(self) -> tuple[ColumnBlock, ...]:
+        """Give the columns of each main pass. There is none if the core cannot hold a tile of the weight.
+
+        For records, a line is read on to the end of its last record. y has no room for those further values,
+        so it then gets a pass of its own.
+        """
+        writes_y, writes_records = "y" in self.outputs, "records" in self.outputs
+        in_whole_records = writes_records and self.lines > 1
+        most = self.line
         if self.held and not self.held.per_line and self.width > self.held_values:
-            block = self.held_values // self.tile * self.tile
-        if records and self.lines > 1:
-            block = min(block, _MOST_RECORDS * RECORD_VALUES)
-        y, parts = "y" in self.outputs, []
-        for first in range(0, self.line, max(block, 1)) if block else ():
-            columns = min(block, self.line - first)
-            run = round_up(columns, RECORD_VALUES) if records and self.lines > 1 else columns
-            if y and run != columns:
-                parts.append(Part(first, columns, columns, True, False))
-            parts.append(Part(first, columns, run, y and run == columns, records))
-        return tuple(parts)
+            most = self.held_values // self.tile * self.tile
+        if in_whole_records:
+            most = min(most, _MOST_RECORDS * RECORD_VALUES)
+        if not most:
+            return ()
+        blocks = []
+        for first in range(0, self.line, most):
+            columns = min(most, self.line - first)
+            run = round_up(columns, RECORD_VALUES) if in_whole_records else columns
+            if writes_y and run != columns:
+                blocks.append(ColumnBlock(first, columns, columns, writes_y=True, writes_records=False))
+            blocks.append(ColumnBlock(first, columns, run, writes_y and run == columns, writes_records))
+        return tuple(blocks)
 
     @cached_property
     def period(self) -> int:
-        """The fewest lines that fill whole tiles in every pass, and whole words of what is held."""
-        runs = (self.line, *(part.run for part in self.parts))
+        """A period is the fewest lines that fill whole tiles in every pass, and whole words of a table."""
+        if self.lines <= 1:
+            return 1
+        runs = (self.line, *(block.run for block in self.blocks))
         least = 2 if self.held and self.held.per_line * self.held.itemsize % 4 else 1
-        return math.lcm(self.tile // math.gcd(self.tile, *runs), least) if self.lines > 1 else 1
+        return math.lcm(self.tile // math.gcd(self.tile, *runs), least)
 
     @cached_property
     def most_lines(self) -> int:
-        """Of one job. It is 0 if the work does not fit a core."""
+        """Count the lines that one job can have. It is 0 if the work does not fit a core."""
         at, most = self.places, round_up(self.lines, self.period)
-        if at.first > WORK or not self.parts:
+        if at.first > WORK or not self.blocks:
             return 0
-        sent = (WORK - at.first) // RECORDS_OBJECT * RECORDS_OBJECT  # scales leave in whole objects
+        scale_bytes = (WORK - at.first) // RECORDS_OBJECT * RECORDS_OBJECT  # scales leave in whole objects
         if self.scan:
-            table = min(at.second - at.first, sent if "scales" in self.outputs else WORK)
-            most = min(most, table // 4 // (self.line // self.width))
+            table_bytes = at.second - at.first
+            if "scales" in self.outputs:
+                table_bytes = min(table_bytes, scale_bytes)
+            most = min(most, table_bytes // 4 // (self.line // self.width))
         elif self.has_group_scales:
-            most = min(most, sent // 4 * GROUP // self.line)
+            most = min(most, scale_bytes // 4 * GROUP // self.line)
         elif self.held:
             most = min(most, self.held_values // self.held.per_line)
         return most // self.period * self.period

@@ -2,11 +2,10 @@ import numpy as np
 
 from iron.formats import QuantizedWeight
 from iron.operators.common.base import Case
+from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.base import PackedMatmul
 from iron.operators.matmul.design import Activations
-from iron.operators.matmul.layout import Layout
-from iron.operators.matmul.steps import Weights
-from iron.operators.matmul.terms import Terms
+from iron.operators.matmul.layout import Layout, WeightInfo
 from iron.operators.rows.forms import as_bf16
 from iron.operators.weight_only_matmul import reference
 from iron.program import Array, Plan
@@ -39,7 +38,7 @@ class WeightOnlyMatmul(PackedMatmul):
     def _layout(self, weight: QuantizedWeight) -> Layout:
         return Layout.of(weight, "pairs")
 
-    def _convert(self, plan: Plan, weights: Weights, x: Array) -> Array:
+    def _convert(self, plan: Plan, weights: WeightInfo, x: Array) -> Array:
         return as_bf16(plan, self, x)
 
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:

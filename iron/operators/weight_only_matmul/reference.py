@@ -5,7 +5,7 @@ from iron.formats.minifloat import round_to, to_float64
 
 
 def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
-    """The float64 product, rounded once."""
+    """Form the product in float64, and round it once."""
     with np.errstate(invalid="ignore"):
         return round_to(to_float64(x) @ weight.T + (0 if bias is None else bias), dtype)
 
@@ -16,6 +16,6 @@ def bound(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
 
 
 def moved(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """What rounding x to bf16 does to each element, and then what rounding the weights does."""
+    """Work out what rounding x to bf16 does to each element, and then what rounding the weights does."""
     narrow = to_float64(round_to(x, BF16))
     return np.abs((narrow - x) @ weight.T) + np.abs(narrow @ (to_float64(weight.astype(BF16)) - weight).T)
