@@ -17,7 +17,7 @@ def normal(*shape):
 
 
 def test_attention():
-    names = run(*snippets("docs/attention.md"), iron=iron, Attention=operators.Attention)
+    names = run(*snippets("docs/attention.md"))
     values = normal(1, 8, 64).astype("bfloat16")
     names["v_cache"][:1] = values
     assert np.array_equal(names["attend"](normal(1, 32, 64), 0), values.repeat(4, axis=1))
@@ -39,7 +39,7 @@ def test_loading_weights():
 
 
 def test_checking_a_result(capsys):
-    run(snippets("docs/operators.md")[0], x=normal(4, 64))
+    run(snippets("docs/operators.md")[0])
     assert capsys.readouterr().out == "0 ulp (allowed: 0)\n"
 
 
@@ -84,3 +84,9 @@ def test_the_client(capsys, monkeypatch):
         code = code.replace("http://127.0.0.1:8000/v1", str(client.base_url))
         run(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"))["client"].close()
     assert "What is the capital of France?" in capsys.readouterr().out
+
+
+def test_the_product_of_the_matmuls_page(capsys):
+    run(*snippets("docs/matmuls.md"))
+    table = capsys.readouterr().out
+    assert table.index("rows, ") < table.index("int8_gemv, ")
