@@ -30,6 +30,7 @@ _ALIASES = {
     "f32": "float32",
     "fp32": "float32",
     "f64": "float64",
+    "fp8": "float8_e4m3fn",
     "e4m3": "float8_e4m3fn",
     "e4m3fn": "float8_e4m3fn",
     "e5m2": "float8_e5m2",
@@ -103,7 +104,8 @@ def as_dtype(value: Any) -> np.dtype:
         return _look_up_dtype(value)
     except (TypeError, ValueError, SyntaxError):
         raise IronTypeError(
-            f"expected a NumPy or torch dtype, or a dtype's name, but got {value!r}"
+            f"expected a NumPy or torch dtype, or a name such as bf16, f16, f32, e4m3, e5m2, "
+            f"fp8 (which is e4m3), int8 or int32, but got {value!r}"
         ) from None
 
 

@@ -1,9 +1,8 @@
 """load_weights: a model's quantized layers, read one at a time."""
 
-import mmap
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,21 @@ import numpy as np
 from iron.checkpoints.files import blaming
 from iron.checkpoints.folder import find_gguf, locate, stored_tensors
 from iron.checkpoints.gguf import read_gguf
+from iron.checkpoints.hub import Preview
 from iron.checkpoints.readers import choose_reader, find_layers
 from iron.checkpoints.readers.base import LayerInfo, StoredLayer
 from iron.checkpoints.safetensors import StoredTensor
 from iron.checkpoints.settings import read_config
-from iron.errors import MissingLayerError
-from iron.formats.minifloat import decode_e8m0
+from iron.checkpoints.tables import StoredTable, Table
+from iron.errors import CheckpointError, MissingLayerError, UnsupportedModelError
 from iron.formats.weight import QuantizedWeight
 
 
 class Checkpoint(Mapping[str, QuantizedWeight]):
     """A checkpoint maps each quantized layer's name, without ".weight", to its QuantizedWeight.
 
-    Opening one checks every header. Each look-up reads its layer afresh, and nothing is kept; a GGUF
-    layer is a view of the file, and is read only as it is used.
+    Opening one checks every header. Each look-up reads its layer afresh, and nothing is kept. A weight
+    that has been read no longer depends on its file.
     """
 
     folder: Path
@@ -57,14 +57,8 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         layer = self._layer(name)
         with blaming(layer.parts):
             weight = layer.read()
-        if weight.spec.block:  # its scales lie among its codes, so checking them would read it all
-            return weight
-        scales = decode_e8m0(weight.scales.max(initial=0)) if weight.spec.mx else weight.scales
-        with np.errstate(invalid="ignore"):
-            if not np.isfinite(scales).all():
-                layer.parts.warn(
-                    "some scales are NaN or Inf; reading them as stored, so their weights are too"
-                )
+        if not weight.has_finite_scales():
+            layer.parts.warn("some scales are NaN or Inf; reading them as stored, so their weights are too")
         return weight
 
     def __iter__(self) -> Iterator[str]:
@@ -99,14 +93,21 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         """
         return self._stored(name).read()
 
-    def mapped(self, name: str) -> np.ndarray:
-        """Return a tensor as a read-only view of the file, which takes memory only where it is used."""
-        return self._stored(name).mapped()
+    def table(self, name: str) -> Table:
+        """Return a function that looks up rows of a matrix, dense or quantized, as f32.
 
-    def release(self) -> None:
-        """Give back the memory of what has been read of GGUF layers. They stay valid."""
-        for file in {layer.mapping for layer in self._layers.values() if layer.mapping is not None}:
-            file.madvise(mmap.MADV_DONTNEED)
+        The name has no ".weight". A dense or GGUF matrix stays in its file.
+        """
+        if name not in self:
+            return StoredTable(self._stored(f"{name}.weight"), lambda rows: rows.astype(np.float32))
+        with blaming(self._layers[name].parts):
+            return self._layers[name].table()
+
+    def where(self, name: str) -> str:
+        """Name a layer and its file, for an error about it."""
+        if name in self:
+            return str(self._layers[name].parts)
+        return f"{self._stored(f'{name}.weight').file}: layer {name}"
 
     def tensor_shape(self, name: str) -> tuple[int, ...]:
         """Return the shape of what `tensor` gives, without reading it."""
@@ -136,9 +137,42 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         raise MissingLayerError(f"{self.path} has no quantized layer {name!r}{hint}")
 
 
-def load_weights(source: str | os.PathLike[str], *, revision: str | None = None) -> Checkpoint:
-    """Open a folder, a safetensors file beside its config, a GGUF file or a Hub id. No weights are read."""
-    return Checkpoint(locate(source, revision))
+class _Unfetched(Checkpoint):
+    """A model on the Hub has its settings, but no tensors yet."""
+
+    def __init__(self, preview: Preview) -> None:
+        self.folder, self.activation_scheme = preview.path, None
+        self.tensor_names, self.dense_names, self._tensors, self._layers = (), (), {}, {}
+        if preview.architecture:
+            self.gguf, self.config = preview.path, {"general.architecture": preview.architecture}
+        else:
+            self.config, settings = read_config(self.folder)
+            choose_reader(settings)
+
+
+def load_weights(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    check: Callable[[Checkpoint], object] | None = None,
+) -> Checkpoint:
+    """Open a folder, a safetensors file beside its config, a GGUF file or a Hub id. No weights are read.
+
+    `check` may refuse a model on the Hub before its weights are downloaded. It gets a checkpoint with the
+    settings but no tensors. Of a GGUF file only the architecture is known by then, so there only an
+    UnsupportedModelError counts.
+    """
+
+    def before_weights(preview: Preview) -> None:
+        unfetched = _Unfetched(preview)
+        try:
+            if check:
+                check(unfetched)
+        except CheckpointError as error:
+            if not unfetched.gguf or isinstance(error, UnsupportedModelError):
+                raise
+
+    return Checkpoint(locate(source, revision, before_weights))
 
 
 def _natural_order(name: str) -> str:

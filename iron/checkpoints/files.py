@@ -11,6 +11,7 @@ from typing import Any
 from iron.errors import CheckpointError, IronTypeError, IronValueError, IronWarning
 from iron.limits import MAX_HEADER_BYTES, check_limit
 
+CHANGED = "the file has changed since it was opened; load it again"
 _LFS_POINTER = b"version https://git-lfs"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip and legacy forms
 

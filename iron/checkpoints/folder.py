@@ -2,12 +2,12 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from iron.checkpoints import gguf_names
+from iron.checkpoints import gguf_names, hub
 from iron.checkpoints.files import blaming, brief, read_object, warn
 from iron.checkpoints.gguf_header import is_gguf
-from iron.checkpoints.hub import download
 from iron.checkpoints.safetensors import StoredTensor, read_header
 from iron.errors import CheckpointError, IronTypeError
 
@@ -16,11 +16,12 @@ _MODEL = "model.safetensors"
 _INDEX = ".safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]+)-of-(?P<total>[0-9]+)\.safetensors")
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>.+))?", re.ASCII)
 _NO_PICKLES = "pickled weights can run code, so we never load them; convert them to safetensors"
 
 
-def locate(source: str | os.PathLike[str], revision: str | None) -> Path:
+def locate(
+    source: str | os.PathLike[str], revision: str | None, check: Callable[[hub.Preview], None]
+) -> Path:
     """Return the local folder or file that `source` names, after downloading it if it is a Hub id."""
     if not isinstance(source, str | os.PathLike):
         raise IronTypeError(
@@ -32,13 +33,13 @@ def locate(source: str | os.PathLike[str], revision: str | None) -> Path:
         if revision is not None:
             raise CheckpointError(f"revision is for Hub ids, but {text} is a local path")
         return Path(path).absolute()  # not resolved: in the Hub's cache, files link to nameless blobs
-    hub_id = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
+    hub_id = hub.parse_id(text) if isinstance(source, str) else None
     like_path = os.path.isdir(os.path.dirname(path)) or text.endswith((_SUFFIX, gguf_names.SUFFIX, *_PICKLES))
-    if not hub_id or (like_path and not hub_id["tag"]):
+    if not hub_id or (like_path and not hub_id.tag):
         raise CheckpointError(
             f"{text!r}: no such folder or file (a Hub id looks like owner/name, or owner/name-GGUF:Q4_K_M)"
         )
-    return download(hub_id["repo"], hub_id["tag"], revision)
+    return hub.download(hub_id, revision, check)
 
 
 def find_gguf(path: Path) -> Path | None:

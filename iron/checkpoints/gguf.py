@@ -1,8 +1,12 @@
-"""A GGUF file, or the parts of a split one, as tensors and as layers that are views of a memory map."""
+"""A GGUF file, or the parts of a split one, as tensors and as quantized layers."""
 
+import abc
 import math
 import mmap
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +17,15 @@ from iron.checkpoints.gguf_header import Header, TensorInfo, check_start, parse_
 from iron.checkpoints.gguf_names import part_names
 from iron.checkpoints.readers.base import LayerInfo, Parts, StoredLayer
 from iron.checkpoints.safetensors import StoredTensor
+from iron.checkpoints.tables import StoredTable, Table
 from iron.errors import CheckpointError, IronValueError
 from iron.formats.block_weight import BlockWeight
 from iron.formats.checks import check_size, either
-from iron.formats.dtypes import BF16, F16, F32, U8
-from iron.formats.packing import round_up
+from iron.formats.dtypes import BF16, F16, F32, I8, U8
+from iron.formats.packing import round_up, row_chunks
+from iron.formats.quantize import quantize_int8_groups
 from iron.formats.schemes import SCHEME_TABLE, Scheme
+from iron.formats.weight import QuantizedWeight
 from iron.limits import MAX_ELEMENTS, check_limit
 
 _DENSE = {0: F32, 1: F16, 30: BF16}
@@ -26,6 +33,23 @@ _QUANTIZED = {row.gguf_type: row for row in SCHEME_TABLE.values() if row.gguf_ty
 _TYPE_NAMES = """F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS
     IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0
     TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8 MXFP4 NVFP4 Q1_0""".split()  # noqa: SIM905
+# These types have blocks of 256 values, in so many bytes.
+_WIDENED_BYTES = {
+    _TYPE_NAMES.index(name): size
+    for name, size in (
+        ("IQ1_S", 50),
+        ("IQ1_M", 56),
+        ("IQ2_XXS", 66),
+        ("IQ2_XS", 74),
+        ("IQ2_S", 82),
+        ("IQ3_XXS", 98),
+        ("IQ3_S", 110),
+        ("TQ1_0", 54),
+        ("TQ2_0", 66),
+    )
+}
+_WIDENED_VALUES, _WIDENED_GROUP = 256, 32
+_NOT_ZERO = re.compile(rb"[^\0]")
 
 
 class GGUFModel(NamedTuple):
@@ -35,42 +59,74 @@ class GGUFModel(NamedTuple):
     layers: dict[str, StoredLayer]
 
 
-class _MappedFile:
-    """All the layers of a file share one memory map, since each map holds a file descriptor."""
-
-    def __init__(self, path: Path) -> None:
-        check_regular(path)
-        with path.open("rb") as stream:
-            check_start(stream.read(24))
-            self.path, self.version = path, file_version(stream.fileno())
-            self.data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path,)
+class _OpenFile(NamedTuple):
+    path: Path
+    version: tuple[int, int]
+    data: mmap.mmap  # only for the header: a map kills the process if its file is cut short
 
 
-class _BlockLayer(StoredLayer):
-    """A stack of experts, [E, N, K], is one weight of E * N rows."""
+_File = Path  # Each layer of a pickled checkpoint of version 2 names this class, with the path of its file.
 
-    def __init__(self, file: _MappedFile, tensor: StoredTensor, spec: Scheme, k: int) -> None:
-        assert spec.block and spec.group_size
-        shape = math.prod(tensor.shape[:-1]), k
-        check_size(*shape)
-        self._file, self._tensor = file, tensor
+
+class _RowsLayer(StoredLayer):
+    """Each row of the weight is a row of bytes. A stack of experts, [E, N, K], is E * N rows."""
+
+    def __init__(self, tensor: StoredTensor, info: LayerInfo) -> None:
+        check_size(*info.shape)
+        self._tensor, self.info = tensor, info
         self.parts = Parts(tensor.name.removesuffix(".weight"), {"weight": tensor})
-        self.info = LayerInfo(shape, spec.name, spec.group_size, F32, spec.zero_point != 0, False)
 
-    @property
-    def mapping(self) -> mmap.mmap:
-        return self._file.data
+    @abc.abstractmethod
+    def _weight(self, rows: np.ndarray) -> QuantizedWeight: ...
 
-    def read(self) -> BlockWeight:
-        tensor, data = self._tensor, self._file.data
-        # Touching a map beyond the end of a file that has shrunk would kill the process.
-        if not self._file.version == file_version(tensor.file) == tensor.version:
-            raise IronValueError("the file has changed since it was opened; load it again")
-        blocks = np.frombuffer(data, U8, tensor.nbytes, tensor.offset)
-        return BlockWeight(self.info.scheme, blocks.reshape(self.info.shape[0], tensor.shape[-1]))
+    def read(self) -> QuantizedWeight:
+        return self._weight(self._tensor.read().reshape(self.info.shape[0], self._tensor.shape[-1]))
+
+    def table(self) -> Table:
+        return StoredTable(self._tensor, lambda rows: self._weight(rows).dequantize(F32))
+
+
+class _BlockLayer(_RowsLayer):
+    """The weight keeps the file's own blocks, which the kernels read."""
+
+    def __init__(self, tensor: StoredTensor, shape: tuple[int, int], spec: Scheme) -> None:
+        assert spec.group_size
+        super().__init__(
+            tensor, LayerInfo(shape, spec.name, spec.group_size, F32, spec.zero_point != 0, False)
+        )
+
+    def _weight(self, rows: np.ndarray) -> QuantizedWeight:
+        return BlockWeight(self.info.scheme, rows)
+
+
+class _WidenedLayer(_RowsLayer):
+    """No kernel reads this type, so the `gguf` package decodes it, and it is held as int8 in groups."""
+
+    def __init__(self, tensor: StoredTensor, shape: tuple[int, int], kind: int) -> None:
+        super().__init__(tensor, LayerInfo(shape, "int8", _WIDENED_GROUP, BF16, False, False))
+        self._kind = kind
+
+    def _weight(self, rows: np.ndarray) -> QuantizedWeight:
+        import gguf
+
+        n, k = len(rows), self.info.shape[1]
+        codes, scales = np.empty((n, k), I8), np.empty((n, k // _WIDENED_GROUP), BF16)
+        for chunk in row_chunks(n, k):
+            with np.errstate(invalid="ignore"):
+                values = gguf.dequantize(rows[chunk], gguf.GGMLQuantizationType(self._kind))
+            if not np.isfinite(values).all():
+                raise IronValueError("some of its scales are NaN or Inf")
+            codes[chunk], scales[chunk] = quantize_int8_groups(values, _WIDENED_GROUP)
+        return QuantizedWeight((n, k), "int8", codes, scales, None, _WIDENED_GROUP)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[_OpenFile]:
+    check_regular(path)
+    with path.open("rb") as stream:
+        check_start(stream.read(24))
+        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield _OpenFile(path, file_version(stream.fileno()), data)
 
 
 def read_gguf(path: Path) -> GGUFModel:
@@ -85,12 +141,12 @@ def read_gguf(path: Path) -> GGUFModel:
         with blaming(part):
             if count > 1 and not os.path.exists(part):
                 raise IronValueError(f"part {index + 1} of {count} is missing")
-            file = _MappedFile(part)
-            header = parse_header(file.data)
-            if index == 0:
-                contents.metadata.update(header.metadata)
-            _check_part(header.metadata, contents.metadata, index, count)
-            _add_tensors(contents, file, header)
+            with _opened(part) as file:
+                header = parse_header(file.data)
+                if index == 0:
+                    contents.metadata.update(header.metadata)
+                _check_part(header.metadata, contents.metadata, index, count)
+                _add_tensors(contents, file, header)
     stated = contents.metadata.get("split.tensors.count", len(contents.tensors))
     if count > 1 and stated != len(contents.tensors):
         raise CheckpointError(
@@ -119,7 +175,7 @@ def _check_part(own: dict[str, Any], first: dict[str, Any], index: int, count: i
         )
 
 
-def _add_tensors(contents: GGUFModel, file: _MappedFile, header: Header) -> None:
+def _add_tensors(contents: GGUFModel, file: _OpenFile, header: Header) -> None:
     tensors = []
     for entry in header.entries:
         with blaming(f"{file.path}: tensor {brief(entry.name)}"):
@@ -130,31 +186,38 @@ def _add_tensors(contents: GGUFModel, file: _MappedFile, header: Header) -> None
         contents.tensors[entry.name] = tensor
         if layer:
             contents.layers[layer.parts.name] = layer
-    _check_coverage(tensors, header, len(file.data))
+    _check_coverage(tensors, header, file.data)
 
 
-def _describe(entry: TensorInfo, file: _MappedFile) -> tuple[StoredTensor, StoredLayer | None]:
+def _describe(entry: TensorInfo, file: _OpenFile) -> tuple[StoredTensor, StoredLayer | None]:
     name, shape, kind, offset = entry
-    if kind not in _DENSE and kind not in _QUANTIZED:
+    readable = (*_DENSE, *_QUANTIZED, *_WIDENED_BYTES)
+    if kind not in readable:
         given = _TYPE_NAMES[kind] if kind < len(_TYPE_NAMES) else f"number {kind}"
-        known = either([_TYPE_NAMES[each] for each in (*_DENSE, *_QUANTIZED)])
+        known = either([_TYPE_NAMES[each] for each in readable])
         raise IronValueError(f"its type, {given}, is not supported; we read {known}")
     check_limit("its number of elements", math.prod(max(size, 1) for size in shape), MAX_ELEMENTS)
     if kind in _DENSE:
         return StoredTensor(name, _DENSE[kind], shape, file.path, offset, file.version), None
-    spec, k = _QUANTIZED[kind], shape[-1] if shape else 1
-    assert spec.block
-    count, rest = divmod(k, spec.block.values)
+
+    spec = _QUANTIZED.get(kind)
+    if spec and spec.block:
+        block_values, block_bytes = spec.block.values, spec.block.nbytes
+    else:
+        block_values, block_bytes = _WIDENED_VALUES, _WIDENED_BYTES[kind]
+    n, k = math.prod(shape[:-1]), shape[-1] if shape else 1
+    count, rest = divmod(k, block_values)
     if rest:
         raise IronValueError(
-            f"a row of {_TYPE_NAMES[kind]} is blocks of {spec.block.values} values, but it has {k}"
+            f"a row of {_TYPE_NAMES[kind]} is blocks of {block_values} values, but it has {k}"
         )
-    tensor = StoredTensor(name, U8, (*shape[:-1], count * spec.block.nbytes), file.path, offset, file.version)
-    return tensor, _BlockLayer(file, tensor, spec, k)
+    tensor = StoredTensor(name, U8, (*shape[:-1], count * block_bytes), file.path, offset, file.version)
+    return tensor, _BlockLayer(tensor, (n, k), spec) if spec else _WidenedLayer(tensor, (n, k), kind)
 
 
-def _check_coverage(tensors: list[StoredTensor], header: Header, size: int) -> None:
+def _check_coverage(tensors: list[StoredTensor], header: Header, data: mmap.mmap) -> None:
     """Tensors lie end to end, each padded to the alignment, so most damage to a size shows here."""
+    size = len(data)
     for tensor in tensors:
         if (end := tensor.offset + tensor.nbytes) > size:
             raise IronValueError(
@@ -172,7 +235,8 @@ def _check_coverage(tensors: list[StoredTensor], header: Header, size: int) -> N
                 fault = "follows a gap"
             raise IronValueError(f"the header is damaged: tensor {brief(tensor.name)} {fault}")
         position += round_up(tensor.nbytes, header.alignment)
-    if position < size:
+    # Some tools pad a file with zeros.
+    if _NOT_ZERO.search(data, position):
         raise IronValueError(
             f"the file is damaged: its tensors end at byte {position:,}, but it has {size:,}"
         )

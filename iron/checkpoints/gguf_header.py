@@ -77,7 +77,11 @@ def parse_header(data: mmap.mmap) -> Header:
         cursor.subject = f"key {brief(key)}"
         if key in metadata:
             raise IronValueError(f"the header is damaged: {cursor.subject} comes twice")
+        # A name or a licence may be in any encoding, since nothing depends on it.
+        is_decisive = key == "general.architecture" or key.startswith("tokenizer.")
+        cursor.errors = "strict" if is_decisive else "replace"
         (metadata[key],) = cursor.values(cursor.numbers("I")[0], 1)
+        cursor.errors = "strict"
 
     entries = []
     for index in range(tensors):
@@ -101,6 +105,7 @@ class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.position, self.items = data, 0, 0
         self.subject = "the header"  # what is being read, for messages
+        self.errors = "strict"  # what becomes of a string that is not UTF-8
 
     def need(self, size: int) -> None:
         end = self.position + size
@@ -120,14 +125,14 @@ class _Cursor:
         """Opening a file spends its time in this loop, on the vocabulary."""
         self.need(8 * count)
         data, end, limit = self.data, self.position, min(len(self.data), MAX_HEADER_BYTES)
-        length, texts = _LENGTH.unpack_from, []
+        length, errors, texts = _LENGTH.unpack_from, self.errors, []
         try:
             for _ in range(count):
                 start = end + 8
                 end = start + length(data, end)[0]
                 if end > limit:
                     break
-                texts.append(data[start:end].decode())
+                texts.append(data[start:end].decode("utf-8", errors))
         except struct.error:
             end += 8
         except UnicodeDecodeError as error:

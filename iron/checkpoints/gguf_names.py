@@ -8,6 +8,9 @@ from iron.errors import IronValueError
 
 SUFFIX = ".gguf"
 _PART = re.compile(r"(?P<stem>.*)-[0-9]{5}-of-(?P<total>[0-9]{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_DRAFT = re.compile(
+    r"(mtp|dflash|eagle3|dspark)-"
+)  # in capitals, MTP marks a whole model that has such layers
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 
@@ -28,8 +31,15 @@ def models(files: Iterable[str]) -> list[str]:
     return sorted({_part_name(name, 1) for name in files if not _is_companion(PurePosixPath(name).name)})
 
 
+def is_draft(name: str) -> bool:
+    """Tell whether the file only guesses tokens for another model, as llama.cpp tells it."""
+    return bool(_DRAFT.search(PurePosixPath(name).name))
+
+
 def _is_companion(name: str) -> bool:
-    """Tell whether the file is a vision tower or calibration data, and so no model."""
+    """Tell whether the file is a draft, a vision tower or calibration data, and so no model."""
+    if is_draft(name):
+        return True
     # A model that was quantized with such data may say so beside its type: Model-Q4_0-imatrix.gguf.
     name = name.lower()
     return "mmproj" in name or ("imatrix" in name and not re.search(r"q[0-9]_", name))

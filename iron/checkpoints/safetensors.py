@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from iron.checkpoints.files import (
+    CHANGED,
     blaming,
     brief,
     check_not_stand_in,
@@ -68,16 +69,8 @@ class StoredTensor:
                 data = np.empty(self.nbytes, np.uint8)
                 stream.seek(self.offset)
                 if stream.readinto(data.data) != data.size or file_version(stream.fileno()) != self.version:
-                    raise IronValueError("the file has changed since it was opened; load it again")
+                    raise IronValueError(CHANGED)
         return data.view(self.dtype).reshape(self.shape)
-
-    def mapped(self) -> np.ndarray:
-        """Return a read-only view of the file, which takes memory only where it is used."""
-        with blaming(f"{self.file}: tensor {self.name}"):
-            if file_version(self.file) != self.version:
-                raise IronValueError("the file has changed since it was opened; load it again")
-            data = np.memmap(self.file, np.uint8, "r", self.offset, self.nbytes)
-        return np.asarray(data).view(self.dtype).reshape(self.shape)
 
 
 def read_header(file: Path) -> dict[str, StoredTensor]:

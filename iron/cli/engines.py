@@ -29,7 +29,7 @@ class ModelLoader:
 
     def __init__(self, source: str, engine: str, revision: str | None, **options: Any) -> None:
         get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
-        self._checkpoint = load_weights(source, revision=revision)
+        self._checkpoint = load_weights(source, revision=revision, check=lambda c: choose(engine, c, options))
         self.engine = choose(engine, self._checkpoint, options)
         self._context = options["context"]
         self._options = for_iron(options) if self.engine == "iron" else for_torch(options)

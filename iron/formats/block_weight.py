@@ -8,9 +8,11 @@ import numpy as np
 from iron.errors import IronValueError
 from iron.formats import checks
 from iron.formats.blocks import Block, DecodedBlocks
-from iron.formats.dtypes import F32, U8
+from iron.formats.dtypes import F16, F32, U8
 from iron.formats.schemes import BLOCK_SCHEMES, get_scheme
 from iron.formats.weight import QuantizedWeight, Rows, Unpacked, frozen
+
+_F16_EXPONENT = 0x7C00  # all of its bits are set in NaN and Inf
 
 
 class BlockWeight(QuantizedWeight):
@@ -67,6 +69,13 @@ class BlockWeight(QuantizedWeight):
     @property
     def offsets(self) -> np.ndarray | None:
         return self.unpack().offsets
+
+    def has_finite_scales(self) -> bool:
+        """Look only at the f16 factors, and at their bits, since NumPy is slow with f16."""
+        records = self.records()
+        factors = [name for name in ("d", "e") if name in (records.dtype.names or ())]
+        halves = [records[name].view(np.uint16) for name in factors if records[name].dtype == F16]
+        return all((bits & _F16_EXPONENT).max(initial=0) != _F16_EXPONENT for bits in halves)
 
     def records(self, rows: Rows = slice(None)) -> np.ndarray:
         """Return these rows as [rows, blocks of a row], with the named parts of `block.record`."""

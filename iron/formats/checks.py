@@ -1,15 +1,16 @@
 """Checks on arguments: options, dtypes, shapes and sizes."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 
 from iron.errors import IronTypeError, IronValueError
-from iron.formats.dtypes import WIDE
+from iron.formats.dtypes import DTYPES, NAMES, WIDE
 from iron.limits import MAX_ELEMENTS, MAX_K, check_limit
-from iron.tensors import as_numpy
+from iron.tensors import as_dtype, as_numpy
 
 _T = TypeVar("_T")
 
@@ -39,6 +40,15 @@ def one_of(value: _T, name: str, allowed: Collection[_T]) -> _T:
         ):
             return option
     raise IronValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but got {value!r}")
+
+
+def dtype_name(value: object, allowed: Collection[str] = DTYPES) -> str:
+    """Return the short name of a float dtype, however it is spelled, if it is one of `allowed`."""
+    with suppress(IronTypeError):
+        if (name := NAMES.get(as_dtype(value), "")) in allowed:
+            return name
+    names = [*allowed, "fp8 (which is e4m3)"] if "e4m3" in allowed else allowed
+    raise IronValueError(f"dtype must be one of {', '.join(names)}, but got {value!r}")
 
 
 def typed(value: object, name: str, dtypes: Sequence[Any]) -> np.ndarray:

@@ -12,6 +12,7 @@ from iron.formats import checks, layouts
 from iron.formats.checks import SCALE_DTYPES, WORD_DTYPES
 from iron.formats.dtypes import E4M3, E8M0, F32
 from iron.formats.minifloat import (
+    NAN_SCALE,
     WIDE_FLOATS,
     decode_e8m0,
     round_to,
@@ -134,6 +135,12 @@ class QuantizedWeight:
     def offsets(self) -> np.ndarray | None:
         """Return f32 [N, G], which is added after scaling. Only GGUF's schemes have offsets."""
         return None
+
+    def has_finite_scales(self) -> bool:
+        if self.spec.mx:
+            return bool(self.scales.max(initial=0) != NAN_SCALE)
+        with np.errstate(invalid="ignore"):
+            return bool(np.isfinite(self.scales).all())
 
     def unpack(self, rows: Rows = slice(None)) -> Unpacked:
         """Return the codes, scales, zero points and offsets of some rows, in one form for every scheme."""

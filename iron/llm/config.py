@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from iron.checkpoints.files import brief
+from iron.checkpoints.files import brief, warn
 from iron.checkpoints.settings import Settings
 from iron.errors import UnsupportedModelError, UnsupportedSettingError
 from iron.formats.checks import either
@@ -115,6 +115,12 @@ def refuse_unread(settings: Settings, harmless: str, neutral: Mapping[str, Any])
         known = key in settings.values.read or re.fullmatch(harmless, key, re.VERBOSE)
         if not known and value is not None and value != neutral.get(key):
             unsupported(settings, key, value)
+
+
+def pass_over(settings: Settings, key: str, oracle: str) -> None:
+    """Warn of a factor that the program which the file was made for does not apply either."""
+    if settings.get(key, 1) != 1:
+        warn(f"{settings.file}: {key} is {brief(settings.get(key))}, which is ignored, as it is in {oracle}")
 
 
 def unsupported(settings: Settings, key: str, value: object) -> NoReturn:

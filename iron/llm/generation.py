@@ -1,5 +1,6 @@
 """From a prompt and its settings to an answer that is ready to run."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,17 @@ if TYPE_CHECKING:
 class Generator(Prompter):
     """All that a model's files say about text. It keeps no state, so one serves any number of answers."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int, tokenizer: Tokenizer | None = None) -> None:
-        super().__init__(checkpoint, tokenizer)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        vocabulary: int,
+        tokenizer: Tokenizer | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(checkpoint, tokenizer, chat_template)
         self.sampling = model_sampling(checkpoint)
         self.stops = side_files.stop_strings(checkpoint)
-        self.ends = side_files.end_tokens(checkpoint, self.tokenizer.token_id)
+        self.ends = side_files.end_tokens(checkpoint, self.tokenizer.token_id, self.template)
         if (end := self.tokenizer.token_id(self.tokenizer.named.get("eos_token", ""))) is not None:
             self.ends |= {end}  # the tokenizer's default, where no file names one
         self._vocabulary = vocabulary
@@ -65,7 +72,7 @@ class Generator(Prompter):
             raise IronTypeError(f"the prompt must be text, or a list of messages, but is {brief(prompt)}")
         given: Any = prompt
         if isinstance(prompt, str) or _is_chat(prompt):
-            ids = self.prompt(given, **variables)
+            ids = self.prompt(given, context, **variables)
         else:
             ids = as_ids(given)
         if not ids:

@@ -12,6 +12,7 @@ from iron.llm.config import (
     check_heads,
     check_rope,
     find_family,
+    pass_over,
     refuse_unread,
     size,
     unsupported,
@@ -20,7 +21,10 @@ from iron.llm.config import (
 from iron.llm.names import PROJECTIONS, Names
 from iron.llm.rope import Rope, positive
 
-_HARMLESS = r"\w+\.(vocab_size | pooling_type | rope\.scaling\.finetuned | vision\..* | mm\..*)"
+_HARMLESS = r"""\w+\.(vocab_size | pooling_type | vision\..* | mm\..* | attention\.layer_norm_epsilon
+    | rope\.scaling\.(finetuned | yarn_beta_fast | yarn_beta_slow | yarn_truncate))"""
+# llama.cpp takes these as one number, or as one for each layer.
+_BY_LAYER = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
 _NEUTRAL = {
     "attention.causal": True,
     "attention.max_alibi_bias": 0,
@@ -28,6 +32,13 @@ _NEUTRAL = {
     "final_logit_softcapping": 0,
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_group_count": 0,
+    "expert_group_used_count": 0,
+    "nextn_predict_layers": 0,
+    "rope.freq_scale": 1,
+    "rope.scaling.alpha": 0,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
     "tensor_data_layout": "Meta AI original pth",
 }
 
@@ -36,7 +47,13 @@ def read_config(checkpoint: Checkpoint) -> Config:
     metadata = side_files.model_settings(checkpoint)
     name = metadata.word("general.architecture")
     family = find_family(metadata, "general.architecture", name)
-    own = {key: value for key, value in metadata.values.items() if key.startswith(f"{name}.")}
+    # The keys of "prism.hadamard" ask for rotated activations, in any family.
+    own = {key: value for key, value in metadata.values.items() if key.startswith((f"{name}.", "prism."))}
+    for key in (f"{name}.{each}" for each in _BY_LAYER):
+        if isinstance(values := own.get(key), list) and values:
+            if any(value != values[0] for value in values):
+                unsupported(metadata, key, values)
+            own[key] = values[0]
     config, names = watched(own, metadata.file), Names(checkpoint, family)
 
     hidden, heads = size(config, f"{name}.embedding_length"), size(config, f"{name}.attention.head_count")
@@ -63,7 +80,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
         eps=positive(config, f"{name}.attention.layer_norm_rms_epsilon"),
         activation=family.activation,
         biases=frozenset(family.biases)
-        | {part for part in PROJECTIONS if f"{names.of(0, part)}.bias" in names.stored},
+        | {part for part in PROJECTIONS if f"{names.of(0, part, 'bias')}.bias" in names.stored},
         qk_norm=family.qk_norm,
         sandwich_norms=family.sandwich_norms,
         embedding_scale=hidden**0.5 if family.scaled_embedding else 1.0,
@@ -73,7 +90,13 @@ def read_config(checkpoint: Checkpoint) -> Config:
         windows=windows,
         ropes=tuple(local if window else full for window in windows),
     )
-    refuse_unread(config, _HARMLESS, {f"{name}.{key}": value for key, value in _NEUTRAL.items()})
+    neutral = _NEUTRAL | {
+        "embedding_length_out": hidden,
+        "attention.key_length_swa": head_size,
+        "attention.value_length_swa": head_size,
+        "rope.dimension_count_swa": 2 * len(local.frequencies),
+    }
+    refuse_unread(config, _HARMLESS, {f"{name}.{key}": value for key, value in neutral.items()})
     return result
 
 
@@ -103,7 +126,10 @@ def _ropes(
     kind = config.word(scaling + "type", "linear")
     factor = config.number(scaling + "factor", config.number(f"{name}.rope.scale_linear", 0))
     factor = positive(config, scaling + "factor", factor) if factor and kind != "none" else 1
-    original = size(config, scaling + "original_context_length", trained)
+    key = scaling + "original_context_length"
+    original = size(config, key) if config.integer(key, 0) else trained
+    # The converter writes this for two settings that mean different things.
+    pass_over(config, scaling + "yarn_attn_factor", "llama.cpp")
     scale = positive(config, scaling + "attn_factor", 1)
     scaled = rope.frequencies(base, turned)
     if kind == "yarn":
@@ -111,7 +137,7 @@ def _ropes(
         slow = positive(config, scaling + "yarn_beta_slow", 1)
         truncate = config.flag(scaling + "yarn_truncate", True)
         scaled = rope.yarn(base, turned, factor, original, fast, slow, truncate)
-        scale *= positive(config, scaling + "yarn_attn_factor", rope.yarn_scale(factor))
+        scale *= rope.yarn_scale(factor)
     elif kind == "linear":
         scaled = scaled / factor
     elif kind not in ("none", "longrope"):

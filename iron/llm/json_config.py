@@ -16,6 +16,7 @@ from iron.llm.config import (
     check_heads,
     check_rope,
     find_family,
+    pass_over,
     refuse_unread,
     size,
     unsupported,
@@ -200,5 +201,7 @@ def _rope(config: Settings, family: Family, layer_kind: str, head_size: int, tra
         scale = positive(own, "attention_factor", rope.longrope_scale(factor, original))
     else:
         unsupported(own, "rope_type", kind)
+    for key in ("attn_factor", "extrapolation_factor"):  # vLLM's names
+        pass_over(own, key, "transformers")
     refuse_unread(own, "finetuned", {"partial_rotary_factor": 1, "factor": 1})
     return Rope(tuple(scaled.tolist()), scale, long, original if long else None)

@@ -12,6 +12,7 @@ import numpy as np
 from iron.backends import backend_name, default_target, get_builder
 from iron.checkpoints import Checkpoint, load_weights
 from iron.checkpoints.files import brief
+from iron.checkpoints.tables import Table
 from iron.dataflow import TARGETS, Design
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import SCHEME_TABLE, SCHEMES
@@ -21,7 +22,7 @@ from iron.llm.decoder import Decoder
 from iron.llm.packing import GROUP, Packer
 from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
-from iron.llm.weights import DecoderWeights, Matrix
+from iron.llm.weights import DecoderWeights, Matrix, read_config
 from iron.operators.common.lazy import cached_property
 from iron.program import Cost
 
@@ -40,7 +41,7 @@ class Model:
     """A language model, as `load` returns it. Threads may share it, each with a state of its own."""
 
     def __init__(
-        self, checkpoint: Checkpoint, decoder: Decoder, embedding: Matrix, context: int, weights: str = ""
+        self, checkpoint: Checkpoint, decoder: Decoder, embedding: Table, context: int, weights: str = ""
     ) -> None:
         self.weights = weights  # This says in words how the weights are held.
         self.checkpoint, self.config, self.context = checkpoint, decoder.config, context
@@ -134,13 +135,15 @@ def load(
     *,
     group_size: int = GROUP,
     revision: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """Load a model from anything that `iron.load_weights` opens. Quantized weights stay as they are.
 
     `quantize` is the scheme for the layers of a dense model, and `head` for the output head of any. Dense
     weights are otherwise held as int8 in groups of 32. `kv` is "bf16" or "fp8". `context` is the most tokens
-    of a state, by default the model's limit. `progress` is told (done, total) as layers are packed.
+    of a state, by default the model's limit. `chat_template` is a file, or a name such as "chatml", that
+    replaces the model's own. `progress` is told (done, total) as layers are packed.
     """
     for name, scheme in (("quantize", quantize), ("head", head)):
         one_of(scheme, name, (None, *SCHEMES))
@@ -149,7 +152,9 @@ def load(
         raise IronValueError("group_size goes with a scheme to quantize to, but none was given")
     target = default_target() if target is None else one_of(target, "target", TARGETS)
     place = {"backend": get_builder(backend_name(backend), target).name, "target": target}
-    checkpoint = source if isinstance(source, Checkpoint) else load_weights(source, revision=revision)
+    if not isinstance(source, Checkpoint):
+        source = load_weights(source, revision=revision, check=read_config)
+    checkpoint = source
     weights = DecoderWeights(checkpoint)
     config = weights.config
     if quantize and checkpoint:
@@ -160,23 +165,30 @@ def load(
             f"context must be from 1 to the model's {config.context} tokens, but is {context}"
         )
 
+    text = None
+    if chat_template is not None:  # A mistake in it shows before the long wait.
+        from iron.llm.generation import Generator
+
+        text = Generator(checkpoint, config.vocabulary, chat_template=chat_template)
+
     # Weights that are floats multiply bf16. The others then do too, so that one unit serves them all.
     schemes = [quantize] if quantize else [checkpoint.describe(name).scheme for name in checkpoint]
     floats = [scheme for scheme in schemes if SCHEME_TABLE[scheme].kind == "float"]
     packer = Packer(quantize, group_size, len(floats) > len(schemes) / 2, **place)
     stored_head = weights.head()
-    description = _describe_weights(checkpoint, stored_head, quantize, head)
+    description = _describe_weights(checkpoint, stored_head.weight, quantize, head)
     output = packer.head(stored_head, head)  # The largest goes first, while memory is free.
     del stored_head
     blocks = []
     for index in range(config.layers):
-        checkpoint.release()
         blocks.append(packer.block(weights.layer(index)))
         if progress:
             progress(index + 1, config.layers)
-    checkpoint.release()
     decoder = Decoder(config, blocks, weights.norm(), output, kv_type, **place)
-    return Model(checkpoint, decoder, weights.embedding(), context, description)
+    model = Model(checkpoint, decoder, weights.embedding(), context, description)
+    if text:
+        model.text = text
+    return model
 
 
 def _describe_weights(

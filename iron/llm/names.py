@@ -37,24 +37,40 @@ class Names:
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         self.checkpoint, self.stored = checkpoint, frozenset(checkpoint.dense_names)
+        self._fused_by_default = family.fused
         parts = _PARTS | (_SANDWICH if family.sandwich_norms else {})
-        # Some tools split the fused tensors as they quantize them.
-        is_split = any(
-            "self_attn.q_proj." in name and "vision" not in name for name in checkpoint.tensor_names
-        )
-        parts |= _FUSED if family.fused and not is_split else {}
         if checkpoint.gguf:
             self._parts = {part: in_gguf for part, (_, in_gguf) in parts.items()}
+            self._fused = {part: in_gguf for part, (_, in_gguf) in _FUSED.items()}
             self._layers, self.embedding, self.norm, self.head = "blk", "token_embd", "output_norm", "output"
         else:
             self._parts = {part: in_folder for part, (in_folder, _) in parts.items()}
+            self._fused = {part: in_folder for part, (in_folder, _) in _FUSED.items()}
             root = next((root for root in _ROOTS if self.has(f"{root}norm")), _ROOTS[0])
             self._layers, self.embedding, self.norm = f"{root}layers", f"{root}embed_tokens", f"{root}norm"
             self.head = "language_model.lm_head" if self.has("language_model.lm_head") else "lm_head"
 
-    def of(self, layer: int, part: str) -> str:
-        """Name a part of a layer. Parts that are fused have the same name."""
-        return f"{self._layers}.{layer}.{self._parts[part]}"
+    def of(self, layer: int, part: str, kind: str = "weight") -> str:
+        """Name the tensor that holds a part's "weight" or "bias". Parts that are fused have the same name.
+
+        Converters and quantizers fuse and split tensors as they please, so the file decides.
+        """
+        prefix = f"{self._layers}.{layer}."
+        own = prefix + self._parts[part]
+        if part not in self._fused:
+            return own
+
+        def holds(name: str) -> bool:
+            return self.has(name) if kind == "weight" else f"{name}.bias" in self.stored
+
+        fused = prefix + self._fused[part]
+        if holds(own):
+            return own
+        # In GGUF, fused gate and up rows have the name that up has alone.
+        is_up_alone = fused == prefix + self._parts["up"] and (kind == "bias" or not self._fused_by_default)
+        if is_up_alone:
+            return own
+        return fused if holds(fused) or self._fused_by_default else own
 
     def has(self, name: str) -> bool:
         return name in self.checkpoint or f"{name}.weight" in self.stored

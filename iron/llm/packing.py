@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from iron.checkpoints.files import blaming
 from iron.formats import QuantizedWeight
 from iron.formats.quantize import quantize_int8_groups
-from iron.llm.weights import LayerWeights, Matrix, Projection
+from iron.llm.weights import LayerWeights, LinearWeights, Matrix
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 from iron.program import Array
 
@@ -69,13 +70,15 @@ class Packer:
             **parts,
         )
 
-    def head(self, matrix: Matrix, scheme: str | None) -> PackedLinear:
+    def head(self, head: LinearWeights, scheme: str | None) -> PackedLinear:
         """Pack the output head. With `scheme`, even a matrix that is quantized is quantized anew."""
+        matrix = head.weight
         if scheme and isinstance(matrix, QuantizedWeight):
             rows, step = matrix.shape[0], 4096  # so that it is never all dense
             parts = (matrix.take_rows(slice(at, at + step)).dequantize("f32") for at in range(0, rows, step))
-            matrix = QuantizedWeight.concatenate([self._quantized(part, scheme) for part in parts])
-        return self._linear([Projection(matrix, None)], scheme)
+            with blaming(head.source):
+                matrix = QuantizedWeight.concatenate([self._quantized(part, scheme) for part in parts])
+        return self._linear([head._replace(weight=matrix)], scheme)
 
     def _quantized(self, matrix: Matrix, scheme: str | None) -> QuantizedWeight:
         if isinstance(matrix, QuantizedWeight):
@@ -84,14 +87,16 @@ class Packer:
             return QuantizedWeight.quantize(matrix, scheme, self._group_size)
         return QuantizedWeight.from_int8(*quantize_int8_groups(matrix, GROUP), group_size=GROUP)
 
-    def _linear(self, parts: Sequence[Projection], scheme: str | None) -> PackedLinear:
+    def _linear(self, parts: Sequence[LinearWeights], scheme: str | None) -> PackedLinear:
         runs: list[list[tuple[QuantizedWeight, np.ndarray | None]]] = []
-        for matrix, bias in parts:
-            weight = self._quantized(matrix, scheme)
+        for matrix, bias, source in parts:
+            with blaming(source):
+                weight = self._quantized(matrix, scheme)
             if not runs or not runs[-1][0][0].can_concatenate(weight):
                 runs.append([])
             runs[-1].append((weight, bias))
-        return PackedLinear([self._product(run) for run in runs])
+        with blaming(parts[0].source):
+            return PackedLinear([self._product(run) for run in runs])
 
     def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _Matmul:
         matrices, biases = [each for each, _ in run], [bias for _, bias in run]

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from iron.checkpoints.tables import Table
 from iron.errors import DeviceError, IronValueError, NonFiniteError
-from iron.formats import QuantizedWeight
 from iron.formats.checks import integer
 from iron.formats.dtypes import DTYPES, F32
 from iron.formats.packing import round_up
 from iron.llm.decoder import Decoder
 from iron.llm.tokens import as_ids, context_error
-from iron.llm.weights import Matrix
 from iron.program import Array, Program
 
 # The most tokens in one pass. The NPU switches images twice a layer, and a processor's caches are small.
@@ -36,7 +35,7 @@ class ForwardPass(NamedTuple):
 class State:
     """The tokens so far, with their keys and values. One thread may use it at a time."""
 
-    def __init__(self, decoder: Decoder, embedding: Matrix, context: int, backend: str) -> None:
+    def __init__(self, decoder: Decoder, embedding: Table, context: int, backend: str) -> None:
         self.ids: list[int] = []
         self.context = context
         self.decoder = decoder
@@ -160,11 +159,7 @@ class State:
         return length
 
     def _embedded(self, ids: list[int]) -> np.ndarray:
-        if isinstance(self._embedding, QuantizedWeight):
-            rows = self._embedding.take_rows(np.array(ids)).dequantize(F32)
-        else:
-            rows = self._embedding[ids]
-        return np.multiply(rows, self._config.embedding_scale, dtype=F32)
+        return np.multiply(self._embedding(ids), self._config.embedding_scale, dtype=F32)
 
     def _drop_cache(self) -> None:
         self._cache: list[Array] = []

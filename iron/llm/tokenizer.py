@@ -1,6 +1,7 @@
 """Between text and tokens."""
 
 from collections.abc import Iterable
+from itertools import groupby
 
 from tokenizers import normalizers
 
@@ -13,22 +14,36 @@ from iron.llm.tokens import as_ids
 # Unicode keeps this noncharacter for a program's own use. The normalizer drops it, but only after special
 # tokens have been looked for, so it hides the one that it stands in.
 _BREAK = "\ufdd0"
+_PIECE = 4096  # characters that are tokenized at a time, to find out that a text is too long
+_CUT_TOKENS = 32  # cutting a text in two adds fewer tokens than this
 
 
 class Tokenizer:
     named: dict[str, str]  # the text of bos_token, eos_token and the like
     prefix: list[int]  # what the model wants before a prompt that has no template: BOS, or nothing
+    suffix: list[int]  # what its files put after a whole text
     special: dict[int, str]  # control tokens, which are no part of an answer's text
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._inner, self.named, self.prefix, self._merges = tokenizer_files.load(checkpoint)
+        stored = tokenizer_files.load(checkpoint)
+        self._inner, self._merges = stored.tokenizer, stored.merges
+        self.named, self.prefix, self.suffix = stored.named, stored.prefix, stored.suffix
         own = [self._inner.normalizer] if self._inner.normalizer else []
         self._inner.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
         self._added = self._inner.get_added_tokens_decoder()
         self.special = {index: token.content for index, token in self._added.items() if token.special}
 
+        # A model may have thousands of special tokens, but they begin in only a few ways.
+        self._special_by_start: dict[str, list[str]] = {}
+        for spelled in self.special.values():
+            if len(spelled) > 1:
+                self._special_by_start.setdefault(spelled[:2], []).append(spelled)
+        # An added token is plain text, but a byte-level decoder would take its U+00FC for the byte 0xfc.
+        is_byte_level = self._inner.decoder is not None and self._inner.decoder.decode(["a\u0120a"]) == "a a"
+        self._verbatim = self._added.keys() if is_byte_level else frozenset()
+
     def encode(self, text: str) -> list[int]:
-        """Special tokens are recognized, and nothing is added."""
+        """Tokenize text. Special tokens are recognized, and nothing is added."""
         if not isinstance(text, str):
             raise IronTypeError(f"text must be a string, but is {brief(text)}")
         try:
@@ -42,8 +57,25 @@ class Tokenizer:
             raise IronValueError(f"the model's tokenizer cannot encode {brief(text)}: {error}") from error
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens are spelled out. Those that only pad the model's vocabulary have no text."""
-        return self._inner.decode(as_ids(ids), skip_special_tokens=False)
+        """Spell out tokens, the special ones too. Those that only pad the vocabulary have no text."""
+        texts = []
+        for is_verbatim, run in groupby(as_ids(ids), self._verbatim.__contains__):
+            if is_verbatim:
+                texts += [self._added[token].content for token in run]
+            else:
+                texts.append(self._inner.decode(list(run), skip_special_tokens=False))
+        return "".join(texts)
+
+    def is_far_over(self, text: str, limit: int) -> bool:
+        """Tell whether a text surely has over `limit` tokens, by tokenizing little more than that many."""
+        if len(text) <= max(limit, _PIECE):
+            return False
+        least = 0
+        for start in range(0, len(text), _PIECE):
+            least += len(self.encode(text[start : start + _PIECE])) - _CUT_TOKENS
+            if least > limit:
+                return True
+        return False
 
     def spelling(self, token: int) -> str:
         """Give a token as the vocabulary spells it."""
@@ -55,7 +87,10 @@ class Tokenizer:
 
     def literal(self, text: str) -> str:
         """Change `text` so that `encode` takes the special tokens in it as plain characters."""
-        for token in sorted(self.special.keys() & self.encode(text)):
-            spelled = self.special[token]
-            text = text.replace(spelled, spelled[0] + _BREAK + spelled[1:])
+        for start, spellings in self._special_by_start.items():
+            if start not in text:
+                continue
+            for spelled in spellings:
+                while spelled in text:  # one may overlap itself
+                    text = text.replace(spelled, spelled[0] + _BREAK + spelled[1:])
         return text

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from iron.checkpoints import Checkpoint, side_files
-from iron.checkpoints.files import brief, read_object
+from iron.checkpoints.files import brief, read_object, warn
+from iron.checkpoints.markers import MARKERS
 from iron.checkpoints.settings import Settings
 from iron.errors import CheckpointError, IronError
 from iron.llm import vocabularies
-from iron.llm.vocabularies import NORMAL, SPACE, SPLITS, USER_DEFINED, Merges
+from iron.llm.vocabularies import CONTROL, NORMAL, SPACE, SPLITS, USER_DEFINED, Merges
 
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 _CLASS_SPLITS = {"qwen2tokenizer": "qwen2", "gpt2tokenizer": "gpt-2"}
@@ -29,7 +30,8 @@ _CLASS_TOKENS = {
 class StoredTokenizer(NamedTuple):
     tokenizer: Tokenizer
     named: dict[str, str]  # bos_token, eos_token and the like
-    prefix: list[int]
+    prefix: list[int]  # what the files put before a text: BOS, or nothing
+    suffix: list[int]  # and after it
     merges: Merges | None  # which `tokenizer` lacks, and needs to encode
 
 
@@ -47,8 +49,9 @@ def _reading(path: Path, what: str) -> Iterator[None]:
         raise CheckpointError(f"{path}: cannot be read as {what}: {error}") from error
 
 
-def _bos(tokenizer: Tokenizer, named: dict[str, str], wanted: bool) -> list[int]:
-    token = tokenizer.token_to_id(named["bos_token"]) if wanted and "bos_token" in named else None
+def _added(tokenizer: Tokenizer, spelled: str | None, wanted: bool) -> list[int]:
+    """Return the BOS or EOS token, if there is one and it is wanted."""
+    token = tokenizer.token_to_id(spelled) if wanted and spelled else None
     return [] if token is None else [token]
 
 
@@ -57,23 +60,24 @@ def _from_gguf(checkpoint: Checkpoint) -> StoredTokenizer:
 
     def listed(name: str, default: list[Any] | None = None, count: int | None = None) -> list[Any]:
         value = metadata.get(key := f"tokenizer.ggml.{name}", default)
-        if not isinstance(value, list) or count not in (None, len(value)):
+        if not isinstance(value, list) or len(value) < (count or 0):
             given = "missing" if value is None else brief(value)
             metadata.refuse(f"{key} must be a list{f' of {count} entries' if count else ''}, but is {given}")
-        return value
+        return value[:count]
 
     model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama"))
     tokens = listed("tokens")
     kinds = listed("token_type", [NORMAL] * len(tokens), len(tokens))
     with _reading(metadata.file, "a tokenizer"):
+        kinds = _with_markers(metadata, tokens, kinds, named)
         if model == "gpt2":
-            split = SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS)]
+            split = _split(metadata)
             pairs = [tuple(merge.split(" ")) for merge in listed("merges")]
             tokenizer = vocabularies.byte_level(vocabularies.numbered(tokens, kinds), pairs, split)
             bos, merges = split.bos, None
         else:
             prefix = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
-            scores = listed("scores", None, len(tokens))
+            scores = listed("scores", [0.0] * len(tokens), len(tokens))
             tokenizer, merges = vocabularies.sentencepiece(tokens, scores, kinds, prefix)
             bos = True
             for role, index in (("bos_token", 1), ("eos_token", 2)):  # SentencePiece's own defaults
@@ -90,14 +94,37 @@ def _from_gguf(checkpoint: Checkpoint) -> StoredTokenizer:
             ]
         tokenizer.add_tokens(added)
     bos = metadata.flag("tokenizer.ggml.add_bos_token", bos)
-    return StoredTokenizer(tokenizer, named, _bos(tokenizer, named, bos), merges)
+    eos = metadata.flag("tokenizer.ggml.add_eos_token", False)
+    before = _added(tokenizer, named.get("bos_token"), bos)
+    return StoredTokenizer(tokenizer, named, before, _added(tokenizer, named.get("eos_token"), eos), merges)
+
+
+def _split(metadata: Settings) -> vocabularies.Split:
+    metadata.choice("tokenizer.ggml.metaspace.prepend_scheme", ["never"], "never")
+    if metadata.word("tokenizer.ggml.pre"):
+        return SPLITS[metadata.choice("tokenizer.ggml.pre", SPLITS)]
+    warn(
+        f"{metadata.file}: tokenizer.ggml.pre is missing, so text is cut into words by llama.cpp's default, "
+        "which may make the answers worse; convert the model again"
+    )
+    return SPLITS["default"]
+
+
+def _with_markers(
+    metadata: Settings, tokens: list[str], kinds: list[int], named: dict[str, str]
+) -> list[int]:
+    """Correct the types of the tokens that begin and end turns, which converters often get wrong."""
+    markers = MARKERS | {named[role] for role in ("bos_token", "eos_token") if len(named.get(role, "")) > 2}
+    if tokens[2:3] == ["</s>"]:
+        markers |= {"</s>"}
+    return [CONTROL if token in markers else kind for token, kind in zip(tokens, kinds, strict=True)]
 
 
 def _from_folder(checkpoint: Checkpoint) -> StoredTokenizer:
     config = side_files.side_file(checkpoint, "tokenizer_config.json")
     kind = config.word("tokenizer_class").removesuffix("fast")
     named = _CLASS_TOKENS.get(kind, {})
-    prefix = merges = None
+    frame = merges = None
     if os.path.lexists(path := checkpoint.folder / "tokenizer.json"):
         with _reading(path, "a tokenizer"):
             data = side_files.read_bytes(path)
@@ -106,7 +133,9 @@ def _from_folder(checkpoint: Checkpoint) -> StoredTokenizer:
             tokenizer.no_padding()
             # As in transformers, this file outranks add_bos_token.
             framed = tokenizer.encode(tokenizer.id_to_token(0) or "a")
-            prefix = framed.ids[: framed.special_tokens_mask.index(0)]
+            inside = [at for at, is_added in enumerate(framed.special_tokens_mask) if not is_added]
+            frame = framed.ids[: inside[0]], framed.ids[inside[-1] + 1 :]
+            _apply_config(tokenizer, config, kind, checkpoint.config.get("model_type"))
         bos = False
     elif os.path.lexists(path := checkpoint.folder / "tokenizer.model"):
         with _reading(path, "a SentencePiece model"):
@@ -122,9 +151,49 @@ def _from_folder(checkpoint: Checkpoint) -> StoredTokenizer:
     named = {role: text for role, text in named.items() if config.values.get(role, text) is not None}
     named |= side_files.special_tokens(checkpoint)
     _add_tokens(tokenizer, checkpoint, config, named)
-    if prefix is None:
-        prefix = _bos(tokenizer, named, config.flag("add_bos_token", bos))
-    return StoredTokenizer(tokenizer, named, prefix, merges)
+    if config.flag("split_special_tokens", False):
+        config.refuse("split_special_tokens is true, which would split a chat's own markers; set it to false")
+    prefix, suffix = frame or (
+        _added(tokenizer, named.get("bos_token"), config.flag("add_bos_token", bos)),
+        _added(tokenizer, named.get("eos_token"), config.flag("add_eos_token", False)),
+    )
+    return StoredTokenizer(_with_raw_specials(tokenizer), named, prefix, suffix, merges)
+
+
+def _apply_config(tokenizer: Tokenizer, config: Settings, kind: str, family: object) -> None:
+    """Apply the settings of tokenizer_config.json that outrank tokenizer.json in transformers."""
+    steps = tokenizer.pre_tokenizer
+    if config.flag("fix_mistral_regex", False) and isinstance(steps, pre_tokenizers.Sequence):
+        steps[0] = pre_tokenizers.Split(Regex(SPLITS["tekken"].patterns[0]), "isolated")
+    if config.get("add_prefix_space") is None:
+        return
+    wants_space = config.flag("add_prefix_space", False)
+    if kind in ("gpt2tokenizer", "robertatokenizer") and isinstance(steps, pre_tokenizers.ByteLevel):
+        steps.add_prefix_space = wants_space
+    elif kind == "qwen2tokenizer" and wants_space:
+        warn(f"{config.file}: add_prefix_space is ignored, since it would put a space before every word")
+    elif (kind, family) == ("llamatokenizer", "llama") and not wants_space:
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Replace(" ", SPACE), None
+        tokenizer.decoder = vocabularies.sentencepiece_decoder(has_prefix=False)
+
+
+def _with_raw_specials(tokenizer: Tokenizer) -> Tokenizer:
+    """Make markers special, and have special tokens found only as they are spelled, as llama.cpp does.
+
+    One that is found after normalizing could not be hidden in a message, and would match other spellings.
+    """
+
+    def is_wrong(content: str, special: bool, normalized: bool) -> bool:
+        return normalized if special else content in MARKERS
+
+    added = tokenizer.get_added_tokens_decoder().values()
+    if not any(is_wrong(token.content, token.special, token.normalized) for token in added):
+        return tokenizer
+    described = json.loads(tokenizer.to_str())
+    for token in described["added_tokens"]:
+        if is_wrong(token["content"], token["special"], token["normalized"]):
+            token.update(special=True, normalized=False)
+    return Tokenizer.from_str(json.dumps(described))
 
 
 def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, Merges | None, dict[str, str]]:

@@ -19,9 +19,9 @@ def _words(digits: int) -> str:
     return rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{_MARKS}[\r\n]*|{_SPACES}"
 
 
-def _cased_words(digits: int, suffix: str = "") -> str:
+def _cased_words(digits: str, suffix: str = "") -> str:
     words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|\p{{N}}{{1,{digits}}}|{_MARKS}[\r\n/]*|{_SPACES}"
+    return rf"{words}|{digits}|{_MARKS}[\r\n/]*|{_SPACES}"
 
 
 class Split(NamedTuple):
@@ -30,19 +30,53 @@ class Split(NamedTuple):
     bos: bool = False  # unless the file says
 
 
-# By GGUF's tokenizer.ggml.pre.
-SPLITS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3"), Split((_words(3),), True, True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), Split((_words(3),))),  # Phi-4 has the first
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Split((_words(1),))),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), Split((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("tekken", "pixtral"), Split((_cased_words(1),), True, True)),
-    "gpt-4o": Split((_cased_words(3, f"{_SUFFIX}?"),)),
-    "gpt-2": Split((_GPT2,)),
-    "deepseek-coder": Split(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}")
+_CHINESE_KOREAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_NO_PUNCTUATION = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    # These are the letters that have a case, but for Georgian's and those of mathematics.
+    "\\s?[\\p{Lu}\\p{Ll}\\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u2d00-\u2d2d\U0001d400-\U0001d7ff]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\z",
+    _CHINESE_KOREAN,
+    r"\p{N}+",
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
+_QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_GROUPED_DIGITS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # in threes, from the right
+
+# Each row has the values of GGUF's tokenizer.ggml.pre that mean it.
+_SPLITS = {
+    "default": Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2": Split(
+        (_words(3),), whole_words=True, bos=True
     ),
+    "dbrx smaug-bpe chatglm-bpe": Split((_words(3),)),  # Phi-4 has the first
+    "glm4 glm5": Split((_words(3),), whole_words=True),
+    "minicpm5": Split((r"\p{N}{1,3}", _words(3)), whole_words=True),
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": Split(
+        (_words(1),)
+    ),
+    "qwen35": Split((_QWEN35,)),
+    "ufakzeka": Split((_words(1).removeprefix(f"{_SUFFIX}|"),)),
+    "seed-coder": Split((_words(1).replace(rf"{_MARKS}[\r\n]*", _MARKS),)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Split((r"\p{N}", _GPT2)),
+    "tekken pixtral": Split((_cased_words(r"\p{N}"),), whole_words=True, bos=True),
+    "tekken-num3": Split((_cased_words(_GROUPED_DIGITS),), whole_words=True, bos=True),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": Split((_cased_words(r"\p{N}{1,3}", f"{_SUFFIX}?"),)),
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum mpt olmo jais trillion granite-docling exaone4": Split((_GPT2,)),
+    "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "poro-chat bloom gpt3-finnish": Split((_NO_PUNCTUATION,)),
+    "viking": Split((_NO_PUNCTUATION, r"\p{N}")),
+    "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CHINESE_KOREAN, r"\p{N}")),
+    "deepseek-llm": Split(_DEEPSEEK_LLM),
+    "deepseek-v3 hunyuan-dense joyai-llm": Split(_DEEPSEEK_V3),
 }
+SPLITS = {name: split for names, split in _SPLITS.items() for name in names.split()}
 
 
 def byte_level(ids: dict[str, int], merges: list[tuple[str, str]], split: Split) -> Tokenizer:
@@ -73,9 +107,13 @@ def sentencepiece(
     tokenizer.normalizer = normalizers.Sequence([*spaces, normalizers.Replace(" ", SPACE)])
     if prefix == "first":
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps if prefix == "never" else [*steps, decoders.Strip(" ", 1)])
+    tokenizer.decoder = sentencepiece_decoder(has_prefix=prefix != "never")
     return tokenizer, merges
+
+
+def sentencepiece_decoder(has_prefix: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", 1)] if has_prefix else steps)
 
 
 class Merges:

@@ -1,12 +1,13 @@
 """A decoder's tensors under one set of names, in one layout, whatever the checkpoint."""
 
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from iron.checkpoints import Checkpoint, side_files
+from iron.checkpoints.files import warn
+from iron.checkpoints.tables import Table
 from iron.errors import CheckpointError
 from iron.formats.minifloat import WIDE_FLOATS
 from iron.formats.weight import QuantizedWeight
@@ -25,23 +26,24 @@ _HARMLESS = re.compile(
 )
 
 
-class Projection(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: Matrix
     bias: np.ndarray | None  # f32
+    source: str = "a weight"  # its file and layer, for errors
 
 
 class LayerWeights(NamedTuple):
     """Norm weights are f32, and multiply as they are. RoPE pairs the two halves of what it turns."""
 
     attention_norm: np.ndarray
-    q: Projection
-    k: Projection
-    v: Projection
-    o: Projection
+    q: LinearWeights
+    k: LinearWeights
+    v: LinearWeights
+    o: LinearWeights
     mlp_norm: np.ndarray
-    gate: Projection
-    up: Projection
-    down: Projection
+    gate: LinearWeights
+    up: LinearWeights
+    down: LinearWeights
     q_norm: np.ndarray | None = None
     k_norm: np.ndarray | None = None
     post_attention_norm: np.ndarray | None = None
@@ -73,18 +75,15 @@ class DecoderWeights:
         self._head = self._embedding if c.tied_head else names.head
         self._check()
 
-    def embedding(self) -> Matrix:
-        """Return the table [vocabulary, hidden], not yet scaled.
+    def embedding(self) -> Table:
+        """Return a function from token ids to their rows, not yet scaled."""
+        if self._embedding not in self.checkpoint:
+            self._check_dense(f"{self._embedding}.weight")
+        return self.checkpoint.table(self._embedding)
 
-        A dense or GGUF one is a view of the file.
-        """
-        if (name := self._embedding) in self.checkpoint:
-            return self.checkpoint[name]
-        return self._dense(f"{name}.weight", self.checkpoint.mapped)
-
-    def head(self) -> Matrix:
-        """Return the head [vocabulary, hidden]. If it is tied, this reads the embedding once more."""
-        return self._matrix(self._head)
+    def head(self) -> LinearWeights:
+        """Return the head [vocabulary, hidden]. If it is tied, this reads the embedding."""
+        return LinearWeights(self._matrix(self._head), None, self.checkpoint.where(self._head))
 
     def norm(self) -> np.ndarray:
         """Return the weight of the norm before the head."""
@@ -92,24 +91,29 @@ class DecoderWeights:
 
     def layer(self, index: int) -> LayerWeights:
         parts: dict = {part: self._norm(self._names.of(index, part)) for part in self._norms}
-        for name, members in self._projections(index).items():
-            weight, start = self._matrix(name), 0
-            bias = self._vector(f"{name}.bias") if members[0] in self.config.biases else None
+        biases: dict[str, np.ndarray] = {}
+        for name, members in self._tensors(index, "bias").items():
+            bias = self._vector(f"{name}.bias")
+            biases |= {part: bias[self._select(part, members, index)] for part in members}
+        for name, members in self._tensors(index, "weight").items():
+            weight = self._matrix(name)
             for part in members:
-                rows = self._select(part, start, index)
+                rows = self._select(part, members, index)
                 taken = weight.take_rows(rows) if isinstance(weight, QuantizedWeight) else weight[rows]
-                parts[part] = Projection(taken, None if bias is None else bias[rows])
-                start += self._rows[part]
+                parts[part] = LinearWeights(taken, biases.get(part), self.checkpoint.where(name))
         return LayerWeights(**parts)
 
-    def _projections(self, index: int) -> dict[str, list[str]]:
-        """Return each stored matrix of a layer, with the parts that lie in it."""
+    def _tensors(self, index: int, kind: str) -> dict[str, list[str]]:
+        """Return each stored "weight" or "bias" of a layer's products, with the parts that lie in it."""
         found: dict[str, list[str]] = {}
         for part in PROJECTIONS:
-            found.setdefault(self._names.of(index, part), []).append(part)
+            if kind == "weight" or part in self.config.biases:
+                found.setdefault(self._names.of(index, part, kind), []).append(part)
         return found
 
-    def _select(self, part: str, start: int, index: int) -> slice | np.ndarray:
+    def _select(self, part: str, members: list[str], index: int) -> slice | np.ndarray:
+        """Return the rows of a part, in a tensor that holds all of `members`."""
+        start = sum(self._rows[before] for before in members[: members.index(part)])
         stop = start + self._rows[part]
         if not (self.checkpoint.gguf and self._family.interleaved and part in ("q", "k")):
             return slice(start, stop)
@@ -122,14 +126,19 @@ class DecoderWeights:
     def _matrix(self, name: str) -> Matrix:
         return self.checkpoint[name] if name in self.checkpoint else self._dense(f"{name}.weight")
 
-    def _dense(self, name: str, read: Callable[[str], np.ndarray] | None = None) -> np.ndarray:
-        tensor = (read or self.checkpoint.tensor)(name)
-        if tensor.dtype not in WIDE_FLOATS:
-            raise self._error(f"tensor {name} is {tensor.dtype}, but nothing says how it was quantized")
-        return tensor
+    def _check_dense(self, name: str) -> None:
+        if (dtype := self.checkpoint.tensor_dtype(name)) not in WIDE_FLOATS:
+            raise self._error(f"tensor {name} is {dtype}, but nothing says how it was quantized")
+
+    def _dense(self, name: str) -> np.ndarray:
+        self._check_dense(name)
+        return self.checkpoint.tensor(name)
 
     def _vector(self, name: str) -> np.ndarray:
-        return self._dense(name).astype(np.float32)
+        vector = self._dense(name).astype(np.float32)
+        if not np.isfinite(vector).all():
+            warn(f"{self.checkpoint.path}: tensor {name} holds NaN or Inf, so the logits will too")
+        return vector
 
     def _norm(self, name: str) -> np.ndarray:
         return self._vector(f"{name}.weight") + (0 if self.checkpoint.gguf else self._family.norm_offset)
@@ -145,11 +154,10 @@ class DecoderWeights:
         biases = {}
         for index in range(c.layers):
             shapes |= {names.of(index, part): (size,) for part, size in self._norms.items()}
-            for name, members in self._projections(index).items():
-                rows = sum(self._rows[part] for part in members)
-                shapes[name] = rows, columns.get(members[0], c.hidden)
-                if members[0] in c.biases:
-                    biases[f"{name}.bias"] = (rows,)
+            for name, members in self._tensors(index, "weight").items():
+                shapes[name] = sum(self._rows[part] for part in members), columns.get(members[0], c.hidden)
+            for name, members in self._tensors(index, "bias").items():
+                biases[f"{name}.bias"] = (sum(self._rows[part] for part in members),)
 
         if missing := [name for name in biases if name not in names.stored]:
             raise self._error(f"tensor {missing[0]} is missing")

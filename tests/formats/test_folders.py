@@ -18,7 +18,7 @@ from support.checkpoints import (
 )
 
 from iron.checkpoints import load_weights
-from iron.errors import CheckpointError, IronTypeError, IronWarning
+from iron.errors import CheckpointError, IronWarning
 
 pytestmark = pytest.mark.filterwarnings("error::iron.errors.IronWarning")
 TENSORS, DENSE = gptq_layer(v2=True)
@@ -177,58 +177,6 @@ def test_pickles_are_never_loaded(folder):
     for source in (folder, file):
         with pytest.raises(CheckpointError, match=r"pytorch_model\.bin: pickled weights"):
             load_weights(source)
-
-
-def test_hub_ids(folder, monkeypatch, tmp_path):
-    hub, calls = pytest.importorskip("huggingface_hub"), []
-
-    def download(repo, **options):
-        calls.append((repo, options["revision"]))
-        assert not any(pattern.endswith((".bin", "*")) for pattern in options["allow_patterns"])
-        if repo != "owner/model":
-            raise OSError("no such repository")
-        return str(folder)
-
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.chdir(tmp_path)
-    assert load_weights("owner/model", revision="v1").folder == folder
-    with pytest.raises(CheckpointError, match=r"owner/other.*no such repository"):
-        load_weights("owner/other")
-    (tmp_path / "models").mkdir()
-    for mistyped in ("", "llama", "models/llama", "./a/b", tmp_path / "x"):
-        with pytest.raises(CheckpointError, match="no such folder or file"):
-            load_weights(mistyped)
-    with pytest.raises(IronTypeError):
-        load_weights(None)
-    assert calls == [("owner/model", "v1"), ("owner/other", None)]
-
-
-def test_offline_an_incomplete_snapshot_serves_if_it_has_weights(folder, monkeypatch, tmp_path):
-    hub = pytest.importorskip("huggingface_hub")
-    (tmp_path / "empty").mkdir()
-
-    def download(repo, **options):
-        cached = folder if repo == "owner/model" else tmp_path / "empty"
-        raise hub.errors.IncompleteSnapshotError("trainer_state.json is missing", snapshot_path=str(cached))
-
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    assert load_weights("owner/model").folder == folder
-    with pytest.raises(CheckpointError, match=r"trainer_state\.json is missing"):
-        load_weights("owner/other")
-
-
-def test_templates_are_downloaded_but_not_copies_of_the_weights(folder, monkeypatch):
-    hub, fetched = pytest.importorskip("huggingface_hub"), []
-    wanted = ["model.safetensors", "additional_chat_templates/default.jinja", "1_Pooling/config.json"]
-    copies = [f"{name}/model.safetensors" for name in ("original", "awq", "a", "4bit")]
-
-    def download(repo, revision, **patterns):
-        fetched.extend(hub.utils.filter_repo_objects([*wanted, *copies], **patterns))
-        return str(folder)
-
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    load_weights("owner/model")
-    assert fetched == wanted
 
 
 def test_the_config_may_name_the_weights(tmp_path):

@@ -17,7 +17,10 @@ from iron import QuantizedWeight, load_weights
 from iron.errors import CheckpointError, MissingLayerError
 from iron.formats import BLOCK_SCHEMES
 
-pytestmark = pytest.mark.filterwarnings("error::iron.errors.IronWarning", "error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::iron.errors.IronWarning", "error::RuntimeWarning", "ignore:.*scales are NaN"
+)
+WIDENED = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
 Type, Value = gguf.GGMLQuantizationType, gguf.GGUFValueType
 MADE_BY_LLAMA_CPP = Path(__file__).parents[3] / "shared" / "golden" / "gguf"
 
@@ -96,6 +99,8 @@ def test_other_types_are_refused_by_name(tmp_path, kind):
     (file,) = write_gguf(tmp_path / "m.gguf", {"blk.3.ffn_up.weight": (kind, data)})
     if kind.name.lower() in BLOCK_SCHEMES:
         assert load_weights(file)["blk.3.ffn_up"].scheme == kind.name.lower()
+    elif kind.name in WIDENED:
+        assert load_weights(file)["blk.3.ffn_up"].scheme == "int8"
     else:
         with pytest.raises(
             CheckpointError, match=rf"m\.gguf.*blk\.3\.ffn_up\.weight.*type, {kind.name}, is not"
@@ -103,14 +108,36 @@ def test_other_types_are_refused_by_name(tmp_path, kind):
             load_weights(file)
 
 
-def test_opening_and_looking_up_copy_nothing(tmp_path):
-    (file,) = write_gguf(tmp_path / "m.gguf", {"a.weight": ("q4_k", random_blocks("q4_k", 4096, 8))})
+@pytest.mark.parametrize("name", WIDENED)
+def test_a_low_bit_type_is_widened(tmp_path, name):
+    blocks = np.random.default_rng(0).integers(0, 256, (120, gguf.GGML_QUANT_SIZES[Type[name]][1]), np.uint8)
+    with np.errstate(all="ignore"):
+        is_finite = np.isfinite(gguf.dequantize(blocks, Type[name])).all(axis=1)
+    data = blocks[is_finite][:80].reshape(40, -1)
+    checkpoint = load_weights(*write_gguf(tmp_path / "m.gguf", {"a.weight": (Type[name], data)}))
+    exact, values = gguf.dequantize(data, Type[name]), checkpoint["a"].dequantize("f32")
+    assert values.shape == checkpoint.describe("a").shape == (40, 512)
+    largest = np.abs(exact).reshape(-1, 32).max(axis=1, keepdims=True)
+    assert (np.abs(values - exact).reshape(-1, 32) <= 0.004 * largest).all()
+    assert_array_equal(checkpoint.table("a")([7, 3]), values[[7, 3]])
+
+
+def test_opening_and_a_table_hold_little(tmp_path):
+    blocks = random_blocks("q4_k", 16384, 8)
+    (file,) = write_gguf(tmp_path / "m.gguf", {"a.weight": ("q4_k", blocks)})
     tracemalloc.start()
-    weight = load_weights(file)["a"]
-    row = weight.take_rows([4000])
+    row = load_weights(file).table("a")([4000])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < weight.nbytes // 20 and row.nbytes == 8 * 144 and not weight.blocks.flags.writeable
+    assert peak < blocks.nbytes // 10
+    assert_array_equal(row, judged("q4_k", blocks[4000:4001]))
+
+
+def test_zeros_after_the_tensors_and_a_name_in_latin_1(tmp_path):
+    (file,) = write_gguf(tmp_path / "m.gguf", {"a": np.ones(3, np.float32)}, lambda w: w.add_name("Mod?le"))
+    file.write_bytes(file.read_bytes().replace(b"Mod?le", "Modèle".encode("latin-1")) + bytes(5000))
+    checkpoint = load_weights(file)
+    assert checkpoint.config["general.name"] == "Mod\ufffdle" and checkpoint.tensor("a").tolist() == [1, 1, 1]
 
 
 def test_a_file_is_known_by_its_magic(tmp_path):

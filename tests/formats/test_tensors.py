@@ -5,7 +5,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from iron.errors import IronTypeError
+from iron.errors import IronError, IronTypeError
+from iron.formats.checks import dtype_name
 from iron.tensors import as_dtype, as_numpy, is_torch, to_torch
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -66,3 +67,12 @@ def test_dtype_names():
 def test_formats_import_neither_torch_nor_the_hub():
     code = "import sys, iron.formats; sys.exit('torch' in sys.modules or 'huggingface_hub' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_an_error_about_a_dtype_lists_the_names():
+    assert as_dtype("fp8") == as_dtype("e4m3") and dtype_name("FP8") == "e4m3"
+    for refuse in (as_dtype, dtype_name):
+        with pytest.raises(IronError, match=r"bf16, f16, f32, e4m3, e5m2, fp8 \(which is e4m3\).*'fp9'"):
+            refuse("fp9")
+    with pytest.raises(IronError, match="one of bf16, f32, but got 'fp8'"):
+        dtype_name("fp8", ("bf16", "f32"))

@@ -15,7 +15,7 @@ from iron.llm.decoder import Decoder
 from iron.llm.model import Model
 from iron.llm.packing import Packer
 from iron.llm.rope import Rope
-from iron.llm.weights import LayerWeights, Projection
+from iron.llm.weights import LayerWeights, LinearWeights
 
 MLIR_AIE = find_mlir_aie()
 # The family; hidden size, MLP width, heads, KV heads and head size; and the types of a Q4_K_M file.
@@ -45,7 +45,7 @@ def shaped(name, target, kv="bf16"):
 
         def linear(part, n, k, layer=layer):
             scheme = types[-2 + layer] if part == "down" else types[layer * (part == "v")]
-            return Projection(zeros(scheme, n, k), np.zeros(n, np.float32) if part in row.biases else None)
+            return LinearWeights(zeros(scheme, n, k), np.zeros(n, np.float32) if part in row.biases else None)
 
         q, k, v = (
             linear(p, n * size, hidden) for p, n in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
@@ -55,8 +55,9 @@ def shaped(name, target, kv="bf16"):
         blocks.append(
             packer.block(LayerWeights(norm, q, k, v, linear("o", hidden, heads * size), norm, *mlp, *more))
         )
-    table = zeros(types[1], 1024, hidden)
-    return Model(None, Decoder(config, blocks, norm, packer.head(table, None), kv, **place), table, 8192)
+    head = packer.head(LinearWeights(zeros(types[1], 1024, hidden), None), None)
+    decoder = Decoder(config, blocks, norm, head, kv, **place)
+    return Model(None, decoder, lambda ids: np.zeros((len(ids), hidden), np.float32), 8192)
 
 
 @pytest.mark.first(1)

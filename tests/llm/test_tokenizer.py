@@ -173,7 +173,7 @@ def test_a_message_cannot_forge_a_turn(tmp_path):
         ("a", [{"content": "a"}], r"messages\[0\] must be a dict with a role"),
         ("a", [*HELLO, {"role": "user"}], r"messages\[1\]'s content must be text"),
         ("a", [{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
-        ("a", [{"role": "user", "content": "\udcff"}], "valid UTF-8"),
+        ("{{ messages[0].content }}", [{"role": "user", "content": "\udcff"}], "valid UTF-8"),
     ],
 )
 def test_a_bad_template_or_conversation_is_named(tmp_path, template, messages, cause):
@@ -196,6 +196,7 @@ def test_a_bad_template_or_conversation_is_named(tmp_path, template, messages, c
             {"tokenizer_config.json": b"{}", "added_tokens.json": b'{"new": 9}'},
             "added_tokens.json: it numbers",
         ),
+        ({"tokenizer_config.json": b'{"split_special_tokens": true}'}, "split_special_tokens is true"),
         ({"generation_config.json": b'{"top_p": 2}'}, "generation_config.json: top_p must be from 0 to 1"),
     ],
 )
@@ -210,8 +211,8 @@ def test_a_damaged_file_is_named(tmp_path, files, cause):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("pre", "viking", "tokenizer.ggml.pre 'viking' is not supported"),
-        ("pre", None, "tokenizer.ggml.pre is missing"),
+        ("pre", "soprano", "tokenizer.ggml.pre 'soprano' is not supported"),
+        ("metaspace.prepend_scheme", "first", "prepend_scheme 'first' is not supported"),
         ("model", "bert", "tokenizer.ggml.model 'bert' is not supported"),
         ("merges", None, "tokenizer.ggml.merges must be a list"),
         ("merges", ["no pair"], "cannot be read as a tokenizer"),

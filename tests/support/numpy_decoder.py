@@ -33,7 +33,7 @@ class Decoder:
         self.checkpoint = load_weights(source)
         weights = DecoderWeights(self.checkpoint)
         self.config, self.final_norm = weights.config, weights.norm()
-        self.embedding, self.head = dense(weights.embedding()), dense(weights.head())
+        self.embedding, self.head = weights.embedding(), dense(weights.head().weight)
         self.layers = []
         for layer in map(weights.layer, range(self.config.layers)):
             linears = {name: part for name, part in layer._asdict().items() if isinstance(part, tuple)}
@@ -61,7 +61,7 @@ class Decoder:
     def logits(self, ids):
         """[T, vocabulary]"""
         c = self.config
-        x = self.embedding[np.asarray(ids)] * c.embedding_scale
+        x = self.embedding(ids).astype(np.float64) * c.embedding_scale
         for layer, rope, window in zip(self.layers, c.ropes, c.windows, strict=True):
             h = self.attend(self.norm(x, layer.attention_norm), layer, rope, window)
             x = x + self.norm(h, layer.post_attention_norm)

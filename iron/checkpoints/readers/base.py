@@ -2,7 +2,6 @@
 
 import abc
 import json
-import mmap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from iron.checkpoints.files import warn
 from iron.checkpoints.safetensors import StoredTensor
 from iron.checkpoints.settings import Settings
+from iron.checkpoints.tables import Table
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import either
 from iron.formats.weight import QuantizedWeight
@@ -74,10 +74,10 @@ class StoredLayer(abc.ABC):
     @abc.abstractmethod
     def read(self) -> QuantizedWeight: ...
 
-    @property
-    def mapping(self) -> mmap.mmap | None:
-        """Return the map of which its weight is a view, if it is one."""
-        return None
+    def table(self) -> Table:
+        """Return a function that gives some rows as f32. Unless a format can do better, it holds them all."""
+        weight = self.read()
+        return lambda ids: weight.take_rows(ids).dequantize(np.float32)
 
 
 class Reader(abc.ABC):

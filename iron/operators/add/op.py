@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from iron.formats.checks import one_of
+from iron.formats.checks import dtype_name
 from iron.formats.dtypes import DTYPES, NAMES, WIDE
 from iron.formats.minifloat import round_to
 from iron.operators.add.design import design
@@ -13,7 +13,6 @@ from iron.operators.common.base import Case
 from iron.operators.rows.accuracy import share_of, ulp
 from iron.operators.rows.task import RowsOperator, alike, declare, streamed
 from iron.program import Array, Plan
-from iron.tensors import as_dtype
 
 
 class Add(RowsOperator):
@@ -27,8 +26,7 @@ class Add(RowsOperator):
 
     def __init__(self, dtype: Any = "bf16", **placement: Any) -> None:
         super().__init__(**placement)
-        name = dtype if isinstance(dtype, str) else NAMES.get(as_dtype(dtype), dtype)
-        self.dtype = one_of(name, "dtype", ("bf16", "f32"))
+        self.dtype = dtype_name(dtype, ("bf16", "f32"))
 
     def _plan(self, plan: Plan, a: Array, b: Array) -> Array:
         a = operand(a, "a", WIDE)

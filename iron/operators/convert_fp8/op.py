@@ -3,7 +3,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from iron.errors import IronTypeError, IronValueError
+from iron.errors import IronValueError
+from iron.formats.checks import dtype_name
 from iron.formats.dtypes import DTYPES, F32, NAMES
 from iron.formats.minifloat import to_float64
 from iron.operators.common.accuracy import Verdict, ulps
@@ -14,7 +15,7 @@ from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.convert_fp8.design import design, factor_record
 from iron.operators.convert_fp8.reference import convert_fp8, divides
 from iron.program import Array, Plan
-from iron.tensors import as_dtype, as_numpy
+from iron.tensors import as_numpy
 
 _ALL = tuple(DTYPES.values())
 _TIE = 2.0**-16
@@ -39,10 +40,7 @@ class ConvertFP8(Operator):
 
     def __init__(self, dtype: Any, **placement: Any) -> None:
         super().__init__(**placement)
-        try:
-            self.dtype = NAMES[as_dtype(dtype)]
-        except (KeyError, IronTypeError):
-            raise IronValueError(f"dtype must be one of {', '.join(DTYPES)}, but got {dtype!r}") from None
+        self.dtype = dtype_name(dtype)
 
     def _prepare(self, x: Any, scale: Any = 1.0) -> tuple[Any, Any]:
         x, factor = self._with_factor(x, scale)
