@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from iron.errors import IronError, IronWarning
+from iron.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from iron import llm as llm
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from iron.formats import QuantizedWeight
     from iron.program import Array, Program
 
-__version__ = "0.2.0"
 __all__ = ["Array", "IronError", "IronWarning", "Program", "QuantizedWeight", "load_weights", "operators"]
 _MODULES = ("backends", "checkpoints", "dataflow", "formats", "llm", "nn", "operators", "program", "testing")
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import iron
 from iron import linux
 from iron.backends import cache
 from iron.backends.host.build import find_compiler
@@ -161,7 +160,7 @@ def _cache() -> Finding:
 
 def _package() -> Finding:
     """AMD's IRON library is also imported as `iron`, and pip lets one overwrite the other."""
-    ours = Path(iron.__file__).resolve().parent
+    ours = Path(__file__).resolve().parents[1]
     owners = importlib.metadata.packages_distributions().get("iron", [])
     rivals = sorted({name for name in owners if name.lower().replace("_", "-") != "iron-quant"})
     folders = (Path(folder, "iron").resolve() for folder in sys.path if folder)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import click
 from click.shell_completion import CompletionItem
 
-from iron import __version__
 from iron.errors import IronError
+from iron.version import __version__
 
 _INTERRUPTED = 130  # Shells report this status for Ctrl-C.
 

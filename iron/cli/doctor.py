@@ -9,13 +9,13 @@ import click
 from click.core import ParameterSource
 from rich.text import Text
 
-from iron import __version__
 from iron.backends import default_target
 from iron.backends.doctor import Finding, diagnose
 from iron.backends.npu.build import is_built
 from iron.cli import engines
 from iron.cli.options import DECODER_OPTIONS, ENGINE_OPTION, MODEL_OPTIONS, json_option, target_option
 from iron.cli.output import print_json, print_table
+from iron.version import __version__
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "dim"}
 

@@ -6,7 +6,6 @@ import platform
 from dataclasses import asdict, dataclass, fields
 from typing import Any, TextIO
 
-from iron import __version__
 from iron.backends import get_backend
 from iron.backends.host import get_num_threads
 from iron.backends.host.build import find_compiler
@@ -15,6 +14,7 @@ from iron.backends.npu.backend import require_device
 from iron.backends.npu.toolchain import Toolchain, ask, find_toolchain
 from iron.bench.measured import machine
 from iron.testing.point import Result
+from iron.version import __version__
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""What release 0.1.0 stored still opens. Its packed weights and torch modules are tested beside today's."""
+"""What earlier versions stored still opens. The packed weights of version 1 are tested beside today's."""
 
 import json
+import lzma
 import pickle
 import tarfile
 from pathlib import Path
@@ -43,6 +44,35 @@ def test_operators_give_what_they_gave(stored):
         if not any(isinstance(each, PackedWeight) for each in inputs):  # whose sums may go in another order
             for now, then in zip(as_tuple(result), as_tuple(before), strict=True):
                 assert_identical(now, then)
+
+
+@pytest.fixture(scope="module")
+def version_2():
+    return pickle.loads(
+        lzma.decompress((Path(__file__).parents[1] / "data/released/version_2.pickle.xz").read_bytes())
+    )
+
+
+def test_version_2_weights_and_arrays(version_2):
+    for weight, values in version_2["weights"].values():
+        assert_identical(weight.dequantize(), values)
+    assert version_2["array"].numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.extensive
+def test_version_2_operators_and_modules_give_what_they_gave(version_2):
+    assert len(version_2["calls"]) == 17
+    for op, inputs, before in version_2["calls"].values():
+        assert op.check(op(*inputs), *inputs).ok and op.check(before, *inputs).ok
+    module, x, before = version_2["module"]
+    np.testing.assert_allclose(module(x), before, atol=2**-8)
+
+
+def test_a_class_is_found_where_version_1_had_it():
+    assert (
+        pickle.loads(b"ciron.formats.readers.gptq\nGPTQLayer\n.").__module__
+        == "iron.checkpoints.readers.gptq"
+    )
 
 
 def test_a_bundle_imports_and_lists_and_is_passed_over(stored, machine):

@@ -1,4 +1,4 @@
-// What the routines of the rows unit share. docs/architecture.md describes the unit.
+// What the routines of the rows unit share. docs/kernels.md describes the unit.
 //
 // A routine takes the core's work area, which begins with a Job. It works on the tile of values that has just
 // been copied in. Tiles follow each other through the rows, wherever those begin and end.

@@ -19,7 +19,7 @@ from iron.tensors import as_bytes
 _SENT, _FILLED = range(2)  # A call has two buffers: the host fills one, and the cores the other.
 
 
-class _Encoded(NamedTuple):
+class _ReadyDispatch(NamedTuple):
     """A dispatch with its image built and its instructions encoded."""
 
     name: str
@@ -28,11 +28,11 @@ class _Encoded(NamedTuple):
     stores: tuple[Store, ...]
 
 
-def _encoded(dispatch: Dispatch, xclbin: Callable[[Image], Binary]) -> _Encoded:
+def _encoded(dispatch: Dispatch, xclbin: Callable[[Image], Binary]) -> _ReadyDispatch:
     image = dispatch.design.image
     stream = InstructionTemplate(dispatch.design)
     check_limit(f"the size of the instructions for {image.name}", stream.nbytes, INSTRUCTION_BYTES)
-    return _Encoded(image.name, xclbin(image), stream, tuple(view.store for view in dispatch.views))
+    return _ReadyDispatch(image.name, xclbin(image), stream, tuple(view.store for view in dispatch.views))
 
 
 class NpuRun:
@@ -86,7 +86,7 @@ class NpuRun:
 
     def _dispatch(
         self,
-        step: _Encoded,
+        step: _ReadyDispatch,
         runtime: Runtime,
         frames: list[SharedBuffer],
         given: dict[Store, Any],

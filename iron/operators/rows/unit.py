@@ -29,7 +29,7 @@ _PROGRAM = 16 << 10
 _COMMAND_WORDS = 2 * JOB_WORDS
 
 # These are the kernels, in the order in which those of one stage run. The numbers are the operations of each
-# on AIE2, with bf16, f32 and f16 inputs. docs/architecture.md has the method.
+# on AIE2, with bf16, f32 and f16 inputs. docs/kernels.md has the method.
 OPERATIONS = {
     "hold": (21, 34, 62),
     "add": (31, 33, 89),
