@@ -14,16 +14,24 @@ _LEFT = re.compile(
     r"\..*|config\.json|.*\.index\.json|quant.*config\.json|adapter_.*|(trainer_.*|.*_results)\.json"
 )
 _FOLDERS = re.compile(r"additional_chat_templates|[0-9]+_\w+")  # the latter are sentence-transformers'
-# The JSON objects that transformers reads to make a tokenizer.
-TOKENIZER_FILES = (
+# These files are a model's own, so they go when it is replaced. Any other, such as a licence, is the user's.
+TOKENIZER_FILES = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe|spm)\.model|tokenization_\w+\.py"
+    r"|chat_template\.jinja|additional_chat_templates(/.+\.jinja)?"
+)
+OWN_COMPANIONS = re.compile(
+    r"((video_)?preprocessor_config|processor_config)\.json|(modeling|configuration)_\w+\.py"
+    r"|(modules|sentence_bert_config|config_sentence_transformers)\.json"
+    r"|[0-9]+_(Pooling|Dense|Normalize)(/config\.json|/model\.safetensors)?"
+)
+# transformers reads these JSON objects only in plain UTF-8.
+_OBJECTS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "tokenizer.json",
     "vocab.json",
-)
-_OBJECTS = (
-    *TOKENIZER_FILES,
     "config.json",
     "generation_config.json",
     "chat_template.json",
@@ -31,7 +39,7 @@ _OBJECTS = (
 )
 
 
-def plain_bytes(path: Path) -> bytes:
+def _plain_bytes(path: Path) -> bytes:
     """Read a file, with no BOM if it is a template, and as UTF-8 if it is a JSON file that we know."""
     data = read_bytes(path)
     if path.name in _OBJECTS:
@@ -48,13 +56,13 @@ def plain_bytes(path: Path) -> bytes:
 
 def copy_companions(source: Path, destination: Path) -> None:
     """Copy the tokenizer, templates, generation settings, processors and licence, but not config.json."""
-    for path in _companions(source):
+    for path in companions(source):
         copy = destination / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
-        copy.write_bytes(plain_bytes(path))
+        copy.write_bytes(_plain_bytes(path))
 
 
-def _companions(folder: Path) -> Iterator[Path]:
+def companions(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.is_dir():
             if _FOLDERS.fullmatch(path.name):

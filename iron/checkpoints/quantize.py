@@ -3,17 +3,18 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from iron.checkpoints import roles
-from iron.checkpoints.checkpoint import Checkpoint
+from iron.checkpoints.checkpoint import Checkpoint, load_weights
 from iron.checkpoints.companions import copy_companions
 from iron.checkpoints.files import blaming, read_object, warn
 from iron.checkpoints.side_files import check_no_adapter, model_settings
+from iron.checkpoints.staging import Destination, fingerprints
 from iron.checkpoints.writer import can_store, write_model
 from iron.errors import CheckpointError
 from iron.formats import SCHEME_TABLE, QuantizedWeight
@@ -30,6 +31,12 @@ class LayerReport(NamedTuple):
     squared_error: float
 
 
+class QuantizeReport(NamedTuple):
+    layers: list[LayerReport]
+    bytes_before: int
+    bytes_after: int
+
+
 def relative_error(layers: Collection[LayerReport]) -> float:
     """Return the 2-norm of the change in these layers' weights, over that of the weights."""
     norm = sum(layer.squared_norm for layer in layers)
@@ -38,14 +45,15 @@ def relative_error(layers: Collection[LayerReport]) -> float:
 
 def quantize_checkpoint(
     checkpoint: Checkpoint,
-    folder: Path,
+    destination: Destination,
     scheme: str,
     group_size: int = 32,
     lm_head: bool = False,
     skip: Iterable[str] = (),
+    iron_only: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> list[LayerReport]:
-    """Fills the empty `folder` with a compressed-tensors copy of the model."""
+) -> QuantizeReport:
+    """Save a compressed-tensors copy of the model, as `iron quantize` does."""
     _check_source(checkpoint)
     config = checkpoint.config | read_object(checkpoint.folder / "config.json")
     family = model_settings(checkpoint).word("model_type")
@@ -64,23 +72,26 @@ def quantize_checkpoint(
     def quantized(layer: str) -> QuantizedWeight:
         dense = checkpoint.tensor(matrices[layer])
         dense = dense.T if roles.is_conv1d(layer, family) else dense
-        with blaming(f"{checkpoint.folder}: layer {layer}"):
+        with blaming(checkpoint.where(matrices[layer].removesuffix(".weight"))):
             weight = QuantizedWeight.quantize(dense, scheme, group_size)
         reports.append(_report(layer, dense, weight))
         progress(len(reports), len(chosen))
         return weight
 
-    copy_companions(checkpoint.folder, folder)  # first, so that a damaged one wastes no work
     replaced = {f"{layer}.weight" for layer in chosen}
-    write_model(
-        folder,
-        config,
-        {name: partial(checkpoint.tensor, name) for name in checkpoint.dense_names if name not in replaced},
-        {layer: partial(quantized, layer) for layer in chosen},
-        _ignored(matrices, chosen),
-        any(roles.is_conv1d(layer, family) for layer in chosen),
+    kept = {name: partial(checkpoint.tensor, name) for name in checkpoint.dense_names if name not in replaced}
+    layers = {layer: partial(quantized, layer) for layer in chosen}
+    with replace(destination, source_files=fingerprints(checkpoint.folder)).staged() as folder:
+        copy_companions(checkpoint.folder, folder)  # These go first, so that a damaged one wastes no work.
+        write_model(folder, config, kept, layers, _ignored(matrices, chosen), iron_only, "--iron-only")
+        return QuantizeReport(reports, _nbytes(checkpoint), _nbytes(load_weights(folder)))
+
+
+def _nbytes(checkpoint: Checkpoint) -> int:
+    return sum(
+        math.prod(checkpoint.tensor_shape(name)) * checkpoint.tensor_dtype(name).itemsize
+        for name in checkpoint.tensor_names
     )
-    return reports
 
 
 def _check_source(checkpoint: Checkpoint) -> None:

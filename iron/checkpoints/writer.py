@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from iron.checkpoints import portability, roles
 from iron.checkpoints.files import warn
 from iron.checkpoints.safetensors import write_tensors
 from iron.formats import QuantizedWeight, Scheme
@@ -37,36 +38,45 @@ def write_model(
     dense: Mapping[str, Callable[[], np.ndarray]],
     layers: Mapping[str, Callable[[], QuantizedWeight]],
     ignore: Collection[str],
-    conv1d: bool = False,
+    iron_only: bool,
+    iron_only_option: str,
 ) -> None:
     """Writes config.json and model.safetensors, and calls each function only when its tensor is due.
 
-    `ignore` names the linear layers that stay dense. `conv1d` says that some layers are GPT-2's Conv1D.
+    `ignore` names the linear layers that stay dense. What transformers could not read back is refused
+    unless `iron_only` is set, and the message then shows `iron_only_option`.
     """
     groups: dict[str, list[str]] = {}
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for layer, read in layers.items():
             group, parts = _encode(read())
+            if not iron_only and (why := portability.obstacle(layer, group, config)):
+                portability.refuse(layer, why, iron_only_option)
             groups.setdefault(json.dumps(group), []).append(layer)
             yield from ((f"{layer}.{part}", array) for part, array in parts.items())
         yield from ((name, read_dense()) for name, read_dense in dense.items())
 
     names = [*dense, *(f"{layer}.{part}" for layer in layers for part in _PARTS)]
     write_tensors(folder / "model.safetensors", tensors(), names)
-    if conv1d:
-        warn("compressed-tensors does not support this model's Conv1D layers, so only iron can load the copy")
-    asymmetric = (names for group, names in groups.items() if not json.loads(group)["weights"]["symmetric"])
-    if any(".experts." in layer for names in asymmetric for layer in names):
-        warn("transformers may refuse the copy, since its experts have zero points; int8 and fp8 have none")
-    dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
-    if "bfloat16" not in dtype and any("scale_dtype" in json.loads(group)["weights"] for group in groups):
-        warn(f'the model is {dtype}, but transformers runs MX only in bfloat16: give it dtype="bfloat16"')
     config = _without_settings(config)
+    if not iron_only and any("scale_dtype" in json.loads(group)["weights"] for group in groups):
+        _set_bfloat16(config)
     if groups:
-        classes = ["Linear", "Conv1D"] if conv1d else ["Linear"]
+        has_conv1d = any(roles.is_conv1d(layer, str(config.get("model_type"))) for layer in layers)
+        classes = ["Linear", "Conv1D"] if has_conv1d else ["Linear"]
         config["quantization_config"] = _settings(groups, classes, ignore)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _set_bfloat16(config: dict[str, Any]) -> None:
+    """transformers expands MX weights to bfloat16, and then fails in a model of any other dtype."""
+    dtype = str(config.get("dtype") or config.get("torch_dtype"))
+    if "bfloat16" in dtype:
+        return
+    warn(f'transformers runs MX only in bfloat16, so the copy has dtype="bfloat16" in place of {dtype}')
+    config.pop("torch_dtype", None)
+    config["dtype"] = "bfloat16"
 
 
 def _without_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,14 @@ from iron.backends.cache import cache_dir, clear, entries, export, import_bundle
 from iron.cli.options import json_option
 from iron.cli.output import counted, print_json, print_table
 
+_LABEL_WIDTH = 44
+
+
+def _shortened(label: str) -> str:
+    """A kernel's label lists all its macros, and one long label would widen every row."""
+    label = label.replace(" IRON_", " ")
+    return label if len(label) <= _LABEL_WIDTH else f"{label[: _LABEL_WIDTH - 3]}..."
+
 
 def _entries(number: int) -> str:
     return counted(number, "entry", "entries")
@@ -29,12 +37,12 @@ def path() -> None:
 @cache.command("list")
 @json_option
 def list_(as_json: bool) -> None:
-    """List the entries."""
+    """List the entries. --json has their labels in full."""
     found = entries()
     if as_json:
         return print_json([asdict(entry) for entry in found])
     if found:
-        rows = ((entry.kind, entry.label, decimal(entry.nbytes), entry.path.name) for entry in found)
+        rows = ((each.kind, _shortened(each.label), decimal(each.nbytes), each.path.name) for each in found)
         print_table(("Kind", "What", "Size", "Folder"), rows, right=("Size",))
     click.echo(f"{_entries(len(found))}, {decimal(sum(e.nbytes for e in found))}, in {cache_dir()}")
 

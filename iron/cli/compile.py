@@ -1,7 +1,7 @@
 """`iron compile`: build images ahead of time."""
 
+import hashlib
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from iron.cli.options import (
     target_option,
 )
 from iron.cli.output import counted, print_json, print_table, progress
-from iron.dataflow import Design, Image
+from iron.dataflow import Design, Image, image_mlir
 from iron.operators import OPERATORS, Operator
 from iron.testing.grid import SELFTEST_SHAPE
 
@@ -80,9 +80,10 @@ def compile_(
     if output and backend != "npu":
         raise click.UsageError(f"--output is for npu: {backend} builds suit only the machine that made them.")
     start, target = time.perf_counter(), target or default_target()
-    designs = _images_first(list(dict.fromkeys(_designs(operator, target, values))))
+    needed = _designs(operator, target, values)
     if dry_run:
-        return _list(list(dict.fromkeys(design.image for design in designs)), as_json)
+        return _list(needed, as_json)
+    designs = _images_first([design for each in needed.values() for design in each])
     exported = []
     if backend == "npu":
         built = _build_for_npu(designs, jobs)
@@ -104,35 +105,45 @@ def compile_(
         click.echo(f"Wrote {counted(len(exported), 'entry', 'entries')} to {output}, for `iron cache import`")
 
 
-def _designs(operator: type[Operator] | None, target: str, values: dict[str, Any]) -> Iterator[Design]:
+def _designs(operator: type[Operator] | None, target: str, values: dict[str, Any]) -> dict[str, list[Design]]:
+    """Map each thing that was asked for to the designs that it needs."""
     if operator:
         op, inputs = make_example(operator, values, backend="npu", target=target)
-        yield from op.all_designs(*inputs)
-        return
+        return {op.name: op.all_designs(*inputs)}
     everything, model = values.pop("everything"), values.pop("model")
     if everything == (model is not None):
         raise click.UsageError("give exactly one of OPERATOR, --all and --model.")
     if model is not None:
-        yield from engines.model_designs(model, target, both=True, **values)
-        return
+        return {model: engines.model_designs(model, target, both=True, **values)}
     for name in values:
         if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"{flag(name)} does not go with --all.")
+    needed = {}
     for each in OPERATORS.values():
         for case in each.cases:
             op = each(**case.options, backend="npu", target=target)
-            yield from op.all_designs(*op.example(SELFTEST_SHAPE, **case.variant))
+            needed[f"{op.name}, {case.label}"] = op.all_designs(*op.example(SELFTEST_SHAPE, **case.variant))
+    return needed
 
 
-def _list(images: list[Image], as_json: bool) -> None:
-    rows = [
-        {"image": i.name, "target": i.device.target, "cores": len(i.workers), "built": is_built(i)}
-        for i in images
-    ]
+def _list(needed: dict[str, list[Design]], as_json: bool) -> None:
+    """Many images share a name, so each is shown with a digest, and the first thing that needs it."""
+    first_users: dict[Image, str] = {}
+    for user, designs in needed.items():
+        for design in designs:
+            first_users.setdefault(design.image, user)
+    rows: dict[str, dict[str, Any]] = {}
+    for image, user in first_users.items():
+        digest = hashlib.sha256(image_mlir(image).encode()).hexdigest()[:8]
+        about = {"image": image.name, "id": digest, "target": image.device.target}
+        rows.setdefault(digest, about | {"cores": len(image.workers), "built": is_built(image), "for": user})
     if as_json:
-        return print_json(rows)
-    cells = ((i.name, i.device.target, str(len(i.workers)), "yes" if is_built(i) else "no") for i in images)
-    print_table(("Image", "Target", "Cores", "Built"), cells, right=("Cores",))
+        return print_json(list(rows.values()))
+    cells = (
+        (r["image"], r["id"], r["target"], str(r["cores"]), "yes" if r["built"] else "no", r["for"])
+        for r in rows.values()
+    )
+    print_table(("Image", "Id", "Target", "Cores", "Built", "For"), cells, right=("Cores",))
 
 
 def _images_first(designs: list[Design]) -> list[Design]:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from iron.checkpoints import Checkpoint, load_weights
+from iron.checkpoints.files import blaming
 from iron.checkpoints.side_files import check_no_adapter
 from iron.errors import CheckpointError, IronWarning
+from iron.formats import QuantizedWeight
 from iron.nn import activation_scales, surgery
 from iron.nn.blueprint import Blueprint, listing
 from iron.nn.fusion import WeightAndBias, pack_layers
@@ -71,7 +73,10 @@ def load_model(
         if recipe:
             dense = checkpoint.tensor(f"{layer}.weight")
             _check_shape(checkpoint, layer, dense.shape, module.weight.shape)
-            weight = recipe.quantize(layer, dense.T if surgery.is_transposed(module) else dense)
+            if surgery.is_transposed(module):
+                dense = dense.T
+            with blaming(checkpoint.where(layer)):
+                weight = QuantizedWeight.quantize(dense, recipe.scheme, recipe.group_size)
         else:
             weight = checkpoint[layer]
         bias = stored_bias(checkpoint, layer, weight.shape[0])

@@ -5,36 +5,43 @@ import json
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import try_to_load_from_cache
 from transformers.core_model_loading import revert_weight_conversion
 
-from iron.checkpoints import roles
+from iron.checkpoints import portability
 from iron.checkpoints.companions import copy_companions
-from iron.checkpoints.files import warn
-from iron.checkpoints.staging import staged_folder
+from iron.checkpoints.files import read_object, warn
+from iron.checkpoints.staging import Destination
 from iron.checkpoints.writer import can_store, write_model
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import SCHEME_TABLE, QuantizedWeight
-from iron.nn import experts
+from iron.nn import experts, source
 from iron.nn.activation_scales import ScaledActivation
 from iron.nn.linear import Linear
 from iron.tensors import as_numpy
 
 # transformers' keywords that change nothing here: there is always one safetensors file.
 _HARMLESS = ("safe_serialization", "max_shard_size", "save_original_format")
+_IRON_ONLY = "iron_only=True"
 
 
 def save_pretrained(
-    model: Any, save_directory: str | os.PathLike[str], *, overwrite: bool = False, **options: Any
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    iron_only: bool = False,
+    **options: Any,
 ) -> None:
     if unknown := sorted(options.keys() - _HARMLESS):
         raise IronTypeError(f"save_pretrained of a model with iron.nn.Linear does not take {unknown[0]}")
     modules = dict(model.named_modules(remove_duplicate=False))
+    for name, module in modules.items():
+        if isinstance(module, ScaledActivation) and not iron_only:
+            portability.refuse(name, "it does not apply AWQ's activation scales", _IRON_ONLY)
     ours = {name: module for name, module in modules.items() if isinstance(module, Linear)}
     packed = {name: each for name, each in ours.items() if _can_store(name, each)}
     names = _StoredNames(model)
@@ -49,14 +56,31 @@ def save_pretrained(
             dense[f"{names.of(name)}.weight"] = partial(_dequantized, layer)
     layers = {names.of(name): partial(_weight, layer) for name, layer in packed.items()}
     ignore = [name for name, each in modules.items() if isinstance(each, torch.nn.Linear)]
-    conv1d = any(roles.is_conv1d(name, model.config.model_type) for name in layers)
+    ignore += ours.keys() - packed.keys()
 
-    with staged_folder(save_directory, overwrite, "overwrite=True") as folder:
-        if source := _source(model):
-            copy_companions(source, folder)
+    origin, source_files = source.recall(model)
+    destination = Destination(
+        save_directory, overwrite, "overwrite=True", source_files, keeps_fresh_tokenizer=True
+    )
+    if model.name_or_path and not source_files:
+        _check_replaces_no_dense_model(destination, model.name_or_path)
+    with destination.staged() as folder:
+        if origin:
+            copy_companions(origin, folder)
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json")
-        write_model(folder, _config(model), dense, layers, [*ignore, *(ours.keys() - packed.keys())], conv1d)
+        write_model(folder, _config(model), dense, layers, ignore, iron_only, _IRON_ONLY)
+
+
+def _check_replaces_no_dense_model(destination: Destination, source_name: str) -> None:
+    """The model's own files were not found, so any dense model may be the one that it was made from."""
+    config = destination.folder / "config.json"
+    destination.check()
+    if config.exists() and "quantization_config" not in read_object(config):
+        raise IronValueError(
+            f"{destination.folder} holds a dense model, which would be lost, and may be the {source_name} "
+            "that this one is made from; name a new folder"
+        )
 
 
 def _can_store(name: str, layer: Linear) -> bool:
@@ -86,13 +110,9 @@ def _dequantized(layer: Linear) -> np.ndarray:
 def _dense_tensors(model: Any) -> dict[str, torch.Tensor]:
     """Tensors that are tied get one name, as transformers saves them."""
     tensors = {name: each for name, each in model.state_dict().items() if isinstance(each, torch.Tensor)}
-    for target, source in model.all_tied_weights_keys.items():
-        if {target, source} <= tensors.keys() and tensors[target].data_ptr() == tensors[source].data_ptr():
-            del tensors[target]
-    for name, module in model.named_modules():
-        if isinstance(module, ScaledActivation):
-            warn(f"{name} has AWQ's activation scales, so only iron can load the copy")
-            break
+    for tied, owner in model.all_tied_weights_keys.items():
+        if {tied, owner} <= tensors.keys() and tensors[tied].data_ptr() == tensors[owner].data_ptr():
+            del tensors[tied]
     return tensors
 
 
@@ -102,20 +122,6 @@ def _config(model: Any) -> dict[str, Any]:
     if isinstance(model.get_output_embeddings(), Linear) and not config.is_encoder_decoder:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return json.loads(config.to_json_string())
-
-
-def _source(model: Any) -> Path | None:
-    """Find the folder that the model came from, which has its tokenizer, if that is still on this machine."""
-    name = str(model.name_or_path)
-    if os.path.isfile(os.path.join(name, "config.json")):
-        return Path(name) if name else None
-    try:
-        found = try_to_load_from_cache(
-            name, "config.json", revision=getattr(model.config, "_commit_hash", None)
-        )
-    except ValueError:  # it is no Hub id either
-        return None
-    return Path(found).parent if isinstance(found, str) else None
 
 
 class _StoredNames:

@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from iron.formats.migrations import refuse_to_save
+from iron.nn import source
 from iron.nn.linear import Linear
 
 
@@ -62,6 +63,7 @@ def replace(model: torch.nn.Module, layers: Mapping[torch.nn.Module, Linear]) ->
         setattr(model.get_submodule(parent), leaf, layers[old].train(old.training))
     for prefix, module in model.named_modules():
         if paths and hasattr(module, "save_pretrained"):
+            source.remember(module, getattr(model, "name_or_path", getattr(module, "name_or_path", "")))
             _adapt_pretrained(module, {path.removeprefix(f"{prefix}.") for path in paths})
     for head in output_heads(model):
         if type(head) is torch.nn.Linear and _plain_strides not in head._forward_pre_hooks.values():

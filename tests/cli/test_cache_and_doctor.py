@@ -22,6 +22,14 @@ def test_list_verify_and_clear(iron, machine):
     assert [path.name for path in cache_dir().iterdir()] == ["notes.txt"]
 
 
+def test_one_long_label_does_not_widen_the_list(iron, machine):
+    label = "kernel.cc " + " ".join(f"IRON_MACRO_{number}=1" for number in range(30))
+    add_entry(label)
+    header, row, _ = iron("cache", "list").stdout.splitlines()
+    assert "kernel.cc MACRO_0=1" in row and len(header) < len(row) <= 120
+    assert iron("cache", "list", "--json")[0]["label"] == label
+
+
 def test_importing_a_folder_that_is_no_bundle(iron, machine, tmp_path):
     assert "found none" in iron("cache", "import", tmp_path, status=1).stderr
 

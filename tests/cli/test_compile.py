@@ -83,6 +83,13 @@ def test_all_covers_the_self_test(iron, built):
         assert set(op.designs(*inputs)) <= set(built)
 
 
+def test_a_dry_run_tells_images_of_one_name_apart(iron, machine, monkeypatch):
+    monkeypatch.setattr(compile_module, "OPERATORS", {UnpackInt.name: UnpackInt})
+    lines = iron("compile", "--all", "--dry-run").stdout.splitlines()[1:]
+    assert [line.rpartition("  ")[2] for line in lines] == [f"unpack_int, {c.label}" for c in UnpackInt.cases]
+    assert len({line.split()[1] for line in lines}) == len(lines)
+
+
 def test_a_model_is_built_with_its_options(iron, built):
     folder = golden.checkpoint("gptq-4bit-g128-sym")
     iron("compile", "--model", folder, "--target", "npu1", "--activations", "int8", "--dtype", "f32")

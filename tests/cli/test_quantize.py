@@ -1,6 +1,5 @@
 import errno
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -115,7 +114,7 @@ def test_nothing_is_overwritten_unasked(iron, dense, out, tmp_path, monkeypatch)
         (["notes/config.json", "--force"], "is a file"),
         (["notes/config.json/inner"], "cannot write"),
         (["link", "--force"], "would be lost"),
-        ([".", "--force"], "in use"),
+        (["link/", "--force"], "would be lost"),
         ([""], "needs a name"),
     ]:
         assert message in iron("quantize", dense, "-o", *words, status=1).stderr
@@ -130,9 +129,18 @@ def no_space():
 
 
 @pytest.mark.parametrize(
-    ("mishap", "status"), [(no_space, 1), (lambda: os.kill(os.getpid(), signal.SIGTERM), 130)]
+    ("mishap", "status"),
+    [
+        (no_space, 1),
+        (lambda: signal.raise_signal(signal.SIGTERM), 130),
+        (lambda: signal.raise_signal(signal.SIGHUP), 130),
+    ],
 )
-def test_a_run_that_stops_midway_changes_nothing(iron, dense, out, tmp_path, monkeypatch, mishap, status):
+def test_a_run_that_stops_midway_changes_nothing(
+    iron, dense, out, tmp_path, monkeypatch, mishap, status, request
+):
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The suite may run under nohup.
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, previous))
     iron("quantize", dense, "-o", out)
     before = contents(tmp_path)
     monkeypatch.setattr(quantize, "_report", lambda *_: mishap())
@@ -149,7 +157,7 @@ def test_bad_input(iron, dense, out, tmp_path):
     (damaged / "tokenizer.json").write_text("{")
     for words, message in [
         ([tmp_path / "done"], "quantized already"),
-        ([nan], "layer a.fc: dense must be finite"),
+        ([nan], "safetensors: layer a.fc: dense must be finite"),
         ([nan, "--lm-head"], "no causal language model"),
         ([adapted], "adapter_config.json"),
         ([damaged], "tokenizer.json"),

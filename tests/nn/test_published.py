@@ -65,11 +65,10 @@ def assert_close(result, expected):
 def test_a_model_loads_as_its_own_architecture(name, tmp_path):
     (settings, inputs), source, copy = MODELS[name], tmp_path / "dense", tmp_path / "int8"
     expected = saved(name, settings, source)(**inputs)[0]
-    assert (
-        CliRunner().invoke(main, ["quantize", str(source), "-o", str(copy), "--scheme=int8"]).exit_code == 0
-    )
+    words = ["quantize", str(source), "-o", str(copy), "--scheme=int8", "--iron-only"]
+    assert CliRunner().invoke(main, words).exit_code == 0
     models = [iron.nn.load_model(source, quantize="int8", strict=False), iron.nn.load_model(copy)]
-    models[0].save_pretrained(tmp_path / "saved")
+    models[0].save_pretrained(tmp_path / "saved", iron_only=True)
     for model in (*models, iron.nn.load_model(tmp_path / "saved")):
         assert type(model).__name__ == name and count(model) == len(load_weights(copy))
         assert_close(model(**inputs)[0], expected)

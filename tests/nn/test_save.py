@@ -88,15 +88,26 @@ def test_other_models_and_options(kind, options, tiny, tmp_path):
         assert_same_logits(model, iron.nn.load_model(folder))
 
 
-def test_conv1d_is_saved_with_a_warning(tiny, tmp_path):
-    tiny("gpt2").save_pretrained(tmp_path / "dense")
-    model = iron.nn.load_model(tmp_path / "dense", quantize="int8")
-    with pytest.warns(IronWarning, match="only iron can load"):
-        model.save_pretrained(tmp_path / "saved")
-    assert tensors(quantize(tmp_path / "dense", tmp_path / "command", "--scheme", "int8")) == tensors(
-        tmp_path / "saved"
-    )
-    assert torch.equal(iron.nn.load_model(tmp_path / "saved")(TOKENS).logits, model(TOKENS).logits)
+@pytest.mark.parametrize(
+    ("kind", "scheme", "why"),
+    [("gpt2", "int8", "Conv1D"), ("falcon", "int8", "only in fp8"), ("mixtral", "int4", "zero points")],
+)
+@pytest.mark.first(1)
+def test_what_transformers_cannot_read_is_saved_only_on_request(kind, scheme, why, tiny, tmp_path):
+    dense, saved = tmp_path / "dense", tmp_path / "saved"
+    tiny(kind).save_pretrained(dense)
+    model = iron.nn.load_model(dense, quantize=scheme)
+    with pytest.raises(IronError, match=f"{why}.*iron_only=True"):
+        model.save_pretrained(saved)
+    refused = CliRunner().invoke(main, ["quantize", str(dense), "-o", str(saved), "--scheme", scheme])
+    assert refused.exit_code == 1 and "--iron-only" in refused.stderr
+    assert list(tmp_path.iterdir()) == [dense]
+
+    model.save_pretrained(saved, iron_only=True)
+    assert tensors(quantize(dense, tmp_path / "command", "--scheme", scheme, "--iron-only")) == tensors(saved)
+    assert torch.equal(iron.nn.load_model(saved)(TOKENS).logits, model(TOKENS).logits)
+    with pytest.raises((AssertionError, AttributeError, RuntimeError)):  # Else the refusal can go.
+        judge(saved)
 
 
 @pytest.mark.filterwarnings("ignore::iron.IronWarning")
@@ -108,7 +119,7 @@ def test_conv1d_is_saved_with_a_warning(tiny, tmp_path):
     ],
 )
 def test_every_format_is_saved_with_its_values(name, tmp_path):
-    iron.nn.load_model(golden.checkpoint(name)).save_pretrained(tmp_path)
+    iron.nn.load_model(golden.checkpoint(name)).save_pretrained(tmp_path, iron_only="actorder" in name)
     source, saved = load_weights(golden.checkpoint(name)), load_weights(tmp_path)
     assert set(saved) == set(source)
     for layer in source:
@@ -132,7 +143,7 @@ def test_mixed_schemes_and_zero_points(tiny, tmp_path):
 
 def test_an_existing_model_is_replaced_only_on_request(tiny, tmp_path):
     tiny().save_pretrained(tmp_path)
-    before, model = tensors(tmp_path), iron.nn.load_model(tmp_path, quantize="int8")
+    before, model = tensors(tmp_path), iron.nn.quantize_model(tiny(), "int8")
     for options, message in [({}, "overwrite=True"), ({"push_to_hub": True}, "push_to_hub")]:
         with pytest.raises(IronError, match=message):
             model.save_pretrained(tmp_path, **options)
@@ -141,6 +152,38 @@ def test_an_existing_model_is_replaced_only_on_request(tiny, tmp_path):
     model.save_pretrained(tmp_path, overwrite=True, safe_serialization=True)
     assert len(load_weights(tmp_path)) == 14
     assert json.loads((tmp_path / "generation_config.json").read_text())["repetition_penalty"] == 1.5
+
+
+@pytest.mark.parametrize("way", ["loaded", "in place", "a part", "a copy", "moved before", "a subfolder"])
+def test_the_weights_that_a_model_was_made_from_are_never_replaced(way, tiny, tmp_path, monkeypatch):
+    dense = tmp_path / "dense"
+    tiny().save_pretrained(dense)
+    before = tensors(dense)
+    (tmp_path / "generation_config.json").write_text("{}")  # transformers seeks it above a subfolder.
+    monkeypatch.chdir(tmp_path)
+    if way in ("loaded", "a part"):
+        model = iron.nn.load_model("dense", quantize="int8")
+    else:
+        name, options = (".", {"subfolder": "dense"}) if way == "a subfolder" else ("dense", {})
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+        if way == "moved before":
+            monkeypatch.chdir(dense)
+        iron.nn.quantize_model(model, "int8")
+    model = {"a part": model.model, "a copy": pickle.loads(pickle.dumps(model))}.get(way, model)
+    monkeypatch.chdir(dense)
+    with pytest.raises(IronError, match="made from"):
+        model.save_pretrained(".", overwrite=True)
+    assert tensors(dense) == before
+
+
+def test_a_tokenizer_that_was_saved_first_is_kept(tmp_path):
+    source = golden.checkpoint("gptq-4bit-g128-sym")
+    model, tokenizer = iron.nn.load_model(source), transformers.AutoTokenizer.from_pretrained(source)
+    for word, overwrite in (("<one>", False), ("<two>", True)):
+        tokenizer.add_tokens([word])
+        tokenizer.save_pretrained(tmp_path)
+        model.save_pretrained(tmp_path, overwrite=overwrite)
+        assert word in transformers.AutoTokenizer.from_pretrained(tmp_path).get_vocab()
 
 
 def test_a_copy_saves_itself_and_a_dropped_model_is_freed_at_once(tiny, tmp_path):
@@ -158,12 +201,10 @@ def test_a_copy_saves_itself_and_a_dropped_model_is_freed_at_once(tiny, tmp_path
         gc.enable()
 
 
-def test_mx_in_float32_says_how_transformers_loads_it(tiny, tmp_path):
+def test_mx_in_float32_is_saved_as_transformers_can_run_it(tiny, tmp_path):
     with pytest.warns(IronWarning, match='dtype="bfloat16"'):
         iron.nn.quantize_model(tiny(), "mxfp4").save_pretrained(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
-    model(TOKENS)
-    assert_same_weights(model, tmp_path)
+    assert_same_weights(judge(tmp_path), tmp_path)
 
 
 @pytest.mark.extensive
