@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from iron.checkpoints.files import blaming, read_object
-from iron.checkpoints.side_files import read_bytes
+from iron.checkpoints.files import blaming, read_bytes, read_object
 from iron.errors import IronValueError
 
 _KEPT = re.compile(r".+\.(json|jinja|model|tiktoken|txt|spm|codes|py)|(LICEN[CS]E|NOTICE|USE_POLICY).*")

@@ -54,15 +54,19 @@ def check_not_stand_in(start: bytes) -> None:
 
 def parse_object(data: bytes, what: str, encoding: str | None = None) -> dict[str, Any]:
     """Parse a JSON object. Without an `encoding`, it may be UTF-8, -16 or -32, and have a BOM."""
+    value = parse_json(data, what, encoding)
+    if not isinstance(value, dict):
+        raise IronValueError(f"{what} must be a JSON object, but is {brief(value)}")
+    return value
+
+
+def parse_json(data: bytes, what: str, encoding: str | None = None) -> Any:
     try:
-        value = json.loads(data.decode(encoding) if encoding else data)
+        return json.loads(data.decode(encoding) if encoding else data)
     except UnicodeDecodeError as error:
         raise IronValueError(f"{what} is damaged, or was not saved as UTF-8: {error}") from None
     except (ValueError, RecursionError) as error:
         raise IronValueError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise IronValueError(f"{what} must be a JSON object, but is {brief(value)}")
-    return value
 
 
 def file_version(file: int | Path) -> tuple[int, int]:
@@ -70,10 +74,15 @@ def file_version(file: int | Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_bytes(path: Path) -> bytes:
     with blaming(path):
         check_regular(path)
         check_limit("its size in bytes", path.stat().st_size, MAX_HEADER_BYTES)
         data = path.read_bytes()
         check_not_stand_in(data)
-        return parse_object(data, "the file")
+        return data
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    with blaming(path):
+        return parse_object(read_bytes(path), "the file")

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 from iron.checkpoints import ollama
 from iron.checkpoints.checkpoint import Checkpoint
-from iron.checkpoints.files import blaming, brief, check_not_stand_in, check_regular, read_object
+from iron.checkpoints.files import blaming, brief, read_bytes, read_object
 from iron.checkpoints.markers import TEXT_ENDS, TURN_ENDS
 from iron.checkpoints.named_templates import NAMED_TEMPLATES
 from iron.checkpoints.settings import Settings
 from iron.errors import CheckpointError, IronTypeError, IronValueError
 from iron.formats.checks import either
-from iron.limits import MAX_HEADER_BYTES, check_limit
 
 _TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
@@ -48,15 +47,6 @@ def generation_settings(checkpoint: Checkpoint) -> Settings:
     """Return generation_config.json. Without it, transformers looks for the same keys in config.json."""
     own = side_file(checkpoint, "generation_config.json")
     return own if own.values else model_settings(checkpoint)
-
-
-def read_bytes(path: Path) -> bytes:
-    with blaming(path):
-        check_regular(path)
-        check_limit("its size in bytes", path.stat().st_size, MAX_HEADER_BYTES)
-        data = path.read_bytes()
-        check_not_stand_in(data)
-        return data
 
 
 def check_no_adapter(checkpoint: Checkpoint) -> None:

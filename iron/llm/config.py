@@ -40,6 +40,7 @@ class Config:
     context: int
     windows: tuple[int | None, ...] = field(repr=False)  # for each layer; a token counts in its own window
     ropes: tuple[Rope, ...] = field(repr=False)  # for each layer
+    causal: bool = True  # if not, a window reaches as far ahead as it does back
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
-def read_config(checkpoint: Checkpoint) -> Config:
+def read_config(checkpoint: Checkpoint, may_attend_both_ways: bool = False) -> Config:
     outer = side_files.model_settings(checkpoint)
     if not outer.values:
         outer.refuse("the file is missing or empty, and a model cannot run without its settings")
@@ -73,6 +73,11 @@ def read_config(checkpoint: Checkpoint) -> Config:
     trained = size(config, "max_position_embeddings", family.defaults["max_position_embeddings"])
     context = side_files.context_length(checkpoint, trained) or trained
     kinds, window = _layer_kinds(config, family, layers, context)
+    causal = True
+    if may_attend_both_ways and name == "gemma3":
+        causal = not config.flag("use_bidirectional_attention", False)
+        if window and not causal:
+            window = window // 2 + 1  # The file gives the whole width, around the token.
     ropes = {kind: _rope(config, family, kind, head_size, trained) for kind in (_FULL, _SLIDING)}
     scalar = positive(config, "query_pre_attn_scalar") if name == "gemma3" else head_size
     tied = outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
@@ -96,6 +101,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
         context=context,
         windows=tuple(window if kind == _SLIDING else None for kind in kinds),
         ropes=tuple(ropes[kind] for kind in kinds),
+        causal=causal,
     )
     refuse_unread(config, _HARMLESS, _NEUTRAL)
     return result

@@ -15,7 +15,7 @@ from iron.checkpoints.files import brief
 from iron.checkpoints.tables import Table
 from iron.dataflow import TARGETS, Design
 from iron.errors import IronTypeError, IronValueError
-from iron.formats import SCHEME_TABLE, SCHEMES
+from iron.formats import SCHEMES
 from iron.formats.checks import integer, one_of
 from iron.formats.dtypes import NAMES
 from iron.llm.decoder import Decoder
@@ -157,8 +157,7 @@ def load(
     checkpoint = source
     weights = DecoderWeights(checkpoint)
     config = weights.config
-    if quantize and checkpoint:
-        raise IronValueError(f"{checkpoint.path} is quantized already, so leave out `quantize`")
+    packer = Packer.for_checkpoint(checkpoint, quantize, group_size, **place)
     context = config.context if context is None else integer(context, "context")
     if not 1 <= context <= config.context:
         raise IronValueError(
@@ -171,10 +170,6 @@ def load(
 
         text = Generator(checkpoint, config.vocabulary, chat_template=chat_template)
 
-    # Weights that are floats multiply bf16. The others then do too, so that one unit serves them all.
-    schemes = [quantize] if quantize else [checkpoint.describe(name).scheme for name in checkpoint]
-    floats = [scheme for scheme in schemes if SCHEME_TABLE[scheme].kind == "float"]
-    packer = Packer(quantize, group_size, len(floats) > len(schemes) / 2, **place)
     stored_head = weights.head()
     description = _describe_weights(checkpoint, stored_head.weight, quantize, head)
     output = packer.head(stored_head, head)  # The largest goes first, while memory is free.

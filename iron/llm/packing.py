@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from iron.checkpoints import Checkpoint
 from iron.checkpoints.files import blaming
-from iron.formats import QuantizedWeight
+from iron.errors import IronValueError
+from iron.formats import SCHEME_TABLE, QuantizedWeight
 from iron.formats.quantize import quantize_int8_groups
 from iron.llm.weights import LayerWeights, LinearWeights, Matrix
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
@@ -16,7 +18,7 @@ from iron.program import Array
 GROUP = 32  # of the activations, and of a dense matrix that is held as int8
 
 
-class _Matmul(NamedTuple):
+class _PackedProduct(NamedTuple):
     op: DynamicInt8Matmul | WeightOnlyMatmul
     packed: PackedWeight
     widths: list[int]
@@ -25,7 +27,7 @@ class _Matmul(NamedTuple):
 class PackedLinear:
     """This multiplies one input by several matrices. Neighbours of one format make one product."""
 
-    def __init__(self, products: Sequence[_Matmul]) -> None:
+    def __init__(self, products: Sequence[_PackedProduct]) -> None:
         self._products = products
 
     def __call__(self, x: Array, out: Array | None = None) -> list[Array]:
@@ -60,13 +62,28 @@ class Packer:
         self._scheme, self._group_size, self._floats = scheme, group_size, floats
         self._int8, self._bf16 = DynamicInt8Matmul(GROUP, **place), WeightOnlyMatmul(**place)
 
+    @classmethod
+    def for_checkpoint(
+        cls, checkpoint: Checkpoint, quantize: str | None, group_size: int = GROUP, **place: Any
+    ) -> Self:
+        if quantize and checkpoint:
+            raise IronValueError(f"{checkpoint.path} is quantized already, so leave out `quantize`")
+        # Weights that are floats multiply bf16. The others then do too, so that one unit serves them all.
+        schemes = [quantize] if quantize else [checkpoint.describe(name).scheme for name in checkpoint]
+        floats = [scheme for scheme in schemes if SCHEME_TABLE[scheme].kind == "float"]
+        return cls(quantize, group_size, len(floats) > len(schemes) / 2, **place)
+
+    def linear(self, parts: Sequence[LinearWeights]) -> PackedLinear:
+        """Pack some matrices that share an input."""
+        return self._linear(parts, self._scheme)
+
     def block(self, layer: LayerWeights) -> PackedLayer:
         parts = {name: getattr(layer, name) for name in PackedLayer._fields if name.endswith("norm")}
         return PackedLayer(
-            qkv=self._linear([layer.q, layer.k, layer.v], self._scheme),
-            o=self._linear([layer.o], self._scheme),
-            gate_up=self._linear([layer.gate, layer.up], self._scheme),
-            down=self._linear([layer.down], self._scheme),
+            qkv=self.linear([layer.q, layer.k, layer.v]),
+            o=self.linear([layer.o]),
+            gate_up=self.linear([layer.gate, layer.up]),
+            down=self.linear([layer.down]),
             **parts,
         )
 
@@ -98,14 +115,14 @@ class Packer:
         with blaming(parts[0].source):
             return PackedLinear([self._product(run) for run in runs])
 
-    def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _Matmul:
+    def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _PackedProduct:
         matrices, biases = [each for each, _ in run], [bias for _, bias in run]
         widths = [each.shape[0] for each in matrices]
         op = self._bf16 if self._floats or not self._int8.accepts(matrices[0]) else self._int8
         if all(width % 64 == 0 for width in widths):  # `repack` stacks these with no copy
-            return _Matmul(op, op.repack(matrices, biases), widths)
+            return _PackedProduct(op, op.repack(matrices, biases), widths)
         bias = np.concatenate([np.zeros(w.shape[0], np.float32) if b is None else b for w, b in run])
         has_bias = any(own is not None for own in biases)
-        return _Matmul(
+        return _PackedProduct(
             op, op.repack(QuantizedWeight.concatenate(matrices), bias if has_bias else None), widths
         )

@@ -1,4 +1,4 @@
-"""Reading a tokenizer from a GGUF file's metadata, tokenizer.json, tokenizer.model or vocab.json."""
+"""Reading a tokenizer from a GGUF file's metadata, tokenizer.json, tokenizer.model or a bare vocabulary."""
 
 import json
 import os
@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from iron.checkpoints import Checkpoint, side_files
-from iron.checkpoints.files import brief, read_object, warn
+from iron.checkpoints.files import brief, read_bytes, read_object, warn
 from iron.checkpoints.markers import MARKERS
 from iron.checkpoints.settings import Settings
 from iron.errors import CheckpointError, IronError
@@ -21,6 +21,7 @@ from iron.llm.vocabularies import CONTROL, NORMAL, SPACE, SPLITS, USER_DEFINED, 
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 _CLASS_SPLITS = {"qwen2tokenizer": "qwen2", "gpt2tokenizer": "gpt-2"}
 _CLASS_TOKENS = {
+    "berttokenizer": {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
     "llamatokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "gemmatokenizer": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"},
     "qwen2tokenizer": {"eos_token": "<|endoftext|>"},
@@ -127,7 +128,7 @@ def _from_folder(checkpoint: Checkpoint) -> StoredTokenizer:
     frame = merges = None
     if os.path.lexists(path := checkpoint.folder / "tokenizer.json"):
         with _reading(path, "a tokenizer"):
-            data = side_files.read_bytes(path)
+            data = read_bytes(path)
             tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))
             tokenizer.no_truncation()
             tokenizer.no_padding()
@@ -143,6 +144,10 @@ def _from_folder(checkpoint: Checkpoint) -> StoredTokenizer:
         named, bos = own | named, True
     elif os.path.lexists(path := checkpoint.folder / "vocab.json"):
         tokenizer, bos = _from_vocab(path, config, kind), False
+    elif os.path.lexists(path := checkpoint.folder / "vocab.txt") and kind in ("berttokenizer", ""):
+        tokenizer, bos = _from_word_pieces(path, config), False
+        named = _CLASS_TOKENS["berttokenizer"]
+        frame = _added(tokenizer, named["cls_token"], True), _added(tokenizer, named["sep_token"], True)
     else:
         raise CheckpointError(
             f"{checkpoint.folder}: there is no tokenizer.json, tokenizer.model or vocab.json; "
@@ -165,6 +170,9 @@ def _apply_config(tokenizer: Tokenizer, config: Settings, kind: str, family: obj
     steps = tokenizer.pre_tokenizer
     if config.flag("fix_mistral_regex", False) and isinstance(steps, pre_tokenizers.Sequence):
         steps[0] = pre_tokenizers.Split(Regex(SPLITS["tekken"].patterns[0]), "isolated")
+    is_berts = kind == "berttokenizer" and isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
+    if is_berts and config.get("do_lower_case") is not None:
+        tokenizer.normalizer = _bert_normalizer(config)
     if config.get("add_prefix_space") is None:
         return
     wants_space = config.flag("add_prefix_space", False)
@@ -199,7 +207,7 @@ def _with_raw_specials(tokenizer: Tokenizer) -> Tokenizer:
 def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, Merges | None, dict[str, str]]:
     from sentencepiece import sentencepiece_model_pb2
 
-    model = sentencepiece_model_pb2.ModelProto.FromString(side_files.read_bytes(path))
+    model = sentencepiece_model_pb2.ModelProto.FromString(read_bytes(path))
     trainer, spec = model.trainer_spec, model.normalizer_spec
     if not model.pieces:
         raise ValueError("it holds no pieces")
@@ -227,6 +235,28 @@ def _from_sentencepiece(path: Path, config: Settings) -> tuple[Tokenizer, Merges
     )
 
 
+def _from_word_pieces(path: Path, config: Settings) -> Tokenizer:
+    with _reading(path, "a list of word pieces"):
+        lines = read_bytes(path).decode("utf-8-sig").split("\n")
+        ids = {line.removesuffix("\r"): index for index, line in enumerate(lines) if line}
+        tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = (
+        _bert_normalizer(config),
+        pre_tokenizers.BertPreTokenizer(),
+    )
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+def _bert_normalizer(config: Settings) -> normalizers.Normalizer:
+    lowers = config.flag("do_lower_case", True)
+    return normalizers.BertNormalizer(
+        handle_chinese_chars=config.flag("tokenize_chinese_chars", True),
+        strip_accents=config.flag("strip_accents", lowers),
+        lowercase=lowers,
+    )
+
+
 def _from_vocab(path: Path, config: Settings, kind: str) -> Tokenizer:
     if kind not in _CLASS_SPLITS:
         config.refuse(
@@ -234,7 +264,7 @@ def _from_vocab(path: Path, config: Settings, kind: str) -> Tokenizer:
         )
     ids, merges = read_object(path), path.with_name("merges.txt")
     with _reading(merges, "the merges of vocab.json"):
-        lines = side_files.read_bytes(merges).decode("utf-8-sig").splitlines()
+        lines = read_bytes(merges).decode("utf-8-sig").splitlines()
         pairs: list[Any] = [
             tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
         ]

@@ -55,12 +55,42 @@ def read_config(checkpoint: Checkpoint) -> Config:
     return (gguf_config if checkpoint.gguf else json_config).read_config(checkpoint)
 
 
+def read_matrix(checkpoint: Checkpoint, layer: str) -> Matrix:
+    return checkpoint[layer] if layer in checkpoint else _read_dense(checkpoint, f"{layer}.weight")
+
+
+def read_floats(checkpoint: Checkpoint, name: str) -> np.ndarray:
+    """Read a small tensor, such as a bias, as f32."""
+    values = _read_dense(checkpoint, name).astype(np.float32)
+    if not np.isfinite(values).all():
+        warn(f"{checkpoint.path}: tensor {name} holds NaN or Inf, so the model's results will too")
+    return values
+
+
+def read_table(checkpoint: Checkpoint, layer: str) -> Table:
+    if layer not in checkpoint:
+        _check_dense(checkpoint, f"{layer}.weight")
+    return checkpoint.table(layer)
+
+
+def _read_dense(checkpoint: Checkpoint, name: str) -> np.ndarray:
+    _check_dense(checkpoint, name)
+    return checkpoint.tensor(name)
+
+
+def _check_dense(checkpoint: Checkpoint, name: str) -> None:
+    if (dtype := checkpoint.tensor_dtype(name)) not in WIDE_FLOATS:
+        raise CheckpointError(
+            f"{checkpoint.path}: tensor {name} is {dtype}, but nothing says how it was quantized"
+        )
+
+
 class DecoderWeights:
     """Opening checks every name and shape against the config. Each call reads afresh, and keeps nothing."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: Config | None = None) -> None:
         self.checkpoint = checkpoint
-        self.config = c = read_config(checkpoint)
+        self.config = c = config or read_config(checkpoint)
         self._family = FAMILIES[c.family]
         self._names = names = Names(checkpoint, self._family)
         q, kv, mlp = c.heads * c.head_size, c.kv_heads * c.head_size, c.intermediate
@@ -77,13 +107,13 @@ class DecoderWeights:
 
     def embedding(self) -> Table:
         """Return a function from token ids to their rows, not yet scaled."""
-        if self._embedding not in self.checkpoint:
-            self._check_dense(f"{self._embedding}.weight")
-        return self.checkpoint.table(self._embedding)
+        return read_table(self.checkpoint, self._embedding)
 
     def head(self) -> LinearWeights:
         """Return the head [vocabulary, hidden]. If it is tied, this reads the embedding."""
-        return LinearWeights(self._matrix(self._head), None, self.checkpoint.where(self._head))
+        return LinearWeights(
+            read_matrix(self.checkpoint, self._head), None, self.checkpoint.where(self._head)
+        )
 
     def norm(self) -> np.ndarray:
         """Return the weight of the norm before the head."""
@@ -93,10 +123,10 @@ class DecoderWeights:
         parts: dict = {part: self._norm(self._names.of(index, part)) for part in self._norms}
         biases: dict[str, np.ndarray] = {}
         for name, members in self._tensors(index, "bias").items():
-            bias = self._vector(f"{name}.bias")
+            bias = read_floats(self.checkpoint, f"{name}.bias")
             biases |= {part: bias[self._select(part, members, index)] for part in members}
         for name, members in self._tensors(index, "weight").items():
-            weight = self._matrix(name)
+            weight = read_matrix(self.checkpoint, name)
             for part in members:
                 rows = self._select(part, members, index)
                 taken = weight.take_rows(rows) if isinstance(weight, QuantizedWeight) else weight[rows]
@@ -123,25 +153,10 @@ class DecoderWeights:
         heads = np.arange(start, stop).reshape(-1, size)
         return heads[:, evens_first].ravel()
 
-    def _matrix(self, name: str) -> Matrix:
-        return self.checkpoint[name] if name in self.checkpoint else self._dense(f"{name}.weight")
-
-    def _check_dense(self, name: str) -> None:
-        if (dtype := self.checkpoint.tensor_dtype(name)) not in WIDE_FLOATS:
-            raise self._error(f"tensor {name} is {dtype}, but nothing says how it was quantized")
-
-    def _dense(self, name: str) -> np.ndarray:
-        self._check_dense(name)
-        return self.checkpoint.tensor(name)
-
-    def _vector(self, name: str) -> np.ndarray:
-        vector = self._dense(name).astype(np.float32)
-        if not np.isfinite(vector).all():
-            warn(f"{self.checkpoint.path}: tensor {name} holds NaN or Inf, so the logits will too")
-        return vector
-
     def _norm(self, name: str) -> np.ndarray:
-        return self._vector(f"{name}.weight") + (0 if self.checkpoint.gguf else self._family.norm_offset)
+        return read_floats(self.checkpoint, f"{name}.weight") + (
+            0 if self.checkpoint.gguf else self._family.norm_offset
+        )
 
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.checkpoint.path}: {cause}")
