@@ -23,9 +23,8 @@ extern "C" void combine_backward_mx(Input x, Input side, Output command, Output 
   IRON_NO_UNROLL
   for (unsigned first = 0; first < kBlocks; first += kLanes) {
     const FactorTable<3> table(factor<kF32>(side + 4 * first));
-    IRON_NO_UNROLL
-    for (unsigned block = 0; block < kLanes; ++block, x += 64) {
-      const Factor<1> value = factor<kBf16>(x);
+    IRON_PIPELINE (block, kLanes) {
+      const Factor<1> value = factor<kBf16>(x + 64 * (first + block));
       const Factor<3> weight = table[block];
       const Bf16 mantissa = narrow(product(value.mantissa, weight.mantissa));
       // The sign stays in integer lanes, since the float unit would lose a zero's, which its code keeps.

@@ -5,5 +5,6 @@ using namespace iron;
 
 extern "C" void convert_fp8(Input x, Input factor, Output out) {
   const Modes modes;
-  convert<IRON_INPUT, IRON_OUTPUT>(x, reinterpret_cast<const int16_t *>(factor), out, IRON_TILE);
+  constexpr unsigned kVectors = IRON_TILE / kLanes;
+  convert<IRON_INPUT, IRON_OUTPUT, kVectors>(x, reinterpret_cast<const int16_t *>(factor), out, kVectors);
 }

@@ -64,8 +64,9 @@ IRON_INLINE Wide looked_up(const Wide &codes) {
 // Calls `use(v, levels)` for each vector of a batch. bf16 holds level minus zero point exactly.
 template <class Use> IRON_INLINE void for_each_vector(const uint8_t *low, const uint8_t *high, Use use) {
   constexpr bool kTable = IRON_TABLE_LOW != 0;
-  IRON_NO_UNROLL
-  for (unsigned v = 0; v < IRON_GROUP; v += 1 + kTable) {
+  constexpr unsigned kAtOnce = kTable ? 2 : 1;
+  IRON_PIPELINE (turn, IRON_GROUP / kAtOnce) {
+    const unsigned v = kAtOnce * turn;
     if constexpr (kTable) {
       const Wide both = looked_up(load<uint8_t>(low + 16 * v).cast_to<uint4>().unpack().cast_to<int8_t>());
       use(v, aie::to_float<bfloat16>(in_order(both.extract<kLanes>(0).unpack())));

@@ -16,15 +16,13 @@ extern "C" void dequant_i32_bf16(Input acc, Input side, Output out) {
       store(out, dequantize(acc, scale));
     acc += 128, columns += 128 * IRON_COLUMNS, out += 64;
   };
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < IRON_TILE; i += kLanes * IRON_GROUP, side += vector_bytes(IRON_SCALES)) {
-    const Factor<kLimbs> scales = factor<IRON_SCALES>(side);
+  IRON_PIPELINE (batch, IRON_TILE / IRON_GROUP / kLanes) {
+    const Factor<kLimbs> scales = factor<IRON_SCALES>(side + batch * vector_bytes(IRON_SCALES));
     if constexpr (IRON_GROUP == 1) {
       next(scales);
     } else {
       const FactorTable<kLimbs> table(scales);
-      IRON_NO_UNROLL
-      for (unsigned group = 0; group < kLanes; ++group) {
+      IRON_PIPELINE (group, kLanes) {
         const Factor<kLimbs> scale = table[group];
         IRON_UNROLL
         for (unsigned v = 0; v < IRON_GROUP / kLanes; ++v)

@@ -24,13 +24,12 @@ struct Command {
 
 // Factors are kept in planes of `Plane` bytes: the powers, and then each of N limbs.
 template <unsigned N, unsigned Plane, Format F> IRON_INLINE void keep(const uint8_t *from, uint8_t *to) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < IRON_SIDE; i += vector_bytes(F), to += 64) {
-    const auto each = factor<F>(from + i);
-    store(to, each.power);
+  IRON_PIPELINE (i, IRON_SIDE / vector_bytes(F)) {
+    const auto each = factor<F>(from + i * vector_bytes(F));
+    store(to + 64 * i, each.power);
     IRON_UNROLL
     for (unsigned limb = 0; limb < N; ++limb)
-      store_halves(to + Plane * (limb + 1),
+      store_halves(to + 64 * i + Plane * (limb + 1),
                    limb < limbs_of(F) ? as_bits(each.mantissa.limb[limb]) : aie::zeros<int16_t, kLanes>());
   }
 }
@@ -48,7 +47,6 @@ IRON_INLINE Factor<2> column_scales(const uint8_t *at) {
   return {{load<bfloat16>(at + 2 * IRON_PANEL), load<bfloat16>(at + 4 * IRON_PANEL)}, load<int16_t>(at)};
 }
 
-IRON_INLINE unsigned least(unsigned a, unsigned b) { return a < b ? a : b; }
 IRON_INLINE unsigned wrapped(unsigned value, unsigned limit) { return value < limit ? value : value - limit; }
 
 IRON_INLINE Place after(const Place &from, const Command &command) {
@@ -90,19 +88,17 @@ extern "C" void dequant_i32_runs(Input acc, Output words, int32_t core, Input sc
   IRON_NO_UNROLL
   for (unsigned left = kVectors; left;) {
     // A row ends where a run does, unless there is only one.
-    const unsigned count = !IRON_SCALAR   ? least(left, in_run)
-                           : IRON_COLUMNS ? least(left, row_vectors - column)
+    const unsigned count = !IRON_SCALAR   ? at_most(left, in_run)
+                           : IRON_COLUMNS ? at_most(left, row_vectors - column)
                                           : left;
     const Factor<kLimbs> scale = run_scale(run);
-    unsigned i = 0;
-    IRON_NO_UNROLL
-    do {
+    IRON_PIPELINE_REPEATING (i, count) {
       if constexpr (IRON_COLUMNS)
-        store(out, dequantize(acc, scale, column_scales(columns + 64 * (column + i))));
+        store(out + 64 * i, dequantize(acc + 128 * i, scale, column_scales(columns + 64 * (column + i))));
       else
-        store(out, dequantize(acc, scale));
-      acc += 128, out += 64;
-    } while (++i < count);
+        store(out + 64 * i, dequantize(acc + 128 * i, scale));
+    }
+    acc += 128 * count, out += 64 * count;
     left -= count, run += !IRON_SCALAR, in_run = run_vectors, column = wrapped(column + count, row_vectors);
   }
 }

@@ -10,8 +10,7 @@ template <Format Scales>
 IRON_INLINE void dequantize_groups(const uint8_t *codes, const uint8_t *scales, const uint8_t *zeros,
                                    uint8_t *out) {
   const LimbTable table(split_scale<Scales>(scales));
-  IRON_NO_UNROLL
-  for (unsigned group = 0; group < kLanes; ++group) {
+  IRON_PIPELINE (group, kLanes) {
     const auto scale = table[group];
     const Bytes zero =
         IRON_ZEROS ? aie::broadcast<int8_t, kLanes>(int8_t(zeros[group])) : aie::zeros<int8_t, kLanes>();

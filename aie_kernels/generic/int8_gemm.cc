@@ -47,8 +47,7 @@ IRON_INLINE Tiles spread(const aie::vector<int8_t, kLanes> &zeros) {
 }
 
 IRON_INLINE void expand_codes(const Record &record, Work &work) {
-  IRON_NO_UNROLL
-  for (unsigned slice = 0; slice < record.slices; ++slice) {
+  IRON_LOOP (slice, record.slices) {
     const Tiles zeros = spread(aie::sub(record.zeros(slice * kSlice / IRON_GROUP), int8_t(kCentre)));
     const auto tile = [&](const Codes &codes, unsigned j) IRON_ALWAYS {
       const Tile turned = aie::transpose(codes.cast_to<int8_t>(), 8, 8);
@@ -71,8 +70,7 @@ template <unsigned N, unsigned M> IRON_INLINE void store_limbs(uint8_t *to, cons
 }
 
 IRON_INLINE void expand_factors(const Record &record, Work &work) {
-  IRON_NO_UNROLL
-  for (unsigned group = 0; group * IRON_GROUP < record.slices * kSlice; ++group) {
+  IRON_LOOP (group, (record.slices * kSlice + IRON_GROUP - 1) / IRON_GROUP) {
     uint8_t *to = work.factors[group];
     store_limbs<kLimbs>(to, record.scale(group));
     if constexpr (IRON_OFFSETS) { // they will multiply kMidpoint times the sums of x
@@ -88,8 +86,7 @@ IRON_INLINE void expand_factors(const Record &record, Work &work) {
 }
 
 IRON_INLINE void take_band(const uint8_t *x, unsigned slices, Work &work) {
-  IRON_NO_UNROLL
-  for (unsigned slice = 0; slice < slices; ++slice) {
+  IRON_PIPELINE_AT_LEAST (kLeastTurns, slice, at_least(slices, kLeastTurns)) { // x is whole records
     const Tiles tiles = load_rows(x + slice * kSlice, kPitch);
     IRON_UNROLL
     for (unsigned s = 0; s < 4; ++s)
@@ -146,13 +143,12 @@ IRON_INLINE void add_integers(const Work &work, unsigned slices, uint8_t *sums) 
   IRON_UNROLL
   for (unsigned j = 0; j < kTilesPerBand; ++j)
     totals[j] = IntTile(load<int32_t, 64>(sums + 256 * j));
-  IRON_NO_UNROLL
-  for (unsigned slice = 0; slice < slices; ++slice) {
+  for_any_turns(slices, [&](unsigned slice) IRON_ALWAYS {
     const Rows<4> rows(work, 4 * slice);
     IRON_UNROLL
     for (unsigned j = 0; j < kTilesPerBand; ++j)
       totals[j] = rows.times(weights(work, j), totals[j]);
-  }
+  });
   IRON_UNROLL
   for (unsigned j = 0; j < kTilesPerBand; ++j)
     store(sums + 256 * j, totals[j].to_vector<int32_t>());
@@ -207,16 +203,14 @@ IRON_INLINE WideSum difference(const IntTile &biased, const IntTile &other) {
 IRON_INLINE void add_groups(const Work &work, unsigned slices, uint8_t *sums) {
   constexpr unsigned kZeroTiles = kSeparateZeros ? kTilesPerBand : 1;
   IRON_NO_UNROLL
-  for (unsigned slice = 0, group = 0; slice < slices; ++group) {
-    const unsigned end = slice + kSlicesPerSpan < slices ? slice + kSlicesPerSpan : slices;
+  for (unsigned first = 0, group = 0; first < slices; first += kSlicesPerSpan, ++group) {
     const uint8_t *factors = work.factors[group];
     IntTile products[kTilesPerBand], zeros[kTilesPerBand];
     IRON_UNROLL
     for (unsigned j = 0; j < kTilesPerBand; ++j)
       products[j] = zeros[j] = magic<64>().cast_to<acc32>();
-    IRON_NO_UNROLL
-    for (; slice < end; ++slice) {
-      const Rows<4> rows(work, 4 * slice);
+    IRON_LOOP (i, at_most(slices - first, kSlicesPerSpan)) {
+      const Rows<4> rows(work, 4 * (first + i));
       IRON_UNROLL
       for (unsigned j = 0; j < kTilesPerBand; ++j) {
         products[j] = rows.times(weights(work, j), products[j]);
@@ -232,8 +226,8 @@ IRON_INLINE void add_groups(const Work &work, unsigned slices, uint8_t *sums) {
 
 IRON_INLINE void add_spans(const Work &work, unsigned slices, uint8_t *sums) {
   constexpr unsigned kTiles = kSpan / 8;
-  IRON_NO_UNROLL
-  for (unsigned first = 0; first < 4 * slices; first += kTiles) {
+  IRON_LOOP (span, slices * kSpansPerSlice) {
+    const unsigned first = span * kTiles;
     const uint8_t *factors = work.factors[8 * first / IRON_GROUP];
     const Rows<kTiles> rows(work, first);
     const IntTile start = magic<64>().cast_to<acc32>();
@@ -269,8 +263,7 @@ extern "C" void IRON_TAGGED(int8_expand)(Input w, Output work_bytes, Output stat
   Work &work = *reinterpret_cast<Work *>(work_bytes);
   if constexpr (IRON_ROW_MAJOR) {
     w += state.command.half * kLanes * kPitch;
-    IRON_NO_UNROLL
-    for (unsigned i = 0; i < state.slices() * kTilesPerBand; ++i) {
+    IRON_PIPELINE_AT_LEAST (kTilesPerBand, i, state.slices() * kTilesPerBand) {
       const unsigned slice = i / kTilesPerBand, j = i % kTilesPerBand;
       const Tiles tiles = load_rows(w + 8 * j * kPitch + slice * kSlice, kPitch);
       IRON_UNROLL

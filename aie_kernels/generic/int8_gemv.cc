@@ -99,9 +99,8 @@ IRON_INLINE Sum add_exact(Sum total, const IntSum &products, int32_t x_sum, cons
 
 IRON_INLINE void add_integers(const uint8_t *x, const Record &record, uint8_t *sums) {
   IntSum total(load<int32_t>(sums));
-  IRON_NO_UNROLL
-  for (unsigned slice = 0; slice < record.slices; ++slice, x += kSlice)
-    total = aie::add(total, multiply_slice(x, record.codes(slice)).span[0]);
+  IRON_LOOP (slice, record.slices)
+    total = aie::add(total, multiply_slice(x + slice * kSlice, record.codes(slice)).span[0]);
   store(sums, total.to_vector<int32_t>());
 }
 
@@ -110,13 +109,12 @@ IRON_INLINE void add_groups(const uint8_t *x, const Record &record, uint8_t *sum
   const ActivationSums x_sums(x);
   Sum total(load<float>(sums));
   IRON_NO_UNROLL
-  for (unsigned slice = 0, group = 0; slice < record.slices; ++group) {
-    const unsigned end = slice + kSlicesPerSpan < record.slices ? slice + kSlicesPerSpan : record.slices;
+  for (unsigned first = 0, group = 0; first < record.slices; first += kSlicesPerSpan, ++group) {
     IntSum products = aie::zeros<acc32, kLanes>();
     int32_t x_sum = 0;
-    IRON_NO_UNROLL
-    for (; slice < end; ++slice, x += kSlice) {
-      products = aie::add(products, multiply_slice(x, record.codes(slice)).span[0]);
+    IRON_LOOP (i, at_most(record.slices - first, kSlicesPerSpan)) {
+      const unsigned slice = first + i;
+      products = aie::add(products, multiply_slice(x + slice * kSlice, record.codes(slice)).span[0]);
       x_sum += x_sums(slice, 0);
     }
     total = add_exact(total, products, x_sum, record, group);
@@ -130,9 +128,8 @@ IRON_INLINE void add_sub_scaled(const uint8_t *x, const Record &record, uint8_t 
   const ActivationSums x_sums(x);
   const bfloat16 *x_scales = reinterpret_cast<const bfloat16 *>(x + kActivationScalesAt) + 1;
   Sum scaled = aie::zeros<accfloat, kLanes>(), midpoints = scaled, minima = scaled;
-  IRON_NO_UNROLL
-  for (unsigned slice = 0; slice < record.slices; ++slice, x += kSlice) {
-    const Products products = multiply_slice(x, record.codes(slice));
+  IRON_LOOP (slice, record.slices) {
+    const Products products = multiply_slice(x + slice * kSlice, record.codes(slice));
     const Bf16 x_scale = aie::broadcast<bfloat16, kLanes>(x_scales[2 * slice]);
     IRON_UNROLL
     for (unsigned half = 0; half < kSpansPerSlice; ++half) {
@@ -159,9 +156,8 @@ IRON_INLINE void add_slices(const uint8_t *x, const Record &record, uint8_t *sum
   const ActivationSums x_sums(x);
   const bfloat16 *x_scales = reinterpret_cast<const bfloat16 *>(x + kActivationScalesAt) + 1;
   Sum total(load<float>(sums));
-  IRON_NO_UNROLL
-  for (unsigned slice = 0; slice < record.slices; ++slice, x += kSlice) {
-    const Products products = multiply_slice(x, record.codes(slice));
+  IRON_LOOP (slice, record.slices) {
+    const Products products = multiply_slice(x + slice * kSlice, record.codes(slice));
     IRON_UNROLL
     for (unsigned half = 0; half < kSpansPerSlice; ++half) {
       const unsigned group = (slice * kSlice + half * kSpan) / IRON_GROUP;

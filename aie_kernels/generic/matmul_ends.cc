@@ -48,10 +48,9 @@ extern "C" void matmul_begin(Input command, Output sums, Output state_bytes, int
   state.part = state.record_at = state.staged_bytes = state.finished_rows = 0;
   clear<kRowSumsBytes>(state.bias);
   clear<kRowSumsBytes>(state.channel_scales);
-  IRON_NO_UNROLL
-  for (unsigned left = state.command.parts * (IRON_GEMM ? kBandRows : 1); left > 0;
-       --left, sums += kRowSumsBytes)
-    clear<kRowSumsBytes>(sums);
+  constexpr unsigned kPartRows = IRON_GEMM ? kBandRows : 1;
+  IRON_PIPELINE_AT_LEAST (kPartRows, row, state.command.parts * kPartRows)
+    clear<kRowSumsBytes>(sums + row * kRowSumsBytes);
 }
 
 #if IRON_OBJECT

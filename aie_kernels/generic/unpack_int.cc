@@ -4,8 +4,7 @@
 using namespace iron;
 
 extern "C" void unpack_int(Input packed, Output out) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < IRON_TILE; i += 64, packed += 8 * IRON_BITS, out += 64) {
+  IRON_PIPELINE (i, IRON_TILE / 64) {
 #if IRON_BITS == 8
     store(out, load<uint8_t, 64>(packed));
 #elif IRON_SIGNED
@@ -13,5 +12,6 @@ extern "C" void unpack_int(Input packed, Output out) {
 #else
     store(out, load<uint8_t>(packed).cast_to<uint4>().unpack());
 #endif
+    packed += 8 * IRON_BITS, out += 64;
   }
 }

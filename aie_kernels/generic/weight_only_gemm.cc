@@ -61,8 +61,8 @@ extern "C" void IRON_TAGGED(weight_only_expand)(Input w, Output tiles, Output st
     const unsigned group = slice * kSlice / IRON_GROUP;
     const Decoder decode(record, group);
     const Factors first(record, group), second = kSpansPerSlice == 1 ? first : Factors(record, group + 1);
-    IRON_NO_UNROLL
-    for (unsigned pair = 0; pair < 8; pair += 2) {
+    IRON_PIPELINE (quad, 4) {
+      const unsigned pair = 2 * quad;
       const LevelPair upper = decode(record.codes(slice), pair),
                       lower = decode(record.codes(slice), pair + 1);
       store_quad(tiles, slice * kSlice + 2 * pair, upper.first, lower.first, first);
@@ -74,14 +74,15 @@ extern "C" void IRON_TAGGED(weight_only_expand)(Input w, Output tiles, Output st
 extern "C" void IRON_TAGGED(weight_only_gemm)(Input x, Input tiles, Output sums, Output state_bytes) {
   using Mmul = aie::mmul<4, 8, 8, bfloat16, bfloat16>;
   State &state = State::at(state_bytes);
+  if (state.slices() == 0) // the record holds only the bias
+    return state.next_part();
   sums += state.part * kBandSumsBytes;
   Mmul c[kTilesPerBand][2];
   IRON_UNROLL
   for (unsigned i = 0; i < 2 * kTilesPerBand; ++i)
     c[i / 2][i % 2] = Mmul(load<float>(sums + 128 * i));
-  IRON_NO_UNROLL
-  for (unsigned left = 4 * state.slices(); left > 0; --left, x += 16) {
-    const Bf16 upper = load_tile(x), lower = load_tile(x + 4 * kPitch);
+  IRON_PIPELINE_AT_LEAST (4, k, 4 * state.slices()) {
+    const Bf16 upper = load_tile(x + 16 * k), lower = load_tile(x + 16 * k + 4 * kPitch);
     IRON_UNROLL
     for (unsigned j = 0; j < kTilesPerBand; ++j, tiles += 128) {
       const auto b = load<bfloat16, 64>(tiles);

@@ -53,8 +53,7 @@ extern "C" void IRON_TAGGED(weight_only_gemv)(Input x, Input w, Output sums, Out
     GroupSums spans[kSpansPerSlice];
     IRON_NO_UNROLL
     for (; slice < end; ++slice, pairs += kSlice / 2) {
-      IRON_NO_UNROLL
-      for (unsigned pair = 0; pair < 8; ++pair) {
+      IRON_PIPELINE (pair, 8) {
         const auto [first, second] = decode(record.codes(slice), pair);
         spans[0].add(first, pairs[pair]);
         spans[kSpansPerSlice - 1].add(second, pairs[8 + pair]);

@@ -8,6 +8,14 @@ namespace iron_host {
 // A core issues one operation a cycle on each slot. A plain load may use A or B, so it is counted apart.
 enum Slot { kSlotA, kSlotB, kSlotS, kSlotM, kSlotV, kLoads, kSlotCount };
 
+// The busiest slot bounds the cycles that these operations take. Two slots can load.
+inline uint64_t slot_bound(const uint64_t (&issued)[kSlotCount]) {
+  uint64_t cycles = (issued[kLoads] + 1) / 2;
+  for (int slot = 0; slot < kLoads; ++slot)
+    cycles = issued[slot] > cycles ? issued[slot] : cycles;
+  return cycles;
+}
+
 constexpr int kMaxArguments = 6;
 
 struct Region {
@@ -24,6 +32,8 @@ struct CoreState {
   int region_count;
   const char *stack_top;
   uint64_t slots[kSlotCount];
+  // What the loops that are not pipelined add to the bound of the slots, and how many loops have begun.
+  uint64_t stalls, loops;
   // Ends the run with an error. It does not return.
   void (*fault)(CoreState *core, const char *message);
 };

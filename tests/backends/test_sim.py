@@ -90,6 +90,38 @@ def test_a_bad_access_names_the_tile_and_the_kernel(name, cause):
     np.testing.assert_array_equal(run_mistake("square"), NEAREST)
 
 
+def run_loop(name, target="npu2"):
+    """Give the cycles of one call."""
+    stream, y = Stream(kernel(name, "loops.cc"), (128,), (128,)), np.zeros(64, bfloat16)
+    x = np.arange(64).astype(bfloat16)
+    with profile() as runs:
+        run_design(sim, stream_design(stream, Grid(target, 1, 1), 1), [x, y])
+    np.testing.assert_array_equal(y, x)
+    (core,) = runs[0].cores.values()
+    return core.cycles
+
+
+@pytest.mark.parametrize(
+    ("name", "cycles"),
+    [
+        ("promising_all", 16),
+        ("around_a_promise", 16),
+        ("repeating_the_second", 4),
+        # The model doubles each count, so these are 8 times the bound, 4 times, and the bound and 38.
+        ("promising_nothing", 64),
+        ("promising_two", 32),
+        ("with_one_long_turn", 27),
+    ],
+)
+def test_a_loop_is_charged_for_the_latencies_that_its_promise_leaves(name, cycles):
+    assert run_loop(name) == cycles
+
+
+def test_a_loop_must_keep_its_promise():
+    with pytest.raises(SimulationError, match=r"promising_too_much .*fewer turns than it promises"):
+        run_loop("promising_too_much")
+
+
 def test_fresh_objects_hold_junk():
     assert np.isnan(run_mistake("write_nothing").astype(np.float32)).all()
 

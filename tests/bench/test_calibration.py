@@ -31,9 +31,9 @@ CALIBRATION = [
     ("zero_floats", "npu2", 256, "S", 262),
     ("narrow_f32", "npu2", 64, "A", 88),
     ("expand_uint4", "npu2", 64, "V", 162),
-    ("matmul_int8", "npu2", 256, "V", 737),
-    # Eight shuffles for each of 512 mmuls. mlir-aie's own loop has 256 further moves.
-    ("matmul_bf16", "npu2", 4096, "M", 5713),
+    ("matmul_int8", "npu2", 256, "V", 605),
+    # Each 8 of 512 mmuls spread out two left operands and four right ones, in 2 * 17 + 4 * 8 moves.
+    ("matmul_bf16", "npu2", 4224, "M", 5497),
 ]
 
 

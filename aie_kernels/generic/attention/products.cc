@@ -67,10 +67,11 @@ IRON_INLINE void score_wide(Input keys, Input queries, Output cells) {
     const uint8_t *q = queries + 2 * row;
     IRON_NO_UNROLL
     for (unsigned limb = 0; limb < kLimbs; ++limb) {
-      IRON_NO_UNROLL
-      for (unsigned d = 0; d < kDepth; d += 8, q += 16 * kRows)
-        add_terms(sums, keys + j * kPitch + 2 * d, kPitch,
+      IRON_PIPELINE (d, kDepth / 8) {
+        add_terms(sums, keys + j * kPitch + 16 * d, kPitch,
                   [&](unsigned k) IRON_ALWAYS { return q + 2 * kRows * k; });
+        q += 16 * kRows;
+      }
     }
     IRON_UNROLL
     for (unsigned i = 0; i < 8; ++i)
@@ -93,14 +94,14 @@ IRON_INLINE void score_narrow(Input keys, Input queries, Output cells) {
     for (unsigned j = 0; j < 8; ++j)
       tiles[j] = load<int16_t>(keys + j * kPitch + 2 * d);
     transpose(tiles);
-    IRON_NO_UNROLL
-    for (unsigned limb = 0; limb < kLimbs; ++limb) {
+    IRON_PIPELINE (limb, kLimbs) {
       const uint8_t *q = queries + 2 * limb * kHeads * kRows * kDepth + 8 * d;
       IRON_UNROLL
-      for (unsigned i = 0; i < 4 * kQuads; ++i) {
-        const unsigned tile = i / kQuads, quad = i % kQuads;
-        sums[quad][tile % kChains].mac(load<bfloat16>(q + 8 * kDepth * quad + 64 * tile),
-                                       aie::concat(tiles[2 * tile], tiles[2 * tile + 1]).cast_to<bfloat16>());
+      for (unsigned tile = 0; tile < 4; ++tile) {
+        const auto columns = aie::concat(tiles[2 * tile], tiles[2 * tile + 1]).cast_to<bfloat16>();
+        IRON_UNROLL
+        for (unsigned quad = 0; quad < kQuads; ++quad)
+          sums[quad][tile % kChains].mac(load<bfloat16>(q + 8 * kDepth * quad + 64 * tile), columns);
       }
     }
   }
@@ -120,11 +121,9 @@ template <unsigned N> IRON_INLINE void weigh(Input values, Input weights, Output
     sums[i] = aie::accum<accfloat, N>(load<float, N>(to + 4 * kDepth * i));
   // Junk times a weight of zero may be NaN, so the last real row stands in for those after it.
   const unsigned last = (live - 1) * kPitch;
-  IRON_NO_UNROLL
-  for (unsigned at = 0; at <= last; at += 8 * kPitch, weights += 64 * kCell)
-    add_terms(sums, weights, 16, [&](unsigned k) IRON_ALWAYS {
-      return values + (at + k * kPitch < last ? at + k * kPitch : last);
-    });
+  IRON_LOOP (cell, (live + 7) / 8)
+    add_terms(sums, weights + 64 * kCell * cell, 16,
+              [&](unsigned k) IRON_ALWAYS { return values + at_most((8 * cell + k) * kPitch, last); });
   IRON_UNROLL
   for (unsigned i = 0; i < 4; ++i)
     store(to + 4 * kDepth * i, sums[i].template to_vector<float>());

@@ -8,14 +8,14 @@ using namespace iron::rows;
 namespace {
 
 IRON_INLINE void add_values(Input a, Input b, Output sum, unsigned count) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += kLanes, a += vector_bytes(IRON_A), sum += vector_bytes(IRON_Y)) {
+  IRON_PIPELINE_AT_LEAST (kLeastTurns, i, padded_vectors(count)) {
     Sum value = load_sum<IRON_A>(a);
 #ifdef IRON_B
     value = aie::add(value, load_sum<IRON_B>(b));
     b += vector_bytes(IRON_B);
 #endif
     store_sum<IRON_Y>(sum, value);
+    a += vector_bytes(IRON_A), sum += vector_bytes(IRON_Y);
   }
 }
 

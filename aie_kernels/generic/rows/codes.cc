@@ -12,7 +12,7 @@ IRON_INLINE unsigned codes_at(unsigned value) {
   return value + (IRON_RECORDS ? value / kRecordValues * (kRecordBytes - kRecordValues) : 0);
 }
 
-IRON_INLINE void quantize(Input x, Output codes, unsigned first, unsigned end, int32_t scale,
+IRON_INLINE void quantize(Input x, Output codes, unsigned first, unsigned vectors, int32_t scale,
                           int32_t factor) {
   const Limbs<2> inverse = spread(factor);
   const auto to_code = [&](const auto &value) IRON_ALWAYS {
@@ -20,17 +20,17 @@ IRON_INLINE void quantize(Input x, Output codes, unsigned first, unsigned end, i
   };
   if (IRON_X == kF16 || move_for(scale)) {
     const Bits delta = aie::broadcast<int16_t, kLanes>(move_for(scale));
-    IRON_NO_UNROLL
-    for (unsigned i = first; i < end; i += kLanes, x += vector_bytes(IRON_X)) {
-      const auto d = rescale<IRON_X, true>(x, delta);
+    IRON_PIPELINE_REPEATING (i, vectors) {
+      const auto d = rescale<IRON_X, true>(x + i * vector_bytes(IRON_X), delta);
       const Bits code = to_code(split<2>(d.magnitude));
-      store(codes + codes_at(i), aie::select(code, aie::sub(i16(0), code), aie::lt(d.sign, i16(0))).pack());
+      const Bits with_its_sign = aie::select(code, aie::sub(i16(0), code), aie::lt(d.sign, i16(0)));
+      store(codes + codes_at(first + i * kLanes), with_its_sign.pack());
     }
     return;
   }
-  IRON_NO_UNROLL
-  for (unsigned i = first; i < end; i += kLanes, x += vector_bytes(IRON_X))
-    store(codes + codes_at(i), to_code(load_value<IRON_X>(x)).pack());
+  IRON_PIPELINE_REPEATING (i, vectors)
+    store(codes + codes_at(first + i * kLanes),
+          to_code(load_value<IRON_X>(x + i * vector_bytes(IRON_X))).pack());
 }
 
 } // namespace
@@ -43,7 +43,7 @@ extern "C" void IRON_NAME(Output work) {
   for_each_segment(job, [&](const Segment &s) IRON_ALWAYS {
     const int32_t scale = table(work, at.first)[s.row];
     const unsigned end = s.offset + s.length;
-    quantize(work + at.z + bytes_of(IRON_X, s.offset), codes, s.offset, end, scale,
+    quantize(work + at.z + bytes_of(IRON_X, s.offset), codes, s.offset, s.length / kLanes, scale,
              table(work, at.second)[s.row]);
     IRON_NO_UNROLL
     for (unsigned i = s.offset; IRON_RECORDS && i < end; i += kRecordValues)

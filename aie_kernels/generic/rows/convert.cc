@@ -8,5 +8,6 @@ using namespace iron::rows;
 extern "C" void IRON_NAME(Output work) {
   const Modes modes;
   const Job &job = job_of(work);
-  convert<IRON_X, IRON_Y>(work + job.at.x, job.constants, work + job.at.y, job.count);
+  convert<IRON_X, IRON_Y, kLeastTurns>(work + job.at.x, job.constants, work + job.at.y,
+                                       padded_vectors(job.count));
 }

@@ -29,18 +29,19 @@ template <unsigned N> IRON_INLINE Sum exponent(const Limbs<N> &g) {
 }
 
 // There are three loops, since one would be too long for a core to pipeline or for a CPU to overlap.
-IRON_INLINE void denominators(Input gate, Output sums, unsigned count) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += kLanes, gate += vector_bytes(IRON_A), sums += 128)
+IRON_INLINE void denominators(Input gate, Output sums, unsigned vectors) {
+  IRON_PIPELINE_AT_LEAST (kLeastTurns, i, vectors) {
     store(sums, aie::add(exp2_in_range(exponent(load_value<IRON_A>(gate))), one()).to_vector<float>());
+    gate += vector_bytes(IRON_A), sums += 128;
+  }
 }
 
-IRON_INLINE void invert_all(Output sums, unsigned count) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += kLanes, sums += 128) {
+IRON_INLINE void invert_all(Input sums, Output inverses, unsigned vectors) {
+  IRON_PIPELINE_AT_LEAST (kLeastTurns, i, vectors) {
     const Inverse inverse = invert(split<2>(Sum(load<float>(sums))));
-    store(sums, inverse.guess);
-    store(sums + 64, inverse.correction);
+    store(inverses, inverse.guess);
+    store(inverses + 64, inverse.correction);
+    sums += 128, inverses += 128;
   }
 }
 
@@ -53,22 +54,29 @@ template <unsigned N> IRON_INLINE Bf16 activate(const Limbs<N> &g, const Inverse
   return as_bf16(aie::select(near, far, aie::ge(aie::bit_and(kMagnitude, bits), kSaturated)));
 }
 
-IRON_INLINE void multiply(Input gate, Input inverses, Input up, Output y, unsigned count) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += kLanes, inverses += 128, y += 64) {
+IRON_INLINE void multiply(Input gate, Input inverses, Input up, Output y, unsigned vectors) {
+  IRON_PIPELINE_AT_LEAST (kLeastTurns, i, vectors) {
     const Inverse inverse{load<bfloat16>(inverses), load<bfloat16>(inverses + 64)};
     store(y, scaled(activate(load_value<IRON_A>(gate), inverse), load_value<IRON_B>(up)));
-    gate += vector_bytes(IRON_A), up += vector_bytes(IRON_B);
+    gate += vector_bytes(IRON_A), up += vector_bytes(IRON_B), inverses += 128, y += 64;
   }
 }
 
 } // namespace
 
+// A loop that works in place is not pipelined. So each half of the tile is done in turn, which leaves room
+// for both its sums and their inverses.
 extern "C" void IRON_NAME(Output work) {
   const Modes modes;
   const Places at = job_of(work).at;
-  const unsigned count = job_of(work).count;
-  denominators(work + at.a, work + at.sum, count);
-  invert_all(work + at.sum, count);
-  multiply(work + at.a, work + at.sum, work + at.b, work + at.y, count);
+  const unsigned count = job_of(work).count, half = job_of(work).tile / 2;
+  uint8_t *sums = work + at.sum, *inverses = sums + 4 * half;
+  IRON_NO_UNROLL
+  for (unsigned first = 0; first < count; first += half) {
+    const unsigned vectors = padded_vectors(at_most(count - first, half));
+    const uint8_t *gate = work + at.a + bytes_of(IRON_A, first), *up = work + at.b + bytes_of(IRON_B, first);
+    denominators(gate, sums, vectors);
+    invert_all(sums, inverses, vectors);
+    multiply(gate, inverses, up, work + at.y + 2 * first, vectors);
+  }
 }

@@ -60,12 +60,12 @@ IRON_INLINE unsigned codes_at(unsigned group) {
 
 IRON_INLINE void quantize(Input x, Output codes, unsigned groups, const Bits &scales) {
   const Divisors divisors(scales);
-  IRON_NO_UNROLL
-  for (unsigned g = 0; g < groups; ++g, x += vector_bytes(IRON_X)) {
+  IRON_PIPELINE_AT_LEAST (kLeastTurns, g, groups) {
     const Limbs<2> inverse{as_bf16(divisors.high[g]), as_bf16(divisors.low[g])};
     const Sum steps = product<1>(load_value<IRON_X, kLanes, IRON_X == kF32>(x), inverse);
     const Sum rounded = aie::add(steps, Sum(as_bf16(divisors.magic[g])));
     store(codes + codes_at(g), aie::filter_even(rounded.to_vector<float>().cast_to<int16_t>(), 1).pack());
+    x += vector_bytes(IRON_X);
   }
   if (const auto special = is_special(scales); !special.empty()) {
     IRON_NO_UNROLL
@@ -95,6 +95,6 @@ extern "C" void IRON_NAME(Output work) {
       store(work + job.at.first + job.cursors[kHeld], wide);
       job.cursors[kHeld] += 4 * kLanes;
     }
-    quantize(x, codes, left < int(kBatch) ? unsigned(left) / kLanes : kLanes, scales);
+    quantize(x, codes, padded_vectors(at_most(left, kBatch)), scales);
   }
 }

@@ -9,12 +9,11 @@ namespace {
 constexpr unsigned kValues = kObjectBytes / bytes_of(IRON_X, 1);
 
 IRON_INLINE void hold(Input x, Output high, Output low) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < 2 * kValues; i += 2 * kLanes, x += vector_bytes(IRON_X)) {
-    const auto value = load_value<IRON_X>(x);
-    store_halves(high + i, as_bits(value.limb[0]));
+  IRON_PIPELINE (i, kValues / kLanes) {
+    const auto value = load_value<IRON_X>(x + i * vector_bytes(IRON_X));
+    store_halves(high + 64 * i, as_bits(value.limb[0]));
     if constexpr (IRON_X != kBf16)
-      store_halves(low + i, as_bits(value.limb[short_limbs(IRON_X) - 1]));
+      store_halves(low + 64 * i, as_bits(value.limb[short_limbs(IRON_X) - 1]));
   }
 }
 

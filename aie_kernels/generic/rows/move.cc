@@ -4,9 +4,6 @@
 using namespace iron;
 using namespace iron::rows;
 
-// The optimiser would turn each loop into a call of memcpy, which a core does a word at a time.
-#define IRON_NO_MEMCPY __attribute__((no_builtin("memcpy")))
-
 namespace {
 
 IRON_INLINE uint8_t *advance(uint8_t *work, int32_t cursor, unsigned bytes) {
@@ -16,9 +13,8 @@ IRON_INLINE uint8_t *advance(uint8_t *work, int32_t cursor, unsigned bytes) {
 }
 
 template <unsigned Bytes> IRON_INLINE void move(Output to, Input from) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < Bytes; i += 128)
-    copy<128>(to + i, from + i);
+  IRON_PIPELINE (i, Bytes / 128)
+    copy<128>(to + 128 * i, from + 128 * i);
 }
 
 } // namespace
@@ -42,14 +38,14 @@ extern "C" void rows_next(Output work, int32_t number) {
   job.next_column = last ? 0 : column - (wraps ? pass.width : 0);
 }
 
-extern "C" IRON_NO_MEMCPY void rows_take(Input object, Output work, int32_t cursor) {
+extern "C" void rows_take(Input object, Output work, int32_t cursor) {
   move<kObjectBytes>(advance(work, cursor, kObjectBytes), object);
 }
 
-extern "C" IRON_NO_MEMCPY void rows_give(Output work, Output object) {
+extern "C" void rows_give(Output work, Output object) {
   move<kObjectBytes>(object, advance(work, kOut, kObjectBytes));
 }
 
-extern "C" IRON_NO_MEMCPY void rows_give_records(Output work, Output object, int32_t cursor) {
+extern "C" void rows_give_records(Output work, Output object, int32_t cursor) {
   move<4 * kRecordBytes>(object, advance(work, cursor, 4 * kRecordBytes));
 }

@@ -8,10 +8,10 @@ namespace {
 
 IRON_INLINE void normalize(Input x, Input weight, unsigned lo, Output y, unsigned count, int32_t factor) {
   const Limbs<2> inverse = spread(factor);
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < 2 * count; i += 2 * IRON_LANES, x += bytes_of(IRON_X, IRON_LANES)) {
-    const Bf16 unit = narrow(product<1>(load_value<IRON_X, IRON_LANES>(x), inverse));
-    store_some<IRON_LANES>(y + i, scaled(unit, load_held<IRON_LIMBS, IRON_LANES>(weight + i, lo)));
+  IRON_PIPELINE_REPEATING (turn, count / IRON_LANES) {
+    const unsigned i = turn * IRON_LANES;
+    const Bf16 unit = narrow(product<1>(load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, i)), inverse));
+    store_some<IRON_LANES>(y + 2 * i, scaled(unit, load_held<IRON_LIMBS, IRON_LANES>(weight + 2 * i, lo)));
   }
 }
 

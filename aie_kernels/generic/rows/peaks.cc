@@ -10,9 +10,9 @@ namespace {
 // Magnitudes compare as their bits do.
 IRON_INLINE int32_t largest(Input x, unsigned count) {
   auto peak = aie::zeros<Word<IRON_X>, kLanes>();
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += kLanes, x += vector_bytes(IRON_X))
-    peak = aie::max(peak, aie::bit_and(kMagnitudeBits<IRON_X>, load<Word<IRON_X>>(x)));
+  IRON_PIPELINE_REPEATING (i, count / kLanes)
+    peak = aie::max(peak,
+                    aie::bit_and(kMagnitudeBits<IRON_X>, load<Word<IRON_X>>(x + i * vector_bytes(IRON_X))));
   return aie::reduce_max(peak);
 }
 

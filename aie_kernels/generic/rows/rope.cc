@@ -14,26 +14,27 @@ struct Sizes {
 };
 
 // One set of angles serves every head, so they stay in registers.
-IRON_INLINE void turn(Input x, Input angles, Output y, unsigned count, unsigned left, const Sizes &sizes) {
+IRON_INLINE void turn(Input x, Input angles, Output y, unsigned heads, unsigned left, const Sizes &sizes) {
   const auto cos = load_held<IRON_LIMBS, IRON_LANES>(angles, sizes.lo, left);
   const auto sin = load_held<IRON_LIMBS, IRON_LANES>(angles + sizes.sines, sizes.lo, left);
   Limbs<IRON_LIMBS> minus_sin;
   IRON_UNROLL
   for (unsigned i = 0; i < IRON_LIMBS; ++i)
     minus_sin.limb[i] = aie::neg(sin.limb[i]);
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += sizes.head, x += bytes_of(IRON_X, sizes.head), y += 2 * sizes.head) {
-    const auto a = load_value<IRON_X, IRON_LANES>(x, left);
-    const auto b = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, sizes.half), left);
-    store_some<IRON_LANES>(y, narrow(add_product<1>(product<1>(a, cos), b, minus_sin)), left);
-    store_some<IRON_LANES>(y + 2 * sizes.half, narrow(add_product<1>(product<1>(b, cos), a, sin)), left);
+  IRON_PIPELINE_REPEATING (head, heads) {
+    const unsigned first = head * sizes.head, second = first + sizes.half;
+    const auto a = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, first), left);
+    const auto b = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, second), left);
+    store_some<IRON_LANES>(y + 2 * first, narrow(add_product<1>(product<1>(a, cos), b, minus_sin)), left);
+    store_some<IRON_LANES>(y + 2 * second, narrow(add_product<1>(product<1>(b, cos), a, sin)), left);
   }
 }
 
-IRON_INLINE void keep(Input x, Output y, unsigned count, unsigned left, unsigned head) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += head, x += bytes_of(IRON_X, head), y += 2 * head)
-    store_some<IRON_LANES>(y, load_value<IRON_X, IRON_LANES>(x, left).limb[0], left);
+IRON_INLINE void keep(Input x, Output y, unsigned heads, unsigned left, unsigned size) {
+  IRON_PIPELINE_REPEATING (head, heads) {
+    const auto value = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, head * size), left);
+    store_some<IRON_LANES>(y + 2 * head * size, value.limb[0], left);
+  }
 }
 
 } // namespace
@@ -48,11 +49,12 @@ extern "C" void IRON_NAME(Output work) {
     const uint8_t *x = work + at.x + bytes_of(IRON_X, s.offset),
                   *angles = work + at.held + 2 * s.row * sizes.half;
     uint8_t *y = work + at.y + 2 * s.offset;
+    const unsigned heads = s.length / sizes.head; // a library call, but once for a whole token
     IRON_NO_UNROLL
     for (unsigned i = 0; i < sizes.half; i += kStep)
-      turn(x + bytes_of(IRON_X, i), angles + 2 * i, y + 2 * i, s.length, sizes.half - i, sizes);
+      turn(x + bytes_of(IRON_X, i), angles + 2 * i, y + 2 * i, heads, sizes.half - i, sizes);
     IRON_NO_UNROLL
     for (unsigned i = 2 * sizes.half; i < sizes.head; i += kStep)
-      keep(x + bytes_of(IRON_X, i), y + 2 * i, s.length, sizes.head - i, sizes.head);
+      keep(x + bytes_of(IRON_X, i), y + 2 * i, heads, sizes.head - i, sizes.head);
   });
 }

@@ -35,13 +35,12 @@ IRON_INLINE Wide times(Wide a, Wide b) {
 // The bits of an f32.
 IRON_INLINE uint32_t sum_of_squares(Input x, unsigned count) {
   Sum large = aie::zeros<accfloat, kLanes>(), small = large;
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += IRON_LANES, x += bytes_of(IRON_X, IRON_LANES)) {
-    const auto value = load_value<IRON_X, IRON_LANES>(x);
+  for_any_turns(count / IRON_LANES, [&](unsigned i) IRON_ALWAYS {
+    const auto value = load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, i * IRON_LANES));
     large = aie::mac(large, value.limb[0], value.limb[0]);
     if constexpr (IRON_X != kBf16)
       small = aie::mac(small, value.limb[0], value.limb[short_limbs(IRON_X) - 1]);
-  }
+  });
   if constexpr (IRON_X != kBf16)
     large = aie::add(large, aie::add(small, small));
   return __builtin_bit_cast(uint32_t, aie::reduce_add(large.to_vector<float>().extract<IRON_LANES>(0)));

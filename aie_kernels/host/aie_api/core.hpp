@@ -58,6 +58,44 @@ __attribute__((noinline)) inline void access(const void *pointer, unsigned bytes
   count(store ? kSlotS : kLoads, steps(bytes * 8, kMemoryBits));
 }
 
+// Lives as long as a kernel's loop. It checks the loop's promise, and charges an innermost loop for the
+// latencies that its turns cannot hide from each other.
+class LoopWatch {
+  // Alone, a turn takes about kLatency cycles more than its bound, but at most kSlowest times that bound.
+  static constexpr uint64_t kLatency = 38, kSlowest = kAie2 ? 4 : 8;
+  // The cost model doubles every bound, which already allows for so much waiting.
+  static constexpr uint64_t kAllowed = 2;
+
+  const uint64_t turns, least, number = ++core->loops;
+  uint64_t issued[kSlotCount];
+
+public:
+  static constexpr unsigned kUncounted = 1u << 30; // the turns of a plain `for` are taken to be short
+
+  __attribute__((noinline)) explicit LoopWatch(unsigned turns = kUncounted, unsigned least = 0)
+      : turns(turns), least(least) {
+    if (turns < least)
+      core->fault(core, "a loop has fewer turns than it promises");
+    __builtin_memcpy(issued, core->slots, sizeof issued);
+  }
+
+  __attribute__((noinline)) ~LoopWatch() {
+    if (core->loops != number) // there was a loop inside it
+      return;
+    for (int slot = 0; slot < kSlotCount; ++slot)
+      issued[slot] = core->slots[slot] > issued[slot] ? core->slots[slot] - issued[slot] : 0;
+    const uint64_t bound = slot_bound(issued), waiting = bound + kLatency * turns;
+    const uint64_t in_series = waiting < kSlowest * bound ? waiting : kSlowest * bound;
+    const uint64_t overlapped = least > 1 ? least : 1; // no more turns than are promised can be under way
+    const uint64_t charged = in_series / overlapped / kAllowed;
+    core->stalls += charged > bound ? charged - bound : 0;
+  }
+};
+
+#define IRON_WATCH_LOOP(...)                                                                                 \
+  if (const aie::host::LoopWatch watch{__VA_ARGS__}; false) {                                                \
+  } else
+
 inline unsigned swap_mode(unsigned CoreState::*mode, unsigned value) {
   const unsigned old = core->*mode;
   core->*mode = value;

@@ -112,6 +112,9 @@ public:
   // so a value that is made as a float and used as one is never narrowed.
   host::lanes<float, kBf16 ? N : 1> floats_;
   host::Origin origin_;
+#if IRON_SIM
+  mutable bool is_spread_ = false; // it has been an operand of a bf16 mmul
+#endif
 };
 
 // A kernel that streams through memory may define IRON_READS_AHEAD, in bytes: the host's stand-in for a DMA.

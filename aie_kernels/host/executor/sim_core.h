@@ -142,6 +142,7 @@ private:
       state_.regions[state_.region_count++] = {pointer(i), pointer(i) + variable.value};
     }
     memset(state_.slots, 0, sizeof state_.slots);
+    state_.stalls = 0;
     if (!call_kernel())
       return false;
     for (const int64_t i : arguments) {
@@ -176,16 +177,11 @@ private:
     _longjmp(core.on_fault_, 1);
   }
 
-  // The busiest slot bounds the call's cycles. Two slots can load.
   void tally() {
     Tally &tally = report_->tallies[core_->first_tally + op_->number];
-    uint64_t cycles = 0;
-    for (int slot = 0; slot < kSlotCount; ++slot) {
-      const uint64_t issued = state_.slots[slot], busy = slot == kLoads ? (issued + 1) / 2 : issued;
-      tally.slots[slot] += issued;
-      cycles = busy > cycles ? busy : cycles;
-    }
-    tally.cycles += cycles;
+    for (int slot = 0; slot < kSlotCount; ++slot)
+      tally.slots[slot] += state_.slots[slot];
+    tally.cycles += slot_bound(state_.slots) + state_.stalls;
     ++tally.calls;
   }
 

@@ -4,10 +4,10 @@
 #include <aie_api/aie.hpp>
 #include <stdint.h>
 
+#include "loops.h"
+
 #define IRON_ALWAYS __attribute__((always_inline))
 #define IRON_INLINE IRON_ALWAYS inline
-#define IRON_UNROLL _Pragma("clang loop unroll(full)")
-#define IRON_NO_UNROLL _Pragma("clang loop unroll(disable)")
 
 namespace iron {
 
@@ -58,6 +58,18 @@ template <unsigned Bytes> IRON_INLINE void copy(uint8_t *to, const uint8_t *from
 template <unsigned Bytes> IRON_INLINE void clear(uint8_t *to) {
   for (unsigned i = 0; i < Bytes; i += 64)
     store(to + i, aie::zeros<int32_t, 16>());
+}
+
+// For a body that can be neither repeated nor run past its end, such as a sum's. The loop is there twice, so
+// the body should be short. It may only load, since a lambda can lose the `restrict` of what it captures.
+template <class Body> IRON_INLINE void for_any_turns(unsigned turns, Body body) {
+  if (turns >= kLeastTurns) {
+    IRON_PIPELINE_AT_LEAST (kLeastTurns, turn, turns)
+      body(turn);
+  } else {
+    IRON_LOOP (turn, turns)
+      body(turn);
+  }
 }
 
 // aie_api wants a scalar of the lanes' own type.

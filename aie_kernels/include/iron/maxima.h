@@ -21,9 +21,8 @@ template <unsigned Count, unsigned Stride, class Read> IRON_INLINE Bits fold(con
 // The blocks are `Stride` bytes apart, and `key` reads one as the integers to compare.
 template <unsigned Stride, class Key> IRON_INLINE Bits block_maxima(const uint8_t *x, Key key) {
   alignas(64) uint8_t partial[8 * 64];
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < 8; ++i, x += 4 * Stride)
-    store(partial + 64 * i, fold<4, Stride>(x, key));
+  IRON_PIPELINE (i, 8)
+    store(partial + 64 * i, fold<4, Stride>(x + 4 * Stride * i, key));
   return fold<8, 64>(partial, [](const uint8_t *from) IRON_ALWAYS { return load<int16_t>(from); });
 }
 

@@ -43,8 +43,7 @@ template <Format In, Format Element, ScaleRule Rule> class MxQuantizer {
     Table deltas, peaks;
     deltas.set(aie::select(aie::sub(kOne, exponent), i16(0), aie::lt(peak, i16(1))));
     peaks.set(peak);
-    IRON_NO_UNROLL
-    for (unsigned block = 0; block < kLanes; ++block, x += vector_bytes(In), codes += vector_bytes(Element)) {
+    IRON_PIPELINE (block, kLanes) {
       auto d = rescale<In, Careful>(x, deltas[block]);
       Bits code = encode<Element>(d.magnitude);
       if constexpr (Careful) {
@@ -56,6 +55,7 @@ template <Format In, Format Element, ScaleRule Rule> class MxQuantizer {
           d.sign = aie::select(d.sign, i16(0), nan);
       }
       store_codes<Element>(codes, code, d.sign);
+      x += vector_bytes(In), codes += vector_bytes(Element);
     }
   }
 

@@ -67,6 +67,11 @@ template <class Visit> IRON_INLINE void for_each_segment(const Job &job, Visit v
   }
 }
 
+// For a routine that treats all values alike. A short tile is run on into junk, which nobody reads.
+IRON_INLINE unsigned padded_vectors(unsigned values) {
+  return at_least((values + kLanes - 1) / kLanes, kLeastTurns);
+}
+
 constexpr unsigned bytes_of(Format f, unsigned values) { return values * (bits_of(f) / 8); }
 
 // Rows that are no multiple of 32 values are taken `Lanes` at a time, repeated to fill a vector. If they

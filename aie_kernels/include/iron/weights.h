@@ -31,10 +31,10 @@ IRON_INLINE void dequantize_blocks(const uint8_t *codes, const uint8_t *scales, 
   Table halve, power;
   halve.set(aie::select(first, kNan, aie::ge(scale, i16(255))));
   power.set(shift_left(aie::max(scale, i16(1)), 7));
-  IRON_NO_UNROLL
-  for (unsigned block = 0; block < kLanes; ++block, codes += vector_bytes(F), out += 64) {
+  IRON_PIPELINE (block, kLanes) {
     const Bf16 value = unscaled<F, false>(codes, aie::zeros<int8_t, kLanes>());
     store(out, times_power(times_power(value, halve[block]), power[block]));
+    codes += vector_bytes(F), out += 64;
   }
 }
 

@@ -7,25 +7,26 @@ namespace {
 
 constexpr unsigned kValues = 1024;
 
-// C (64 x 64) = A (64 x 32) * B (32 x 64), each as row-major tiles, on 2 x 2 tiles of C at a time.
-template <unsigned Rows, class In, class Out> IRON_INLINE void multiply(Input a, Input b, Output c) {
+// C (64 x 64) = A (64 x 32) * B (32 x 64), each as row-major tiles, on 2 x Across tiles of C at a time.
+template <unsigned Rows, unsigned Across, class In, class Out>
+IRON_INLINE void multiply(Input a, Input b, Output c) {
   constexpr unsigned kSteps = 32 / 8, kColumns = 64 / 8, kSize = 8 * Rows;
   for (unsigned row = 0; row < 64 / Rows; row += 2)
-    for (unsigned column = 0; column < kColumns; column += 2) {
-      aie::mmul<Rows, 8, 8, In, In> sums[2][2];
+    for (unsigned column = 0; column < kColumns; column += Across) {
+      aie::mmul<Rows, 8, 8, In, In> sums[2][Across];
       for (unsigned k = 0; k < kSteps; ++k) {
         aie::vector<In, kSize> left[2];
-        aie::vector<In, 64> right[2];
-        for (unsigned i = 0; i < 2; ++i) {
+        aie::vector<In, 64> right[Across];
+        for (unsigned i = 0; i < 2; ++i)
           left[i] = load<In, kSize>(a + ((row + i) * kSteps + k) * kSize * sizeof(In));
+        for (unsigned i = 0; i < Across; ++i)
           right[i] = load<In, 64>(b + (k * kColumns + column + i) * 64 * sizeof(In));
-        }
-        for (unsigned i = 0; i < 4; ++i)
-          sums[i / 2][i % 2].mac(left[i / 2], right[i % 2]);
+        for (unsigned i = 0; i < 2 * Across; ++i)
+          sums[i / Across][i % Across].mac(left[i / Across], right[i % Across]);
       }
-      for (unsigned i = 0; i < 4; ++i)
-        store(c + ((row + i / 2) * kColumns + column + i % 2) * kSize * sizeof(Out),
-              sums[i / 2][i % 2].template to_vector<Out>());
+      for (unsigned i = 0; i < 2 * Across; ++i)
+        store(c + ((row + i / Across) * kColumns + column + i % Across) * kSize * sizeof(Out),
+              sums[i / Across][i % Across].template to_vector<Out>());
     }
 }
 
@@ -67,9 +68,9 @@ extern "C" void expand_uint4(Input codes, Input scales, Output y) {
   }
 }
 
-extern "C" void matmul_int8(Input a, Input b, Output c) { multiply<8, int8_t, int16_t>(a, b, c); }
+extern "C" void matmul_int8(Input a, Input b, Output c) { multiply<8, 2, int8_t, int16_t>(a, b, c); }
 
 extern "C" void matmul_bf16(Input a, Input b, Output c) {
   const Modes modes;
-  multiply<4, bfloat16, bfloat16>(a, b, c);
+  multiply<4, 4, bfloat16, bfloat16>(a, b, c);
 }
