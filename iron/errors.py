@@ -17,6 +17,10 @@ class IronIndexError(IronValueError, IndexError):
     """An index or a slice beyond the end of an Array."""
 
 
+class IronZeroDivisionError(IronValueError, ZeroDivisionError):
+    """A division by zero among a program's int arguments."""
+
+
 class NotAnArrayError(IronTypeError, AttributeError):
     """Something that a NumPy array has, and an iron.Array has not."""
 

@@ -9,12 +9,19 @@ from numbers import Integral
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
-from iron.errors import IronTypeError
+from iron.errors import IronTypeError, IronValueError, IronZeroDivisionError
+
+
+def _divisor(value: int) -> int:
+    if value == 0:
+        raise IronZeroDivisionError("a program divides an int argument by zero, or by one that is zero")
+    return value
+
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "*": operator.mul,
-    "//": operator.floordiv,
-    "%": operator.mod,
+    "//": lambda a, b: a // _divisor(b),
+    "%": lambda a, b: a % _divisor(b),
     "min": min,
     "max": max,
 }
@@ -34,6 +41,7 @@ class _Term:
 
 
 _terms: WeakValueDictionary[tuple[object, ...], _Term] = WeakValueDictionary()
+_TOO_LARGE = 1 << 62  # Back ends add a constant to an entry, in 64 bits.
 _Multiples: TypeAlias = tuple[tuple[_Term, int], ...]
 
 
@@ -97,7 +105,7 @@ class Expression:
         return " + ".join(parts).replace("+ -", "- ")
 
     def _divides_terms(self, divisor: int) -> bool:
-        return all(times % divisor == 0 for _, times in self.terms)
+        return all(times % _divisor(divisor) == 0 for _, times in self.terms)
 
     def _unknown(self, *_: object, **__: object) -> NoReturn:
         raise IronTypeError(
@@ -167,6 +175,8 @@ class Slots:
             table[index] = values[number]
         for index, function, a, b in self._operations:
             table[index] = function(table[a], table[b])
+        if max(map(abs, table)) >= _TOO_LARGE:
+            raise IronValueError(f"the int arguments {list(values)} make a number that does not fit 64 bits")
         return table
 
     def _constant(self, value: int) -> int:

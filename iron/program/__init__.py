@@ -7,6 +7,7 @@ A call is one walk, with a file for each stage:
 Each stage takes a Plan (plan.py) and returns one. compile.py leads a plan through them, and run.py runs it.
 """
 
+from iron.backends.buffers import Role
 from iron.program.array import Array
 from iron.program.cost import Cost
 from iron.program.optimize import add_pass
@@ -23,6 +24,7 @@ __all__ = [
     "Plan",
     "Profile",
     "Program",
+    "Role",
     "Step",
     "Task",
     "Unit",

@@ -11,10 +11,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from iron.backends.buffers import BYTE, Role, Store, Variable, View
-from iron.dataflow.expression import Expression, Int
+from iron.dataflow.expression import Expression, Int, same
 from iron.errors import IronTypeError, IronValueError, NotAnArrayError
 from iron.limits import MAX_ELEMENTS, check_limit
 from iron.program import views
+from iron.program.parameters import is_users_turn, librarys_turn, pinned, refuse, scrutiny, unwrap, wrap
 from iron.tensors import as_dtype, as_numpy
 
 
@@ -26,6 +27,8 @@ class Tracer(Protocol):
     def dense(self, x: "Array") -> "Array": ...
 
     def copy(self, to: "Array", source: "Array | np.ndarray") -> None: ...
+
+    def given(self, value: Any) -> Any: ...
 
     def guard(self, chain: Sequence[Int], error: Callable[..., Exception]) -> None: ...
 
@@ -41,10 +44,12 @@ class Array:
     """
 
     __slots__ = ("__weakref__", "where")
+    _takes_parameters = True  # By this, a program's int and float arguments leave the arithmetic to us.
     where: View
 
     def __init__(self, data: Any) -> None:
-        values = as_numpy(data, "data")
+        with librarys_turn():
+            values = as_numpy(data, "data")
         if plan := tracing.get():  # Each call makes its own.
             self.where = plan.scratch(values.shape, values.dtype).where
         else:
@@ -73,9 +78,18 @@ class Array:
         array.where = where
         return array
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this. In a program it is told what the plain function would have here."""
+        current = scrutiny.get()
+        if current is None or current.in_library:
+            return Array
+        kinds = {Role.STATE: Array, Role.SCRATCH: current.result_kind}
+        return kinds.get(self.where.store.role, current.input_kind)
+
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self.where.shape
+        return tuple(map(wrap, self.where.shape)) if is_users_turn() else self.where.shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -87,7 +101,7 @@ class Array:
 
     @property
     def size(self) -> Any:
-        return self.where.size
+        return wrap(self.where.size)
 
     @property
     def itemsize(self) -> int:
@@ -95,43 +109,47 @@ class Array:
 
     @property
     def nbytes(self) -> Any:
-        return self.where.nbytes
+        return wrap(self.where.nbytes)
 
     def numpy(self) -> np.ndarray:
         """Return a copy of what it holds now."""
-        return self.where.over(self._variable("NumPy").pull(*self.where.bounds())).copy()
+        return self._values("NumPy")
 
     def reshape(self, *shape: Any) -> "Array":
         """In a program, a slice that has no view of this shape is copied first, by a host step."""
-        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        sizes = unwrap(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
         if where := views.reshaped(self.where, sizes):
             return Array.of(where)
         if plan := tracing.get():
-            return plan.dense(self).reshape(sizes)
+            with librarys_turn():
+                return plan.dense(self).reshape(sizes)
         raise IronValueError(f"this slice has no view of shape {tuple(sizes)}; reshape its .numpy() instead")
 
     def view(self, dtype: Any) -> "Array":
         return Array.of(views.retyped(self.where, as_dtype(dtype)))
 
     def swapaxes(self, a: int, b: int) -> "Array":
-        shape, strides = list(self.shape), list(self.where.strides)
+        shape, strides = list(self.where.shape), list(self.where.strides)
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
         return Array.of(replace(self.where, shape=tuple(shape), strides=tuple(strides)))
 
     def __getitem__(self, index: Any) -> "Array":
         """Index by ints, and by slices of step 1. Unlike in NumPy, a slice out of range is an error."""
-        return Array.of(views.sliced(self.where, index, require))
+        return Array.of(views.sliced(self.where, unwrap(index), require))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """The dtypes must agree, but for plain numbers. In a program this is a host step; `out=` is none."""
-        part = self[index]
+        with librarys_turn():
+            self._assign(self[index], pinned(value))
+
+    def _assign(self, part: "Array", value: Any) -> None:
         if isinstance(value, int | float):
             value = np.array(value, self.dtype)
         source = value if isinstance(value, Array) else as_numpy(value, "the value")
         if source.dtype != self.dtype:
             raise IronTypeError(f"the value must be {self.dtype}, but got {source.dtype}")
         if plan := tracing.get():
-            return plan.copy(part, source)
+            return plan.copy(part, plan.given(source))
         values, variable = np.asarray(source), part._variable("assignment")
         views.broadcast(replace(part.where, shape=values.shape, strides=values.strides), part.shape)
         part.where.over(variable.pull(*part.where.bounds()))[...] = values
@@ -154,33 +172,67 @@ class Array:
         return Array, (self.numpy(),)
 
     def __repr__(self) -> str:
-        return f"Array(shape={self.shape}, dtype={self.dtype})"
+        if is_users_turn() and same(self.where.size, 1):
+            self._variable("the text of a value")
+        return f"Array(shape={self.where.shape}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._values("format"), spec) if spec else repr(self)
+
+    def __bool__(self) -> bool:
+        return bool(self._values("`if`, `and`, `or` or `not`"))
+
+    def __int__(self) -> int:
+        return int(self._values("int"))
+
+    def __index__(self) -> int:
+        return self._values("indexing").__index__()
+
+    def __float__(self) -> float:
+        return float(self._values("float"))
+
+    def __eq__(self, other: object) -> Any:
+        return self._values("==") == other
+
+    def __hash__(self) -> int:
+        if not self.where.shape and is_users_turn():  # In the plain function it would be a number.
+            self._variable("a set or a dict")
+        return id(self)
+
+    def _values(self, user: str) -> np.ndarray:
+        return self.where.over(self._variable(user).pull(*self.where.bounds())).copy()
 
     def _variable(self, user: str) -> Variable:
         buffer = self.where.store.buffer
         if tracing.get():
-            raise IronTypeError(
+            message = (
                 f"{user} cannot be used on an Array while a program is traced, since it has no values "
                 "yet; use an operator, or move this out of the program"
             )
+            refuse(IronTypeError(message))
         if not isinstance(buffer, Variable) or isinstance(self.where.offset + self.size, Expression):
             raise escaped()
         return buffer
 
     def _no_arithmetic(self, *_: object) -> NoReturn:
-        raise IronTypeError("an Array has no arithmetic; use an operator, or outside a program its .numpy()")
+        refuse(
+            IronTypeError("an Array has no arithmetic; use an operator, or outside a program its .numpy()")
+        )
 
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _no_arithmetic
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _no_arithmetic
-    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = _no_arithmetic
+    __lt__ = __le__ = __gt__ = __ge__ = _no_arithmetic
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
             message = f"an Array has no {name!r}"
-            if hasattr(np.ndarray, name):
-                message += "; use an operator, or outside a program its .numpy()"
-            raise NotAnArrayError(message)
+            if name == "where" or not (hasattr(np.ndarray, name) or hasattr(self.__class__, name)):
+                raise NotAnArrayError(message)
+            error = NotAnArrayError(f"{message}; use an operator, or outside a program its .numpy()")
+            if name.startswith("_"):  # NumPy and its like probe for these.
+                raise error
+            refuse(error)
 
 
 def store_of(variable: Variable) -> Store:

@@ -4,7 +4,7 @@ Programs and operators share all of this.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from iron.backends import Backend, get_backend, get_builder
@@ -54,10 +54,6 @@ class PlanCache:
 
     def add_executable(self, key: Hashable, plan: Plan) -> Executable:
         return self._add(self.executables, key, make_executable(plan))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle or a deep copy starts empty."""
-        return PlanCache, (self._limit,)
 
     def _add(self, kept: dict[Hashable, _Value], key: Hashable, value: _Value) -> _Value:
         value = kept.setdefault(key, value)  # Of two threads that race, the first wins.

@@ -16,11 +16,12 @@ import numpy as np
 from iron.backends import base
 from iron.backends.base import Dispatch
 from iron.backends.buffers import Resident, Role, Store, View
-from iron.dataflow.expression import Expression, Int, evaluate, same
+from iron.dataflow.expression import Expression, Int, evaluate, parameter, same
 from iron.errors import IronTypeError, IronValueError
 from iron.limits import MAX_ELEMENTS, check_limit
 from iron.program import views
 from iron.program.array import Array, escaped, require, tracing
+from iron.program.parameters import Computed, note_closed_over
 from iron.program.steps import AnyTask, CoreStep, HostStep, Origin, Step
 from iron.tensors import as_bytes
 
@@ -55,9 +56,10 @@ class Offer(NamedTuple):
 
 
 class Plan:
-    def __init__(self, values: Sequence[int] = ()) -> None:
+    def __init__(self, values: Sequence[Any] = ()) -> None:
         self.steps: list[Step] = []
-        self.values = values  # These are the parameters of the call that was traced.
+        self.values = list(values)  # These are the parameters of the call that was traced.
+        self.derived: list[Computed] = []  # The last parameters are worked out from the others.
         self.guards: dict[Int, Guard] = {}  # Each key must not be negative.
         self.offers: dict[Hashable, Offer] = {}
         self.backend = self.target = ""  # The first operator settles these.
@@ -90,6 +92,21 @@ class Plan:
         plan.computed = dict(self.computed)
         return plan
 
+    def __str__(self) -> str:
+        """List the steps, a line each. Stores are numbered in the order of their first use."""
+        numbers: dict[Store, int] = {}
+
+        def listed(used: Sequence[View]) -> str:
+            return ", ".join(
+                f"{view.store.role.name.lower()}{numbers.setdefault(view.store, len(numbers))}"
+                f"{list(view.shape)} {view.dtype}"
+                for view in used
+            )
+
+        return "\n".join(
+            f"{step.label}({listed(step.inputs)}) -> {listed(step.outputs)}" for step in self.steps
+        )
+
     @property
     def core_steps(self) -> list[CoreStep]:
         return [step for step in self.steps if isinstance(step, CoreStep)]
@@ -119,8 +136,15 @@ class Plan:
         store = self.store(Role.SCRATCH, math.prod(sizes) * dtype.itemsize)
         return Array.of(views.contiguous(store, 0, sizes, dtype))
 
-    def constant(self, value: Operand) -> Array:
-        """An array is copied, so that later changes to it count on no back end. An Array stays as it is."""
+    def constant(self, value: Operand | Computed) -> Array:
+        """An array is copied, so that later changes to it count on no back end. An Array stays as it is.
+
+        A Computed array is worked out by the host for each call.
+        """
+        if isinstance(value, Computed):
+            store = self.store(Role.INPUT, value.sample.nbytes)
+            self.computed[store] = value.compute
+            return Array.of(views.contiguous(store, 0, value.sample.shape, value.sample.dtype))
         if isinstance(value, Array):
             if value.where.store.buffer is None and value.where.store not in self._stores:
                 raise escaped()
@@ -134,6 +158,16 @@ class Plan:
         array = Array.of(views.contiguous(store, 0, data.shape, data.dtype))
         self._constants[id(value)] = value, array
         return array
+
+    def given(self, value: Any) -> Any:
+        """Take an operand from the user's code: an array becomes a constant, and all else stays as it is."""
+        if type(value) in (np.ndarray, Resident, Array):
+            value = self.constant(value)
+            if buffer := value.where.store.buffer:
+                note_closed_over(buffer)
+        elif type(value) is float or issubclass(type(value), np.floating):
+            note_closed_over(value)
+        return value
 
     def store(self, role: Role, nbytes: int) -> Store:
         store = Store(role, nbytes)
@@ -181,6 +215,14 @@ class Plan:
             gap = high - low
             if isinstance(gap, Expression) or gap < 0:
                 self.guards.setdefault(gap, Guard(chain, error))
+
+    def parameter(self, value: Computed | int) -> Int:
+        """Turn an int that depends on float arguments into a parameter, which a command can hold."""
+        if not isinstance(value, Computed):
+            return value
+        self.derived.append(value)
+        self.values.append(value.sample)
+        return parameter(len(self.values) - 1, "a float argument")
 
     def most_rows(self, x: Array) -> int:
         """Return the most that the first axis can have, whatever the parameters are."""
@@ -313,6 +355,11 @@ class Plan:
 def current_plan() -> Plan | None:
     """Return the plan that this thread is tracing, if any."""
     return cast("Plan | None", tracing.get())
+
+
+def with_derived(derived: Sequence[Computed], values: Sequence[Any]) -> Sequence[Any]:
+    """Return all the parameters of a call, given those of its arguments."""
+    return [*values, *(each.compute(values) for each in derived)] if derived else values
 
 
 def check_guards(guards: dict[Int, Guard], values: Sequence[int]) -> None:

@@ -2,18 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from iron.backends.npu import MissingBuildError
 from iron.dataflow import Design
-from iron.errors import IronTypeError
+from iron.errors import IronError, IronTypeError
+from iron.program.array import Array
 from iron.program.compile import PlanCache, all_npu_designs, build, mlir_texts, npu_designs
+from iron.program.constants import FirstConstants
 from iron.program.cost import Cost, cost_of
 from iron.program.optimize import optimize
-from iron.program.plan import Plan, check_guards, current_plan
+from iron.program.parameters import Pin, Scrutiny, librarys_turn, pinned, refuse_type_tests
+from iron.program.plan import Plan, check_guards, current_plan, with_derived
 from iron.program.run import Executable
 from iron.program.trace import Arguments, as_leaf, flatten, leaf_names, split, trace, unflatten
 from iron.tensors import is_torch, to_torch
@@ -24,19 +28,38 @@ MAX_PLANS = 64
 class _ProgramCall(NamedTuple):
     structure: Any  # This nests the leaves as (positional arguments, keywords).
     arguments: Arguments
-    gives_tensors: bool
+    tensor_kind: type | None  # It is torch.Tensor, if the results are tensors.
 
     @property
-    def key(self) -> Any:
-        return self.structure, self.arguments.signature
+    def signature(self) -> Hashable:
+        return self.structure, self.arguments.signature, self.tensor_kind
+
+
+class _Memory:
+    """All that a program keeps from call to call."""
+
+    def __init__(self) -> None:
+        self.cache = PlanCache(MAX_PLANS)
+        self.constants = FirstConstants()
+        self.pins: frozenset[Pin] = frozenset()  # The function has looked at these of its arguments.
+
+    def key(self, call: _ProgramCall) -> Hashable:
+        if not self.pins:
+            return call.signature
+        leaves = call.arguments.leaves
+        return call.signature, frozenset((pin, pin.sees(leaves)) for pin in self.pins)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a deep copy starts empty."""
+        return _Memory, ()
 
 
 class Program:
     """Traces `function` on the first call with each set of shapes, and then runs its operators as one.
 
-    Arguments are NumPy arrays, torch tensors, Arrays and ints, alone or in tuples, lists and dicts. An int is
-    a run-time parameter, which may bound a slice. Any other value must be hashable, and gets a plan of its
-    own. NumPy arrays that the function closes over are constants; Arrays are state, which it may write.
+    Arguments are NumPy arrays, torch tensors, Arrays, ints and floats, alone or in tuples, lists and dicts.
+    Numbers may change from call to call within one plan. Any other value must be hashable, and gets a plan of
+    its own. NumPy arrays that the function closes over are constants; Arrays are state, which it may write.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -44,16 +67,17 @@ class Program:
             raise IronTypeError(f"a Program is made of a function, but got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self._cache = PlanCache(MAX_PLANS)
+        self._memory = _Memory()
+        self._methods: dict[int, _Memory] = {}  # As a method, it has a memory for each instance, by its id.
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         """Results are Arrays if an input is one, else torch tensors if an input is one, else NumPy arrays."""
         if plan := current_plan():
             return self._inline(plan, inputs, keywords)
         call = _parse(inputs, keywords)
-        executable = _look_up(self._cache.executables, call) or self._compile(call)
+        executable = self._look_up(self._memory.cache.executables, call) or self._compile(call)
         results = executable(call.arguments.buffers, call.arguments.values)
-        if call.gives_tensors:
+        if call.tensor_kind:
             results = [to_torch(each) if isinstance(each, np.ndarray) else each for each in results]
         return unflatten(executable.structure, iter(results))
 
@@ -81,33 +105,86 @@ class Program:
         """Return the plan of this call, traced and optimized."""
         return self._plan(_parse(inputs, keywords))
 
+    def clear(self) -> None:
+        """Forget all plans, so that the next call takes what the function closes over as it then is."""
+        vars(self._memory).update(vars(_Memory()))
+
     def __get__(self, instance: Any, owner: type | None = None) -> "Program":
         """As a method, it is a program of its own for each instance."""
-        if instance is None:
+        if instance is None or not hasattr(self.function, "__get__"):
             return self
-        bound = Program(self.function.__get__(instance))
-        return vars(instance).setdefault(self.function.__name__, bound)
+        if id(instance) not in self._methods:
+            try:
+                weakref.finalize(instance, self._methods.pop, id(instance), None)
+            except TypeError:
+                name = type(instance).__name__
+                raise IronTypeError(
+                    f"a Program can be a method of {name} only if its __slots__ include '__weakref__'"
+                ) from None
+            self._methods.setdefault(id(instance), _Memory())
+        method = self.function.__get__(instance, owner)
+        bound = object.__new__(type(self))
+        vars(bound).update(
+            vars(self), function=method, __wrapped__=method, _memory=self._methods[id(instance)]
+        )
+        return bound
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_methods": {}}
+
+    def _look_up(self, kept: dict[Any, Any], call: _ProgramCall) -> Any:
+        try:
+            return kept.get(self._memory.key(call))
+        except TypeError as error:
+            raise IronTypeError(
+                f"a program's arguments must be arrays, numbers, or hashable: {error}"
+            ) from None
 
     def _checked_plan(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Plan, Sequence[int]]:
         call = _parse(inputs, keywords)
         plan = self._plan(call)
-        check_guards(plan.guards, call.arguments.values)
-        return plan, call.arguments.values
+        values = with_derived(plan.derived, call.arguments.values)
+        check_guards(plan.guards, values)
+        return plan, values
 
     def _plan(self, call: _ProgramCall) -> Plan:
-        plan = _look_up(self._cache.plans, call)
-        return plan or self._cache.add_plan(call.key, optimize(self._trace(call)))
+        memory = self._memory
+        if plan := self._look_up(memory.cache.plans, call):
+            return plan
+        plan, seen = self._trace(call)
+        memory.constants.hold_to(seen.closed_over, _without_arrays(call), self._closed_over)
+        memory.pins |= seen.pins
+        return memory.cache.add_plan(memory.key(call), optimize(plan))
 
-    def _trace(self, call: _ProgramCall) -> Plan:
+    def _closed_over(self, call: _ProgramCall) -> list[Any]:
+        return self._trace(call)[1].closed_over
+
+    def _trace(self, call: _ProgramCall) -> tuple[Plan, Scrutiny]:
+        try:
+            return self._trace_with(call, lambda placeholder: placeholder)
+        except (TypeError, ValueError) as error:
+            floats = [each for each in call.arguments.leaves if isinstance(each, float | np.floating)]
+            if isinstance(error, IronError) or not floats:
+                raise
+        # Some code takes nothing but a real float. The plan then holds for these values alone.
+        return self._trace_with(call, pinned)
+
+    def _trace_with(self, call: _ProgramCall, shown: Callable[[Any], Any]) -> tuple[Plan, Scrutiny]:
+        names = self._names(call)
+
         def function(_: Plan, placeholders: list[Any]) -> Any:
-            positional, named = unflatten(call.structure, iter(placeholders))
+            leaves = refuse_type_tests(self.function, names, [*map(shown, placeholders)])
+            positional, named = unflatten(call.structure, iter(leaves))
             return self.function(*positional, **named)
 
-        return trace(function, call.arguments, self._names(call))
+        input_kind = call.tensor_kind or np.ndarray
+        seen = Scrutiny(input_kind, Array if call.arguments.has_arrays else input_kind)
+        return trace(function, call.arguments, names, seen), seen
 
     def _compile(self, call: _ProgramCall) -> Executable:
         try:
-            return self._cache.add_executable(call.key, self._plan(call))
+            plan = self._plan(call)
+            return self._memory.cache.add_executable(self._memory.key(call), plan)
         except MissingBuildError as error:
             raise MissingBuildError(
                 f"{error}\nWhere the toolchain is, call the program's `.compile(...)` with the same shapes, "
@@ -131,21 +208,21 @@ class Program:
         """Within another program, declare this one's steps to that one's plan."""
         given: list[Any] = []
         structure = flatten((inputs, keywords), given)
-        leaves = [as_leaf(each, "an argument") for each in given]
-        arrays = [plan.constant(each) if type(each) is np.ndarray else each for each in leaves]
-        positional, named = unflatten(structure, iter(arrays))
+        with librarys_turn():
+            leaves = [plan.given(as_leaf(each, "an argument")) for each in given]
+        positional, named = unflatten(structure, iter(leaves))
         return self.function(*positional, **named)
 
 
 def _parse(inputs: tuple[Any, ...], keywords: dict[str, Any]) -> _ProgramCall:
     given: list[Any] = []
     structure = flatten((inputs, keywords), given)
-    arguments = split([as_leaf(each, "an argument") for each in given], ints_vary=True)
-    return _ProgramCall(structure, arguments, not arguments.has_arrays and any(map(is_torch, given)))
+    arguments = split([as_leaf(each, "an argument") for each in given], numbers_vary=True)
+    tensors = () if arguments.has_arrays else filter(is_torch, given)
+    return _ProgramCall(structure, arguments, next(map(type, tensors), None))
 
 
-def _look_up(kept: dict[Any, Any], call: _ProgramCall) -> Any:
-    try:
-        return kept.get(call.key)
-    except TypeError as error:
-        raise IronTypeError(f"a program's arguments must be arrays, ints, or hashable: {error}") from None
+def _without_arrays(call: _ProgramCall) -> _ProgramCall:
+    """Return a call that traces as this one does, but keeps none of its inputs alive."""
+    leaves = [None if isinstance(each, np.ndarray | Array) else each for each in call.arguments.leaves]
+    return call._replace(arguments=call.arguments._replace(buffers=[], leaves=leaves))

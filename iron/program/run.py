@@ -11,7 +11,8 @@ from iron.backends.buffers import BYTE, HostBuffer, Role, Store, Variable, View,
 from iron.dataflow.expression import Expression, evaluate, same
 from iron.errors import IronValueError
 from iron.program.array import Array, store_of
-from iron.program.plan import Plan, check_guards
+from iron.program.parameters import Computed
+from iron.program.plan import Plan, check_guards, with_derived
 from iron.program.profile import profiling, step_kinds
 from iron.tensors import empty, maker
 
@@ -23,6 +24,7 @@ class Executable:
         self.structure = plan.structure
         self.results = plan.results
         self._guards = plan.guards
+        self._derived = plan.derived
         self._outputs = plan.output_stores
         self._computed = list(plan.computed.values())
         arguments = (*plan.input_stores, *plan.output_stores, *plan.computed)
@@ -42,6 +44,7 @@ class Executable:
     ) -> list[Any]:
         """Return the leaves of the result. `into` offers contiguous arrays for them, which it may use."""
         if values:
+            values = with_derived(self._derived, values)
             check_guards(self._guards, values)
         outputs: list[Any]
         if self._is_direct:
@@ -66,6 +69,8 @@ class Executable:
     def _result(self, result: Any, given: list[HostBuffer], values: Sequence[int]) -> Any:
         if isinstance(result, Expression):
             return evaluate(result, values)
+        if isinstance(result, Computed):
+            return result.compute(values)
         if not isinstance(result, View):
             return result
         buffer = result.store.buffer or given[self._numbers[result.store]]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,23 @@ from iron.dataflow.query import WORD
 from iron.errors import IronTypeError, IronValueError
 from iron.program import views
 from iron.program.array import Array, escaped, tracing
+from iron.program.parameters import (
+    Computed,
+    FloatArgument,
+    IntArgument,
+    Scrutiny,
+    as_computed,
+    librarys_turn,
+    scrutiny,
+    unwrap,
+)
 from iron.program.plan import Plan, check_guards
 from iron.tensors import as_numpy
 
 MAX_PARAMETER = (1 << 31) - 1
 
 # A signature has a tuple for each argument, which begins with one of these.
-_INPUT, _RESIDENT, _ARRAY, _PARAMETER, _STATIC = range(5)
+_INPUT, _RESIDENT, _ARRAY, _INT, _FLOAT, _STATIC = range(6)
 
 
 class Arguments(NamedTuple):
@@ -28,29 +39,37 @@ class Arguments(NamedTuple):
 
     signature: tuple[tuple[Any, ...], ...]
     buffers: list[HostBuffer]
-    values: list[int]  # These are the parameters: int arguments, and where slices of Arrays begin.
+    values: list[Any]  # These are the parameters: ints, floats, and where slices of Arrays begin.
     has_arrays: bool
+    leaves: Sequence[Any] = ()
 
 
 NO_ARGUMENTS = Arguments((), [], [], has_arrays=False)
 
 
 def trace(
-    function: Callable[[Plan, list[Any]], Any], arguments: Arguments = NO_ARGUMENTS, names: Sequence[str] = ()
+    function: Callable[[Plan, list[Any]], Any],
+    arguments: Arguments = NO_ARGUMENTS,
+    names: Sequence[str] = (),
+    users: Scrutiny | None = None,
 ) -> Plan:
     """Call `function` with a new plan and a placeholder for each argument. Nothing is built or run.
 
-    `names` are what error messages call the int arguments.
+    `names` are what error messages call the int arguments. `users` takes note of what a user's code does.
     """
     plan = Plan(arguments.values)
     returned: list[Any] = []
-    token = tracing.set(plan)
+    token, users_token = tracing.set(plan), scrutiny.set(users)
     try:
         placeholders = list(_placeholders(plan, arguments, names))
         plan.structure = flatten(function(plan, placeholders), returned)
-        plan.results = [_result(plan, each) for each in returned]
+        with librarys_turn():
+            plan.results = [_result(plan, each) for each in returned]
     finally:
         tracing.reset(token)
+        scrutiny.reset(users_token)
+        if users and users.refusal:  # The function may have caught it, or Python put another in its place.
+            raise users.refusal
     check_guards(plan.guards, plan.values)
     if not plan.backend:
         plan.backend, plan.target = "cpu", default_target()
@@ -61,11 +80,11 @@ def trace(
     return plan
 
 
-def split(leaves: Sequence[Any], ints_vary: bool = False) -> Arguments:
-    """With `ints_vary`, as in a Program, each int is a parameter. This runs on every call."""
+def split(leaves: Sequence[Any], numbers_vary: bool = False) -> Arguments:
+    """With `numbers_vary`, as in a Program, each int and float is a parameter. This runs on every call."""
     signature: list[tuple[Any, ...]] = []
     buffers: list[HostBuffer] = []
-    values: list[int] = []
+    values: list[Any] = []
     buffer_numbers: dict[Store, int] = {}
     for each in leaves:
         kind = type(each)
@@ -90,14 +109,17 @@ def split(leaves: Sequence[Any], ints_vary: bool = False) -> Arguments:
             )
             if view.span < store.nbytes:  # Where a slice begins may change, as an int argument may.
                 values.append(words)
-        elif ints_vary and kind is not bool and isinstance(each, int | np.integer):
+        elif numbers_vary and kind is not bool and isinstance(each, int | np.integer):
             if abs(int(each)) > MAX_PARAMETER:
                 raise IronValueError(f"an int argument must fit an int32, but is {each:,}")
-            signature.append((_PARAMETER,))
+            signature.append((_INT,))
             values.append(int(each))
+        elif numbers_vary and (kind is float or isinstance(each, np.floating)):
+            signature.append((_FLOAT, kind))
+            values.append(each)
         else:
             signature.append((_STATIC, kind, each))
-    return Arguments(tuple(signature), buffers, values, bool(buffer_numbers))
+    return Arguments(tuple(signature), buffers, values, bool(buffer_numbers), leaves)
 
 
 def _placeholders(plan: Plan, arguments: Arguments, names: Sequence[str]) -> Iterator[Any]:
@@ -117,17 +139,22 @@ def _placeholders(plan: Plan, arguments: Arguments, names: Sequence[str]) -> Ite
             if View(stores[number], 0, shape, strides, dtype).span < nbytes:
                 offset = WORD * parameter(next(numbers), "offset") + offset
             yield Array.of(View(stores[number], offset, shape, strides, dtype))
-        elif kind == _PARAMETER:
-            yield parameter(next(numbers), names[index])
+        elif kind == _INT:
+            yield IntArgument(
+                parameter(next(numbers), names[index]), frozenset([index]), type(arguments.leaves[index])
+            )
+        elif kind == _FLOAT:
+            number = next(numbers)
+            yield FloatArgument(Computed(arguments.values[number], itemgetter(number)), frozenset([index]))
         else:
             yield fields[-1]
 
 
 def _result(plan: Plan, value: Any) -> Any:
-    value = as_leaf(value, "a result")
+    value = as_computed(unwrap(as_leaf(value, "a result")))
     if isinstance(value, Array | np.ndarray):
-        return plan.constant(value).where
-    if value is None or isinstance(value, Expression | int | float | str):
+        return plan.given(value).where
+    if value is None or isinstance(value, Expression | Computed | int | float | np.number | str):
         return value
     raise IronTypeError(
         f"a program returns Arrays, alone or in tuples, lists and dicts, but got {type(value).__name__}"
@@ -136,7 +163,8 @@ def _result(plan: Plan, value: Any) -> Any:
 
 @cache
 def stands_for_array(kind: type) -> bool:
-    return hasattr(kind, "__array__") and not issubclass(kind, Array | Expression | np.generic)
+    placeholders = Array | Expression | IntArgument | FloatArgument
+    return hasattr(kind, "__array__") and not issubclass(kind, placeholders | np.generic)
 
 
 def as_leaf(value: Any, name: str) -> Any:

@@ -161,6 +161,7 @@ def test_closed_over_arrays_are_constants_and_other_arguments_are_keys():
     assert_identical(program(x, "sum"), x + before + 1)
     bias[:] = 0
     assert_identical(program(x, "sum"), x + before + 1)
+    program.clear()
     assert_identical(program(x, "difference"), x)
 
 

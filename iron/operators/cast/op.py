@@ -32,7 +32,7 @@ class Cast(RowsOperator, ConvertFP8):
             x = x.reshape(1)
         axes = line_axes(x)
         sources, streams = streamed(plan, x, axes=axes)
-        declare(plan, self, design(x, streams, axes, self.dtype, factor), sources, (y,))
+        declare(plan, self, design(plan, x, streams, axes, self.dtype, factor), sources, (y,))
         return y
 
     def variant(self, x: np.ndarray, scale: Any = 1.0) -> dict[str, Any]:

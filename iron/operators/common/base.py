@@ -11,7 +11,7 @@ import numpy as np
 from iron.backends import backend_name, default_target, get_builder
 from iron.dataflow import COLUMNS, TARGETS, Design
 from iron.dataflow.patterns.wiring import Grid
-from iron.errors import IronValueError
+from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import integer, one_of
 from iron.operators.common import calls
 from iron.operators.common.accuracy import Verdict, ulps
@@ -20,6 +20,7 @@ from iron.operators.common.trials import Trial
 from iron.program import Array, Cost, Plan
 from iron.program.compile import all_npu_designs, build, mlir_texts, npu_designs
 from iron.program.cost import cost_of
+from iron.program.parameters import pinned
 from iron.tensors import as_numpy
 
 _MAX_TILE = 1 << 17  # Even nibbles would fill a core's memory.
@@ -49,6 +50,7 @@ class Operator(ABC):
     default_channels: ClassVar[int] = 2
     max_channels: ClassVar[int] = 2
     any_length: ClassVar[bool] = False  # It takes slices whose length is a program's int argument.
+    floats_vary: ClassVar[bool] = False  # It takes a program's float argument as a Computed value.
     # If this is a method, it turns each call's arguments into arrays and hashable values for `_plan`.
     _prepare: ClassVar[Any] = None
 
@@ -60,7 +62,13 @@ class Operator(ABC):
         num_aie_columns: int | None = None,
         num_channels: int | None = None,
         tile_size: int | None = None,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            raise IronTypeError(
+                f"{type(self).__name__} has no option {next(iter(unknown))!r}; "
+                f"it has {', '.join([*self._option_names(), 'backend', 'target'])}"
+            )
         self._backend_name = backend_name(backend)
         self.target = default_target() if target is None else one_of(target, "target", TARGETS)
         most = COLUMNS[self.target]
@@ -196,12 +204,15 @@ class Operator(ABC):
     def _variant(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         return self.variant(*map(_shaped, inputs), **{name: _shaped(v) for name, v in keywords.items()})
 
-    def _options(self) -> dict[str, Any]:
-        """Return the constructor's arguments. Each is kept in an attribute of its own name."""
+    def _option_names(self) -> list[str]:
         parameters = inspect.signature(type(self)).parameters.values()
         own = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        names = (*own, "num_aie_columns", "num_channels", "tile_size")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return [*own, "num_aie_columns", "num_channels", "tile_size"]
+
+    def _options(self) -> dict[str, Any]:
+        """Return the constructor's arguments. Each is kept in an attribute of its own name."""
+        values = {name: getattr(self, name) for name in self._option_names()}
+        return {name: value for name, value in values.items() if value is not None}
 
     def __repr__(self) -> str:
         options = self._options() | {"backend": self._backend_name, "target": self.target}
@@ -209,7 +220,7 @@ class Operator(ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self).pop(calls.CACHE, None)  # Its plans were made with the old value.
-        super().__setattr__(name, value)
+        super().__setattr__(name, pinned(value))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != calls.CACHE}

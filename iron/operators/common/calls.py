@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iron.backends import Resident
 from iron.backends.npu import MissingBuildError
 from iron.dataflow import Expression
 from iron.errors import DeviceError, IronError, IronTypeError
@@ -17,6 +16,7 @@ from iron.operators.common.trials import Trial
 from iron.program import Array, Plan
 from iron.program.compile import PlanCache
 from iron.program.optimize import optimize
+from iron.program.parameters import as_computed, librarys_turn, pinned, sample, unwrap
 from iron.program.plan import current_plan
 from iron.program.run import Executable
 from iron.program.steps import TrialCall
@@ -55,11 +55,11 @@ def _judge(op: Any, trial: Trial, result: Any) -> None:
 
 
 def call(op: Any, inputs: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -> Any:
-    operands, names = _operands(op, inputs, keywords)
     if plan := current_plan():
-        arrays = [plan.constant(each) if type(each) in (np.ndarray, Resident) else each for each in operands]
-        return _declare(OperatorCall(op, inputs, keywords), plan, arrays, names, out)
+        with librarys_turn():
+            return _call_in_program(plan, op, inputs, out, keywords)
 
+    operands, names = _operands(op, inputs, keywords)
     # Arrays to write are arguments of the plan, but NumPy arrays are filled from its results.
     writes_arrays = out is not None and any(isinstance(each, Array) for each in listed(out))
     arguments = split(operands + listed(out) if writes_arrays else operands)
@@ -80,6 +80,21 @@ def call(op: Any, inputs: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -
         targets = NumpyOut(out, [(view.shape, view.dtype) for view in executable.results], operands)
         targets.deliver(executable(arguments.buffers, arguments.values, targets.arrays))
     return tuple(out) if executable.structure else out
+
+
+def _call_in_program(plan: Plan, op: Any, inputs: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -> Any:
+    floats = as_computed if op.floats_vary else pinned
+    operands, names = _operands(op, *_each(lambda value: floats(unwrap(value)), inputs, keywords))
+    for each in [] if out is None else listed(out):
+        plan.given(each)
+    origin = OperatorCall(op, *_each(lambda value: sample(unwrap(value)), inputs, keywords))
+    return _declare(origin, plan, [plan.given(each) for each in operands], names, out)
+
+
+def _each(
+    function: Callable[[Any], Any], inputs: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple(map(function, inputs)), {name: function(value) for name, value in keywords.items()}
 
 
 def plan_of(op: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Plan:

@@ -15,6 +15,7 @@ from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.convert_fp8.design import design, factor_record
 from iron.operators.convert_fp8.reference import convert_fp8, divides
 from iron.program import Array, Plan
+from iron.program.parameters import derive
 from iron.tensors import as_numpy
 
 _ALL = tuple(DTYPES.values())
@@ -30,6 +31,7 @@ class ConvertFP8(Operator):
     """
 
     name = "convert_fp8"
+    floats_vary = True
     cases: ClassVar[tuple[Case, ...]] = (
         Case("bf16 to e4m3", {"dtype": "e4m3"}),
         Case("e4m3 to bf16", {"dtype": "bf16"}, {"source": "e4m3"}),
@@ -44,19 +46,14 @@ class ConvertFP8(Operator):
 
     def _prepare(self, x: Any, scale: Any = 1.0) -> tuple[Any, Any]:
         x, factor = self._with_factor(x, scale)
-        return x, factor_record(factor)
+        return x, derive(factor_record, factor)
 
-    def _with_factor(self, x: Any, scale: Any) -> tuple[Any, float]:
-        x, wanted, factor = operand(x, "x", _ALL, min_ndim=0), DTYPES[self.dtype], _scale(scale)
-        if divides(x.dtype, wanted):
-            if not 2.0**-126 <= abs(factor) <= 2.0**126:
-                raise IronValueError(
-                    f"to divide by scale, its size must be from 2^-126 to 2^126, but got {scale}"
-                )
-            factor = 1 / factor
-        return x, factor
+    def _with_factor(self, x: Any, scale: Any) -> tuple[Any, Any]:
+        x = operand(x, "x", _ALL, min_ndim=0)
+        return x, derive(_inverse if divides(x.dtype, DTYPES[self.dtype]) else _scale, scale)
 
-    def _plan(self, plan: Plan, x: Array, factor: Array) -> Array:
+    def _plan(self, plan: Plan, x: Array, factor: Any) -> Array:
+        factor = plan.constant(factor)
         out = plan.output(x.shape, DTYPES[self.dtype])
         tiling = design(self.tile_size, NAMES[x.dtype], self.dtype)
         factors = plan.scratch((tiling.tiles(x.size), factor.size), factor.dtype)
@@ -104,6 +101,13 @@ class ConvertFP8(Operator):
 def _is_tiny(values: np.ndarray) -> np.ndarray:
     size = np.abs(to_float64(values))
     return (size > 0) & (size < _TINY)
+
+
+def _inverse(scale: Any) -> float:
+    divisor = _scale(scale)
+    if not 2.0**-126 <= abs(divisor) <= 2.0**126:
+        raise IronValueError(f"to divide by scale, its size must be from 2^-126 to 2^126, but got {scale}")
+    return 1 / divisor
 
 
 def _scale(scale: Any) -> float:

@@ -181,7 +181,7 @@ class _JobWriter:
         scale_objects = ceil_div(scale_bytes, RECORDS_OBJECT)
         job = RowJob(scan, main, work.places, work.tile, rows if scans else 0, scale_objects, constants)
         times = [self._times(call, main, held_bytes) for call in unit.ordered]
-        self.script.command(self.fifos.a, job.words() + times)
+        self.script.command(self.fifos.a, [*job.words(), *times])
         if held_bytes:
             for argument in range(len(work.streams), work.input_count):
                 self.script.send(self.fifos.b, argument, held_offset, held_bytes)

@@ -11,7 +11,7 @@ from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
-from iron.dataflow import Call, Image, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
+from iron.dataflow import Call, Image, Int, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
 from iron.dataflow.model import Statement
 from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
 from iron.operators.common.kernels import source
@@ -159,21 +159,21 @@ class RowJob(NamedTuple):
     tile: int
     rows: int
     scale_objects: int
-    constants: tuple[int, ...]
+    constants: tuple[Int, ...]
 
-    def words(self) -> list[int]:
+    def words(self) -> list[Int]:
         cursors = [0] * len(RowCursor)
         cursors[RowCursor.SCALES] = self.at.first
-        words = [*self.scan, *self.main, *self.at, self.tile, self.rows, self.scale_objects]
+        words: list[Int] = [*self.scan, *self.main, *self.at, self.tile, self.rows, self.scale_objects]
         words += _filled(self.constants, CONSTANTS)
-        return _filled(words + cursors, JOB_WORDS)
+        return _filled([*words, *cursors], JOB_WORDS)
 
 
 _SCALE_OBJECTS_WORD = 2 * len(RowPass._fields) + len(Places._fields) + 2
 _SCAN_PASS, _MAIN_PASS = range(2)
 
 
-def _filled(words: Sequence[int], count: int) -> list[int]:
+def _filled(words: Sequence[Int], count: int) -> list[Int]:
     return [*words, *[0] * (count - len(words))]
 
 

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from iron.dataflow import Int
 from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.lazy import cached_property
 from iron.operators.rows.unit import (
@@ -92,7 +93,7 @@ class RowWork:
     main: RowRoutine | None = None  # makes y; without it, y is what would be worked on
     quantize: RowRoutine | None = None  # makes records of y
     y_itemsize: int = 2
-    constants: tuple[int, ...] = ()
+    constants: tuple[Int, ...] = ()
     unbroken: int = 1  # no tile may end inside so many values
     least_tile: int = 1
 
