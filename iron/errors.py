@@ -47,6 +47,17 @@ class ContextError(IronValueError):
     """More tokens than the context holds."""
 
 
+class SchemaError(IronValueError):
+    """A JSON schema, in the argument `owner`, that cannot constrain an answer."""
+
+    def __init__(self, owner: str, reason: str) -> None:
+        super().__init__(owner, reason)
+        self.owner = owner
+
+    def __str__(self) -> str:
+        return "the {} cannot be used: {}".format(*self.args)
+
+
 class NonFiniteError(IronError, ArithmeticError):
     """A model's logits hold NaN or Inf."""
 

@@ -18,6 +18,15 @@ MAX_TEMPLATE_CHARACTERS = 1 << 24  # of its result; a million tokens of English 
 MAX_BODY_BYTES = 2 << 20  # of a request to the server; 131,072 tokens of English are about 0.6 MB
 MAX_BODY_SECONDS = 30  # for that body to arrive
 MAX_REQUESTS = 64  # in the server at once, with the one that it is answering
+MAX_IDLE_SECONDS = 10  # for a connection to send a request's headers, or to take some of its response
+MAX_CONNECTIONS = 512  # or half of the files that the process may open, if that is less
+MAX_MESSAGES = 4096  # in a request
+MAX_CHOICES = 128  # in a request: its prompts times its n
+MAX_TOOLS = 512  # OpenAI takes 128
+MAX_PARALLEL_CALLS = 16  # of tools, in a constrained answer
+MAX_SCHEMA_BYTES = 1 << 16  # of one JSON schema that constrains an answer
+MAX_GRAMMAR_BYTES = 1 << 20  # that the schemas of all tools make together
+MAX_TOP_LOGPROBS = 20  # as OpenAI's
 MAX_STOPS = 16  # stop strings in a request; OpenAI takes 4
 MAX_STOP_LENGTH = 256  # characters
 

@@ -20,7 +20,6 @@ _HELP = """\
 /system TEXT  Start afresh, with this system message, or with none
 /exit         Leave, as Ctrl-D does
 Ctrl-C stops an answer."""
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # With these, a model could command the terminal.
 
 
 @click.command()
@@ -29,6 +28,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # With these, a model 
 @click.option("-n", "--max-new-tokens", type=click.IntRange(min=1), help="End each answer after this many.")
 @click.option("--temperature", type=float, help="0 always takes the likeliest token. [default: the model's]")
 @click.option("--seed", type=int, help="Make sampling repeatable.")
+@llm.effort_option
 @llm.model_options
 def chat(
     model: str,
@@ -36,6 +36,7 @@ def chat(
     max_new_tokens: int | None,
     temperature: float | None,
     seed: int | None,
+    reasoning_effort: str | None,
     **loading: Any,
 ) -> None:
     """Chat with a language model.
@@ -47,7 +48,7 @@ def chat(
     Example:
       iron chat HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    settings = {"temperature": temperature, "seed": seed}
+    settings: dict[str, Any] = {"temperature": temperature, "seed": seed}
     Sampling().overridden(**settings)  # A mistake is reported before any download.
     lines = _typed_lines() if llm.stdin_is_terminal() else llm.piped_lines()
     loader = ModelLoader(model, **loading)
@@ -57,8 +58,13 @@ def chat(
             "`iron generate`"
         )
     state = loader.load().new_state()
+    settings |= {
+        "max_tokens": max_new_tokens,
+        "reasoning_effort": reasoning_effort,
+        "draft": loader.load_draft(),
+    }
     with llm.prompt_progress(state):
-        converse(Conversation(loader.text, state, system, max_tokens=max_new_tokens, **settings), lines)
+        converse(Conversation(loader.text, state, system, **settings), lines)
 
 
 def converse(conversation: Conversation, lines: Iterator[str]) -> None:
@@ -89,13 +95,11 @@ def _answer(conversation: Conversation, question: str) -> bool:
     ending, succeeded = "", True
     try:
         with contextlib.closing(conversation.ask(question)) as pieces:
-            for piece in pieces:
-                click.echo(_CONTROLS.sub("", piece), nl=False)
+            llm.print_answer(pieces)
     except KeyboardInterrupt:
         ending = "Stopped."
     except IronError as error:
         ending, succeeded = f"Error: {error}", False
-    click.echo()
     if conversation.dropped:
         _note(
             f"The context is full, so the oldest {counted(conversation.dropped, 'turn')} had to be dropped."

@@ -9,14 +9,13 @@ import click
 from iron.backends import get_backend
 from iron.checkpoints import Checkpoint, load_weights
 from iron.cli import llm
-from iron.cli.output import progress_bar
 from iron.dataflow import Design
 from iron.errors import CheckpointError, IronValueError, IronWarning, UnsupportedModelError
 from iron.nn.extra import require
 
 if TYPE_CHECKING:
-    from iron.llm.decoding import LanguageModel
     from iron.llm.generation import Generator
+    from iron.llm.protocols import LanguageModel
 
 _OURS_ALONE = {"head": None, "kv": "bf16"}
 
@@ -27,27 +26,46 @@ class ModelLoader:
     The keywords are those of `llm.model_options`.
     """
 
-    def __init__(self, source: str, engine: str, revision: str | None, **options: Any) -> None:
+    def __init__(
+        self,
+        source: str,
+        engine: str,
+        revision: str | None,
+        chat_template: str | None,
+        draft: str,
+        **options: Any,
+    ) -> None:
         get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
         self._checkpoint = load_weights(source, revision=revision, check=lambda c: choose(engine, c, options))
         self.engine = choose(engine, self._checkpoint, options)
-        self._context = options["context"]
+        self.context = options["context"]  # If none was asked for, torch knows it only once it has loaded.
+        self._template, self._draft = chat_template, draft
+        self._place = {name: options[name] for name in ("backend", "target")}
         self._options = for_iron(options) if self.engine == "iron" else for_torch(options)
         self.text = self._iron_text() if self.engine == "iron" else self._torch_text()
 
     def load(self) -> "LanguageModel":
         """Read the weights, and build the kernels."""
         model = llm.load(self._checkpoint, **self._options) if self.engine == "iron" else self._torch_model()
-        with progress_bar() as bar:
-            bar.add_task("Preparing kernels, which the first run must build", total=None)
-            model.warm_up()
+        llm.warm_up(model)
+        return model
+
+    def load_draft(self) -> Any:
+        """Turn --draft into the keyword of `generate`."""
+        if self._draft in ("lookup", "none"):
+            return None if self._draft == "none" else self._draft
+        model = llm.load(self._draft, **self._place)
+        self.text.check_draft(model)
+        llm.warm_up(model)
         return model
 
     def _iron_text(self) -> "Generator":
         from iron.llm.generation import Generator
         from iron.llm.weights import read_config
 
-        return Generator(self._checkpoint, read_config(self._checkpoint).vocabulary)
+        config = read_config(self._checkpoint)
+        self.context = self.context or config.context
+        return Generator(self._checkpoint, config.vocabulary, chat_template=self._template)
 
     def _torch_text(self) -> "Generator":
         require("the torch engine", "torch", "transformers")
@@ -64,15 +82,15 @@ class ModelLoader:
                 if converted is None:
                     raise
                 tokenizer = Tokenizer(converted)
-        return Generator(self._checkpoint, vocabulary, tokenizer)
+        return Generator(self._checkpoint, vocabulary, tokenizer, self._template)
 
     def _torch_model(self) -> "LanguageModel":
         from iron.nn import load_model
         from iron.nn.text import TorchModel
 
-        with llm.loading_progress(self._checkpoint, bool(self._options["quantize"])) as progress:
-            network = load_model(self._checkpoint, progress=progress, **self._options)
-        model = TorchModel(network, self._checkpoint, self._context)
+        with llm.loading_progress(self._checkpoint, bool(self._options["quantize"])) as show:
+            network = load_model(self._checkpoint, progress=show, **self._options)
+        model = TorchModel(network, self._checkpoint, self.context)
         llm.announce(model)
         return model
 

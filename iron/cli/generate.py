@@ -9,7 +9,6 @@ from iron.cli import llm
 from iron.cli.engines import ModelLoader
 from iron.errors import IronWarning
 from iron.llm.decoding import Generation
-from iron.llm.generation import Generator
 from iron.llm.sampling import Sampling
 
 
@@ -32,6 +31,7 @@ from iron.llm.sampling import Sampling
     help="0 always takes the likeliest token. [default: the model's]",
 )
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), help="Make sampling repeatable.")
+@llm.effort_option
 @llm.model_options
 def generate(
     model: str,
@@ -41,6 +41,7 @@ def generate(
     max_new_tokens: int,
     temperature: float | None,
     seed: int | None,
+    reasoning_effort: str | None,
     **loading: Any,
 ) -> None:
     """Answer PROMPT with a language model.
@@ -59,28 +60,32 @@ def generate(
     if prompt is None or prompt == "-":
         prompt = llm.piped_text()
     loader = ModelLoader(model, **loading)
-    asked = _as_messages(loader.text, prompt, system) if loader.text.has_template and not raw else prompt
+    asked = _as_messages(prompt, system) if loader.text.has_template and not raw else prompt
     if system is not None and isinstance(asked, str):
         raise click.UsageError("--system needs a chat template, but the model has none or --raw is given.")
+    loader.text.prompt(asked, loader.context)  # A prompt that cannot fit is refused before the long wait.
+    if not isinstance(asked, str) and prompt.strip() not in loader.text.render(asked):
+        warnings.warn(
+            "the chat template leaves the prompt out; --raw does without it", IronWarning, stacklevel=1
+        )
     loaded = loader.load()
-    answer = loader.text.generate(loaded.new_state(), asked, max_tokens=max_new_tokens, fit=True, **settings)
+    settings |= {
+        "max_tokens": max_new_tokens,
+        "reasoning_effort": reasoning_effort,
+        "draft": loader.load_draft(),
+    }
+    answer = loader.text.generate(loaded.new_state(), asked, fit=True, **settings)
     with llm.prompt_progress(answer.state):
-        for piece in answer:
-            click.echo(piece, nl=False)
-    click.echo()
+        llm.print_answer(answer.pieces(), verbatim=True)
     if answer.finish_reason == "length" and len(answer.ids) < max_new_tokens:
         click.echo(f"The context of {loaded.context} tokens is full: see --context.", err=True)
     click.echo(f"backend: {loaded.backend} | {_rates(answer)} | engine: {loader.engine}", err=True)
 
 
-def _as_messages(text: Generator, prompt: str, system: str | None) -> list[dict[str, str]]:
+def _as_messages(prompt: str, system: str | None) -> list[dict[str, str]]:
     messages = [{"role": "user", "content": prompt}]
     if system is not None:
         messages.insert(0, {"role": "system", "content": system})
-    if prompt.strip() not in text.render(messages):
-        warnings.warn(
-            "the chat template leaves the prompt out; --raw does without it", IronWarning, stacklevel=1
-        )
     return messages
 
 
@@ -88,4 +93,6 @@ def _rates(answer: Generation) -> str:
     prefill = f"{len(answer.prompt)} tokens, {len(answer.prompt) / answer.prefill_seconds:.1f} tokens/s"
     decoded = len(answer.ids) - 1  # The first new token comes out of the prefill.
     rate = f"{decoded / answer.decode_seconds:.1f} tokens/s" if decoded else "too short to time"
+    if answer.drafted:
+        rate += f", {decoded / answer.passes:.2f} tokens a pass"
     return f"prefill: {prefill} | decode: {decoded} tokens, {rate}"

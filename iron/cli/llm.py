@@ -1,8 +1,9 @@
 """What the commands that run a language model share: their options, their input and their progress bars."""
 
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -10,19 +11,40 @@ import click
 from iron.backends import get_backend
 from iron.checkpoints import Checkpoint, load_weights
 from iron.cli.options import DECODER_OPTIONS, ENGINE_OPTION, MODEL_OPTIONS, backend_option, target_option
-from iron.cli.output import progress_bar
+from iron.cli.output import progress, progress_bar
 from iron.limits import MAX_PROMPT_CHARACTERS
 
 if TYPE_CHECKING:
     from iron.llm import Model
-    from iron.llm.decoding import DecoderState, LanguageModel
+    from iron.llm.protocols import DecoderState, LanguageModel
+    from iron.llm.reading import Piece
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_TEXT_OPTIONS = (
+    click.Option(
+        ["--chat-template"],
+        metavar="FILE",
+        help="A Jinja file, or a name such as chatml, for the model's own.",
+    ),
+    click.Option(
+        ["--draft"],
+        default="none",
+        show_default=True,
+        metavar="lookup|none|MODEL",
+        help="What guesses tokens ahead: earlier text, nothing, or a smaller model. The text is the same.",
+    ),
+)
+effort_option = click.option(
+    "--reasoning-effort",
+    type=click.Choice(["none", "low", "medium", "high"]),
+    help="How much it should think.",
+)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # With these, a model could command the terminal.
 
 
 def model_options(function: _Function) -> _Function:
     """Give a command the keywords of `engines.ModelLoader`. This goes below `click.command`."""
-    options = (ENGINE_OPTION, *MODEL_OPTIONS, *DECODER_OPTIONS)
+    options = (ENGINE_OPTION, *MODEL_OPTIONS, *DECODER_OPTIONS, *_TEXT_OPTIONS)
     vars(function).setdefault("__click_params__", []).extend(reversed(options))
     return backend_option(target_option(function))
 
@@ -36,23 +58,43 @@ def load(
     if needs_device:  # A missing NPU is reported before any download.
         get_backend(options.get("backend"), options.get("target"))
     checkpoint = source if isinstance(source, Checkpoint) else load_weights(source, revision=revision)
-    with loading_progress(checkpoint, quantizes=not checkpoint) as progress:
-        model = iron.llm.load(checkpoint, progress=progress, **options)
+    with loading_progress(checkpoint, quantizes=not checkpoint) as show:
+        model = iron.llm.load(checkpoint, progress=show, **options)
     announce(model)
     return model
+
+
+def warm_up(model: "LanguageModel") -> None:
+    with progress("Preparing kernels, which the first run must build"):
+        model.warm_up()
+
+
+def print_answer(pieces: Iterable["Piece"], verbatim: bool = False) -> None:
+    """Print the text on standard output, and any thinking dimmed on standard error."""
+    in_thought = False
+    try:
+        for piece in pieces:
+            if in_thought and piece.kind != "thinking":
+                click.echo("\n", err=True)
+            in_thought = piece.kind == "thinking"
+            if in_thought:
+                click.secho(_CONTROLS.sub("", piece.text), nl=False, err=True, dim=True)
+            else:
+                click.echo(piece.text if verbatim else _CONTROLS.sub("", piece.text), nl=False)
+    finally:
+        click.echo()
 
 
 def announce(model: "LanguageModel") -> None:
     click.echo(f"Weights: {model.weights}", err=True)
 
 
-@contextmanager
-def loading_progress(checkpoint: Checkpoint, quantizes: bool) -> Iterator[Callable[[int, int], None]]:
-    with progress_bar() as bar:
-        if bar.disable:
-            click.echo(f"Loading {checkpoint.path}", err=True)
-        task = bar.add_task("Quantizing layers" if quantizes else "Loading layers", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+def loading_progress(
+    checkpoint: Checkpoint, quantizes: bool
+) -> AbstractContextManager[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        click.echo(f"Loading {checkpoint.path}", err=True)
+    return progress("Quantizing layers" if quantizes else "Loading layers")
 
 
 @contextmanager

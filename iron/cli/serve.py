@@ -3,14 +3,22 @@
 import os
 import signal
 import sys
-import warnings
 from typing import Any
 
 import click
 
 from iron.cli import llm
 from iron.cli.engines import ModelLoader
-from iron.errors import IronWarning, MissingDependencyError
+from iron.errors import MissingDependencyError
+
+
+def _checked_key(context: click.Context, option: click.Parameter, key: str | None) -> str | None:
+    if key is None:
+        return None
+    key = key.strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise click.BadParameter("it must be printable ASCII, and not empty.")
+    return key
 
 
 @click.command()
@@ -19,42 +27,76 @@ from iron.errors import IronWarning, MissingDependencyError
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
 )
-@click.option("--api-key", envvar="IRON_API_KEY", show_envvar=True, help="The key that callers must send.")
+@click.option(
+    "--api-key",
+    envvar="IRON_API_KEY",
+    show_envvar=True,
+    callback=_checked_key,
+    help="The key that callers must send. [default: none on loopback, and else a new one]",
+)
+@click.option("--no-api-key", is_flag=True, help="Let anyone who can reach --host use the model.")
+@click.option(
+    "--allow-origin",
+    multiple=True,
+    metavar="ORIGIN",
+    help="Admit a site or a desktop client. It may be repeated.",
+)
 @click.option("--name", help="The model's name in the API. [default: its Hub id, or its file's name]")
+@click.option(
+    "--cache-memory",
+    type=click.IntRange(min=0),
+    default=2048,
+    show_default=True,
+    metavar="MIB",
+    help="The memory for the KV caches of conversations that are waiting for their next turn.",
+)
 @llm.model_options
-def serve(model: str, host: str, port: int, api_key: str | None, name: str | None, **loading: Any) -> None:
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_api_key: bool,
+    allow_origin: tuple[str, ...],
+    name: str | None,
+    cache_memory: int,
+    **loading: Any,
+) -> None:
     """Serve a language model with OpenAI's API.
 
-    MODEL is a folder, a GGUF file or a Hugging Face id. The paths are /v1/chat/completions,
+    MODEL is a folder, a GGUF file or a Hugging Face id. The paths are /v1/chat/completions, /v1/responses,
     /v1/completions, /v1/models and /health.
 
     \b
     Example:
       iron serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
     """
-    if api_key is not None:
-        api_key = api_key.strip()
-        if not (api_key and api_key.isascii() and api_key.isprintable()):
-            raise click.BadParameter("it must be printable ASCII, and not empty.", param_hint="'--api-key'")
+    if api_key and no_api_key:
+        raise click.UsageError("--no-api-key contradicts --api-key, or IRON_API_KEY.")
     try:
-        from iron.serve.access import Access
+        from iron.serve.access import Access, checked_origin, needed_key
         from iron.serve.server import Server, base_url, listen
+        from iron.serve.service import TextService
     except ImportError as error:
         raise MissingDependencyError(
             f"iron serve needs the serve extra ({error}). "
             'Install it from the iron-quant checkout: pip install ".[serve]"'
         ) from error
 
+    origins = tuple(map(checked_origin, allow_origin))
     name = name or (os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        with listen(host, port) as listener:  # a port in use is reported before any download
-            access = Access(host, listener.getsockname()[0], api_key)
-            if access.warning:
-                warnings.warn(access.warning, IronWarning, stacklevel=1)
+        with listen(host, port) as listener:  # A port in use is reported before any download.
+            address = listener.getsockname()[0]
+            if not (api_key or no_api_key) and (api_key := needed_key(address)):
+                click.echo(
+                    f"Other machines can reach {host}, so callers must send this API key: {api_key}", err=True
+                )
             loader = ModelLoader(model, **loading)
             loaded = loader.load()
-            server = Server(loader.text, loaded.new_state(), [name, model], access)
+            service = TextService(loader.text, loaded, cache_memory << 20, loader.load_draft())
+            server = Server(service, [name, model], Access(host, address, api_key, origins))
             where = f"on {loaded.backend}, with a context of {loaded.context} tokens, at {base_url(listener)}"
             click.echo(f"Serving {name} {where}", err=True)
             server.run([listener])

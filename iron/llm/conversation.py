@@ -4,8 +4,9 @@ from collections import abc
 from typing import Any, NamedTuple
 
 from iron.errors import ContextError
-from iron.llm.decoding import DecoderState
 from iron.llm.generation import Generator
+from iron.llm.protocols import DecoderState
+from iron.llm.reading import Piece
 
 
 class Turn(NamedTuple):
@@ -22,7 +23,7 @@ class Conversation:
         self.dropped = 0  # The last question made it forget so many turns.
         self._text, self._state, self._settings = text, state, settings
 
-    def ask(self, question: str) -> abc.Generator[str, None, None]:
+    def ask(self, question: str) -> abc.Generator[Piece, None, None]:
         """Yield the answer. As much as was yielded is remembered, however it ends."""
         self.dropped = 0
         try:
@@ -34,8 +35,9 @@ class Conversation:
         answer.shorter_prompt = lambda: self._drop_turns(question, len(answer.ids))
         said = ""
         try:
-            for piece in answer:
-                said += piece
+            for piece in answer.pieces():
+                if piece.kind == "text":
+                    said += piece.text
                 yield piece
         finally:
             if said:
@@ -49,11 +51,19 @@ class Conversation:
         context = self._state.context
 
         def prompt(dropped: int) -> list[int]:
-            return self._text.prompt(self._messages(question, dropped))
+            return self._text.generate(
+                self._state, self._messages(question, dropped), **self._settings
+            ).prompt
 
-        if not self.turns or len(prompt(len(self.turns))) + answered >= context:
+        def fits(dropped: int, room: int) -> bool:
+            try:
+                return len(prompt(dropped)) + answered <= room
+            except ContextError:
+                return False
+
+        if not self.turns or not fits(len(self.turns), context - 1):
             return None
-        enough = (n for n in range(1, len(self.turns)) if len(prompt(n)) + answered <= context * 3 // 4)
+        enough = (dropped for dropped in range(1, len(self.turns)) if fits(dropped, context * 3 // 4))
         count = next(enough, len(self.turns))
         del self.turns[:count]
         self.dropped += count

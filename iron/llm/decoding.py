@@ -1,144 +1,215 @@
-"""The generation loop: one answer, token by token, on any decoder that keeps a state."""
+"""The generation loop: one answer, pass by pass, on any decoder that keeps a state."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, Self
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from iron.errors import ContextError
+from iron.errors import ContextError, NonFiniteError
+from iron.llm.drafts import Drafter, RowCost
+from iron.llm.logprobs import TokenLogprob, token_logprob
+from iron.llm.protocols import DecoderState, shared_length
+from iron.llm.reading import AnswerReader, Piece, ToolCall
 from iron.llm.sampling import Sampler
 from iron.llm.stream import TextStream
 from iron.llm.tokens import context_error
 
+if TYPE_CHECKING:
+    from iron.llm.grammar import Constraint
 
-class DecoderState(Protocol):
-    """What the loop needs of a decoder and its cache. `iron.llm.State` is one, and `iron.nn` has another."""
-
-    ids: list[int]
-    context: int
-    progress: Callable[[int, int], None] | None
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the cache."""
-
-    @property
-    def reusable(self) -> int:
-        """How many of its tokens a new prompt may build on."""
-
-    def feed_prompt(self, ids: Sequence[int]) -> np.ndarray:
-        """Append the rest of a prompt, and return the logits after it, f32 [vocabulary]."""
-
-    def feed_all(self, ids: Sequence[int]) -> np.ndarray:
-        """Append tokens, and return the logits after each, f32 [T, vocabulary]."""
-
-    def truncate(self, length: int) -> None:
-        """Keep the first `length` tokens, or fewer if the cache cannot be cut there."""
-
-    def copy(self, length: int | None = None) -> Self:
-        """Make a state of its own that holds the first `length` tokens, or fewer if it must."""
+_SCORED_ROWS = 256  # The logits of so many of a prompt's tokens are held at a time.
 
 
-class LanguageModel(Protocol):
-    """What the commands and the server need of a model, on either engine."""
+@dataclass
+class Recipe:
+    """How the tokens of one answer are chosen, and what becomes of them. `Generator` makes it."""
 
-    context: int
-    weights: str
-
-    @property
-    def backend(self) -> str:
-        """Where its matmuls run."""
-
-    def new_state(self) -> DecoderState:
-        """Make an empty state."""
-
-    def warm_up(self) -> None:
-        """Build the kernels that generating needs."""
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Count the tokens with which both begin."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+    sampler: Sampler
+    constraint: "Constraint | None"
+    stream: TextStream
+    reader: AnswerReader
+    ends: frozenset[int]
+    max_tokens: int | None
+    top_logprobs: int | None
+    echo: str | None  # This is the prompt's text, if the answer begins with it.
+    new_drafter: Callable[[DecoderState, list[int]], Drafter] | None
+    row_cost: RowCost
 
 
 class Generation(Iterator[str]):
-    """One answer, as pieces of text, none of them empty. The attributes keep up as it goes."""
+    """One answer. Iterating runs the model, and yields the text in pieces, none of them empty.
 
-    def __init__(
-        self,
-        state: DecoderState,
-        prompt: list[int],
-        sampler: Sampler,
-        stream: TextStream,
-        ends: frozenset[int],
-        max_tokens: int | None,
-    ) -> None:
-        self.state = state
+    `pieces` does the same, but yields the thinking and the calls too. The attributes keep up with either.
+    """
+
+    def __init__(self, state: DecoderState, prompt: list[int], recipe: Recipe) -> None:
+        self.state = state  # Until the answer begins, another may take its place.
         self.prompt = prompt
-        self.cached_tokens = 0  # The state already held so many tokens of the prompt.
         self.ids: list[int] = []  # These are the new tokens, with the one that ended the answer.
-        self.finish_reason: str | None = None  # It becomes "stop", "length" or "cancelled".
-        self.prefill_seconds = 0.0  # The first new token took this long.
-        self.decode_seconds = 0.0  # All the others took this long.
+        self.text = ""
+        self.thinking = ""
+        self.calls: list[ToolCall] = []
+        self.logprobs: list[TokenLogprob] = []  # If they were asked for, there is one for each of `ids`.
+        self.finish_reason: str | None = None  # It becomes "stop", "tool_calls", "length" or "cancelled".
+        self.cached_tokens = 0  # The state already held so many tokens of the prompt.
+        self.thinking_tokens = 0
+        self.prefill_seconds = 0.0  # The prompt and the first new token took this long.
+        self.passes = 0  # All further tokens took so many passes over the weights.
+        self.decode_seconds = 0.0  # Those passes took this long.
+        self.drafted = self.accepted = 0  # So many tokens were guessed, and so many guesses were right.
         # When the context fills, this may give a shorter prompt, behind which the answer goes on.
         self.shorter_prompt: Callable[[], list[int] | None] = lambda: None
+        self.before_pass: Callable[[], None] = lambda: None  # It may raise, to give the answer up.
+        self._recipe = recipe
+        self._drafter: Drafter | None = None
+        self._ready: deque[Piece] = deque()
+        self._logprobs_given = 0
         self._overflow: ContextError | None = None
-        self._sampler, self._stream = sampler, stream
-        self._ends, self._max_tokens = ends, max_tokens
-        self._ready: deque[str] = deque()
 
     def cancel(self) -> None:
         """End the answer before its next token. Any thread may call this."""
         self.finish_reason = self.finish_reason or "cancelled"
 
     def __next__(self) -> str:
-        while not self._ready:
-            if self.finish_reason:
-                overflow, self._overflow = self._overflow, None
-                raise overflow or StopIteration
-            self._step()
-        return self._ready.popleft()
+        return next(piece.text for piece in self.pieces() if piece.kind == "text")
+
+    def pieces(self) -> Iterator[Piece]:
+        while self._ready or not self.finish_reason:
+            if self._ready:
+                yield self._ready.popleft()
+            else:
+                self._step()
+        if overflow := self._overflow:
+            self._overflow = None
+            raise overflow
+
+    def as_message(self) -> dict[str, object]:
+        """Give the answer so far as a message, to add to the conversation."""
+        message: dict[str, object] = {"role": "assistant", "content": self.text}
+        if self.thinking:
+            message["reasoning_content"] = self.thinking
+        if self.calls:
+            message["tool_calls"] = [call.as_dict() for call in self.calls]
+        return message
 
     def _step(self) -> None:
+        self.before_pass()
         start = time.perf_counter()
-        if not self.ids:
-            self._accept(self._read_prompt())
-            self.prefill_seconds = time.perf_counter() - start
-        else:
+        if self.ids:
             self._decode()
             self.decode_seconds += time.perf_counter() - start
+        else:
+            self._begin()
+            self.prefill_seconds = time.perf_counter() - start
 
-    def _read_prompt(self) -> np.ndarray:
-        # The last token is always fed, since the logits after it are not kept.
+    def _begin(self) -> None:
+        recipe = self._recipe
+        if recipe.echo is not None:
+            self._publish(Piece("text", recipe.echo, logprobs=self._score_prompt()))
+        else:
+            self.cached_tokens = self._rewind()
+        if recipe.max_tokens == 0:
+            self._finish("length")
+            return
+        if recipe.new_drafter:
+            self._drafter = recipe.new_drafter(self.state, self.prompt)
+        self._sample(self._read_prompt())
+
+    def _score_prompt(self) -> tuple[TokenLogprob, ...]:
+        if (top := self._recipe.top_logprobs) is None:
+            return ()
+        self.state.truncate(0)
+        scores = [TokenLogprob(self.prompt[0], None, {})]
+        for start in range(0, len(self.prompt) - 1, _SCORED_ROWS):
+            following = self.prompt[start + 1 : start + 1 + _SCORED_ROWS]
+            rows = self.state.feed_all(self.prompt[start : start + len(following)])
+            scores += [token_logprob(row, token, top) for row, token in zip(rows, following, strict=True)]
+            if self.state.progress:
+                self.state.progress(len(scores), len(self.prompt))
+        return tuple(scores)
+
+    def _rewind(self) -> int:
+        """Cut the state back to what the prompt can reuse. Its last token is always fed, for its logits."""
         shared = shared_length(self.state.ids, self.prompt[:-1])
         self.state.truncate(min(shared, self.state.reusable))
-        if not self.ids:
-            self.cached_tokens = len(self.state.ids)
-        return self.state.feed_prompt(self.prompt[len(self.state.ids) :])
+        return len(self.state.ids)
+
+    def _read_prompt(self) -> np.ndarray:
+        return self.state.feed_prompt(self.prompt[self._rewind() :])
 
     def _decode(self) -> None:
-        if self.state.ids != self.prompt + self.ids[:-1]:
-            # Another answer has used the state, or the caller has put a shorter prompt in this one's place.
-            self._read_prompt()
-            for token in self.ids[:-1]:
-                self.state.feed_all([token])
-        self._accept(self.state.feed_all(self.ids[-1:])[0])
+        """Make one pass, on the last token and any guesses, and sample for as long as the guesses hold."""
+        state, prompt = self.state, self.prompt
+        if state.ids != prompt + self.ids[:-1]:
+            self._restore()
+        guesses = self._guess()
+        try:
+            rows = self._forward([self.ids[-1], *guesses])
+        except NonFiniteError:
+            if not guesses:
+                raise
+            guesses = []  # A token that the model would never have chosen must not fail the answer.
+            self._restore()
+            rows = self._forward(self.ids[-1:])
+        self.drafted += len(guesses)
+        for logits, guess in zip(rows, [*guesses, None], strict=True):
+            if self._sample(logits) != guess:
+                break
+            self.accepted += 1
+            if self.finish_reason or self.prompt is not prompt:
+                break
+        state.truncate(len(prompt) + len(self.ids) - 1)
 
-    def _accept(self, logits: np.ndarray) -> None:
-        """Sample a token, and pass its text on."""
-        token = self._sampler(logits)
+    def _restore(self) -> None:
+        """Feed the prompt and the answer so far once more, just as they were first fed.
+
+        Another answer may have used the state, or a shorter prompt may have taken this one's place.
+        """
+        self._read_prompt()
+        fed, earlier = 0, self.ids[:-1]
+        while fed < len(earlier):
+            tokens = earlier[fed : fed + 1 + self.state.draft_room]
+            self.state.feed_all(tokens)
+            fed += len(tokens)
+
+    def _guess(self) -> list[int]:
+        most = self.state.draft_room
+        if self._recipe.max_tokens:
+            most = min(most, self._recipe.max_tokens - len(self.ids) - 1)
+        return self._drafter.propose(most, self._recipe.row_cost) if self._drafter and most > 0 else []
+
+    def _forward(self, tokens: list[int]) -> np.ndarray:
+        start = time.perf_counter()
+        rows = self.state.feed_all(tokens)
+        self._recipe.row_cost.record(len(tokens), time.perf_counter() - start)
+        self.passes += 1
+        return rows
+
+    def _sample(self, logits: np.ndarray) -> int:
+        """Choose the next token, pass its text on, and end the answer if it should."""
+        recipe = self._recipe
+        token = recipe.sampler(logits, recipe.constraint.allowed() if recipe.constraint else None)
         self.ids.append(token)
-        if token not in self._ends:
-            self._show(self._stream.add(token))
-        if token in self._ends or self._stream.stopped:
+        if recipe.top_logprobs is not None:
+            self.logprobs.append(token_logprob(logits, token, recipe.top_logprobs))
+        if token in recipe.ends:
             self._finish("stop")
-        elif len(self.ids) == self._max_tokens:
+            return token
+        if recipe.constraint:
+            recipe.constraint.advance(token)
+        if self._drafter:
+            self._drafter.add(token)
+        self._read(recipe.stream.add(token), len(self.ids))
+        if recipe.stream.stopped or recipe.reader.done:
+            self._finish("stop")
+        elif len(self.ids) == recipe.max_tokens:
             self._finish("length")
         elif len(self.prompt) + len(self.ids) >= self.state.context:
             self._make_room()
+        return token
 
     def _make_room(self) -> None:
         if shorter := self.shorter_prompt():
@@ -149,9 +220,26 @@ class Generation(Iterator[str]):
         self._finish("length")
 
     def _finish(self, reason: str) -> None:
-        self.finish_reason = reason
-        self._show(self._stream.flush())
+        has_end_token = bool(self.ids) and self.ids[-1] in self._recipe.ends
+        spoken = len(self.ids) - 1 if has_end_token else len(self.ids)
+        self._read(self._recipe.stream.flush(), spoken, last=True)
+        self.finish_reason = "tool_calls" if self.calls and reason == "stop" else reason
 
-    def _show(self, text: str) -> None:
-        if text:
-            self._ready.append(text)
+    def _read(self, text: str, tokens: int, last: bool = False) -> None:
+        """Hand the reader the newest text of the answer's first `tokens` tokens."""
+        for piece in self._recipe.reader.add(text, last):
+            piece.logprobs = tuple(self.logprobs[self._logprobs_given : tokens])
+            self._logprobs_given = tokens
+            self._publish(piece)
+
+    def _publish(self, piece: Piece) -> None:
+        if piece.kind == "text":
+            self.text += piece.text
+        elif piece.kind == "thinking":
+            self.thinking += piece.text
+            self.thinking_tokens = len(self.ids)
+        elif piece.kind == "call":
+            self.calls.append(ToolCall(piece.call_id, piece.text))
+        else:
+            self.calls[-1].arguments += piece.text
+        self._ready.append(piece)

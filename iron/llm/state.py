@@ -21,6 +21,7 @@ BLOCKS = {"npu": 1024, "sim": 1024, "cpu": 256}
 _SMALL_GRANULE, _LARGE_GRANULE = 16, 64
 _FIRST_CAPACITY = 4096
 _FEW = 3  # Up to so many tokens, reading the weights for each costs less than a block.
+_DRAFT_ROWS = 3  # Passes of up to so many tokens give each the same bits as a pass of one.
 _ARRAY_BYTES = 1 << 30
 
 
@@ -55,6 +56,17 @@ class State:
     def reusable(self) -> int:
         """How many of its tokens a new prompt may build on."""
         return self._cached
+
+    @property
+    def draft_room(self) -> int:
+        """How many guesses may go with the next token, with no change to the logits of any."""
+        length = len(self.ids) + 1
+        limits = [self.context, length + _DRAFT_ROWS - 1]
+        # When a sequence becomes long, LongRoPE turns all its keys anew, so no guess may make it so.
+        limits += [
+            rope.long_after for rope in self.decoder.ropes if rope.long_after and not rope.is_long(length)
+        ]
+        return min(limits) - length
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
         """Append the tokens, and return the logits after the last, f32 [vocabulary]."""

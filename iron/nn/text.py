@@ -82,6 +82,8 @@ class TorchState:
     An encoder-decoder, such as T5, encodes the prompt whole, and only its answer is in the cache.
     """
 
+    draft_room = 0  # In torch, a token's logits depend on how many tokens go with it.
+
     def __init__(self, network: Any, context: int) -> None:
         self.ids: list[int] = []
         self.context = context

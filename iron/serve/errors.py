@@ -13,8 +13,10 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if status == 429 else kind
+        if status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "server_error" if status >= 500 else "invalid_request_error"
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -23,7 +25,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Any other error is the server's own fault, and is logged."""
+    """Take any error that is no refusal as the server's own fault, and log it."""
     if isinstance(error, ApiError):
         return error
     known = isinstance(error, IronError)

@@ -1,52 +1,79 @@
-"""An answer in OpenAI's shapes: whole, or as the chunks of a stream."""
+"""What all replies share. A reply is told of each piece of its answers, and gives the events of a stream."""
 
 import time
 import uuid
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from iron.llm.decoding import Generation
-from iron.serve.requests import Ask, ChatAsk
+from iron.llm.logprobs import TokenLogprob
+from iron.llm.reading import Piece
+from iron.llm.stream import token_bytes
+from iron.llm.tokenizer import Tokenizer
+from iron.serve.errors import ApiError
+from iron.serve.requests import GenerationRequest, Json
 
-Json = dict[str, Any]
+_Request = TypeVar("_Request", bound=GenerationRequest)
 
 
-class Reply:
-    def __init__(self, ask: Ask, model: str, answer: Generation) -> None:
-        self._chat, self._answer = isinstance(ask, ChatAsk), answer
-        self._counts = ask.stream_options.include_usage
-        kind = "chat.completion.chunk" if ask.stream else "chat.completion"
-        self._head = {
-            "id": ("chatcmpl-" if self._chat else "cmpl-") + uuid.uuid4().hex,
-            "object": kind if self._chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        } | ({"usage": None} if self._counts else {})
+@dataclass
+class Usage:
+    prompt: int = 0
+    cached: int = 0
+    answer: int = 0
+    thinking: int = 0
 
-    def whole(self, text: str) -> Json:
-        message = {"role": "assistant", "content": text, "refusal": None}
-        said = {"message": message} if self._chat else {"text": text}
-        return self._choice(said, self._answer.finish_reason) | {"usage": self._usage()}
 
-    def opening(self) -> list[Json]:
-        return [self._choice({"delta": {"role": "assistant", "content": ""}})] if self._chat else []
+class Reply(ABC, Generic[_Request]):
+    """The answers come one after another, numbered from 0: all `n` to the first prompt, then the next."""
 
-    def chunk(self, text: str) -> Json:
-        return self._choice({"delta": {"content": text}} if self._chat else {"text": text})
+    def __init__(self, request: _Request, model: str, tokenizer: Tokenizer) -> None:
+        self.request, self.model, self._tokenizer = request, model, tokenizer
+        self.id = uuid.uuid4().hex
+        self.created = int(time.time())
+        self.usage = Usage()
 
-    def closing(self) -> list[Json]:
-        last = self._choice({"delta": {}} if self._chat else {"text": ""}, self._answer.finish_reason)
-        return [last, self._head | {"choices": [], "usage": self._usage()}] if self._counts else [last]
+    @abstractmethod
+    def add(self, index: int, piece: Piece) -> list[Json]:
+        """Take the next piece of an answer."""
 
-    def _choice(self, said: Json, finish_reason: str | None = None) -> Json:
-        return self._head | {
-            "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}]
-        }
+    @abstractmethod
+    def finish(self, index: int, answer: Generation) -> list[Json]:
+        """Take an answer that has ended."""
 
-    def _usage(self) -> Json:
-        prompt, new = len(self._answer.prompt), len(self._answer.ids)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": self._answer.cached_tokens},
-        }
+    @abstractmethod
+    def closing(self) -> list[Json | str]:
+        """Give the last events of a stream."""
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """Give the body for a caller that wants no stream."""
+
+    def failure(self, error: ApiError) -> Json:
+        """Give the event that ends a stream which has begun."""
+        return error.body
+
+    def count(self, index: int, answer: Generation) -> None:
+        if index % self.request.n == 0:  # A prompt counts once, however many answers it gets.
+            self.usage.prompt += len(answer.prompt)
+            self.usage.cached += answer.cached_tokens
+        self.usage.answer += len(answer.ids)
+        self.usage.thinking += answer.thinking_tokens
+
+    def spell(self, token: int) -> str:
+        return token_bytes(self._tokenizer, token).decode(errors="backslashreplace")
+
+    def characters_begun(self, token: int) -> int:
+        """Count the characters whose first byte is in this token."""
+        return len([byte for byte in token_bytes(self._tokenizer, token) if not 0x80 <= byte < 0xC0])
+
+    def logprob_entry(self, score: TokenLogprob) -> Json:
+        """Give a token's logprobs in the shape of chat completions and of responses."""
+
+        def entry(token: int, logprob: float | None) -> Json:
+            data = token_bytes(self._tokenizer, token)
+            return {"token": self.spell(token), "logprob": logprob, "bytes": list(data)}
+
+        top = [entry(token, logprob) for token, logprob in score.top.items()]
+        return entry(score.token, score.logprob) | {"top_logprobs": top}

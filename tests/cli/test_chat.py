@@ -12,6 +12,7 @@ import click
 import pytest
 from click.testing import CliRunner
 from support import decoders
+from support.families import family_text, saying
 from support.processes import TESTS, wait_until
 from support.serving import TINY, Parrot, tiny_text, user
 
@@ -85,6 +86,15 @@ def test_the_conversation_outlives_a_fault_of_the_device():
     result = talk("one\ntwo\nthree\n", state, status=1)
     assert "timed out" in result.stderr and result.stdout.endswith("three\n")
     assert "assistant\none<|im_end|>" in cached(state)
+
+
+def test_thinking_is_shown_apart_and_not_remembered():
+    text = family_text("hermes")
+    conversation = Conversation(text, saying(text, "<think>Hm.</think>Yes."), None)
+    command = click.command("chat")(lambda: converse(conversation, llm.piped_lines()))
+    result = CliRunner().invoke(command, input="one\n", color=True)
+    assert result.stdout == "Yes.\n" and conversation.turns == [("one", "Yes.")]
+    assert result.stderr.startswith("\x1b[2m") and click.unstyle(result.stderr) == "Hm.\n\n"
 
 
 def test_an_answer_cannot_command_the_terminal():
@@ -183,6 +193,14 @@ def test_the_command_answers_as_the_library_does():
     expected = "".join(iron.llm.load(path).generate(messages, max_tokens=6, temperature=0.7, seed=3))
     result = chat("a\n", path, "--system", "b", "-n", 6, "--temperature", 0.7, "--seed", 3)
     assert (result.exit_code, result.stdout) == (0, f"{expected}\n")
+
+
+def test_a_template_can_be_given_in_a_file(tmp_path):
+    path = decoders.rewrite_gguf(TINY, tmp_path / "base.gguf", {"tokenizer.chat_template": None})
+    (tmp_path / "mine.jinja").write_text("Q: {{ messages[0].content }} A:", encoding="utf-8-sig")
+    expected = "".join(iron.llm.load(path).generate("Q: a A:", max_tokens=4))
+    result = chat("a\n", path, "-n", 4, "--chat-template", tmp_path / "mine.jinja")
+    assert result.exit_code == 0 and result.stdout.strip() == expected.strip()
 
 
 def test_mistakes(tmp_path):

@@ -63,9 +63,16 @@ def test_mistakes(iron, monkeypatch):
     assert 'pip install ".[serve]"' in iron("serve", "/no/model", status=1).stderr
 
 
-def test_the_warning_is_shown(iron, monkeypatch):
-    monkeypatch.setattr("iron.serve.access._is_loopback", lambda _: False)
-    assert "Warning: anyone who" in iron("serve", "/no/model", "--port", 0, status=1).stderr
+def test_a_server_that_others_can_reach_makes_a_key_unless_told_not_to(iron, monkeypatch):
+    keys = []
+    monkeypatch.setattr("iron.serve.access.is_loopback", lambda _: False)
+    monkeypatch.setattr("iron.serve.access.Access.guard", lambda access, _: keys.append(access.key))
+    monkeypatch.setattr("iron.serve.server.Server.run", lambda *_: None)
+    command = ("serve", decoders.locate(TINY), "--port", 0)
+    log = iron(*command).stderr
+    assert f"must send this API key: {keys[0]}\n" in log and len(keys[0]) > 32
+    assert "API key" not in iron(*command, "--no-api-key").stderr and keys[1] is None
+    assert "contradicts" in iron(*command, "--no-api-key", "--api-key", "a", status=2).stderr
 
 
 def chat(client, messages, stream=False, **fields):
@@ -150,7 +157,7 @@ class TestSmolLM2:
         assert first == again != other
 
     def test_refusals(self, client):
-        tools = [{"type": "function", "function": {"name": "f"}}]
+        tools = [{"type": "web_search"}]
         for fields in ({"tools": tools}, {"temperature": 3}, {"messages": user("word " * 5000)}):
             with pytest.raises(openai.BadRequestError) as caught:
                 chat(client, **{"messages": FRANCE} | fields)

@@ -5,10 +5,10 @@ import json
 import openai
 import pytest
 from starlette.datastructures import Headers
-from support.serving import Parrot, call, serving
+from support.serving import Parrot, call, connect, serving
 
 from iron import IronError
-from iron.serve.access import Access
+from iron.serve.access import Access, checked_origin, needed_key
 from iron.serve.errors import ApiError
 from iron.serve.server import listen
 
@@ -67,9 +67,25 @@ def test_which_names_an_address_takes():
         ("192.0.2.1", True),
     ],
 )
-def test_a_wider_address_without_a_key_warns(address, wide):
-    assert ("--api-key" in (Access("a", address).warning or "")) == wide
-    assert Access("a", address, "sesame").warning is None
+def test_a_wider_address_gets_a_key_of_its_own(address, wide):
+    first, second = needed_key(address), needed_key(address)
+    assert (len(first) > 32 and first != second) if wide else first is None
+
+
+def test_an_allowed_origin_may_call_and_no_other():
+    origin = checked_origin("App://Desktop/")
+    with serving(Parrot(), key="sesame", origins=(origin,)) as client, connect(client) as browser:
+        asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        for method, headers in (("OPTIONS", asks), ("GET", KEY)):
+            browser.request(method, "/v1/models", headers={"Origin": "app://desktop", **headers})
+            response = browser.getresponse()
+            assert response.read() and response.status == 200
+            assert response.headers["Access-Control-Allow-Origin"] == "app://desktop"
+        assert call(client, "GET", "/v1/models", Origin="app://desktop")[0] == 401
+        assert call(client, "GET", "/v1/models", Origin="app://other", **KEY)[0] == 403
+    for wrong in ("*", "example.com", "https://example.com/page"):
+        with pytest.raises(IronError, match="--allow-origin"):
+            checked_origin(wrong)
 
 
 def test_a_port_in_use():

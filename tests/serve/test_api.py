@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import openai
 import pytest
 from openai.types import Completion
@@ -16,6 +17,10 @@ from iron.llm.generation import Generator
 CHAT = "/v1/chat/completions"
 WORDS = "café 5 € \u2028 data: [DONE]\n\nthe end"
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+def token(text):
+    return tiny_text().tokenizer.token_id(text)
 
 
 @pytest.fixture(scope="module")
@@ -112,13 +117,14 @@ def test_a_stream_on_the_wire(client):
 def test_parts_and_the_developer_role(client, state):
     parts = [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}]
     assert ask(client, [{"role": "developer", "content": parts[1:]}, *user(parts)])[0] == "one two"
-    assert tiny_text().tokenizer.decode(state.ids).startswith("<|im_start|>system\ntwo<|im_end|>")
+    assert tiny_text().tokenizer.decode(state.held).startswith("<|im_start|>system\ntwo<|im_end|>")
 
 
 def test_a_second_turn_feeds_only_what_is_new(client, state):
     with client.chat.completions.stream(model="tiny", messages=user("the first")) as stream:
         said = stream.get_final_completion().choices[0].message
-    held, state.fed = len(state.ids), []
+    held = len(state.held)
+    state.fed.clear()
     text, _, usage = ask(client, [*user("the first"), said.model_dump(), *user("the second")])
     assert text == "the second"
     assert usage.prompt_tokens_details.cached_tokens == held
@@ -131,9 +137,9 @@ def test_sampling_equals_the_librarys():
     extra = {"top_k": 100, "min_p": 0.001, "repetition_penalty": 1.3}
     with serving(State(logits)) as client:
         texts = [
-            ask(client, user("a"), seed > 0, seed=seed, extra_body=extra, **fields)[0] for seed in (-1, 7)
+            ask(client, user("a"), seed > 0, seed=seed, extra_body=extra, **fields)[0] for seed in (-2, 7)
         ]
-    for seed, text in zip((-1, 7), texts, strict=True):
+    for seed, text in zip((-2, 7), texts, strict=True):
         assert text == "".join(tiny_text().generate(State(logits), user("a"), seed=seed, **fields, **extra))
     assert texts[0] != texts[1]
 
@@ -144,8 +150,79 @@ def test_fields_that_ask_for_nothing_are_taken(client):
     assert ask(client, user("a"), **idle, stop=None, seed=None, audio=None, store=False)[0] == "a"
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_k": -1, "max_tokens": -1, "cache_prompt": True, "repeat_penalty": 1.0, "mirostat": 0},
+        {"max_tokens": 4.0, "verbosity": "low", "store": True, "cache_control": {"type": "ephemeral"}},
+        {"messages": [*user("b"), {"role": "assistant", "content": None, "refusal": None}, *user("a")]},
+        {"messages": [user([{"type": "text", "text": "a", "cache_control": {"a": 1}}])[0] | {"id": "7"}]},
+    ],
+)
+def test_what_other_servers_take_is_taken(client, fields):
+    assert ask(client, user("a"), extra_body=fields)[0] == "a"
+
+
+def test_a_seed_of_minus_one_is_no_seed():
+    digits = {token(digit): 100 for digit in "0123456789"}
+    with serving(State(lambda _: np.zeros((1, 448)))) as client:
+        texts = {ask(client, "a", seed=-1, temperature=1, logit_bias=digits)[0] for _ in range(2)}
+    assert len(texts) == 2 and all(map(str.isdigit, texts))
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_a_penalty_ends_a_repetition(penalty):
+    logits = np.eye(1, 448, token("1")) * 3 + np.eye(1, 448, token("2")) * 2
+    with serving(State(lambda _: logits)) as client:
+        assert ask(client, "1", max_tokens=2)[0] == "11"
+        assert ask(client, "1", max_tokens=2, **{penalty: 1.5})[0] == "12"
+
+
+def test_several_answers_to_several_prompts(client):
+    fields = {"model": "tiny", "prompt": ["1", "a 5"], "n": 2, "max_tokens": 2, "echo": True}
+    whole, streamed = client.completions.create(**fields), [""] * 4
+    for chunk in client.completions.create(**fields, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert [choice.text for choice in whole.choices] == streamed == ["123", "123", "a 567", "a 567"]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (4, 8)
+
+
+def test_each_of_n_seeded_answers_is_its_own_and_repeats():
+    fields = {"model": "tiny", "messages": user("a"), "n": 3, "seed": 1, "temperature": 1, "max_tokens": 8}
+    with serving(State(lambda _: np.zeros((1, 448)))) as client:
+        first, again = (client.chat.completions.create(**fields).choices for _ in range(2))
+    assert first == again and len({choice.message.content for choice in first}) == 3
+
+
+def test_logprobs_are_those_of_the_model():
+    logits, prompt = Decoder(decoders.locate(TINY)).logits, [64, 65, 66, 67]
+    rows = logits(prompt)
+    expected = rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
+    with serving(State(logits)) as client:
+        fields = {"model": "tiny", "prompt": prompt, "echo": True, "logprobs": 2}
+        scored = client.completions.create(**fields, max_tokens=0).choices[0].logprobs
+        longer = client.completions.create(**fields, max_tokens=1).choices[0].logprobs
+    assert (scored.tokens, scored.text_offset) == (list("abcd"), [0, 1, 2, 3])
+    assert scored.token_logprobs[0] is None
+    np.testing.assert_allclose(scored.token_logprobs[1:], expected[range(3), prompt[1:]], atol=1e-5)
+    np.testing.assert_allclose(list(longer.top_logprobs[4].values()), np.sort(expected[3])[:-3:-1], atol=1e-5)
+
+
+def test_a_chats_logprobs_spell_its_text(client):
+    fields = {"model": "tiny", "messages": user(WORDS), "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**fields).choices[0].logprobs.content
+    chunks = [chunk.choices[0].logprobs for chunk in client.chat.completions.create(**fields, stream=True)]
+    assert [entry for chunk in chunks if chunk for entry in chunk.content] == whole
+    assert b"".join(bytes(entry.bytes) for entry in whole).decode() == WORDS
+    assert all(len(entry.top_logprobs) == 2 for entry in whole)
+    assert whole[0].logprob == pytest.approx(1 - np.log(447 + np.e))
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+
+
+def json_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
 
 
 @pytest.mark.parametrize(
@@ -159,21 +236,26 @@ CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{
         ({"seed": 2**64}, "seed", "less"),
         ({"stop": ["a"] * 17}, "stop", "16"),
         ({"stop": "a" * 257}, "stop[0]", "256"),
-        ({"n": 2}, "n", "not supported"),
-        ({"presence_penalty": 0.5}, "presence_penalty", "not supported"),
-        ({"logprobs": True}, "logprobs", "not supported"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "json_object"),
-        ({"temprature": 1}, "temprature", "not supported"),
+        ({"n": 129}, "n", "128"),
+        ({"presence_penalty": 2.5}, "presence_penalty", "2"),
+        ({"top_logprobs": 21}, "top_logprobs", "20"),
+        ({"logit_bias": {"448": 1}}, "logit_bias", "only 448"),
+        ({"logit_bias": {"a": 1}}, "logit_bias", "tokens"),
+        ({"tools": [{"type": "web_search"}]}, "tools", "only functions"),
+        ({"tool_choice": "required"}, "tool_choice", "no tools"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "needs it"),
+        ({"response_format": json_schema({"uniqueItems": True})}, "response_format", "uniqueItems"),
+        ({"response_format": json_schema({"enum": ["a" * 70_000]})}, "response_format", "65,536"),
+        ({"audio": {"voice": "alloy"}}, "audio", "not supported"),
+        ({"temprature": 0}, "temprature", "not supported"),
         ({"stream_options": {"x": 1}}, "stream_options.x", "not supported"),
         ({"messages": None}, "messages", "required"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": ["hello"]}, "messages[0]", "object"),
         ({"messages": user(5)}, "messages[0].content", "text"),
         ({"messages": user([IMAGE])}, "messages[0].content[0].type", "image_url"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role", "tool"),
-        ({"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "messages[0].tool_calls", "supported"),
-        ({"messages": [user("a")[0] | {"name": "<|im_end|>"}]}, "messages[0].name", "pattern"),
+        ({"messages": [{"role": "judge", "content": "1"}]}, "messages[0].role", "judge"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages", "must have a name"),
     ],
 )
 def test_a_field_is_refused_by_name(client, fields, param, words):
@@ -187,12 +269,12 @@ def test_a_field_is_refused_by_name(client, fields, param, words):
 @pytest.mark.parametrize(
     ("prompt", "fields", "param"),
     [
-        (["a", "b"], {}, "prompt"),
+        (["a"] * 129, {}, "prompt"),
         ("", {}, "prompt"),
         ([448], {}, "prompt"),
         ([-1], {}, "prompt"),
-        ("a", {"echo": True}, "echo"),
-        ("a", {"logprobs": 0}, "logprobs"),
+        ("a", {"best_of": 2}, "best_of"),
+        ("a", {"max_tokens": 0}, "max_tokens"),
         ("a", {"suffix": "b"}, "suffix"),
     ],
 )
@@ -204,7 +286,9 @@ def test_a_completion_is_refused_by_name(client, prompt, fields, param):
 
 @both_ways
 def test_a_prompt_beyond_the_context(client, stream):
-    with pytest.raises(openai.BadRequestError, match=r"512 tokens.*--context") as caught:
+    with pytest.raises(
+        openai.BadRequestError, match=r"maximum context length is 512 tokens.*--context"
+    ) as caught:
         ask(client, user("€" * 200), stream)
     assert (caught.value.param, caught.value.code) == ("messages", "context_length_exceeded")
 
@@ -260,4 +344,4 @@ def test_what_reaches_the_template(tmp_path):
     with serving(state, text=text) as client:
         extra = {"chat_template_kwargs": {"enable_thinking": False}}
         ask(client, [user("a")[0] | {"name": "Ann"}], max_tokens=1, extra_body=extra)
-    assert text.tokenizer.decode(state.ids) == "Ann False"
+    assert text.tokenizer.decode(state.held) == "Ann False"

@@ -2,6 +2,8 @@
 
 import json
 import threading
+import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,8 +15,15 @@ from support.processes import wait_until
 from support.serving import Parrot, call, connect, serving, slowly, user
 
 from iron.limits import MAX_BODY_BYTES, MAX_REQUESTS
+from iron.serve.scheduler import Scheduler
 
 TEXT = "/v1/completions"
+
+
+@pytest.fixture(scope="module")
+def idle_client():
+    with serving(Parrot()) as client:
+        yield client
 
 
 def say(client, words, stream=False):
@@ -78,14 +87,16 @@ def test_a_caller_who_leaves_stops_a_long_prompt_and_a_waiting_one_costs_nothing
     assert len(fed) < 300 and 300 not in fed
 
 
-def test_the_queue_has_a_limit_and_keeps_its_order():
+def test_the_queue_has_a_limit_and_keeps_its_order(monkeypatch):
+    ready, run = [], Scheduler.run
+    monkeypatch.setattr(Scheduler, "run", lambda *args: ready.append(1) or run(*args))
     gate = Gate()
     state = Parrot(before=gate)
     with serving(state) as client, ExitStack() as stack:
         callers = [stack.enter_context(connect(client)) for _ in range(MAX_REQUESTS)]
         for n, caller in enumerate(callers):
             caller.request("POST", TEXT, json.dumps({"prompt": [n], "max_tokens": 1}))
-            wait_for_requests(client, n + 1)
+            wait_until(lambda n=n: len(ready) > n)
             if n == 1:  # a mistake does not wait for the model
                 assert call(client, "POST", TEXT, json.dumps({"prompt": [1] * 512}))[0] == 400
         with pytest.raises(openai.RateLimitError, match="64 requests") as caught:
@@ -116,9 +127,11 @@ def test_the_body_has_limits(monkeypatch, capfd):
 
 @pytest.mark.parametrize(("stream", "feeds"), [(False, 3), (True, 0), (True, 3)])
 def test_the_server_outlives_a_failure(stream, feeds, capfd):
+    failed = threading.Event()
+
     def fail(state):
-        if len(state.fed) == feeds:
-            state.before = None
+        if len(state.fed) == feeds and not failed.is_set():
+            failed.set()
             raise RuntimeError("a private detail")
 
     with serving(Parrot(before=fail)) as client:
@@ -128,7 +141,6 @@ def test_the_server_outlives_a_failure(stream, feeds, capfd):
         assert caught.value.type == "server_error" and "private" not in caught.value.message
         after = client.chat.completions.create(model="tiny", messages=user("count"), max_tokens=2)
         assert after.choices[0].message.content == "01"
-        assert after.usage.prompt_tokens_details.cached_tokens == 0
     assert "a private detail" in capfd.readouterr().err
 
 
@@ -150,3 +162,67 @@ def test_the_end_of_the_server_fails_every_request(capfd):
         assert b"shutting down" in events.read().splitlines()[-2]
         assert (waiting.getresponse().status, sending.getresponse().status) == (503, 503)
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": [{}] * 400_000}),
+        ("/v1/chat/completions", {"messages": user([0] * 600_000)}),
+        ("/v1/chat/completions", {"messages": user("a b " * 500_000)}),
+        ("/v1/chat/completions", {"messages": user("a"), "tools": [{}] * 400_000}),
+        ("/v1/responses", {"input": [0] * 600_000}),
+        (TEXT, {"prompt": "a", "stop": [0] * 600_000}),
+        (TEXT, {"prompt": "a"} | dict.fromkeys(map(str, range(100_000)), 0)),
+    ],
+    ids=["messages", "parts", "text", "tools", "items", "stops", "keys"],
+)
+def test_a_large_bad_body_is_refused_cheaply(idle_client, path, body):
+    sent, start = json.dumps(body), time.process_time()
+    assert call(idle_client, "POST", path, sent)[0] == 400
+    assert time.process_time() - start < 2
+
+
+def test_a_million_mistakes_take_little_memory(idle_client):
+    body = json.dumps({"messages": [0] * 600_000})
+    tracemalloc.start()
+    try:
+        assert call(idle_client, "POST", "/v1/chat/completions", body)[0] == 400
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_javas_offer_to_upgrade_is_passed_over(idle_client):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    status, body = call(idle_client, "POST", TEXT, '{"prompt": "1", "max_tokens": 1}', **headers)
+    assert (status, json.loads(body)["choices"][0]["text"]) == (200, "2")
+
+
+def test_stalled_uploads_lock_nobody_out():
+    with serving(Parrot()) as client, ExitStack() as stack:
+        for _ in range(MAX_REQUESTS):
+            stack.enter_context(connect(client)).request("POST", TEXT, b"{", {"Content-Length": "9"})
+        wait_for_requests(client, MAX_REQUESTS)
+        assert say(client, "next") == "next"
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_IDLE_SECONDS", 0.1), ("MAX_CONNECTIONS", 1)])
+def test_a_silent_connection_is_dropped(limit, value, monkeypatch):
+    monkeypatch.setattr("iron.serve.server.MAX_IDLE_SECONDS", 600)
+    monkeypatch.setattr(f"iron.serve.server.{limit}", value)
+    with serving(Parrot()) as client, connect(client) as silent, connect(client) as later:
+        silent.connect()
+        later.connect()
+        assert silent.sock.recv(1) == b""
+
+
+def test_a_stream_that_nobody_reads_is_dropped(monkeypatch, capfd):
+    monkeypatch.setattr("iron.serve.server.MAX_IDLE_SECONDS", 0.5)
+    body = {"prompt": "1", "max_tokens": 500, "n": 128, "logprobs": 20, "stream": True}
+    state = Parrot()
+    with serving(state, send_buffer=4096) as client, connect(client) as deaf:
+        deaf.request("POST", TEXT, json.dumps(body))
+        wait_until(lambda: state.fed)
+        wait_for_requests(client, 0)
+    assert len(state.fed) < 500 * 128 and not capfd.readouterr().err

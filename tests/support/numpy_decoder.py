@@ -74,9 +74,12 @@ class Decoder:
 class State:
     """What the generation loop runs on. `logits(ids)` gives a row for each token, or at least the last."""
 
+    draft_room = 0
+
     def __init__(self, logits, context=256):
         self.logits, self.context = logits, context
         self.ids, self.fed, self.progress = [], [], None
+        self.held = []  # The tokens of whichever copy was fed last.
 
     @property
     def reusable(self):
@@ -99,13 +102,14 @@ class State:
         assert 0 < len(ids) <= self.context - len(self.ids)
         self.ids += ids
         self.fed.append(list(ids))
+        self.held[:] = self.ids
 
     def truncate(self, length):
         assert 0 <= length <= len(self.ids)
         del self.ids[length:]
 
     def copy(self, length=None):
-        """The copy adds to the same record of what was fed."""
+        """The copy adds to the same `fed` and `held`."""
         twin = copy.copy(self)
         twin.ids = self.ids[:length]
         return twin

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import socket
 import threading
 import time
 
@@ -70,16 +71,30 @@ def client_of(url, key="unused"):
     )
 
 
+class Model:
+    """Its states are copies of one, so they all add to that one's `fed`."""
+
+    weights, backend = "scripted", "cpu"
+
+    def __init__(self, state):
+        self.state, self.context = state, state.context
+
+    def new_state(self):
+        return self.state.copy(0)
+
+
 @contextlib.contextmanager
-def serving(state, key=None, text=None):
+def serving(state, key=None, text=None, origins=(), budget=1 << 20, send_buffer=None):
     """Gives a client of a server that calls its model "tiny"."""
     from iron.serve.access import Access
     from iron.serve.server import Server, base_url, listen
+    from iron.serve.service import TextService
 
     with listen("127.0.0.1", 0) as listener:
-        server = Server(
-            text or tiny_text(), state, ["tiny", "org/tiny"], Access("127.0.0.1", "127.0.0.1", key)
-        )
+        if send_buffer:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
+        service = TextService(text or tiny_text(), Model(state), budget, None)
+        server = Server(service, ["tiny", "org/tiny"], Access("127.0.0.1", "127.0.0.1", key, origins))
         with client_of(base_url(listener), key or "unused") as client:
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()

@@ -1,0 +1,145 @@
+"""Drafts: guesses at the next tokens, which one pass over the weights checks all at once.
+
+Every position is still sampled as it would be without drafts, and a guess stands only if it is the token that
+was sampled. So nothing here can change the text, only the time that it takes.
+"""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from iron.llm.protocols import DecoderState, shared_length
+
+_LONGEST_MATCH = 16
+# Before an answer has shown otherwise, a match of 1, 2, 3... tokens goes on with these chances.
+_FIRST_CHANCES = (0.15, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.7, *[0.8] * 7, 0.9)
+_FIRST_MODEL_CHANCE = 0.7
+_MEMORY = 0.1  # Each new outcome has this share in a chance.
+
+
+class RowCost:
+    """What one more token in a pass costs, as a share of a pass of one, by the latest passes' times.
+
+    It differs with the back end, the model and the number of cores. Medians ignore a pass that was traced.
+    """
+
+    def __init__(self) -> None:
+        self.share = 0.2
+        self.single_seconds = math.inf
+        self._shares = deque([self.share] * 3, maxlen=15)
+        self._singles: deque[float] = deque(maxlen=9)
+
+    def record(self, rows: int, seconds: float) -> None:
+        if rows == 1:
+            self._singles.append(seconds)
+            self.single_seconds = statistics.median(tuple(self._singles))
+        elif self._singles:
+            self._shares.append((seconds / self.single_seconds - 1) / (rows - 1))
+            # Under the cap a very likely draft is still tried, so a spell of noise cannot end drafting.
+            self.share = min(max(statistics.median(tuple(self._shares)), 0.01), 0.8)
+
+
+class Drafter(Protocol):
+    def add(self, token: int) -> None:
+        """Note the answer's next token."""
+
+    def propose(self, most: int, cost: RowCost) -> list[int]:
+        """Guess up to `most` tokens, or as many as are worth their rows."""
+
+
+def best_length(chances: Sequence[float], row_cost: float) -> int:
+    """Choose how many guesses give the most tokens for the time. Each chance assumes the ones before it."""
+    best, best_rate = 0, 1.0
+    reached = tokens = 1.0
+    for length, chance in enumerate(chances, 1):
+        reached *= chance
+        tokens += reached
+        if (rate := tokens / (1 + length * row_cost)) > best_rate:
+            best, best_rate = length, rate
+    return best
+
+
+class LookupDrafter:
+    """Guesses that the text goes on as it did after the longest earlier match with its end."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._chances = [0.0, *_FIRST_CHANCES]
+        self._tokens = np.array(prompt[:-_LONGEST_MATCH], np.int32)
+        # Before each position, so many tokens are the same as those at the end.
+        self._matches = np.zeros(len(self._tokens), np.int8)
+        for token in prompt[-_LONGEST_MATCH:]:
+            self._extend(token)
+
+    def add(self, token: int) -> None:
+        # Whether the guess was right is known even if it was not tried, so the chances stay current for free.
+        position, length = self._best_match()
+        if length:
+            outcome = 1.0 if self._tokens[position] == token else 0.0
+            self._chances[length] += _MEMORY * (outcome - self._chances[length])
+        self._extend(token)
+
+    def propose(self, most: int, cost: RowCost) -> list[int]:
+        position, length = self._best_match()
+        if not length:
+            return []
+        chances = [self._chances[min(length + ahead, _LONGEST_MATCH)] for ahead in range(most)]
+        # A match that runs into the end is a loop, and `resize` goes round it again.
+        return np.resize(self._tokens[position : position + most], best_length(chances, cost.share)).tolist()
+
+    def _extend(self, token: int) -> None:
+        longer = np.minimum(self._matches + 1, _LONGEST_MATCH)
+        self._matches = np.append(np.int8(0), np.where(self._tokens == token, longer, 0))
+        self._tokens = np.append(self._tokens, np.int32(token))
+
+    def _best_match(self) -> tuple[int, int]:
+        """Find the latest of the longest matches. Return the position after it, and its length."""
+        position = len(self._matches) - 1 - int(self._matches[::-1].argmax())
+        return position, int(self._matches[position])
+
+
+class ModelDrafter:
+    """Guesses the likeliest tokens of a smaller model, which may pad its vocabulary to another size."""
+
+    def __init__(self, state: DecoderState, prompt: Sequence[int], vocabulary: int) -> None:
+        self._state, self._vocabulary = state, vocabulary
+        self._tokens = [min(token, vocabulary - 1) for token in prompt]
+        self._guesses: deque[int] = deque()
+        self._chance = _FIRST_MODEL_CHANCE
+        self._seconds: deque[float] = deque([0.0], maxlen=9)  # Its latest guesses took this long.
+
+    def add(self, token: int) -> None:
+        self._tokens.append(min(token, self._vocabulary - 1))
+        if not self._guesses:
+            self._chance += _MEMORY / 10 * (_FIRST_MODEL_CHANCE - self._chance)  # In time it tries again.
+        elif self._guesses.popleft() == token:
+            self._chance += _MEMORY * (1 - self._chance)
+        else:
+            self._chance -= _MEMORY * self._chance
+            self._guesses.clear()
+
+    def propose(self, most: int, cost: RowCost) -> list[int]:
+        most = min(most, self._state.context - len(self._tokens))
+        own_share = statistics.median(self._seconds) / cost.single_seconds
+        length = best_length([self._chance] * most, cost.share + own_share)
+        # The user chose this model, so it is used for as long as it guesses well.
+        if most > 0 and self._chance >= 0.5:
+            length = max(length, 1)
+        guesses: list[int] = []
+        while len(guesses) < length:
+            start = time.perf_counter()
+            logits = self._state.feed_all(guesses[-1:])[0] if guesses else self._catch_up()
+            guesses.append(int(logits[: self._vocabulary].argmax()))
+            self._seconds.append(time.perf_counter() - start)
+        self._guesses = deque(guesses)
+        return guesses
+
+    def _catch_up(self) -> np.ndarray:
+        state = self._state
+        state.truncate(shared_length(state.ids, self._tokens[:-1]))
+        unseen = self._tokens[len(state.ids) :]
+        return state.feed_all(unseen)[-1] if len(unseen) <= 2 else state.feed_prompt(unseen)

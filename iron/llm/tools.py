@@ -1,0 +1,223 @@
+"""The tools that a model may call, and how they and their results enter a prompt."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iron.checkpoints.files import brief
+from iron.errors import IronTypeError, IronValueError, SchemaError
+from iron.limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit
+from iron.llm.dialects import CallFormat, Dialect
+from iron.llm.template import Messages, plain_messages
+
+Schema = dict[str, Any]
+Message = dict[str, Any]
+
+_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)  # No format has to quote these characters.
+_ANNOTATIONS = {"title", "description", "default", "examples"}  # These keywords allow any value.
+_CONVENTION = """\
+You can call these tools:
+{tools}
+
+To call one, answer only with:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+Its result comes back in <tool_response>. Then answer the user in your own words."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool  # Its arguments must fit `parameters`.
+
+    def parameter(self, name: str) -> Schema:
+        properties = self.parameters.get("properties")
+        schema = properties.get(name) if isinstance(properties, dict) else None
+        return schema if isinstance(schema, dict) else {}
+
+    def declaration(self) -> dict[str, Any]:
+        """Give it in the shape that chat templates read."""
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Toolset:
+    """The tools of one answer. The prompt describes those `offered`, and those `allowed` may be called."""
+
+    offered: tuple[Tool, ...] = ()
+    allowed: tuple[Tool, ...] = ()
+    required: bool = False
+    parallel: bool = True
+
+    def find(self, name: str) -> Tool | None:
+        return next((tool for tool in self.allowed if tool.name == name), None)
+
+
+def is_free_text(schema: Schema) -> bool:
+    """Say whether a schema allows every string, and nothing else."""
+    return schema.get("type") == "string" and schema.keys() <= {"type", *_ANNOTATIONS}
+
+
+def check_schema(schema: Schema, owner: str) -> None:
+    """Refuse a schema that is too large to constrain an answer, before any work is spent on it."""
+    try:
+        size = len(json.dumps(schema, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SchemaError(owner, f"it is not JSON: {error}") from None
+    if size > MAX_SCHEMA_BYTES:
+        raise SchemaError(owner, f"it has {size:,} bytes, but the most we take is {MAX_SCHEMA_BYTES:,}")
+
+
+def read_toolset(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> Toolset:
+    """Check `tools` and `tool_choice`, which have the shapes of either of OpenAI's APIs."""
+    if not isinstance(tools, list | tuple | None):
+        raise IronTypeError(f"tools must be a list, but is {brief(tools)}")
+    check_limit("the number of tools", len(tools or ()), MAX_TOOLS)
+    offered = tuple(_read_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools or ()))
+    by_name = {tool.name: tool for tool in offered}
+    if len(by_name) < len(offered):
+        raise IronValueError("tools must have different names, but two are the same")
+
+    def named(reference: Any) -> Tool:
+        name = _function(reference, "tool_choice").get("name")
+        if not isinstance(name, str) or name not in by_name:
+            raise IronValueError(f"tool_choice names {brief(name)}, which is not among the tools")
+        return by_name[name]
+
+    allowed = offered
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        subset = choice.get("allowed_tools", choice)
+        if not isinstance(subset, Mapping) or not isinstance(subset.get("tools"), list):
+            raise IronTypeError(f"tool_choice must list the allowed tools, but is {brief(choice)}")
+        names = {named(each).name for each in subset["tools"]}
+        allowed, choice = tuple(tool for tool in offered if tool.name in names), subset.get("mode")
+    elif isinstance(choice, Mapping):
+        return Toolset(offered, (named(choice),), required=True, parallel=False)
+    if choice not in (None, "auto", "none", "required"):
+        raise IronValueError(
+            f'tool_choice must be "auto", "none", "required" or a tool, but is {brief(choice)}'
+        )
+    if choice == "required" and not allowed:
+        raise IronValueError('tool_choice is "required", but there are no tools')
+    return Toolset() if choice == "none" else Toolset(offered, allowed, choice == "required", parallel)
+
+
+def _function(value: Any, where: str) -> Mapping[str, Any]:
+    """Unwrap a tool or a call. Chat completions nest its fields under "function", and responses do not."""
+    if isinstance(value, Mapping) and value.get("type", "function") != "function":
+        raise IronValueError(f"{where} has the type {brief(value['type'])}, but only functions are supported")
+    function = value.get("function", value) if isinstance(value, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise IronTypeError(f"{where} must be an object with a name, but is {brief(value)}")
+    return function
+
+
+def _read_tool(value: Any, where: str) -> Tool:
+    function = _function(value, where)
+    name, description = function.get("name"), function.get("description") or ""
+    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise IronValueError(f"{where} must be named with letters, digits, _, - and ., but is {brief(name)}")
+    if not isinstance(description, str):
+        raise IronTypeError(f"{where} must have text as its description, but has {brief(description)}")
+    if not isinstance(parameters, Mapping):
+        raise IronTypeError(f"{where} must have a JSON schema as its parameters, but has {brief(parameters)}")
+    tool = Tool(name, description, dict(parameters), bool(function.get("strict")))
+    if tool.strict:
+        check_schema(tool.parameters, "tools")
+    return tool
+
+
+def template_messages(messages: Messages, toolset: Toolset, dialect: Dialect) -> list[Message]:
+    """Rewrite messages in OpenAI's shape as this model's template takes them."""
+    names: dict[str, str] = {}  # A result may give only the id of its call.
+    result = plain_messages([_with_content(message) for message in messages])
+    for index, message in enumerate(result):
+        if calls := message.pop("tool_calls", None):
+            if not isinstance(calls, list | tuple):
+                raise IronTypeError(f"messages[{index}].tool_calls must be a list, but is {brief(calls)}")
+            calls = [_template_call(call, f"messages[{index}]", dialect.calls) for call in calls]
+            names |= {call["id"]: call["function"]["name"] for call in calls}
+            if dialect.writes_calls:
+                message["tool_calls"] = calls
+            else:
+                message["content"] += _written_calls(calls, dialect.calls)
+        if message["role"] == "tool":
+            message["tool_call_id"] = _call_id(message.get("tool_call_id"), dialect.calls)
+            message.setdefault("name", names.get(message["tool_call_id"], ""))
+        # gpt-oss's template has another name for a thought, and refuses one beside both text and a call.
+        if message.get("reasoning_content") and not (calls and message["content"]):
+            message.setdefault("thinking", message["reasoning_content"])
+    return result if dialect.knows_tools else _by_convention(result, toolset)
+
+
+def _with_content(message: Any) -> Any:
+    """An answer that only thought, or only called, has a content of null."""
+    if isinstance(message, Mapping) and message.get("role") == "assistant" and message.get("content") is None:
+        return {**message, "content": ""}
+    return message
+
+
+def _template_call(call: Any, where: str, form: CallFormat) -> dict[str, Any]:
+    function = _function(call, f"a call in {where}")
+    name, arguments = function.get("name"), function.get("arguments") or {}
+    if not isinstance(name, str):
+        raise IronTypeError(f"a call in {where} must have a name, but is {brief(call)}")
+    try:
+        values = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, Mapping):
+        values = {"invalid_json": arguments}  # An agent sends a model's bad call back, with its complaint.
+    function = {"name": name, "arguments": values}
+    return {"id": _call_id(call.get("id"), form), "type": "function", "function": function}
+
+
+def _call_id(given: Any, form: CallFormat) -> str:
+    text = str(given or "")
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:9] if form.short_ids else text
+
+
+def _written_calls(calls: list[dict[str, Any]], form: CallFormat) -> str:
+    texts = []
+    for call in calls:
+        name, values = call["function"]["name"], call["function"]["arguments"]
+        if form.arguments == "python":
+            arguments = ", ".join(f"{key}={_json(value)}" for key, value in values.items())
+        else:
+            arguments = _json(values)
+        texts.append(form.before_name + name + form.after_name + arguments + form.after_arguments)
+    if form.listed:
+        return f"{form.start}[{', '.join(texts)}]{form.end}"
+    return "\n".join(form.start + text + form.end for text in texts)
+
+
+def _by_convention(messages: list[Message], toolset: Toolset) -> list[Message]:
+    """Put the tools and their results into ordinary messages, for a template that has no place for them."""
+    result: list[Message] = []
+    follows_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        if is_result:
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        if follows_result and message["role"] == "user":  # Many templates want the roles to alternate.
+            result[-1]["content"] += "\n" + message["content"]
+        else:
+            result.append(message)
+        follows_result = is_result
+    if toolset.offered:
+        # Not every template has a system role, so this joins the first message, whatever that is.
+        tools = "\n".join(_json(tool.declaration()["function"]) for tool in toolset.offered)
+        result[0]["content"] = f"{_CONVENTION.format(tools=tools)}\n\n{result[0]['content']}"
+    return result
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
