@@ -21,8 +21,8 @@ from iron.cli.options import DECODER_OPTIONS, QUANTIZE_OPTION, json_option
 from iron.cli.output import announcements, print_json, print_table, progress
 from iron.dataflow import TARGETS
 from iron.errors import IronValueError
+from iron.llm.families import read_config
 from iron.llm.packing import GROUP
-from iron.llm.weights import read_config
 from iron.operators import OPERATORS
 from iron.testing.report import describe
 

@@ -60,8 +60,8 @@ class ModelLoader:
         return model
 
     def _iron_text(self) -> "Generator":
+        from iron.llm.families import read_config
         from iron.llm.generation import Generator
-        from iron.llm.weights import read_config
 
         config = read_config(self._checkpoint)
         self.context = self.context or config.context
@@ -97,7 +97,7 @@ class ModelLoader:
 
 def choose(engine: str, checkpoint: Checkpoint, options: dict[str, Any]) -> str:
     """Unless an engine is asked for, pick "iron" for the families of `iron.llm`, and else "torch"."""
-    from iron.llm.weights import read_config
+    from iron.llm.families import read_config
 
     if engine == "torch":
         return engine

@@ -1,26 +1,31 @@
-"""A decoder's settings, the families as rows of them, and the checks that both readers of them share.
+"""A decoder's settings, and how a family asks for them in either format.
 
-A key that no reader has asked for is refused, unless it is known to be harmless.
+A key that nobody has asked for is refused, unless it is known to be harmless.
 """
 
+import abc
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 from iron.checkpoints.files import brief, warn
 from iron.checkpoints.settings import Settings
-from iron.errors import UnsupportedModelError, UnsupportedSettingError
-from iron.formats.checks import either
-from iron.llm.rope import Rope
+from iron.errors import UnsupportedSettingError
+from iron.llm.rope import Rope, positive
 
 MAX_LAYERS = 1 << 12
 MAX_HEAD_SIZE = 1 << 12
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+Windows = tuple[int | None, ...]  # There is one for each layer. A token counts in its own window.
 
 
 @dataclass(frozen=True)
 class Config:
+    """These are the settings that all families have."""
+
     family: str
     vocabulary: int
     hidden: int
@@ -31,68 +36,181 @@ class Config:
     head_size: int
     eps: float
     activation: str  # as GLU names it: "silu", or "gelu" in its tanh form
-    biases: frozenset[str]  # which of q, k, v, o, gate, up and down have one
-    qk_norm: bool  # an RMSNorm on each head of q and k, before RoPE
-    sandwich_norms: bool  # an RMSNorm on the results of attention and the MLP, before they are added
+    biases: frozenset[str]  # the parts that must have one, such as "q"
     embedding_scale: float
     attention_scale: float
     tied_head: bool
     context: int
-    windows: tuple[int | None, ...] = field(repr=False)  # for each layer; a token counts in its own window
-    ropes: tuple[Rope, ...] = field(repr=False)  # for each layer
-    causal: bool = True  # if not, a window reaches as far ahead as it does back
+    windows: Windows = field(repr=False)
+    ropes: tuple[Rope | None, ...] = field(repr=False)  # for each layer
+    causal: bool  # If not, a window reaches as far ahead as it does back.
 
 
-@dataclass(frozen=True)
-class Family:
-    defaults: Mapping[str, Any]  # transformers', for the keys that a config.json may leave out
-    windows: str = "none"  # which layers have one: "all", "upper", or all but every nth, "pattern"
-    biases: tuple[str, ...] = ()
-    activation: str = "silu"
-    qk_norm: bool = False
-    sandwich_norms: bool = False
-    scaled_embedding: bool = False  # by the root of the hidden size
-    norm_offset: float = 0  # added to the norm weights of safetensors; GGUF's have it already
-    fused: bool = False  # q, k and v are one tensor, and so are gate and up
-    partial_rope: bool = False
-    interleaved: bool = False  # in GGUF, RoPE pairs neighbouring rows of q and k
+class ModelSettings(abc.ABC):
+    """A family reads config.json, or a GGUF file's metadata, through this.
+
+    A setting is asked for by two keys: that of config.json, and that of GGUF, without the architecture
+    before it. Where a format has no key, give None, and the default applies.
+    """
+
+    is_gguf: bool
+    context: int
+
+    def __init__(self, family: str, stored: Settings) -> None:
+        self.family, self.stored = family, stored
+        self.hidden = self.size("hidden_size", "embedding_length")
+        self.heads = self.size("num_attention_heads", "attention.head_count")
+        self.layers = self.size("num_hidden_layers", "block_count", most=MAX_LAYERS)
+        self.head_size = self.size(
+            "head_dim", "attention.key_length", self.hidden // self.heads, MAX_HEAD_SIZE
+        )
+
+    def config(self, **differences: Any) -> Config:
+        """Make the Config. Each field that is not among `differences` is read as Llama's is."""
+        usual: dict[str, Callable[[], Any]] = {
+            "vocabulary": self._vocabulary,
+            "intermediate": lambda: self.size("intermediate_size", "feed_forward_length"),
+            "kv_heads": lambda: self.size("num_key_value_heads", "attention.head_count_kv", self.heads),
+            "eps": self.eps,
+            "activation": self.activation,
+            "biases": self.biases,
+            "embedding_scale": lambda: 1.0,
+            "attention_scale": lambda: self.number(None, "attention.scale", 0) or self.head_size**-0.5,
+            "tied_head": self._is_head_tied,
+            "windows": self.no_windows,
+            "ropes": lambda: (self.rope(),) * self.layers,
+            "causal": lambda: True,
+        }
+        fields = {name: read() for name, read in usual.items() if name not in differences}
+        fields |= {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        config = Config(**fields | differences)
+        check_heads(self.stored, config.heads, config.kv_heads)
+        return config
+
+    def get(self, in_json: str | None, in_gguf: str | None, default: Any = None) -> Any:
+        return self.stored.get(self.key(in_json, in_gguf), default)
+
+    def integer(self, in_json: str | None, in_gguf: str | None, default: int | None = None) -> int:
+        return self.stored.integer(self.key(in_json, in_gguf), default)
+
+    def number(self, in_json: str | None, in_gguf: str | None, default: float | None = None) -> float:
+        return self.stored.number(self.key(in_json, in_gguf), default)
+
+    def positive(self, in_json: str | None, in_gguf: str | None, default: float | None = None) -> float:
+        return positive(self.stored, self.key(in_json, in_gguf), default)
+
+    def flag(self, in_json: str | None, in_gguf: str | None, default: bool) -> bool:
+        return self.stored.flag(self.key(in_json, in_gguf), default)
+
+    def size(
+        self, in_json: str | None, in_gguf: str | None, default: int | None = None, most: int = 1 << 40
+    ) -> int:
+        """Read an integer from 1. It may be listed for each layer, if they all agree."""
+        key = self.key(in_json, in_gguf)
+        values = self.stored.get(key)
+        if not (isinstance(values, list) and values):
+            return size(self.stored, key, default, most)
+        if any(value != values[0] for value in values):
+            unsupported(self.stored, key, values)
+        return size(Settings({key: values[0]}, self.stored.file), key, default, most)
+
+    def by_layer(self, in_json: str | None, in_gguf: str | None, usual: Sequence[int]) -> list[int]:
+        """Read a list that has an integer or a flag for each layer. One value stands for all."""
+        key = self.key(in_json, in_gguf)
+        values = self.stored.get(key, list(usual))
+        values = values if isinstance(values, list) else [values] * self.layers
+        if len(values) != len(usual):
+            self.stored.refuse(f"{key} must have {len(usual)} entries, but is {brief(values)}")
+        numbers = [int(value) if isinstance(value, bool) else value for value in values]
+        return Settings({key: numbers}, self.stored.file).integers(key)
+
+    def require(self, in_json: str | None, in_gguf: str | None, wanted: object) -> None:
+        """Refuse a setting that is given, unless it has the one value that is implemented."""
+        if (value := self.get(in_json, in_gguf, wanted)) != wanted:
+            unsupported(self.stored, self.key(in_json, in_gguf), value)
+
+    def eps(self, in_json: str = "rms_norm_eps") -> float:
+        return self.positive(in_json, "attention.layer_norm_rms_epsilon", None if self.is_gguf else 1e-6)
+
+    def activation(self, usual: str = "silu", in_json: str = "hidden_act") -> str:
+        """`in_json` is the key that transformers reads for this family."""
+        given = {key: self.stored.word(self.key(key, None)) for key in ("hidden_act", "hidden_activation")}
+        if given[in_json] and given[in_json] not in _ACTIVATIONS:
+            unsupported(self.stored, in_json, given[in_json])
+        return _ACTIVATIONS.get(given[in_json], usual)
+
+    def biases(self) -> frozenset[str]:
+        attention = ("q", "k", "v", "o") if self.flag("attention_bias", None, False) else ()
+        mlp = ("gate", "up", "down") if self.flag("mlp_bias", None, False) else ()
+        return frozenset((*attention, *mlp))
+
+    def window(self) -> int | None:
+        if self.get("sliding_window", "attention.sliding_window") in (None, 0):
+            return None
+        return self.size("sliding_window", "attention.sliding_window")
+
+    def layer_types(self, usual: Sequence[str], known: Sequence[str] = (FULL, SLIDING)) -> list[str]:
+        """Give config.json's layer_types, or else `usual`."""
+        kinds = self.stored.strings(self.key("layer_types", None)) or list(usual)
+        if len(kinds) != self.layers:
+            self.stored.refuse(f"layer_types has {len(kinds)} entries, but there are {self.layers} layers")
+        if others := set(kinds) - set(known):
+            unsupported(self.stored, "one of layer_types", min(others))
+        return kinds
+
+    def windows(self, usual: Sequence[int]) -> Windows:
+        """Give the window to the layers that the file names, or else to those that `usual` marks."""
+        kinds = self.layer_types([SLIDING if each else FULL for each in usual])
+        window = self.window()
+        return tuple(window if kind == SLIDING else None for kind in kinds)
+
+    def periodic_windows(self, usual_period: int) -> Windows:
+        """Give the window to all layers but the last of each period."""
+        keys = "sliding_window_pattern", "attention.sliding_window_pattern"
+        if self.is_gguf and isinstance(self.get(*keys), list):
+            return self.windows(self.by_layer(*keys, [0] * self.layers))
+        period = self.size(*keys, usual_period)
+        return self.windows([(layer + 1) % period > 0 for layer in range(self.layers)])
+
+    def no_windows(self) -> Windows:
+        """A family without windows may still name one that is too long to matter."""
+        window = self.window()
+        if window and window < self.context:
+            unsupported(self.stored, self.key("sliding_window", "attention.sliding_window"), window)
+        self.layer_types([FULL] * self.layers)
+        return (None,) * self.layers
+
+    @abc.abstractmethod
+    def key(self, in_json: str | None, in_gguf: str | None) -> str:
+        """Give the key as this file spells it, or "" if it has none."""
+
+    @abc.abstractmethod
+    def rope(self, may_be_partial: bool = False) -> Rope:
+        """Read the RoPE of a family that has one kind."""
+
+    @abc.abstractmethod
+    def two_ropes(self, full_size: int, sliding_size: int) -> tuple[Rope, Rope]:
+        """Read the RoPE of the layers without a window, and that of those with one, for such heads."""
+
+    @abc.abstractmethod
+    def rope_number(self, in_json: str, in_gguf: str, default: float | None = None) -> float:
+        """Read a number that config.json keeps among RoPE's settings."""
+
+    @abc.abstractmethod
+    def refuse_unread(self, harmless: str) -> None:
+        """`harmless` is a pattern of the family's own keys that never matter."""
+
+    @abc.abstractmethod
+    def _vocabulary(self) -> int: ...
+
+    @abc.abstractmethod
+    def _is_head_tied(self) -> bool: ...
 
 
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-_PHI3 = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
-_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
-_GEMMA3 = {
-    "vocab_size": 262208,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "max_position_embeddings": 131072,
-    "sliding_window": 4096,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-}
-
-# By config.json's model_type, which is GGUF's general.architecture too. There Mistral is a llama.
-FAMILIES = {
-    "llama": Family({"max_position_embeddings": 2048}, interleaved=True),
-    "mistral": Family(_MISTRAL, "all", interleaved=True),
-    "qwen2": Family(_QWEN, "upper", biases=("q", "k", "v")),
-    "qwen3": Family(_QWEN | {"head_dim": 128}, "upper", qk_norm=True),
-    "gemma3": Family(
-        _GEMMA3,
-        "pattern",
-        activation="gelu",
-        qk_norm=True,
-        sandwich_norms=True,
-        scaled_embedding=True,
-        norm_offset=1,
-    ),
-    "phi3": Family(_PHI3, "all", fused=True, partial_rope=True),
-}
+_PLAIN_FIELDS = ("family", "hidden", "heads", "layers", "head_size", "context")
+_ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(
+    ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh"), "gelu"
+)
 
 
 class _Watched(dict[str, Any]):
@@ -129,15 +247,6 @@ def unsupported(settings: Settings, key: str, value: object) -> NoReturn:
         f"{settings.file}: {key} is {brief(value)}, which iron.llm does not implement, and which may change "
         "the model's results"
     )
-
-
-def find_family(settings: Settings, key: str, name: str) -> Family:
-    if name not in FAMILIES:
-        given = f"is {brief(name)}" if name else "is missing"
-        raise UnsupportedModelError(
-            f"{settings.file}: {key} {given}, but iron.llm runs only {either(list(FAMILIES))}"
-        )
-    return FAMILIES[name]
 
 
 def size(settings: Settings, key: str, default: int | None = None, most: int = 1 << 40) -> int:

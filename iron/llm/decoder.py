@@ -1,15 +1,14 @@
-"""The decoder of every family, as programs. Its Config says which parts there are."""
+"""A family's network as the programs that generate: with a KV cache, and with or without the head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
-from iron.formats.dtypes import BF16
 from iron.llm.config import Config
-from iron.llm.packing import PackedLayer, PackedLinear
-from iron.operators import GLU, Attention, Cast, RMSNorm, RoPE
+from iron.llm.layers import Network
+from iron.llm.parts import AttentionSpec
+from iron.llm.rope import Rope
+from iron.operators import Attention, Cast, RoPE
 from iron.program import Array, Program
 
 Angles = tuple[Array, Array]  # The cosines and the sines.
@@ -22,20 +21,11 @@ class Decoder:
     [layers, 2, positions, heads, head size], to which it appends. `logits` may write to `out`.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        blocks: Sequence[PackedLayer],
-        norm: np.ndarray,
-        head: PackedLinear,
-        kv: str,
-        **place: Any,
-    ) -> None:
-        self.config, self.blocks, self.final_norm, self.head = config, blocks, norm, head
-        self.ropes = list(dict.fromkeys(config.ropes))
-        self.rms_norm, self.glu = RMSNorm(config.eps, **place), GLU(config.activation, **place)
-        self.rope, self.cast, self.kv = RoPE(**place), Cast(kv, **place), kv
-        self.attentions = {w: Attention(config.attention_scale, w, **place) for w in set(config.windows)}
+    def __init__(self, config: Config, network: Network, kv: str, **place: Any) -> None:
+        self.config, self.network, self.kv, self.ropes = config, network, kv, network.ropes
+        self.rope, self.cast = RoPE(**place), Cast(kv, **place)
+        self.backend, self.target = self.rope.backend, self.rope.target
+        self.attentions = {spec: Attention(spec.scale, spec.window, **place) for spec in network.attentions}
         self.logits = Program(self._logits)
         self.prefill = Program(self._prefill)
 
@@ -47,38 +37,36 @@ class Decoder:
         cache: Sequence[Array],
         out: Array | None = None,
     ) -> Array:
-        layers = zip(self.blocks, chain(*cache), self.config.ropes, self.config.windows, strict=True)
-        h: Any = np.zeros(x.shape, BF16)  # x is the residual stream, and h what is yet to be added to it.
-        for block, past, rope, window in layers:
-            h, x = self.rms_norm(h, block.attention_norm, residual=x)
-            h = self._attend(block, h, position, angles[self.ropes.index(rope)], past, window)
-            h = self._norm(h, block.post_attention_norm)
-            h, x = self.rms_norm(h, block.mlp_norm, residual=x)
-            (h,) = block.down(self.glu(*block.gate_up(h)))
-            h = self._norm(h, block.post_mlp_norm)
-        h, _ = self.rms_norm(h, self.final_norm, residual=x)
-        return self.head(h, out)[0]
+        context = _CachedContext(
+            self, position, dict(zip(self.ropes, angles, strict=True)), list(chain(*cache))
+        )
+        return self.network.logits(self.network.hidden_states(x, context), out)
 
     def _prefill(self, *inputs: Any) -> None:
         """Fill the cache. Nothing is returned, so the head and most of the last layer fall away."""
         self._logits(*inputs)
 
-    def _attend(
-        self, block: PackedLayer, h: Array, position: int, angles: Angles, past: Array, window: int | None
-    ) -> Array:
-        keys, values = past
-        tokens = len(h)
-        q, k, v = (each.reshape(tokens, -1, self.config.head_size) for each in block.qkv(h))
-        end = position + tokens
-        new = slice(position, end)
-        q = self.rope(self._norm(q, block.q_norm), *angles)
-        if self.kv == "bf16":
-            self.rope(self._norm(k, block.k_norm), *angles, out=keys[new])
-        else:
-            self.cast(self.rope(self._norm(k, block.k_norm), *angles), out=keys[new])
-        self.cast(v, out=values[new])
-        mixed = self.attentions[window](q, keys[:end], values[:end])
-        return block.o(mixed.reshape(tokens, -1))[0]
 
-    def _norm(self, h: Array, weight: np.ndarray | None) -> Array:
-        return h if weight is None else self.rms_norm(h, weight)
+class _CachedContext:
+    """The tokens of one pass attend to those in the cache, and join them there."""
+
+    def __init__(
+        self, decoder: Decoder, position: int, angles: Mapping[Rope, Angles], layers: Sequence[Array]
+    ) -> None:
+        self._decoder, self._position, self._angles, self._layers = decoder, position, angles, layers
+
+    def attend(self, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+        decoder = self._decoder
+        keys, values = self._layers[spec.layer]
+        end = self._position + len(q)
+        new = slice(self._position, end)
+        q = self._turn(q, spec.query_rope)
+        if spec.rope and decoder.kv == "bf16":
+            decoder.rope(k, *self._angles[spec.rope], out=keys[new])
+        else:
+            decoder.cast(self._turn(k, spec.rope), out=keys[new])
+        decoder.cast(v, out=values[new])
+        return decoder.attentions[spec](q, keys[:end], values[:end])
+
+    def _turn(self, x: Array, rope: Rope | None) -> Array:
+        return self._decoder.rope(x, *self._angles[rope]) if rope else x

@@ -1,5 +1,6 @@
-"""From config.json, in its old and new spellings, to a Config."""
+"""Reading config.json, in its old and new spellings."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,10 @@ from iron.checkpoints.files import brief
 from iron.checkpoints.settings import Settings
 from iron.llm import rope
 from iron.llm.config import (
-    MAX_HEAD_SIZE,
-    MAX_LAYERS,
-    Config,
-    Family,
-    check_heads,
+    FULL,
+    SLIDING,
+    ModelSettings,
     check_rope,
-    find_family,
     pass_over,
     refuse_unread,
     size,
@@ -25,13 +23,9 @@ from iron.llm.config import (
 from iron.llm.names import Names
 from iron.llm.rope import Rope, positive
 
-_ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(
-    ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh"), "gelu"
-)
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
 # In turn: notes of the tools that saved it; storage; training; other tasks; and generation, read elsewhere.
-_HARMLESS = rf"""_.* | architectures | auto_map | model_type | model_name | name_or_path | .*_version
+HARMLESS = rf"""_.* | architectures | auto_map | model_type | model_name | name_or_path | .*_version
     | transformers\.js_config | unsloth_.* | is_llama_config | tokenizer_.* | processor_class | license
     | (torch_)?dtype | (quantization|compression)_config | use_cache | cache_implementation | torchscript
     | attn_implementation | (use_)?flash_attn.* | use_flash_attention.* | use_bfloat16 | bf16 | fp16
@@ -44,7 +38,7 @@ _HARMLESS = rf"""_.* | architectures | auto_map | model_type | model_name | name
     | early_stopping | num_(beams|beam_groups|return_sequences) | .*no_repeat_ngram_size | bad_words_ids
     | .*suppress_tokens | remove_invalid_values | stop_strings
     | max_window_layers | {_ORIGINAL}"""
-_NEUTRAL: dict[str, Any] = {
+NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("partial_rotary_factor", "full_attn_mod", "interpolate_factor"), 1),
     "pruned_heads": {},
     "is_causal": True,
@@ -56,69 +50,74 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
-def read_config(checkpoint: Checkpoint, may_attend_both_ways: bool = False) -> Config:
-    outer = side_files.model_settings(checkpoint)
-    if not outer.values:
-        outer.refuse("the file is missing or empty, and a model cannot run without its settings")
-    name = outer.word("model_type").replace("gemma3_text", "gemma3")
-    family = find_family(outer, "model_type", name)
-    inner = outer.section("text_config") if name == "gemma3" and outer.get("text_config") else outer
-    config = watched({**family.defaults, **inner.values}, outer.file)
+class JsonSettings(ModelSettings):
+    """`defaults` are transformers', for the keys that a config.json may leave out."""
 
-    hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
-    layers = size(config, "num_hidden_layers", most=MAX_LAYERS)
-    kv_heads = size(config, "num_key_value_heads", heads)
-    head_size = size(config, "head_dim", hidden // heads, MAX_HEAD_SIZE)
-    check_heads(config, heads, kv_heads)
-    trained = size(config, "max_position_embeddings", family.defaults["max_position_embeddings"])
-    context = side_files.context_length(checkpoint, trained) or trained
-    kinds, window = _layer_kinds(config, family, layers, context)
-    causal = True
-    if may_attend_both_ways and name == "gemma3":
-        causal = not config.flag("use_bidirectional_attention", False)
-        if window and not causal:
-            window = window // 2 + 1  # The file gives the whole width, around the token.
-    ropes = {kind: _rope(config, family, kind, head_size, trained) for kind in (_FULL, _SLIDING)}
-    scalar = positive(config, "query_pre_attn_scalar") if name == "gemma3" else head_size
-    tied = outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
-    result = Config(
-        family=name,
-        vocabulary=size(config, "vocab_size"),
-        hidden=hidden,
-        intermediate=size(config, "intermediate_size"),
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        eps=positive(config, "rms_norm_eps", 1e-6),
-        activation=_activation(config, family),
-        biases=_biases(config, family),
-        qk_norm=family.qk_norm,
-        sandwich_norms=family.sandwich_norms,
-        embedding_scale=hidden**0.5 if family.scaled_embedding else 1.0,
-        attention_scale=scalar**-0.5,
-        tied_head=tied and _one_matrix(checkpoint, Names(checkpoint, family)),
-        context=context,
-        windows=tuple(window if kind == _SLIDING else None for kind in kinds),
-        ropes=tuple(ropes[kind] for kind in kinds),
-        causal=causal,
-    )
-    refuse_unread(config, _HARMLESS, _NEUTRAL)
-    return result
+    is_gguf = False
 
+    def __init__(
+        self, checkpoint: Checkpoint, family: str, defaults: Mapping[str, Any], names: Names
+    ) -> None:
+        self._checkpoint, self._names = checkpoint, names
+        self._outer = outer = side_files.model_settings(checkpoint)
+        inner = outer.section("text_config") if outer.get("text_config") else outer
+        if inner.get("rope_scaling") or inner.get(
+            "rope_theta"
+        ):  # The old spelling leaves no default of the new.
+            defaults = {key: value for key, value in defaults.items() if key != "rope_parameters"}
+        super().__init__(family, watched({**defaults, **inner.values}, outer.file))
+        self._trained = size(self.stored, "max_position_embeddings", defaults.get("max_position_embeddings"))
+        self.context = side_files.context_length(checkpoint, self._trained) or self._trained
+        self._rope_sections: dict[str | None, Settings] = {}
 
-def _activation(config: Settings, family: Family) -> str:
-    given = {key: config.word(key) for key in ("hidden_act", "hidden_activation")}
-    key = "hidden_activation" if family.activation == "gelu" else "hidden_act"  # the one transformers reads
-    if given[key] and given[key] not in _ACTIVATIONS:
-        unsupported(config, key, given[key])
-    return _ACTIVATIONS.get(given[key], family.activation)
+    def key(self, in_json: str | None, in_gguf: str | None) -> str:
+        return in_json or ""
 
+    def rope(self, may_be_partial: bool = False) -> Rope:
+        own = self._rope_section(None)
+        if may_be_partial:
+            own.values.setdefault("partial_rotary_factor", self.stored.get("partial_rotary_factor"))
+        return _rope(self.stored, own, self.head_size, self._trained, may_be_partial)
 
-def _biases(config: Settings, family: Family) -> frozenset[str]:
-    attention = ("q", "k", "v", "o") if config.flag("attention_bias", False) else ()
-    mlp = ("gate", "up", "down") if config.flag("mlp_bias", False) else ()
-    return frozenset((*(family.biases or attention), *mlp))
+    def two_ropes(self, full_size: int, sliding_size: int) -> tuple[Rope, Rope]:
+        full = _rope(self.stored, self._rope_section(FULL), full_size, self._trained, False)
+        return full, _rope(self.stored, self._rope_section(SLIDING), sliding_size, self._trained, False)
+
+    def rope_number(self, in_json: str, in_gguf: str, default: float | None = None) -> float:
+        return self._rope_section(None).number(in_json, default)
+
+    def refuse_unread(self, harmless: str) -> None:
+        for own in self._rope_sections.values():
+            known = f"finetuned | max_position_embeddings | {harmless}"
+            refuse_unread(own, known, {"partial_rotary_factor": 1, "factor": 1})
+        refuse_unread(self.stored, f"{HARMLESS} | {harmless}", NEUTRAL)
+
+    def _vocabulary(self) -> int:
+        return size(self.stored, "vocab_size")
+
+    def _is_head_tied(self) -> bool:
+        tied = self._outer.flag("tie_word_embeddings", self.stored.flag("tie_word_embeddings", False))
+        return tied and _one_matrix(self._checkpoint, self._names)
+
+    def _rope_section(self, layer_type: str | None) -> Settings:
+        """Return the settings of one type of layer, or of all, in the spelling of rope_parameters."""
+        if layer_type in self._rope_sections:
+            return self._rope_sections[layer_type]
+        config = self.stored
+        old, new = config.section("rope_scaling"), config.section("rope_parameters")
+        base = config.number("rope_theta", 10000)
+        if layer_type:
+            if others := set(new.values) - {FULL, SLIDING}:
+                config.refuse(f"rope_parameters must hold {FULL} and {SLIDING}, but has {brief(min(others))}")
+            new = new.section(layer_type)
+        if layer_type == SLIDING:
+            old, base = Settings({}, config.file), config.number("rope_local_base_freq", 10000)
+        # A scaling that was added by hand to a new config replaces its type, but must not lose its base.
+        if old.values and (word := old.word("rope_type", old.word("type"))):
+            old = old.overridden(Settings({"rope_type": word}, config.file))
+        values = Settings({"rope_theta": base}, config.file).overridden(new).overridden(old).values
+        self._rope_sections[layer_type] = watched(values, config.file)
+        return self._rope_sections[layer_type]
 
 
 def _one_matrix(checkpoint: Checkpoint, names: Names) -> bool:
@@ -131,53 +130,14 @@ def _one_matrix(checkpoint: Checkpoint, names: Names) -> bool:
     return head.dtype == embedding.dtype and np.array_equal(head.view(np.uint8), embedding.view(np.uint8))
 
 
-def _layer_kinds(config: Settings, family: Family, layers: int, context: int) -> tuple[list[str], int | None]:
-    window = None if config.get("sliding_window") is None else size(config, "sliding_window")
-    sliding = [family.windows == "all"] * layers
-    if family.windows == "upper":
-        window = window if config.flag("use_sliding_window", False) else None
-        sliding = [layer >= config.integer("max_window_layers", 28) for layer in range(layers)]
-    elif family.windows == "pattern":
-        period = size(config, "sliding_window_pattern", 6)
-        sliding = [(layer + 1) % period > 0 for layer in range(layers)]
-    elif family.windows == "none" and window and window < context:
-        unsupported(config, "sliding_window", window)
-    kinds = config.strings("layer_types") or [_SLIDING if each else _FULL for each in sliding]
-    if len(kinds) != layers:
-        config.refuse(f"layer_types has {len(kinds)} entries, but there are {layers} layers")
-    if others := set(kinds) - {_FULL, _SLIDING}:
-        unsupported(config, "one of layer_types", min(others))
-    return kinds, window
-
-
-def _rope_settings(config: Settings, family: Family, kind: str) -> Settings:
-    """Return one kind of layer's settings, in the spelling of rope_parameters."""
-    old, new = config.section("rope_scaling"), config.section("rope_parameters")
-    base = config.number("rope_theta", 10000)
-    if family.windows == "pattern":
-        if others := set(new.values) - {_FULL, _SLIDING}:
-            config.refuse(f"rope_parameters must hold {_FULL} and {_SLIDING}, but has {brief(min(others))}")
-        new = new.section(kind)
-        if kind == _SLIDING:
-            old, base = Settings({}, config.file), config.number("rope_local_base_freq", 10000)
-    # A scaling that was added by hand to a new config replaces its type, but must not lose its base.
-    if old.values and (word := old.word("rope_type", old.word("type"))):
-        old = old.overridden(Settings({"rope_type": word}, config.file))
-    values = Settings({"rope_theta": base}, config.file).overridden(new).overridden(old).values
-    if family.partial_rope:
-        values = {"partial_rotary_factor": config.get("partial_rotary_factor")} | values
-    return watched(values, config.file)
-
-
-def _rope(config: Settings, family: Family, layer_kind: str, head_size: int, trained: int) -> Rope:
-    own = _rope_settings(config, family, layer_kind)
+def _rope(config: Settings, own: Settings, head_size: int, trained: int, may_be_partial: bool) -> Rope:
     kind = own.word("rope_type", own.word("type", "default"))
     if kind == "su" or (kind == "yarn" and own.get("long_factor")):  # Phi-3's first names for it
         kind = "longrope"
-    share = positive(own, "partial_rotary_factor", 1) if family.partial_rope else 1
+    share = positive(own, "partial_rotary_factor", 1) if may_be_partial or kind == "proportional" else 1
     if share > 1:
         own.refuse(f"partial_rotary_factor must be at most 1, but is {share:g}")
-    turned = int(head_size * share)
+    turned = head_size if kind == "proportional" else int(head_size * share)
     base = own.number("rope_theta")
     check_rope(own, base, turned, head_size)
     original = size(config, _ORIGINAL, size(own, _ORIGINAL, trained))
@@ -188,6 +148,9 @@ def _rope(config: Settings, family: Family, layer_kind: str, head_size: int, tra
         scaled = plain
     elif kind == "linear":
         scaled = plain / positive(own, "factor")
+    elif kind == "proportional":  # The pairs are those of a whole head, but only the first of them turn.
+        scaled = plain / positive(own, "factor", 1)
+        scaled[int(share * head_size) // 2 :] = 0
     elif kind == "llama3":
         low, high = positive(own, "low_freq_factor"), positive(own, "high_freq_factor")
         scaled = rope.llama3(plain, positive(own, "factor"), original, low, high)
@@ -209,5 +172,4 @@ def _rope(config: Settings, family: Family, layer_kind: str, head_size: int, tra
         unsupported(own, "rope_type", kind)
     for key in ("attn_factor", "extrapolation_factor"):  # vLLM's names
         pass_over(own, key, "transformers")
-    refuse_unread(own, "finetuned", {"partial_rotary_factor": 1, "factor": 1})
     return Rope(tuple(scaled.tolist()), scale, long, original if long else None)

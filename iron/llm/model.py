@@ -2,7 +2,6 @@
 
 import operator
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -17,12 +16,12 @@ from iron.dataflow import TARGETS, Design
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import SCHEMES
 from iron.formats.checks import integer, one_of
-from iron.formats.dtypes import NAMES
 from iron.llm.decoder import Decoder
+from iron.llm.families import read_config, read_family
 from iron.llm.packing import GROUP, Packer
 from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
-from iron.llm.weights import DecoderWeights, Matrix, read_config
+from iron.llm.weights import Tensors
 from iron.operators.common.lazy import cached_property
 from iron.program import Cost
 
@@ -49,11 +48,11 @@ class Model:
 
     @property
     def backend(self) -> str:
-        return self._decoder.rms_norm.backend
+        return self._decoder.backend
 
     @property
     def target(self) -> str:
-        return self._decoder.rms_norm.target
+        return self._decoder.target
 
     @cached_property
     def text(self) -> "Generator":
@@ -155,8 +154,9 @@ def load(
     if not isinstance(source, Checkpoint):
         source = load_weights(source, revision=revision, check=read_config)
     checkpoint = source
-    weights = DecoderWeights(checkpoint)
-    config = weights.config
+    family = read_family(checkpoint)
+    config = family.config
+    family.check(checkpoint)
     packer = Packer.for_checkpoint(checkpoint, quantize, group_size, **place)
     context = config.context if context is None else integer(context, "context")
     if not 1 <= context <= config.context:
@@ -170,34 +170,10 @@ def load(
 
         text = Generator(checkpoint, config.vocabulary, chat_template=chat_template)
 
-    stored_head = weights.head()
-    description = _describe_weights(checkpoint, stored_head.weight, quantize, head)
-    output = packer.head(stored_head, head)  # The largest goes first, while memory is free.
-    del stored_head
-    blocks = []
-    for index in range(config.layers):
-        blocks.append(packer.block(weights.layer(index)))
-        if progress:
-            progress(index + 1, config.layers)
-    decoder = Decoder(config, blocks, weights.norm(), output, kv_type, **place)
-    model = Model(checkpoint, decoder, weights.embedding(), context, description)
+    tensors = Tensors(checkpoint, packer, place, head, progress)
+    network = family.load(tensors)
+    decoder = Decoder(config, network, kv_type, **place)
+    model = Model(checkpoint, decoder, network.embedding, context, tensors.describe())
     if text:
         model.text = text
     return model
-
-
-def _describe_weights(
-    checkpoint: Checkpoint, stored_head: Matrix, quantize: str | None, head: str | None
-) -> str:
-    """Say how the weights are held, and above all what is quantized here that the file has dense."""
-    dense = None
-    if isinstance(stored_head, np.ndarray):
-        dense = NAMES[stored_head.dtype]
-        head = head or "int8"
-    if not checkpoint:
-        layers = quantize or "int8"
-        description = f"{layers}, quantized from {dense} on loading"
-        return description if head == layers else f"{description}, with the head as {head}"
-    schemes = Counter(checkpoint.describe(name).scheme for name in checkpoint)
-    description = " + ".join(scheme for scheme, _ in schemes.most_common())
-    return f"{description}, with the head quantized to {head} on loading" if head else description

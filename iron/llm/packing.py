@@ -1,4 +1,4 @@
-"""A decoder's matrices, quantized if they are dense, and packed for the matmuls."""
+"""A model's matrices, quantized if they are dense, and packed for the matmuls."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -11,11 +11,18 @@ from iron.checkpoints.files import blaming
 from iron.errors import IronValueError
 from iron.formats import SCHEME_TABLE, QuantizedWeight
 from iron.formats.quantize import quantize_int8_groups
-from iron.llm.weights import LayerWeights, LinearWeights, Matrix
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 from iron.program import Array
 
 GROUP = 32  # of the activations, and of a dense matrix that is held as int8
+
+Matrix = QuantizedWeight | np.ndarray  # [out, in]; a dense one keeps its stored dtype
+
+
+class LinearWeights(NamedTuple):
+    weight: Matrix
+    bias: np.ndarray | None  # f32
+    source: str = "a weight"  # its file and layer, for errors
 
 
 class _PackedProduct(NamedTuple):
@@ -42,24 +49,11 @@ class PackedLinear:
         return sum(product.packed.nbytes for product in self._products)
 
 
-class PackedLayer(NamedTuple):
-    attention_norm: np.ndarray
-    qkv: PackedLinear
-    o: PackedLinear
-    mlp_norm: np.ndarray
-    gate_up: PackedLinear
-    down: PackedLinear
-    q_norm: np.ndarray | None
-    k_norm: np.ndarray | None
-    post_attention_norm: np.ndarray | None
-    post_mlp_norm: np.ndarray | None
-
-
 class Packer:
     """A dense matrix becomes `scheme`, or else int8 in groups. With `floats`, activations stay bf16."""
 
     def __init__(self, scheme: str | None, group_size: int, floats: bool, **place: Any) -> None:
-        self._scheme, self._group_size, self._floats = scheme, group_size, floats
+        self.scheme, self._group_size, self._floats = scheme, group_size, floats
         self._int8, self._bf16 = DynamicInt8Matmul(GROUP, **place), WeightOnlyMatmul(**place)
 
     @classmethod
@@ -75,17 +69,7 @@ class Packer:
 
     def linear(self, parts: Sequence[LinearWeights]) -> PackedLinear:
         """Pack some matrices that share an input."""
-        return self._linear(parts, self._scheme)
-
-    def block(self, layer: LayerWeights) -> PackedLayer:
-        parts = {name: getattr(layer, name) for name in PackedLayer._fields if name.endswith("norm")}
-        return PackedLayer(
-            qkv=self.linear([layer.q, layer.k, layer.v]),
-            o=self.linear([layer.o]),
-            gate_up=self.linear([layer.gate, layer.up]),
-            down=self.linear([layer.down]),
-            **parts,
-        )
+        return self._linear(parts, self.scheme)
 
     def head(self, head: LinearWeights, scheme: str | None) -> PackedLinear:
         """Pack the output head. With `scheme`, even a matrix that is quantized is quantized anew."""

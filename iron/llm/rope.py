@@ -18,6 +18,8 @@ class Rope:
     scale: float = 1.0  # multiplies cos and sin
     long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for all positions of a long sequence
     long_after: int | None = None  # the most tokens that are not a long sequence
+    growth: float = 0  # Ministral's queries grow by this times ln(1 + position // growth_period).
+    growth_period: int = 1
 
     def is_long(self, length: int) -> bool:
         """Keys that were turned while this was false must be computed again once it is true, and back."""
@@ -28,7 +30,10 @@ class Rope:
         at = np.asarray(positions, np.float64)
         length = int(at.max(initial=-1)) + 1 if length is None else length
         angles = np.outer(at, self.long_frequencies if self.is_long(length) else self.frequencies)
-        cos, sin = self.scale * np.cos(angles), self.scale * np.sin(angles)
+        scale: float | np.ndarray = self.scale
+        if self.growth:
+            scale = scale * (1 + self.growth * np.log1p(at // self.growth_period))[:, None]
+        cos, sin = scale * np.cos(angles), scale * np.sin(angles)
         return cos.astype(np.float32), sin.astype(np.float32)
 
 

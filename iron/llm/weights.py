@@ -1,193 +1,212 @@
-"""A decoder's tensors under one set of names, in one layout, whatever the checkpoint."""
+"""Reading a model's tensors, each by its name and the shape that the settings imply.
 
+A model is built twice. `HeaderTensors` first checks every name and shape, so that a mistake shows before the
+long wait. `Tensors` then reads and packs.
+"""
+
+import functools
 import re
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from iron.checkpoints import Checkpoint, side_files
+from iron.checkpoints import Checkpoint
 from iron.checkpoints.files import warn
 from iron.checkpoints.tables import Table
 from iron.errors import CheckpointError
+from iron.formats.dtypes import NAMES
 from iron.formats.minifloat import WIDE_FLOATS
 from iron.formats.weight import QuantizedWeight
-from iron.llm import gguf_config, json_config
-from iron.llm.config import FAMILIES, Config
-from iron.llm.names import PROJECTIONS, Names
+from iron.llm.packing import LinearWeights, Matrix, PackedLinear, Packer
 
-Matrix = QuantizedWeight | np.ndarray  # [out, in]; a dense one keeps its stored dtype
-
-# In turn: a vision tower; RoPE's tables, which the Config has; scales for a quantized KV cache.
-_HARMLESS = re.compile(
-    r"""(model\.)?(vision_tower|multi_modal_projector)\..* | (v|mm)\..*
-    | .*\.rotary_emb\.(inv_freq|cos_cached|sin_cached) | rope_(freqs|factors_long|factors_short)\.weight
-    | .*\.self_attn\.(attn\.)?(q|k|v|kv|prob)_(scale|zero_point)""",
-    re.VERBOSE,
-)
+_T = TypeVar("_T")
+Shape = tuple[int, ...]
 
 
-class LinearWeights(NamedTuple):
-    weight: Matrix
-    bias: np.ndarray | None  # f32
-    source: str = "a weight"  # its file and layer, for errors
+class StoredRows(NamedTuple):
+    """These are some rows of a tensor that has not been read."""
+
+    name: str
+    rows: range | np.ndarray
+
+    def take(self, order: np.ndarray) -> Self:
+        return self._replace(rows=np.asarray(self.rows)[order])
+
+    def select(self, matrix: Matrix) -> Any:
+        rows = self.rows
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows  # A slice makes no copy.
+        return matrix.take_rows(index) if isinstance(matrix, QuantizedWeight) else matrix[index]
 
 
-class LayerWeights(NamedTuple):
-    """Norm weights are f32, and multiply as they are. RoPE pairs the two halves of what it turns."""
+class StoredMatrix(NamedTuple):
+    weight: StoredRows  # Its name has no ".weight".
+    columns: int
+    bias: StoredRows | None = None
 
-    attention_norm: np.ndarray
-    q: LinearWeights
-    k: LinearWeights
-    v: LinearWeights
-    o: LinearWeights
-    mlp_norm: np.ndarray
-    gate: LinearWeights
-    up: LinearWeights
-    down: LinearWeights
-    q_norm: np.ndarray | None = None
-    k_norm: np.ndarray | None = None
-    post_attention_norm: np.ndarray | None = None
-    post_mlp_norm: np.ndarray | None = None
+    def take(self, order: np.ndarray) -> Self:
+        """Pick or reorder rows."""
+        return self._replace(weight=self.weight.take(order), bias=self.bias and self.bias.take(order))
 
 
-def read_config(checkpoint: Checkpoint) -> Config:
-    side_files.check_no_adapter(checkpoint)
-    return (gguf_config if checkpoint.gguf else json_config).read_config(checkpoint)
+class Tensors:
+    """`place` has the back end and target of all operators, and `head` is the output head's scheme."""
 
-
-def read_matrix(checkpoint: Checkpoint, layer: str) -> Matrix:
-    return checkpoint[layer] if layer in checkpoint else _read_dense(checkpoint, f"{layer}.weight")
-
-
-def read_floats(checkpoint: Checkpoint, name: str) -> np.ndarray:
-    """Read a small tensor, such as a bias, as f32."""
-    values = _read_dense(checkpoint, name).astype(np.float32)
-    if not np.isfinite(values).all():
-        warn(f"{checkpoint.path}: tensor {name} holds NaN or Inf, so the model's results will too")
-    return values
-
-
-def read_table(checkpoint: Checkpoint, layer: str) -> Table:
-    if layer not in checkpoint:
-        _check_dense(checkpoint, f"{layer}.weight")
-    return checkpoint.table(layer)
-
-
-def _read_dense(checkpoint: Checkpoint, name: str) -> np.ndarray:
-    _check_dense(checkpoint, name)
-    return checkpoint.tensor(name)
-
-
-def _check_dense(checkpoint: Checkpoint, name: str) -> None:
-    if (dtype := checkpoint.tensor_dtype(name)) not in WIDE_FLOATS:
-        raise CheckpointError(
-            f"{checkpoint.path}: tensor {name} is {dtype}, but nothing says how it was quantized"
-        )
-
-
-class DecoderWeights:
-    """Opening checks every name and shape against the config. Each call reads afresh, and keeps nothing."""
-
-    def __init__(self, checkpoint: Checkpoint, config: Config | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        packer: Packer,
+        place: Mapping[str, Any],
+        head: str | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
         self.checkpoint = checkpoint
-        self.config = c = config or read_config(checkpoint)
-        self._family = FAMILIES[c.family]
-        self._names = names = Names(checkpoint, self._family)
-        q, kv, mlp = c.heads * c.head_size, c.kv_heads * c.head_size, c.intermediate
-        self._rows = dict(zip(PROJECTIONS, (q, kv, kv, c.hidden, mlp, mlp, c.hidden), strict=True))
-        self._norms = dict.fromkeys(("attention_norm", "mlp_norm"), c.hidden)
-        if c.qk_norm:
-            self._norms |= dict.fromkeys(("q_norm", "k_norm"), c.head_size)
-        if c.sandwich_norms:
-            self._norms |= dict.fromkeys(("post_attention_norm", "post_mlp_norm"), c.hidden)
-        only_head = c.tied_head and names.has(names.head) and not names.has(names.embedding)
-        self._embedding = names.head if only_head else names.embedding
-        self._head = self._embedding if c.tied_head else names.head
-        self._check()
+        self._packer, self._place, self._head_scheme, self._progress = packer, place, head, progress
+        self._dense = frozenset(checkpoint.dense_names)
+        self._used: set[str] = set()
+        self._operators: dict[tuple[Any, ...], Any] = {}
+        self._dense_types: Counter[str] = Counter()  # These count the matrices that the file has dense.
+        self._has_dense_head = False
 
-    def embedding(self) -> Table:
-        """Return a function from token ids to their rows, not yet scaled."""
-        return read_table(self.checkpoint, self._embedding)
+    def operator(self, kind: Callable[..., _T], *settings: Any, **keywords: Any) -> _T:
+        """Make an operator on the model's back end. Layers that ask for the same one share it."""
+        key = (kind, *settings, *keywords.items())
+        if key not in self._operators:
+            self._operators[key] = kind(*settings, **keywords, **self._place)
+        return self._operators[key]
 
-    def head(self) -> LinearWeights:
-        """Return the head [vocabulary, hidden]. If it is tied, this reads the embedding."""
-        return LinearWeights(
-            read_matrix(self.checkpoint, self._head), None, self.checkpoint.where(self._head)
+    def layers(self, count: int, load: Callable[[int], _T]) -> list[_T]:
+        loaded = []
+        for index in range(count):
+            loaded.append(load(index))
+            if self._progress:
+                self._progress(index + 1, count)
+        return loaded
+
+    def has(self, name: str) -> bool:
+        """Tell whether there is a tensor of this full name."""
+        return name in self._dense or (
+            name.endswith(".weight") and name[: -len(".weight")] in self.checkpoint
         )
 
-    def norm(self) -> np.ndarray:
-        """Return the weight of the norm before the head."""
-        return self._norm(self._names.norm)
+    def shape(self, name: str) -> Shape:
+        if not self.has(name):
+            raise self._error(f"tensor {name} is missing")
+        if name in self._dense:
+            return self.checkpoint.tensor_shape(name)
+        return self.checkpoint.describe(name.removesuffix(".weight")).shape
 
-    def layer(self, index: int) -> LayerWeights:
-        parts: dict = {part: self._norm(self._names.of(index, part)) for part in self._norms}
-        biases: dict[str, np.ndarray] = {}
-        for name, members in self._tensors(index, "bias").items():
-            bias = read_floats(self.checkpoint, f"{name}.bias")
-            biases |= {part: bias[self._select(part, members, index)] for part in members}
-        for name, members in self._tensors(index, "weight").items():
-            weight = read_matrix(self.checkpoint, name)
-            for part in members:
-                rows = self._select(part, members, index)
-                taken = weight.take_rows(rows) if isinstance(weight, QuantizedWeight) else weight[rows]
-                parts[part] = LinearWeights(taken, biases.get(part), self.checkpoint.where(name))
-        return LayerWeights(**parts)
+    def expect(self, name: str, *shapes: Shape) -> None:
+        """Check that a tensor has one of these shapes, and count it as used."""
+        if (stored := self.shape(name)) not in shapes:
+            shown = name.removesuffix(".weight")
+            raise self._error(f"{shown} has shape {list(stored)}, but the settings imply {list(shapes[0])}")
+        if name in self._dense and (dtype := self.checkpoint.tensor_dtype(name)) not in WIDE_FLOATS:
+            raise self._error(f"tensor {name} is {dtype}, but nothing says how it was quantized")
+        self._used.add(name)
 
-    def _tensors(self, index: int, kind: str) -> dict[str, list[str]]:
-        """Return each stored "weight" or "bias" of a layer's products, with the parts that lie in it."""
-        found: dict[str, list[str]] = {}
-        for part in PROJECTIONS:
-            if kind == "weight" or part in self.config.biases:
-                found.setdefault(self._names.of(index, part, kind), []).append(part)
-        return found
+    def pass_over(self, *names: str) -> None:
+        """Let the file hold these tensors, though the model has no use for them."""
+        self._used.update(names)
 
-    def _select(self, part: str, members: list[str], index: int) -> slice | np.ndarray:
-        """Return the rows of a part, in a tensor that holds all of `members`."""
-        start = sum(self._rows[before] for before in members[: members.index(part)])
-        stop = start + self._rows[part]
-        if not (self.checkpoint.gguf and self._family.interleaved and part in ("q", "k")):
-            return slice(start, stop)
-        size, turned = self.config.head_size, 2 * len(self.config.ropes[index].frequencies)
-        # The file pairs neighbouring rows of a head, and RoPE pairs its halves.
-        evens_first = np.r_[0:turned:2, 1:turned:2, turned:size]
-        heads = np.arange(start, stop).reshape(-1, size)
-        return heads[:, evens_first].ravel()
+    def floats(self, name: str, *shapes: Shape) -> np.ndarray:
+        """Read a small tensor, by its full name, as f32 of the first shape. It may be stored in any."""
+        self.expect(name, *shapes)
+        return self._read_floats(name).reshape(shapes[0])
 
-    def _norm(self, name: str) -> np.ndarray:
-        return read_floats(self.checkpoint, f"{name}.weight") + (
-            0 if self.checkpoint.gguf else self._family.norm_offset
-        )
+    def table(self, name: str, shape: Shape) -> Table:
+        """Return a function from token ids to their rows."""
+        self.expect(f"{name}.weight", shape)
+        return self.checkpoint.table(name)
+
+    def matrix(self, name: str, rows: int, columns: int, has_bias: bool = False) -> StoredMatrix:
+        self.expect(f"{name}.weight", (rows, columns))
+        if has_bias:
+            self.expect(f"{name}.bias", (rows,))
+        bias = StoredRows(f"{name}.bias", range(rows)) if has_bias else None
+        return StoredMatrix(StoredRows(name, range(rows)), columns, bias)
+
+    def pack(self, *matrices: StoredMatrix) -> PackedLinear:
+        """Read some matrices that share an input, and pack them for a matmul."""
+        return self._packer.linear(self._read(matrices))
+
+    def pack_head(self, matrix: StoredMatrix) -> PackedLinear:
+        self._has_dense_head = matrix.weight.name not in self.checkpoint
+        return self._packer.head(self._read([matrix])[0], self._head_scheme)
+
+    def describe(self) -> str:
+        """Say how the weights are held, and above all what is quantized here that the file has dense."""
+        head = self._head_scheme or ("int8" if self._has_dense_head else None)
+        if self.checkpoint:
+            schemes = Counter(self.checkpoint.describe(name).scheme for name in self.checkpoint)
+            description = " + ".join(scheme for scheme, _ in schemes.most_common())
+            return f"{description}, with the head quantized to {head} on loading" if head else description
+        layers, stored = self._packer.scheme or "int8", self._dense_types.most_common(1)[0][0]
+        description = f"{layers}, quantized from {stored} on loading"
+        return description if head in (None, layers) else f"{description}, with the head as {head}"
+
+    def refuse_unused(self, family: str, harmless: str) -> None:
+        """`harmless` is a pattern of the names that never matter."""
+        for name in (*self.checkpoint.dense_names, *(f"{layer}.weight" for layer in self.checkpoint)):
+            if name in self._used or re.fullmatch(harmless, name, re.VERBOSE):
+                continue
+            # Early GPTQ tools gave every layer a bias, of zeros.
+            is_bias = name.endswith(".bias") and name.removesuffix("bias") + "weight" in self._used
+            if not is_bias or self.checkpoint.tensor(name).any():
+                raise self._error(
+                    f"tensor {name} is no part of a {family} model with these settings, "
+                    "and leaving it out may change the results"
+                )
+
+    def _read(self, matrices: Sequence[StoredMatrix]) -> list[LinearWeights]:
+        read_once = functools.cache(self._read_matrix)  # Fused parts lie in one tensor.
+        return [
+            LinearWeights(
+                weight.select(read_once(weight.name)),
+                bias and bias.select(self._read_floats(bias.name)),
+                self.checkpoint.where(weight.name),
+            )
+            for weight, _, bias in matrices
+        ]
+
+    def _read_matrix(self, name: str) -> Matrix:
+        if name in self.checkpoint:
+            return self.checkpoint[name]
+        dense = self.checkpoint.tensor(f"{name}.weight")
+        self._dense_types[NAMES[dense.dtype]] += 1
+        return dense
+
+    def _read_floats(self, name: str) -> np.ndarray:
+        if name in self._dense:
+            values = self.checkpoint.tensor(name).astype(np.float32)
+        else:
+            values = self.checkpoint[name.removesuffix(".weight")].dequantize(np.float32)
+        if not np.isfinite(values).all():
+            warn(f"{self.checkpoint.path}: tensor {name} holds NaN or Inf, so the model's results will too")
+        return values
 
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.checkpoint.path}: {cause}")
 
-    def _check(self) -> None:
-        c, names = self.config, self._names
-        columns = {"o": self._rows["q"], "down": c.intermediate}
-        shapes: dict[str, tuple[int, ...]] = {names.norm: (c.hidden,)}
-        shapes |= dict.fromkeys((self._embedding, self._head), (c.vocabulary, c.hidden))
-        biases = {}
-        for index in range(c.layers):
-            shapes |= {names.of(index, part): (size,) for part, size in self._norms.items()}
-            for name, members in self._tensors(index, "weight").items():
-                shapes[name] = sum(self._rows[part] for part in members), columns.get(members[0], c.hidden)
-            for name, members in self._tensors(index, "bias").items():
-                biases[f"{name}.bias"] = (sum(self._rows[part] for part in members),)
 
-        if missing := [name for name in biases if name not in names.stored]:
-            raise self._error(f"tensor {missing[0]} is missing")
-        for name, shape in (shapes | biases).items():
-            stored = self.checkpoint.tensor_shape(name) if name in biases else names.shape(name)
-            if stored != shape:
-                raise self._error(f"{name} has shape {list(stored)}, but the settings imply {list(shape)}")
+class HeaderTensors(Tensors):
+    """These check names and shapes, and read no weights. A model that is built of them cannot run."""
 
-        used = {*biases, *(f"{name}.weight" for name in (*shapes, names.head))}
-        for name in (*self.checkpoint.dense_names, *(f"{layer}.weight" for layer in self.checkpoint)):
-            if name in used or _HARMLESS.fullmatch(name):
-                continue
-            # Early GPTQ tools gave every layer a bias, of zeros.
-            if name.removesuffix(".bias") not in shapes or self.checkpoint.tensor(name).any():
-                raise self._error(
-                    f"tensor {name} is no part of a {c.family} model with these settings, "
-                    "and leaving it out may change the results"
-                )
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        place = {"backend": "cpu", "target": "npu2"}
+        super().__init__(checkpoint, Packer(None, 32, False, **place), place)
+
+    def table(self, name: str, shape: Shape) -> Table:
+        self.expect(f"{name}.weight", shape)
+        return lambda ids: np.zeros((len(ids), shape[1]), np.float32)
+
+    def floats(self, name: str, *shapes: Shape) -> np.ndarray:
+        self.expect(name, *shapes)
+        return np.ones(shapes[0], np.float32)
+
+    def pack(self, *matrices: StoredMatrix) -> PackedLinear:
+        return PackedLinear([])
+
+    def pack_head(self, matrix: StoredMatrix) -> PackedLinear:
+        return PackedLinear([])

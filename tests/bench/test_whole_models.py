@@ -19,7 +19,7 @@ from iron.bench.llm.scenarios import DECODE, OURS, PEER, PREFILL, Contestant, Fe
 from iron.checkpoints import load_weights
 from iron.cli import main
 from iron.errors import IronError
-from iron.llm.weights import read_config
+from iron.llm.families import read_config
 
 NAME = "gemma3-iq4_nl"
 SMALL = "--prefill", 12, "--depth", "0,12", "--decode", 2, "--rounds", 1

@@ -6,12 +6,12 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import decoders
 from support.decoders import random_model, rewrite_gguf
-from support.numpy_decoder import dense
+from support.numpy_decoder import Decoder
 
 from iron import load_weights
 from iron.errors import IronWarning, UnsupportedSettingError
+from iron.llm.families import read_config
 from iron.llm.prompts import Prompter
-from iron.llm.weights import DecoderWeights, read_config
 
 GEMMA, LLAMA, QWEN = "gemma3-iq4_nl", "llama-iq4_xs", "qwen2-q4_k_m-fallback"
 USUAL = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
@@ -113,9 +113,8 @@ def test_fused_qkv_in_any_family_and_any_layer(tmp_path, model, kinds):
         changes |= dict.fromkeys(part.name for part in parts)
         values = [gguf.dequantize(part.data, part.tensor_type) for part in parts]
         changes[f"blk.0.attn_qkv.{kind}"] = np.concatenate(values)
-    fused = DecoderWeights(load_weights(rewrite_gguf(model, tmp_path / "m.gguf", tensors=changes))).layer(0)
-    apart = DecoderWeights(load_weights(decoders.locate(model))).layer(0)
-    for part in "qkv":
-        mine, theirs = getattr(fused, part), getattr(apart, part)
-        assert_array_equal(mine.weight, dense(theirs.weight).astype(np.float32))
+    sources = rewrite_gguf(model, tmp_path / "m.gguf", tensors=changes), decoders.locate(model)
+    fused, apart = (Decoder(source).network.blocks[0].attention.qkv.parts for source in sources)
+    for mine, theirs in zip(fused, apart, strict=True):
+        assert_array_equal(mine.weight, theirs.weight.astype(np.float32))
         assert_array_equal(mine.bias, theirs.bias)

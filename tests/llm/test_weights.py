@@ -14,7 +14,7 @@ from support.numpy_decoder import Decoder
 
 from iron import QuantizedWeight, load_weights
 from iron.errors import CheckpointError, UnsupportedModelError, UnsupportedSettingError
-from iron.llm.weights import DecoderWeights, read_config
+from iron.llm.families import read_config, read_family
 
 IDS = np.random.default_rng(0).integers(0, 400, 48)
 ORIGINAL = "original_max_position_embeddings"
@@ -133,7 +133,7 @@ def test_gguf_rows_and_biases_go_back_to_halves_as_far_as_rope_turns(tmp_path):
     tensors |= {"blk.0.attn_q.weight": np.outer(rows, np.ones(config.hidden, np.float32))}
     tensors |= {"rope_freqs.weight": None}
     path = rewrite_gguf("llama-iq4_xs", tmp_path / "m.gguf", {"llama.rope.dimension_count": 6}, tensors)
-    q = DecoderWeights(load_weights(path)).layer(0).q
+    q = Decoder(path).network.blocks[0].attention.qkv.parts[0]
     assert (q.bias[config.head_size :][:8] - config.head_size).tolist() == [0, 2, 4, 1, 3, 5, 6, 7]
     assert np.array_equal(q.weight[:, 0], q.bias)
 
@@ -194,8 +194,10 @@ def test_the_notes_of_tools_are_harmless(tmp_path):
 
 
 def test_a_published_model_loads(smollm):
-    weights = DecoderWeights(load_weights(smollm))
-    assert weights.config.tied_head and weights.layer(29).k.weight.shape == (192, 576)
+    checkpoint = load_weights(smollm)
+    family = read_family(checkpoint)
+    family.check(checkpoint)
+    assert (family.config.tied_head, family.config.layers, family.config.kv_heads) == (True, 30, 3)
 
 
 def test_another_family_has_an_error_of_its_own(tmp_path):
@@ -204,7 +206,7 @@ def test_another_family_has_an_error_of_its_own(tmp_path):
     file = rewrite_gguf("llama-iq4_xs", tmp_path / "m.gguf", {"general.architecture": "gemma2"})
     for source in (folder, file):
         with pytest.raises(UnsupportedModelError, match="gemma2") as caught:
-            DecoderWeights(load_weights(source))
+            Decoder(source)
         assert caught.type is UnsupportedModelError
 
 
@@ -224,7 +226,7 @@ def test_another_family_has_an_error_of_its_own(tmp_path):
 )
 def test_an_odd_gguf_file_is_refused(tmp_path, metadata, tensors, cause):
     with pytest.raises(CheckpointError, match=f"m.gguf: .*{cause}"):
-        DecoderWeights(load_weights(rewrite_gguf("llama-iq4_xs", tmp_path / "m.gguf", metadata, tensors)))
+        Decoder(rewrite_gguf("llama-iq4_xs", tmp_path / "m.gguf", metadata, tensors))
 
 
 @pytest.mark.parametrize(
@@ -241,7 +243,7 @@ def test_an_odd_tensor_is_named(tmp_path, changes, cause):
     folder, _ = random_model("qwen2", tmp_path)
     change_tensors(folder, changes)
     with pytest.raises(CheckpointError, match=cause):
-        DecoderWeights(load_weights(folder))
+        Decoder(folder)
 
 
 def test_harmless_tensors_and_copies_of_a_tied_head(tmp_path):
@@ -261,4 +263,4 @@ def test_an_adapter_beside_the_weights_is_refused(tmp_path):
     folder.chmod(0o755)
     edit(folder / "adapter_config.json", peft_type="LORA")
     with pytest.raises(CheckpointError, match="adapter"):
-        DecoderWeights(load_weights(folder))
+        Decoder(folder)

@@ -12,6 +12,9 @@ from support import golden
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma3", "phi3"]
 GGUFS = ["llama-iq4_xs", "gemma3-iq4_nl", "phi3-q5_1", "qwen2-q4_k_m-fallback"]
+NEWER = Path(__file__).parents[1] / "data" / "families"
+NEWER_GGUFS = sorted(NEWER.glob("*.gguf"))
+NEWER_CONFIGS = sorted(path.parent for path in NEWER.glob("*/config.json"))
 FULL_SET = Path(__file__).parents[3] / "shared" / "golden"  # more files, laid out alike, with all weights
 
 
@@ -25,11 +28,12 @@ def root():
 
 
 def full_set():
-    """Parameters for a test: the path of each model, if they are here."""
+    """Parameters for an extensive test: the newer families, and all other models if they are here."""
     firsts = [
         path for path in FULL_SET.glob("gguf/*.gguf") if "-of-" not in path.name or "01-of" in path.name
     ]
-    paths = sorted([*firsts, *FULL_SET.glob("models/*")])
+    newer = [FULL_SET / "families" / "models" / path.name for path in NEWER_CONFIGS]
+    paths = sorted([*firsts, *FULL_SET.glob("models/*"), *filter(Path.exists, newer), *NEWER_GGUFS])
     return [pytest.param(path, id=path.name, marks=pytest.mark.extensive) for path in paths]
 
 

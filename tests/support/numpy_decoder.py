@@ -1,24 +1,27 @@
-"""A decoder in float64 NumPy, on iron.llm's Config and Weights. It judges those, and the real decoder."""
+"""A family's own layers, run in float64 NumPy in place of the operators.
+
+Public tools judge this to four digits, which shows mistakes in a family that the operators' rounding would
+hide. It then judges generation.
+"""
 
 import copy
 
 import numpy as np
 
 from iron import load_weights
-from iron.llm.weights import DecoderWeights
+from iron.llm.families import read_family
+from iron.llm.weights import Tensors
 
 
 def dense(matrix):
     return matrix.astype(np.float64) if isinstance(matrix, np.ndarray) else matrix.dequantize()
 
 
-def project(x, linear):
-    return x @ linear.weight.T + (0 if linear.bias is None else linear.bias)
-
-
-def turn(x, cos, sin):
-    a, b, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
-    cos, sin = cos[:, None], sin[:, None]
+def turn(x, rope):
+    if rope is None:
+        return x
+    cos, sin = (each[:, None] for each in rope.rows(np.arange(len(x))))
+    a, b, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
 
@@ -28,47 +31,64 @@ ACTIVATIONS = {
 }
 
 
+def rms_norm(eps):
+    def call(x, weight, residual=None):
+        x = x if residual is None else x.astype(np.float64) + residual
+        y = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight
+        return y if residual is None else (y, x)
+
+    return call
+
+
+OPERATORS = {
+    "RMSNorm": rms_norm,
+    "GLU": lambda activation: lambda gate, up: ACTIVATIONS[activation](gate) * up,
+}
+
+
+class Linear:
+    def __init__(self, parts):
+        self.parts = [part._replace(weight=dense(part.weight)) for part in parts]
+
+    def __call__(self, x, out=None):
+        return [x @ part.weight.T + (0 if part.bias is None else part.bias) for part in self.parts]
+
+
+class WideTensors(Tensors):
+    def __init__(self, checkpoint):
+        super().__init__(checkpoint, None, {})
+
+    def operator(self, kind, *settings, **keywords):
+        return OPERATORS[kind.__name__](*settings, **keywords)
+
+    def pack(self, *matrices):
+        return Linear(self._read(matrices))
+
+    pack_head = pack
+
+
+class WholeText:
+    def attend(self, spec, q, k, v):
+        q, k, at = turn(q, spec.query_rope), turn(k, spec.rope), np.arange(len(q))
+        k, v = (np.repeat(each, spec.heads // spec.kv_heads, axis=1) for each in (k, v))
+        age = at[:, None] - at
+        scores = np.einsum("thd,shd->hts", q, k) * spec.scale
+        scores = np.where((age >= 0) & (age < (spec.window or len(q))), scores, -np.inf)
+        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        return np.einsum("hts,shd->thd", shares / shares.sum(axis=-1, keepdims=True), v)
+
+
 class Decoder:
     def __init__(self, source):
         self.checkpoint = load_weights(source)
-        weights = DecoderWeights(self.checkpoint)
-        self.config, self.final_norm = weights.config, weights.norm()
-        self.embedding, self.head = weights.embedding(), dense(weights.head().weight)
-        self.layers = []
-        for layer in map(weights.layer, range(self.config.layers)):
-            linears = {name: part for name, part in layer._asdict().items() if isinstance(part, tuple)}
-            wide = {name: part._replace(weight=dense(part.weight)) for name, part in linears.items()}
-            self.layers.append(layer._replace(**wide))
-
-    def norm(self, x, weight):
-        if weight is None:
-            return x
-        return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.config.eps) * weight
-
-    def attend(self, x, layer, rope, window):
-        c, at = self.config, np.arange(len(x))
-        q, k, v = (project(x, each).reshape(len(x), -1, c.head_size) for each in (layer.q, layer.k, layer.v))
-        q = turn(self.norm(q, layer.q_norm), *rope.rows(at))
-        k = turn(self.norm(k, layer.k_norm), *rope.rows(at))
-        k, v = (np.repeat(each, c.heads // c.kv_heads, axis=1) for each in (k, v))
-        age = at[:, None] - at
-        scores = np.einsum("thd,shd->hts", q, k) * c.attention_scale
-        scores = np.where((age >= 0) & (age < (window or len(x))), scores, -np.inf)
-        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        mixed = np.einsum("hts,shd->thd", shares / shares.sum(axis=-1, keepdims=True), v)
-        return project(mixed.reshape(len(x), -1), layer.o)
+        family = read_family(self.checkpoint)
+        family.check(self.checkpoint)
+        self.config, self.network = family.config, family.load(WideTensors(self.checkpoint))
 
     def logits(self, ids):
         """[T, vocabulary]"""
-        c = self.config
-        x = self.embedding(ids).astype(np.float64) * c.embedding_scale
-        for layer, rope, window in zip(self.layers, c.ropes, c.windows, strict=True):
-            h = self.attend(self.norm(x, layer.attention_norm), layer, rope, window)
-            x = x + self.norm(h, layer.post_attention_norm)
-            h = self.norm(x, layer.mlp_norm)
-            h = project(ACTIVATIONS[c.activation](project(h, layer.gate)) * project(h, layer.up), layer.down)
-            x = x + self.norm(h, layer.post_mlp_norm)
-        return self.norm(x, self.final_norm) @ self.head.T
+        x = self.network.embedding(ids).astype(np.float64) * self.config.embedding_scale
+        return self.network.logits(self.network.hidden_states(x, WholeText()))
 
 
 class State:
