@@ -61,9 +61,8 @@ class JsonSettings(ModelSettings):
         self._checkpoint, self._names = checkpoint, names
         self._outer = outer = side_files.model_settings(checkpoint)
         inner = outer.section("text_config") if outer.get("text_config") else outer
-        if inner.get("rope_scaling") or inner.get(
-            "rope_theta"
-        ):  # The old spelling leaves no default of the new.
+        # A file in the old spelling of RoPE takes no default in the new.
+        if inner.get("rope_scaling") or inner.get("rope_theta"):
             defaults = {key: value for key, value in defaults.items() if key != "rope_parameters"}
         super().__init__(family, watched({**defaults, **inner.values}, outer.file))
         self._trained = size(self.stored, "max_position_embeddings", defaults.get("max_position_embeddings"))

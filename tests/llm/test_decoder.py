@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from support import decoders, golden
-from support.decoders import random_model, rewrite_gguf
+from support.decoders import assert_close, assert_follows, random_model, rewrite_gguf
 from support.numpy_decoder import Decoder
 
 import iron.llm
@@ -23,30 +22,12 @@ FACTORS = {"short_factor": np.linspace(1, 2, 12).tolist(), "long_factor": np.lin
 FIRST = "gemma3-iq4_nl"
 
 
-def assert_close(logits, expected):
-    assert logits.dtype == np.float32 and logits.shape == expected.shape
-    assert np.abs(logits - expected).max() < 0.6
-    assert np.linalg.norm(logits - expected) < 0.045 * np.linalg.norm(expected)
-
-
-def assert_follows(model, ids, expected):
-    """For a prompt at once, token by token, and for a prompt and then its last token."""
-    state, rows = model.new_state(), len(expected)
-    assert_close(model.logits(ids)[-rows:], expected)
-    assert_close(np.array([state.feed([token]) for token in ids])[-rows:], expected)
-    state.truncate(0)
-    assert_close(
-        np.array([state.feed(ids[:-2]), state.feed(ids[-2:-1]), state.feed(ids[-1:])]), expected[-3:]
-    )
-
-
 def load(name=FIRST, **options):
     return iron.llm.load(decoders.locate(name), **options)
 
 
 def judged(model, ids=IDS):
-    with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0].numpy()
+    return decoders.judged(model, ids)
 
 
 @pytest.mark.first(1)

@@ -1,7 +1,6 @@
 """A state belongs to one model, copies whole, and outlives a failed feed."""
 
 import copy
-import dataclasses
 
 import numpy as np
 import pytest
@@ -81,15 +80,9 @@ def test_a_fault_of_the_device_loses_no_token(model, monkeypatch):
     np.testing.assert_array_equal(state.feed(IDS[9:10]), after(model, IDS[:10]))
 
 
-def test_an_interruption_while_longrope_feeds_again_loses_no_token(monkeypatch):
-    model = iron.llm.load(decoders.locate(MODEL))
-    decoder = model.new_state().decoder
-    decoder.ropes = [
-        dataclasses.replace(rope, long_frequencies=rope.frequencies[::-1], long_after=9)
-        for rope in decoder.ropes
-    ]
-    ropes = dict(zip(dict.fromkeys(model.config.ropes), decoder.ropes, strict=True))
-    decoder.config = dataclasses.replace(model.config, ropes=tuple(map(ropes.get, model.config.ropes)))
+def test_an_interruption_while_longrope_feeds_again_loses_no_token(monkeypatch, tmp_path):
+    changes = {"phi3.rope.scaling.original_context_length": 9}
+    model = iron.llm.load(decoders.rewrite_gguf("phi3-q5_1", tmp_path / "m.gguf", changes))
     state = model.new_state()
     state.feed(IDS[:9])
     failing_once(monkeypatch, model, "prefill", KeyboardInterrupt)

@@ -54,6 +54,31 @@ def expected(model):
     return golden.read_safetensors(_beside(model, "expected.safetensors"))[0]
 
 
+def assert_close(logits, expected):
+    assert logits.dtype == np.float32 and logits.shape == expected.shape
+    assert np.abs(logits - expected).max() < 0.6
+    assert np.linalg.norm(logits - expected) < 0.045 * np.linalg.norm(expected)
+
+
+def assert_follows(model, ids, expected):
+    """For a prompt at once, token by token, and for a prompt and then its last token."""
+    state, rows = model.new_state(), len(expected)
+    assert_close(model.logits(ids)[-rows:], expected)
+    assert_close(np.array([state.feed([token]) for token in ids])[-rows:], expected)
+    state.truncate(0)
+    assert_close(
+        np.array([state.feed(ids[:-2]), state.feed(ids[-2:-1]), state.feed(ids[-1:])]), expected[-3:]
+    )
+
+
+def judged(model, ids):
+    """The logits of a model of transformers."""
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
 def tokens(model):
     return json.loads(_beside(model, "tokens.json").read_bytes())
 
@@ -78,10 +103,12 @@ def random_model(family, parent, drop=(), **changes):
     import transformers
     from safetensors.torch import save_file
 
-    folder = shutil.copytree(locate(family), parent / family)
+    folder = shutil.copytree(locate(family), parent / locate(family).name)
     edit(folder / "config.json", drop, **changes)
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    is_wrapped = hasattr(config, "text_config")
+    kind = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         spread = parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3

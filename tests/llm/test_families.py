@@ -1,0 +1,79 @@
+"""The newer families, on random weights, against transformers. test_decoder.py has their golden models."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+from support import decoders, manual
+from support.decoders import assert_follows, judged, random_model
+from support.numpy_decoder import Decoder
+
+import iron.llm
+from iron import load_weights
+from iron.errors import UnsupportedModelError, UnsupportedSettingError
+from iron.llm import families
+from iron.llm.families import read_config
+
+IDS = np.random.default_rng(0).integers(0, 380, 48).tolist()
+by_name = {"ids": lambda value: getattr(value, "name", None)}
+
+
+@pytest.mark.parametrize("config", decoders.NEWER_CONFIGS, **by_name)
+def test_float64_logits_equal_transformers_in_both_spellings(config, tmp_path):
+    folder, judge = random_model(config, tmp_path)
+    np.testing.assert_allclose(Decoder(folder).logits(IDS), judged(judge, IDS), atol=2e-4, rtol=0)
+    before = read_config(load_weights(folder))
+    judge.config.to_json_file(folder / "config.json", use_diff=False)
+    assert read_config(load_weights(folder)) == before
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("config", decoders.NEWER_CONFIGS, **by_name)
+def test_logits_on_the_operators(config, tmp_path):
+    folder, judge = random_model(config, tmp_path)
+    assert_follows(iron.llm.load(folder), IDS, judged(judge, IDS))
+
+
+@pytest.mark.parametrize("path", decoders.NEWER_GGUFS, **by_name)
+def test_float64_logits_of_gguf_files(path):
+    expected = decoders.expected(path)
+    logits = Decoder(path).logits(expected["input_ids"])
+    np.testing.assert_allclose(logits[-len(expected["logits"]) :], expected["logits"], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("smollm3", {"drop": ["no_rope_layers", "rope_theta"], "no_rope_layer_interval": 2}),
+        ("smollm3", {"drop": ["layer_types"], "use_sliding_window": True, "sliding_window": 5}),
+        ("granite", {"drop": ["attention_multiplier", "logits_scaling"], "attention_bias": True}),
+    ],
+)
+def test_what_a_config_leaves_out_is_as_in_transformers(family, changes, tmp_path):
+    folder, judge = random_model(decoders.NEWER / family, tmp_path, **changes)
+    np.testing.assert_allclose(Decoder(folder).logits(IDS), judged(judge, IDS), atol=2e-4, rtol=0)
+
+
+def test_a_wrapper_is_of_its_text_models_family(tmp_path):
+    folder, _ = random_model(decoders.NEWER / "ministral3", tmp_path)
+    text = json.loads((folder / "config.json").read_bytes())["text_config"]
+    decoders.edit(folder / "config.json", text_config=text | {"model_type": "mistral"})
+    with pytest.raises(UnsupportedSettingError, match="llama_4_scaling_beta"):
+        read_config(load_weights(folder))
+    decoders.edit(folder / "config.json", text_config=text | {"model_type": "mixtral"})
+    with pytest.raises(UnsupportedModelError, match="text_config's model_type is 'mixtral'"):
+        read_config(load_weights(folder))
+
+
+def test_the_family_in_the_manual_matches_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", list(families.FAMILIES))
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    transformers.Olmo2Config(vocab_size=400, num_hidden_layers=2, eos_token_id=2, **sizes).save_pretrained(
+        tmp_path / "a"
+    )
+    folder, judge = random_model(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(UnsupportedModelError):
+        iron.llm.load(folder)
+    manual.run(*manual.snippets("docs/adding-a-family.md"))
+    decoders.assert_close(iron.llm.load(folder).logits(IDS), judged(judge, IDS))
