@@ -61,6 +61,18 @@ def test_truncating_to_before_a_bad_token_heals_the_state(model):
     np.testing.assert_array_equal(state.feed(IDS[8:9]), after(model, IDS[:9]))
 
 
+@pytest.mark.parametrize("name", ["k_proj", "v_proj"])
+def test_an_fp8_cache_does_not_hide_an_overflow(name, tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    folder, _ = decoders.random_model("qwen2", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    tensors[f"model.layers.0.self_attn.{name}.bias"][0] = 3.4e38  # It is infinite once rounded to bf16.
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(NonFiniteError):
+        iron.llm.load(folder, kv="fp8").new_state().feed(IDS[:2])
+
+
 def failing_once(monkeypatch, model, program, error):
     def fail(*_):
         monkeypatch.undo()

@@ -199,3 +199,11 @@ def test_a_unit_holds_only_what_is_used_and_never_more_than_fits():
     ops = [GLU(activation) for activation in ("silu", "gelu")]
     program = iron.Program(lambda *xs: [op(a, b) for op in ops for a in xs for b in xs])
     assert "u1_" in "".join(program.mlir(*(cast(x, dtype) for dtype in WIDE.values())))
+
+
+def test_a_cast_can_turn_infinity_into_nan(place):
+    x = np.array([[np.inf, -np.inf, 1e30, -1.5]], BF16)
+    assert Cast(E4M3, **place)(x).astype(F32).tolist() == [[448, -448, 448, -1.5]]
+    cast = Cast(E4M3, infinity_to_nan=True, **place)
+    for y in (cast(x), cast.reference(x)):
+        np.testing.assert_array_equal(y.astype(F32), [[np.nan, np.nan, 448, -1.5]])

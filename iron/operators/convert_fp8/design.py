@@ -19,7 +19,7 @@ def design(tile: int, given: str, wanted: str) -> Stream:
 
 
 @lru_cache(maxsize=64)
-def factor_record(factor: float) -> np.ndarray:
+def factor_record(factor: float, infinity_to_nan: bool = False) -> np.ndarray:
     """Make the words that convert.h reads: three limbs of the factor, its sign, and its infinity."""
     record = np.zeros((1, 32), np.uint16)
     rest = np.float32(abs(factor))
@@ -28,5 +28,5 @@ def factor_record(factor: float) -> np.ndarray:
         record[0, limb] = top >> 16
         rest -= top.view(np.float32)
     record[0, 3] = 0x8000 if factor < 0 else 0
-    record[0, 4] = 0x7F80 if factor else 0x7FC0
+    record[0, 4] = 0x7FC0 if infinity_to_nan or not factor else 0x7F80
     return record
