@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,10 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         """Return a layer's shape and format, without reading its weights."""
         return self._layer(name).info
 
+    def blank(self, name: str, rows: int) -> QuantizedWeight:
+        """Make up a weight of so many rows in a layer's format, without reading the layer."""
+        return self._layer(name).blank(rows)
+
     def tensor(self, name: str) -> np.ndarray:
         """Return any stored tensor, by its full name, as a fresh and writable array.
 
@@ -162,17 +167,41 @@ def load_weights(
     settings but no tensors. Of a GGUF file only the architecture is known by then, so there only an
     UnsupportedModelError counts.
     """
+    return Checkpoint(locate(source, revision, partial(_check_preview, check)))
 
-    def before_weights(preview: Preview) -> None:
-        unfetched = _Unfetched(preview)
-        try:
-            if check:
-                check(unfetched)
-        except CheckpointError as error:
-            if not unfetched.gguf or isinstance(error, UnsupportedModelError):
-                raise
 
-    return Checkpoint(locate(source, revision, before_weights))
+def load_headers(
+    source: str | os.PathLike[str],
+    scratch: Path,
+    *,
+    revision: str | None = None,
+    check: Callable[[Checkpoint], object] | None = None,
+) -> Checkpoint:
+    """Open a model for its shapes and formats only. From the Hub, only its headers come, into `scratch`.
+
+    A config.json, or a folder with no weights, gives a checkpoint without tensors.
+    """
+    path = locate(source, revision, partial(_check_preview, check), scratch)
+    is_bare = (path / "config.json").is_file() and not any(path.glob("*.safetensors")) and not find_gguf(path)
+    if path.name != "config.json" and not is_bare:
+        return Checkpoint(path)
+    checkpoint = _Unfetched(Preview(path if is_bare else path.parent))
+    if read_config(checkpoint.folder)[1].values:
+        raise CheckpointError(
+            f"{checkpoint.folder}: the model is quantized, and only its safetensors say which layers are; "
+            "give its folder with them, or its Hub id"
+        )
+    return checkpoint
+
+
+def _check_preview(check: Callable[[Checkpoint], object] | None, preview: Preview) -> None:
+    unfetched = _Unfetched(preview)
+    try:
+        if check:
+            check(unfetched)
+    except CheckpointError as error:
+        if not unfetched.gguf or isinstance(error, UnsupportedModelError):
+            raise
 
 
 def _natural_order(name: str) -> str:

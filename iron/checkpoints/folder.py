@@ -20,9 +20,15 @@ _NO_PICKLES = "pickled weights can run code, so we never load them; convert them
 
 
 def locate(
-    source: str | os.PathLike[str], revision: str | None, check: Callable[[hub.Preview], None]
+    source: str | os.PathLike[str],
+    revision: str | None,
+    check: Callable[[hub.Preview], None],
+    headers: Path | None = None,
 ) -> Path:
-    """Return the local folder or file that `source` names, after downloading it if it is a Hub id."""
+    """Return the local folder or file that `source` names, after downloading it if it is a Hub id.
+
+    With `headers`, only those are downloaded, into that folder.
+    """
     if not isinstance(source, str | os.PathLike):
         raise IronTypeError(
             f"expected a folder, a safetensors or GGUF file, or a Hub id, but got {brief(source)}"
@@ -39,7 +45,7 @@ def locate(
         raise CheckpointError(
             f"{text!r}: no such folder or file (a Hub id looks like owner/name, or owner/name-GGUF:Q4_K_M)"
         )
-    return hub.download(hub_id, revision, check)
+    return hub.download(hub_id, revision, check, headers)
 
 
 def find_gguf(path: Path) -> Path | None:

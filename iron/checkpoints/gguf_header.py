@@ -61,7 +61,7 @@ def check_start(start: bytes) -> None:
         raise IronValueError(f"GGUF version {version} is unknown, or the file is damaged; we read 2 and 3")
 
 
-def parse_header(data: mmap.mmap) -> Header:
+def parse_header(data: mmap.mmap | bytes) -> Header:
     """Parse the header of a file that has passed `check_start`."""
     cursor = _Cursor(data)
     _, _, tensors, keys = cursor.numbers("IIQQ")
@@ -102,7 +102,7 @@ def parse_header(data: mmap.mmap) -> Header:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data, self.position, self.items = data, 0, 0
         self.subject = "the header"  # what is being read, for messages
         self.errors = "strict"  # what becomes of a string that is not UTF-8

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from iron.checkpoints import gguf_names
+from iron.checkpoints import gguf_names, sparse
 from iron.checkpoints.files import blaming
 from iron.errors import CheckpointError, IronValueError
 
@@ -47,8 +47,13 @@ def parse_id(text: str) -> HubId | None:
     return HubId(found["repo"], found["tag"]) if found else None
 
 
-def download(hub_id: HubId, revision: str | None, check: Callable[[Preview], None]) -> Path:
-    """Return the folder of safetensors, or the GGUF file if there is a tag or no safetensors."""
+def download(
+    hub_id: HubId, revision: str | None, check: Callable[[Preview], None], headers: Path | None = None
+) -> Path:
+    """Return the folder of safetensors, or the GGUF file if there is a tag or no safetensors.
+
+    Given a folder for `headers`, this downloads no weights, and returns a copy there with zeros for them.
+    """
     import huggingface_hub as hub
 
     repo, tag = hub_id
@@ -68,6 +73,16 @@ def download(hub_id: HubId, revision: str | None, check: Callable[[Preview], Non
                 hub.hf_hub_download(repo, name, revision=snapshot.name)
         return snapshot
 
+    def fetch_weights(names: list[str]) -> Path:
+        if headers is None:
+            return fetch(names)
+        remote = hub.HfFileSystem(skip_instance_cache=True)
+        with _asking(repo):
+            for name in names:
+                with remote.open(f"{repo}/{name}", revision=info.sha, cache_type="none") as file:
+                    sparse.copy_header(file, file.size, _inside(headers, name))
+        return headers
+
     files = [sibling.rfilename for sibling in info.siblings or []]
     with blaming(repo):
         model = _gguf_model(files, tag)
@@ -76,7 +91,7 @@ def download(hub_id: HubId, revision: str | None, check: Callable[[Preview], Non
         architecture = (info.gguf or {}).get("architecture")
         if architecture not in (None, "clip") and not any(map(gguf_names.is_draft, files)):
             check(Preview(Path(repo, model), architecture))
-        return fetch(gguf_names.part_names(model)) / model
+        return fetch_weights(gguf_names.part_names(model)) / model
 
     wanted = [name for name in files if _WANTED.fullmatch(name)]
     weights = [name for name in wanted if name.endswith(".safetensors")]
@@ -85,8 +100,19 @@ def download(hub_id: HubId, revision: str | None, check: Callable[[Preview], Non
             f"{repo} holds no safetensors file and no GGUF model (pickled weights are never loaded)"
         )
     if small := [name for name in wanted if name not in weights]:
-        check(Preview(fetch(small)))
-    return fetch(weights)
+        snapshot = fetch(small)
+        check(Preview(snapshot))
+        if headers:
+            for name in small:
+                if "/" not in name:
+                    (headers / name).symlink_to(snapshot / name)
+    return fetch_weights(weights)
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise IronValueError(f"its file {name!r} is outside the repository")
+    return folder / name
 
 
 def _has_safetensors(files: list[str]) -> bool:

@@ -22,6 +22,7 @@ from iron.cli.output import announcements, print_json, print_table, progress
 from iron.dataflow import TARGETS
 from iron.errors import IronValueError
 from iron.llm.families import read_config
+from iron.llm.outlines import outline
 from iron.llm.packing import GROUP
 from iron.operators import OPERATORS
 from iron.testing.report import describe
@@ -183,8 +184,13 @@ def _bench_model(
     if profile and options["backend"] != "cpu":
         raise click.UsageError("--profile times the steps of cpu, so leave out --backend")
     get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
-    checkpoint = load_weights(model, revision=revision)
-    config = read_config(checkpoint)
+    if is_modelled:
+        placed_anywhere = {name: value for name, value in options.items() if name != "backend"}
+        sketch = outline(model, revision=revision, **placed_anywhere)
+        checkpoint, config = sketch.checkpoint, sketch.config
+    else:
+        checkpoint = load_weights(model, revision=revision, check=read_config)
+        config = read_config(checkpoint)
     try:
         scenarios = reports.choose_scenarios(prefill, depth, decode, is_modelled, config.context)
     except IronValueError as error:
@@ -195,9 +201,9 @@ def _bench_model(
     weights = reports.describe_weights(checkpoint, config)
     report = {"model": model, "weights": weights, "options": options, "modelled": is_modelled}
     if is_modelled:
-        loaded = llm.load(checkpoint, **options)
+        click.echo(f"Weights: {sketch.weights}", err=True)
         with progress("Modelling") as show:
-            report |= reports.modelled(loaded, scenarios, show)
+            report |= reports.modelled(sketch, scenarios, show)
         return _Outcome(report, model_tables.modelled_tables(report, with_steps=profile))
     if profile:
         loaded = llm.load(checkpoint, context=max(scenario.context for scenario in scenarios), **options)

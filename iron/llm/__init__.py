@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from iron.llm.model import Model, load
+    from iron.llm.outlines import Outline, outline
     from iron.llm.state import State
 
-__all__ = ["Model", "State", "load"]
+__all__ = ["Model", "Outline", "State", "load", "outline"]
+
+_MODULES = {"Outline": "outlines", "outline": "outlines"}
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use: reading a config or a tokenizer need not wait for the operators.
+    # Loaded on first use: reading a tokenizer need not wait for the operators.
     if name in __all__:
-        return getattr(importlib.import_module("iron.llm.model"), name)
+        return getattr(importlib.import_module(f"iron.llm.{_MODULES.get(name, 'model')}"), name)
     raise AttributeError(f"module 'iron.llm' has no attribute {name!r}")

@@ -24,7 +24,6 @@ class Decoder:
     def __init__(self, config: Config, network: Network, kv: str, **place: Any) -> None:
         self.config, self.network, self.kv, self.ropes = config, network, kv, network.ropes
         self.rope, self.cast = RoPE(**place), Cast(kv, infinity_to_nan=True, **place)
-        self.backend, self.target = self.rope.backend, self.rope.target
         self.attentions = {spec: Attention(spec.scale, spec.window, **place) for spec in network.attentions}
         self.logits = Program(self._logits)
         self.prefill = Program(self._prefill)

@@ -51,6 +51,6 @@ class Family:
 
     def check(self, checkpoint: Checkpoint, has_head: bool = True) -> None:
         """Refuse a tensor that is missing, misshapen or unused, from the headers alone."""
-        tensors = HeaderTensors(checkpoint)
+        tensors = HeaderTensors.for_checking(checkpoint)
         self.load(tensors, has_head)
         tensors.refuse_unused(self.config.family, f"{_HARMLESS_TENSORS} | {self.harmless_tensors}")

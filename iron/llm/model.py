@@ -4,14 +4,13 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from iron.backends import backend_name, default_target, get_builder
+from iron.backends import backend_name, default_target
 from iron.checkpoints import Checkpoint, load_weights
 from iron.checkpoints.files import brief
-from iron.checkpoints.tables import Table
 from iron.dataflow import TARGETS, Design
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import SCHEMES
@@ -39,20 +38,19 @@ _WARM_UP_TOKENS = 17  # They make the smallest block, and a single token.
 class Model:
     """A language model, as `load` returns it. Threads may share it, each with a state of its own."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, decoder: Decoder, embedding: Table, context: int, weights: str = ""
-    ) -> None:
-        self.weights = weights  # This says in words how the weights are held.
-        self.checkpoint, self.config, self.context = checkpoint, decoder.config, context
-        self._decoder, self._embedding = decoder, embedding
+    def __init__(self, tensors: Tensors, decoder: Decoder, context: int) -> None:
+        self.weights = tensors.describe()  # This says in words how the weights are held.
+        self.nbytes = tensors.nbytes  # This is the size of the packed matrices.
+        self.checkpoint, self.config, self.context = tensors.checkpoint, decoder.config, context
+        self._decoder, self._embedding = decoder, decoder.network.embedding
 
     @property
     def backend(self) -> str:
-        return self._decoder.backend
+        return self._decoder.rope.backend
 
     @property
     def target(self) -> str:
-        return self._decoder.target
+        return self._decoder.rope.target
 
     @cached_property
     def text(self) -> "Generator":
@@ -107,6 +105,14 @@ class Model:
         costs = [forward.program.cost(*forward.inputs) for forward in self._npu_passes(tokens, position)]
         return reduce(operator.add, costs)
 
+    def cache_nbytes(self, tokens: int) -> int:
+        """Give the size of a state's cache on the NPU, once it holds so many tokens."""
+        if not 1 <= integer(tokens, "tokens") <= self.context:
+            raise IronValueError(f"tokens must be from 1 to the context of {self.context}, but is {tokens}")
+        state = State(self._decoder, self._embedding, self.context, "npu")
+        next(state.passes([0], tokens - 1))
+        return state.nbytes
+
     def designs(self) -> list[Design]:
         """Give one design on each image that generating needs on the NPU, whatever the prompt."""
         by_image = {}
@@ -144,36 +150,68 @@ def load(
     of a state, by default the model's limit. `chat_template` is a file, or a name such as "chatml", that
     replaces the model's own. `progress` is told (done, total) as layers are packed.
     """
-    for name, scheme in (("quantize", quantize), ("head", head)):
-        one_of(scheme, name, (None, *SCHEMES))
-    kv_type = KV_TYPES[one_of(kv, "kv", KV_TYPES)]
-    if group_size != GROUP and not (quantize or head):
-        raise IronValueError("group_size goes with a scheme to quantize to, but none was given")
-    target = default_target() if target is None else one_of(target, "target", TARGETS)
-    place = {"backend": get_builder(backend_name(backend), target).name, "target": target}
+    options = LoadOptions.checked(quantize, head, kv, backend, target, group_size)
     if not isinstance(source, Checkpoint):
         source = load_weights(source, revision=revision, check=read_config)
-    checkpoint = source
-    family = read_family(checkpoint)
-    config = family.config
-    family.check(checkpoint)
-    packer = Packer.for_checkpoint(checkpoint, quantize, group_size, **place)
-    context = config.context if context is None else integer(context, "context")
-    if not 1 <= context <= config.context:
-        raise IronValueError(
-            f"context must be from 1 to the model's {config.context} tokens, but is {context}"
-        )
-
     text = None
     if chat_template is not None:  # A mistake in it shows before the long wait.
         from iron.llm.generation import Generator
 
-        text = Generator(checkpoint, config.vocabulary, chat_template=chat_template)
-
-    tensors = Tensors(checkpoint, packer, place, head, progress)
-    network = family.load(tensors)
-    decoder = Decoder(config, network, kv_type, **place)
-    model = Model(checkpoint, decoder, network.embedding, context, tensors.describe())
+        text = Generator(source, read_config(source).vocabulary, chat_template=chat_template)
+    model = options.build(source, Tensors, context, progress)
     if text:
         model.text = text
     return model
+
+
+class LoadOptions(NamedTuple):
+    """These say how weights are held, and where they run."""
+
+    quantize: str | None
+    head: str | None
+    kv: str
+    group_size: int
+    place: dict[str, str]
+
+    @classmethod
+    def checked(
+        cls,
+        quantize: str | None,
+        head: str | None,
+        kv: str,
+        backend: str | None,
+        target: str | None,
+        group_size: int,
+    ) -> Self:
+        for name, scheme in (("quantize", quantize), ("head", head)):
+            one_of(scheme, name, (None, *SCHEMES))
+        kv_type = KV_TYPES[one_of(kv, "kv", KV_TYPES)]
+        if group_size != GROUP and not (quantize or head):
+            raise IronValueError("group_size goes with a scheme to quantize to, but none was given")
+        target = default_target() if target is None else one_of(target, "target", TARGETS)
+        # "auto" stays as it is, since only that may fall back to the CPU.
+        return cls(quantize, head, kv_type, group_size, {"backend": backend_name(backend), "target": target})
+
+    def tensors(
+        self, checkpoint: Checkpoint, kind: type[Tensors], progress: Callable[[int, int], None] | None
+    ) -> Tensors:
+        packer = Packer.for_checkpoint(checkpoint, self.quantize, self.group_size, **self.place)
+        return kind(checkpoint, packer, self.place, self.head, progress)
+
+    def build(
+        self,
+        checkpoint: Checkpoint,
+        kind: type[Tensors],
+        context: int | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Model:
+        family = read_family(checkpoint)
+        limit = family.config.context
+        if checkpoint.tensor_names or kind is Tensors:
+            family.check(checkpoint)
+        tensors = self.tensors(checkpoint, kind, progress)
+        context = limit if context is None else integer(context, "context")
+        if not 1 <= context <= limit:
+            raise IronValueError(f"context must be from 1 to the model's {limit} tokens, but is {context}")
+        decoder = Decoder(family.config, family.load(tensors), self.kv, **self.place)
+        return Model(tensors, decoder, context)

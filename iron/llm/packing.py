@@ -1,7 +1,7 @@
 """A model's matrices, quantized if they are dense, and packed for the matmuls."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -43,6 +43,14 @@ class PackedLinear:
             y = op(x, packed, out=out)
             results += [y[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
         return results
+
+    def blank(self, rows: Sequence[int]) -> "PackedLinear":
+        """Make one in the same formats, of zeros, whose matrices have so many rows."""
+        products, remaining = [], iter(rows)
+        for op, packed, widths in self._products:
+            own = list(islice(remaining, len(widths)))
+            products.append(_PackedProduct(op, packed.blank(sum(own)), own))
+        return PackedLinear(products)
 
     @property
     def nbytes(self) -> int:

@@ -19,7 +19,7 @@ from iron.errors import CheckpointError
 from iron.formats.dtypes import NAMES
 from iron.formats.minifloat import WIDE_FLOATS
 from iron.formats.weight import QuantizedWeight
-from iron.llm.packing import LinearWeights, Matrix, PackedLinear, Packer
+from iron.llm.packing import GROUP, LinearWeights, Matrix, PackedLinear, Packer
 
 _T = TypeVar("_T")
 Shape = tuple[int, ...]
@@ -62,6 +62,7 @@ class Tensors:
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         self.checkpoint = checkpoint
+        self.nbytes = 0  # This counts the matrices packed so far.
         self._packer, self._place, self._head_scheme, self._progress = packer, place, head, progress
         self._dense = frozenset(checkpoint.dense_names)
         self._used: set[str] = set()
@@ -129,11 +130,11 @@ class Tensors:
 
     def pack(self, *matrices: StoredMatrix) -> PackedLinear:
         """Read some matrices that share an input, and pack them for a matmul."""
-        return self._packer.linear(self._read(matrices))
+        return self._counted(self._pack(matrices))
 
     def pack_head(self, matrix: StoredMatrix) -> PackedLinear:
         self._has_dense_head = matrix.weight.name not in self.checkpoint
-        return self._packer.head(self._read([matrix])[0], self._head_scheme)
+        return self._counted(self._pack_head(matrix))
 
     def describe(self) -> str:
         """Say how the weights are held, and above all what is quantized here that the file has dense."""
@@ -158,6 +159,16 @@ class Tensors:
                     f"tensor {name} is no part of a {family} model with these settings, "
                     "and leaving it out may change the results"
                 )
+
+    def _pack(self, matrices: Sequence[StoredMatrix]) -> PackedLinear:
+        return self._packer.linear(self._read(matrices))
+
+    def _pack_head(self, matrix: StoredMatrix) -> PackedLinear:
+        return self._packer.head(self._read([matrix])[0], self._head_scheme)
+
+    def _counted(self, linear: PackedLinear) -> PackedLinear:
+        self.nbytes += linear.nbytes
+        return linear
 
     def _read(self, matrices: Sequence[StoredMatrix]) -> list[LinearWeights]:
         read_once = functools.cache(self._read_matrix)  # Fused parts lie in one tensor.
@@ -193,9 +204,10 @@ class Tensors:
 class HeaderTensors(Tensors):
     """These check names and shapes, and read no weights. A model that is built of them cannot run."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    @classmethod
+    def for_checking(cls, checkpoint: Checkpoint) -> Self:
         place = {"backend": "cpu", "target": "npu2"}
-        super().__init__(checkpoint, Packer(None, 32, False, **place), place)
+        return cls(checkpoint, Packer(None, GROUP, False, **place), place)
 
     def table(self, name: str, shape: Shape) -> Table:
         self.expect(f"{name}.weight", shape)
@@ -205,8 +217,8 @@ class HeaderTensors(Tensors):
         self.expect(name, *shapes)
         return np.ones(shapes[0], np.float32)
 
-    def pack(self, *matrices: StoredMatrix) -> PackedLinear:
+    def _pack(self, matrices: Sequence[StoredMatrix]) -> PackedLinear:
         return PackedLinear([])
 
-    def pack_head(self, matrix: StoredMatrix) -> PackedLinear:
+    def _pack_head(self, matrix: StoredMatrix) -> PackedLinear:
         return PackedLinear([])

@@ -14,6 +14,7 @@ class FakeHub:
 
     def __init__(self):
         self.files, self.sent, self.architecture = {}, [], None
+        self.sent_in_ranges = 0
 
     @property
     def commit(self):
@@ -23,10 +24,21 @@ class FakeHub:
         paths = [path for path in folder.rglob("*") if path.is_file()]
         self.files |= {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
-    def answer(self, method, path):
+    def answer(self, method, path, span=None):
+        """`span` is a range of bytes. Those are counted in `sent_in_ranges`, and are no download."""
         name = path.partition("/resolve/")[2].partition("/")[2]
         if "owner/M" not in path or (name and name not in self.files):
             return 404, b""
+        if name and span:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            self.sent_in_ranges += len(body := self.files[name][first : last + 1])
+            return 206, body
+        if "/tree/" in path or "/paths-info/" in path:
+            listed = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0"}
+                for name, data in self.files.items()
+            ]
+            return 200, json.dumps(listed).encode()
         if name:
             self.sent += [name] if method == "GET" else []
             return 200, self.files[name]
@@ -40,7 +52,7 @@ def hub(tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, body = fake.answer(self.command, self.path.partition("?")[0])
+            status, body = fake.answer(self.command, self.path.partition("?")[0], self.headers["Range"])
             self.send_response(status)
             self.send_header("X-Repo-Commit", fake.commit)
             self.send_header("ETag", hashlib.sha1(body).hexdigest())

@@ -24,6 +24,7 @@ from iron.checkpoints import Checkpoint
 from iron.errors import IronError, IronValueError, IronWarning
 from iron.llm.config import Config
 from iron.llm.model import Model
+from iron.llm.outlines import Outline
 from iron.llm.state import BLOCKS
 from iron.program import Profile
 from iron.program.timing import NPUS
@@ -217,7 +218,7 @@ def _profile_round(feeder: Feeder) -> Profile:
 
 
 def modelled(
-    model: Model, scenarios: Sequence[Scenario], progress: Callable[[int, int], None]
+    model: Outline, scenarios: Sequence[Scenario], progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
     """Report `model.cost` of each scenario, with the steps that are alike added up."""
     results: list[dict[str, Any]] = []
@@ -233,5 +234,7 @@ def modelled(
         ]
         steps.sort(key=lambda step: step["seconds"], reverse=True)
         rate = {"tokens": scenario.tokens, "tokens_per_second": scenario.tokens / cost.seconds}
-        results.append({"name": scenario.label, **rate, **summary(cost), "steps": steps})
-    return {"target": model.target, "npu": asdict(NPUS[model.target]), "results": results}
+        cache = {"cache_bytes": model.cache_nbytes(scenario.context)}
+        results.append({"name": scenario.label, **rate, **summary(cost), **cache, "steps": steps})
+    npu = asdict(NPUS[model.target])
+    return {"target": model.target, "npu": npu, "weight_bytes": model.nbytes, "results": results}

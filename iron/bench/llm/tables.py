@@ -54,7 +54,16 @@ def _profile_table(result: BenchReport, heading: str = "") -> Table:
 
 
 def modelled_tables(report: BenchReport, with_steps: bool) -> list[Table]:
-    numeric = "Modelled tokens/s", "Modelled ms", "DRAM, MB", "Dispatches", "Image switches", "Host steps"
+    numeric = (
+        "Modelled tokens/s",
+        "Modelled ms",
+        "DRAM, MB",
+        "Dispatches",
+        "Image switches",
+        "Host steps",
+        "Weights, MB",
+        "Cache, MB",
+    )
     rows = []
     for result in report["results"]:
         rate = figure(result["tokens_per_second"])
@@ -62,7 +71,8 @@ def modelled_tables(report: BenchReport, with_steps: bool) -> list[Table]:
             rate = f"at most {rate}"
         figures = figure(1e3 * result["seconds"]), figure(result["dram_bytes"] / 1e6)
         counts = (str(result[name]) for name in ("dispatches", "image_switches", "host_steps"))
-        rows.append([result["name"], rate, *figures, *counts])
+        memory = figure(report["weight_bytes"] / 1e6), figure(result["cache_bytes"] / 1e6)
+        rows.append([result["name"], rate, *figures, *counts, *memory])
     caption = (
         f"{_model(report)}, modelled for {report['target']}, not measured: DRAM at "
         f"{report['npu']['dram_bytes_per_second'] / 1e9:g} GB/s, compute at {COMPUTE_FACTOR} times its slot "

@@ -32,6 +32,7 @@ class AWQLayer(StoredLayer):
         shapes = self.qweight.shape, self.scales.shape, self.qzeros.shape
         n, k, size = layouts.awq_geometry(*shapes, settings.integer("group_size"))
         self.info = LayerInfo((n, k), "int4", size, self.scales.dtype, True, False)
+        self.symmetric = False
 
     def read(self) -> QuantizedWeight:
         tensors = self.qweight.read(), self.scales.read(), self.qzeros.read()

@@ -13,7 +13,11 @@ from iron.checkpoints.safetensors import StoredTensor
 from iron.checkpoints.settings import Settings
 from iron.checkpoints.tables import Table
 from iron.errors import IronTypeError, IronValueError
+from iron.formats.block_weight import BlockWeight
 from iron.formats.checks import either
+from iron.formats.dtypes import U8
+from iron.formats.packing import ceil_div
+from iron.formats.schemes import SCHEME_TABLE
 from iron.formats.weight import QuantizedWeight
 
 ACTIVATION_PARTS = ("input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point")
@@ -70,9 +74,25 @@ class StoredLayer(abc.ABC):
 
     parts: Parts
     info: LayerInfo
+    symmetric = True  # Every zero point is the middle code.
 
     @abc.abstractmethod
     def read(self) -> QuantizedWeight: ...
+
+    def blank(self, rows: int) -> QuantizedWeight:
+        """Make up a weight of so many rows, which a matmul packs as it would this one."""
+        info, spec = self.info, SCHEME_TABLE[self.info.scheme]
+        columns = info.shape[1]
+        if spec.block:
+            return BlockWeight(
+                spec.name, np.zeros((rows, columns // spec.block.values * spec.block.nbytes), U8)
+            )
+        groups = ceil_div(columns, info.group_size)
+        codes = np.zeros((rows, ceil_div(columns * spec.bits, 8)), spec.code_dtype)
+        scales = np.ones((rows, groups), info.scale_dtype)
+        zeros = None if self.symmetric else np.ones((rows, groups), spec.code_dtype)
+        order = np.arange(columns)[::-1] // info.group_size if info.act_order else None
+        return QuantizedWeight((rows, columns), spec.name, codes, scales, zeros, info.group_size, order)
 
     def table(self) -> Table:
         """Return a function that gives some rows as f32. Unless a format can do better, it holds them all."""

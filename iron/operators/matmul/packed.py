@@ -57,6 +57,11 @@ class PackedWeight:
             self.layout, self.shape, self.slices, self.has_bias, not SCHEME_TABLE[self.scheme].block
         )
 
+    def blank(self, rows: int) -> "PackedWeight":
+        """Make a weight like this one, of so many rows of zeros. It has a cost, but takes no memory."""
+        data = np.zeros((ceil_div(rows, STRIP), self.slabs[0].data.shape[1]), U8)
+        return replace(self, shape=(rows, self.shape[1]), slabs=_slabs(data))
+
     def strips(self) -> np.ndarray:
         return self.slabs[0].data if len(self.slabs) == 1 else np.concatenate([s.data for s in self.slabs])
 
