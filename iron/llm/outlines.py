@@ -16,7 +16,7 @@ from iron.llm.weights import HeaderTensors, Shape, StoredMatrix
 from iron.program import Cost
 
 _SAMPLE_ROWS = 64
-_STORED_TYPES = {"float16": F16, "float32": F32}
+_STORED_TYPES: dict[str, np.dtype] = {"float16": F16, "float32": F32}
 
 
 class Outline:
