@@ -135,6 +135,7 @@ class Generation(Iterator[str]):
         """Cut the state back to what the prompt can reuse. Its last token is always fed, for its logits."""
         shared = shared_length(self.state.ids, self.prompt[:-1])
         self.state.truncate(min(shared, self.state.reusable))
+        self.state.truncate(self.state.reusable)  # A cut may leave the cache with fewer tokens still.
         return len(self.state.ids)
 
     def _read_prompt(self) -> np.ndarray:

@@ -1,6 +1,5 @@
-"""A KV cache, and how tokens are cut into the passes that fill it."""
+"""The tokens so far, and how they are cut into the passes that fill their cache."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,20 +8,19 @@ import numpy as np
 from iron.checkpoints.tables import Table
 from iron.errors import DeviceError, IronValueError, NonFiniteError
 from iron.formats.checks import integer
-from iron.formats.dtypes import DTYPES, F32
+from iron.formats.dtypes import F32
 from iron.formats.packing import round_up
+from iron.llm.cache import PADDING, Cache
 from iron.llm.decoder import Decoder
 from iron.llm.tokens import as_ids, context_error
 from iron.program import Array, Program
 
 # The most tokens in one pass. The NPU switches images twice a layer, and a processor's caches are small.
 BLOCKS = {"npu": 1024, "sim": 1024, "cpu": 256}
-# Each size of block and of cache is traced once, so both come in few sizes.
-_SMALL_GRANULE, _LARGE_GRANULE = 16, 64
-_FIRST_CAPACITY = 4096
+# Each size of block is traced once, so there are few sizes.
+_SMALL_GRANULE, _LARGE_GRANULE = 16, PADDING
 _FEW = 3  # Up to so many tokens, reading the weights for each costs less than a block.
 _DRAFT_ROWS = 3  # Passes of up to so many tokens give each the same bits as a pass of one.
-_ARRAY_BYTES = 1 << 30
 
 
 class ForwardPass(NamedTuple):
@@ -43,19 +41,17 @@ class State:
         self.progress: Callable[[int, int], None] | None = None  # It is told (done, total) of a long prompt.
         self._embedding, self._config, self._backend = embedding, decoder.config, backend
         self._rope_length = 0  # LongRoPE chose the cached keys' factors for a sequence of this length.
-        # The cache holds so many of `ids`. The next feed computes the keys and values of the others anew.
-        self._cached = 0
         self._drop_cache()
 
     @property
     def nbytes(self) -> int:
         """The size of the cache, with the positions that are still free."""
-        return sum(array.nbytes for array in self._cache)
+        return self._cache.nbytes
 
     @property
     def reusable(self) -> int:
         """How many of its tokens a new prompt may build on."""
-        return self._cached
+        return self._cache.length
 
     @property
     def draft_room(self) -> int:
@@ -78,21 +74,21 @@ class State:
 
     def feed_prompt(self, ids: Sequence[int]) -> np.ndarray:
         """Feed the part of a prompt that the cache lacks."""
-        return self.feed(ids)
+        logits = self.feed(ids)
+        self._cache.take_snapshot()  # The next prompt is likely to part from this one near its end.
+        return logits
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
         del self.ids[self._checked_length(length) :]
-        self._cached = min(self._cached, length)
+        self._cache.cut(length)
 
     def copy(self, length: int | None = None) -> "State":
         """Make a state with a cache of its own, which holds the first `length` tokens, or all."""
         length = len(self.ids) if length is None else self._checked_length(length)
         twin = State(self.decoder, self._embedding, self.context, self._backend)
-        twin._reserve(length)
         twin.ids, twin._rope_length = self.ids[:length], self._rope_length
-        twin._cached = min(self._cached, length)
-        _copy_positions(self._cache, twin._cache, twin._cached)
+        twin._cache = self._cache.copy(length)
         return twin
 
     def __copy__(self) -> "State":
@@ -104,7 +100,7 @@ class State:
     def passes(self, ids: list[int], position: int, every_row: bool = False) -> Iterator[ForwardPass]:
         """Plan how to append tokens at `position`. Unless `every_row`, only the last token needs logits."""
         length = position + len(ids)
-        self._reserve(length)
+        self._cache.reserve(length)
         while ids:
             # The last token goes alone, so that no block has to run the head.
             count = len(ids) if every_row else len(ids) - 1
@@ -120,19 +116,19 @@ class State:
         positions = np.arange(position, position + rows)
         angles = [rope.rows(positions, length) for rope in self.decoder.ropes]
         out = self._logits if rows == 1 else None
-        return x, position, angles, self._cache, out
+        return x, angles, self._cache.inputs(position, rows), out
 
     def _run(self, ids: Sequence[int], every_row: bool) -> np.ndarray:
         tokens = self._checked_tokens(ids)
         length = len(self.ids) + len(tokens)
         if any(rope.is_long(length) != rope.is_long(self._rope_length) for rope in self.decoder.ropes):
-            self._cached = 0
+            self._cache.cut(0)
         self._rope_length = length
-        sound = self._cached
+        sound = self._cache.length
         try:
             return self._fill(self.ids + tokens, wanted=len(tokens) if every_row else 1)
         except NonFiniteError:
-            self._cached = sound  # A NaN can spoil even the tokens before it in its block.
+            self._cache.cut(sound)  # A NaN can spoil even the tokens before it in its block.
             raise
         except DeviceError:
             self._drop_cache()  # It may have gone with the device.
@@ -140,18 +136,18 @@ class State:
 
     def _fill(self, sequence: list[int], wanted: int) -> np.ndarray:
         """Bring the cache up to `sequence`, and return the logits after its last `wanted` tokens."""
-        start, first_wanted = self._cached, len(sequence) - wanted
+        start, first_wanted = self._cache.length, len(sequence) - wanted
         logits = np.empty((wanted, self._config.vocabulary), F32)
         for forward in self.passes(sequence[start:], start, every_row=wanted > 1):
             result = forward.program(*forward.inputs)
-            position, end = self._cached, self._cached + len(forward.ids)
+            position, end = self._cache.length, self._cache.length + len(forward.ids)
             if end > first_wanted:
                 first = max(position, first_wanted)
                 rows = logits[first - first_wanted : end - first_wanted]
                 rows[...] = result[first - position : end - position].numpy()
                 _check_finite(rows)
             self.ids += sequence[len(self.ids) : end]
-            self._cached = end
+            self._cache.advance(len(forward.ids))
             if self.progress and len(sequence) - start > BLOCKS[self._backend]:
                 self.progress(end - start, len(sequence) - start)
         return logits
@@ -174,38 +170,16 @@ class State:
         return np.multiply(self._embedding(ids), self._config.embedding_scale, dtype=F32)
 
     def _drop_cache(self) -> None:
-        self._cache: list[Array] = []
-        self._capacity = 0
-        self._cached = 0
+        # The cache may hold only the first of `ids`. The next feed computes the others anew.
+        self._cache = Cache(self.decoder.tracks, self.context, BLOCKS[self._backend])
         # Every token's logits go here, so that none needs a new buffer on the device.
         self._logits = Array.zeros((1, self._config.vocabulary), "bf16")
-
-    def _reserve(self, length: int) -> None:
-        if length <= self._capacity:
-            return
-        config, dtype = self._config, DTYPES[self.decoder.kv]
-        power_of_two = 1 << (length - 1).bit_length()
-        capacity = min(max(_FIRST_CAPACITY, power_of_two), self.context)
-        positions = capacity + _LARGE_GRANULE  # A block's padding is written too.
-        layer_shape = (2, positions, config.kv_heads, config.head_size)
-        layers_each = max(_ARRAY_BYTES // (math.prod(layer_shape) * dtype.itemsize), 1)
-        counts = [min(layers_each, config.layers - first) for first in range(0, config.layers, layers_each)]
-        cache = [Array.zeros((count, *layer_shape), dtype) for count in counts]
-        _copy_positions(self._cache, cache, self._cached)
-        self._cache, self._capacity = cache, capacity
 
 
 def _padded(tokens: int) -> int:
     if tokens == 1:
         return 1
     return round_up(tokens, _SMALL_GRANULE if tokens <= _LARGE_GRANULE else _LARGE_GRANULE)
-
-
-def _copy_positions(source: list[Array], destination: list[Array], count: int) -> None:
-    old_layers = (layer for array in source for layer in array)
-    new_layers = (layer for array in destination for layer in array)
-    for old, new in zip(old_layers, new_layers, strict=False):
-        new[:, :count] = old[:, :count]
 
 
 def _check_finite(logits: np.ndarray) -> None:

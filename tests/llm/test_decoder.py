@@ -14,6 +14,7 @@ import iron.llm
 from iron import QuantizedWeight
 from iron.errors import ContextError, IronError, NonFiniteError
 from iron.formats.quantize import quantize_int8_groups
+from iron.llm import cache
 from iron.llm import state as states
 
 IDS = np.random.default_rng(0).integers(0, 400, 48).tolist()
@@ -104,8 +105,8 @@ def test_longrope_turns_all_keys_anew_when_a_sequence_becomes_long(tmp_path):
 
 def test_a_long_prompt_goes_in_blocks_and_the_cache_grows(monkeypatch):
     monkeypatch.setattr(states, "BLOCKS", dict.fromkeys(states.BLOCKS, 16))
-    monkeypatch.setattr(states, "_FIRST_CAPACITY", 16)
-    monkeypatch.setattr(states, "_ARRAY_BYTES", 1)
+    monkeypatch.setattr(cache, "_FIRST_CAPACITY", 16)
+    monkeypatch.setattr(cache, "_ARRAY_BYTES", 1)
     expected, state, told = decoders.expected(FIRST), load().new_state(), []
     ids, state.progress = expected["input_ids"].tolist(), lambda *counts: told.append(counts)
     state.feed(ids[:7])

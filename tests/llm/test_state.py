@@ -84,7 +84,7 @@ def failing_once(monkeypatch, model, program, error):
 def test_a_fault_of_the_device_loses_no_token(model, monkeypatch):
     state = model.new_state()
     state.feed(IDS[:9])
-    state._cache[0][...] = float("nan")
+    state._cache._all[0].arrays[0][...] = float("nan")
     failing_once(monkeypatch, model, "logits", DeviceError("timed out"))
     with pytest.raises(DeviceError):
         state.feed(IDS[9:10])

@@ -1,0 +1,217 @@
+"""What a decoder's layers remember of the tokens so far, and how that is cut back.
+
+A layer with a window keeps only its latest positions, which slide to the front when its rows run out. So the
+cache keeps a few snapshots of such layers. To go far back it restores one, and the rest is computed anew.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from iron.program import Array
+
+PADDING = 64  # A block is padded by fewer rows than this, and those are written too.
+SNAPSHOT_BYTES = 256 << 20  # Only the newest snapshot is kept whatever its size.
+_MOST_SNAPSHOTS = 16
+_SNAPSHOT_PERIOD = 2048  # This bounds what a cut in the middle of a long text must compute anew.
+_FIRST_CAPACITY = 4096  # Each size of cache is traced once, so there are few sizes.
+_ARRAY_BYTES = 1 << 30
+_SPARE = 64  # A cut of up to so many tokens never needs a snapshot of a window.
+_ALIGNMENT = 256  # Attention sums keys in blocks, so a slide by whole blocks changes no bit of its result.
+
+
+class Track(NamedTuple):
+    """A layer keeps this for each position, in an Array [parts, positions, *shape]."""
+
+    parts: int  # Keys and values are 2.
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    reach: int | None  # A token reads so many positions before its own, or else all.
+
+
+class TrackInput(NamedTuple):
+    """A program gets this for each Track."""
+
+    arrays: list[Array]  # Each holds some layers.
+    start: int  # The first token of the pass goes in this row.
+
+
+class _Held(NamedTuple):
+    """This is a copy of some positions of each layer."""
+
+    first: int
+    layers: list[np.ndarray]
+
+
+class _Snapshot(NamedTuple):
+    """From this, the cache can go on after any number of tokens from `earliest` to `length`."""
+
+    earliest: int
+    length: int
+    windows: list[_Held]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for held in self.windows for layer in held.layers)
+
+
+class _Rows:
+    """These are the Arrays of all layers with one Track. Row 0 holds position `first`."""
+
+    def __init__(self, track: Track, layers: int, context: int, block: int) -> None:
+        self.track, self._layers = track, layers
+        self.arrays: list[Array] = []
+        self.first = self._capacity = 0
+        self._most = (
+            context if track.reach is None else min(context, track.reach + _SPARE + _ALIGNMENT + block)
+        )
+        self.slides = self._most < context
+
+    def layers(self) -> Iterator[Array]:
+        return chain(*self.arrays)
+
+    def reserve(self, length: int, held: int) -> None:
+        """Make room for a sequence of `length`, and keep its first `held` tokens."""
+        capacity = min(max(_FIRST_CAPACITY, 1 << (length - 1).bit_length()), self._most)
+        if capacity <= self._capacity:
+            return
+        shape = (self.track.parts, capacity + PADDING, *self.track.shape)
+        each = max(_ARRAY_BYTES // (math.prod(shape) * self.track.dtype.itemsize), 1)
+        counts = [min(each, self._layers - done) for done in range(0, self._layers, each)]
+        arrays = [Array.zeros((count, *shape), self.track.dtype) for count in counts]
+        for old, new in zip(self.layers(), chain(*arrays), strict=False):
+            new[:, : held - self.first] = old[:, : held - self.first]
+        self.arrays, self._capacity = arrays, capacity
+
+    def is_full(self, end: int) -> bool:
+        return end - self.first > self._capacity + PADDING
+
+    def earliest(self, first: int) -> int:
+        """Give the fewest tokens after which rows that begin at position `first` can go on."""
+        return first + (self.track.reach or 0) if first else 0
+
+    def first_needed(self, length: int) -> int:
+        oldest = length - (self.track.reach or 0) - _SPARE
+        return max(oldest - oldest % _ALIGNMENT, self.first)
+
+    def save(self, length: int) -> _Held:
+        """Copy what the tokens after `length` others will need."""
+        first = self.first_needed(length)
+        rows = slice(first - self.first, length - self.first)
+        return _Held(first, [np.stack([part[rows].numpy() for part in layer]) for layer in self.layers()])
+
+    def restore(self, held: _Held) -> None:
+        self.first = held.first
+        for layer, saved in zip(self.layers(), held.layers, strict=False):
+            for part, values in zip(layer, saved, strict=True):
+                count = min(len(part), len(values))  # A copy that was cut short may have fewer rows.
+                part[:count] = values[:count]
+
+
+class Cache:
+    """It holds `length` tokens. `tracks` counts the layers of each, and no pass has over `block` rows."""
+
+    def __init__(self, tracks: Mapping[Track, int], context: int, block: int) -> None:
+        self.length = 0
+        self._settings = tracks, context, block
+        self._all = [_Rows(track, layers, context, block) for track, layers in tracks.items()]
+        self._windows = [rows for rows in self._all if rows.slides]
+        self._snapshots: list[_Snapshot] = []  # The shortest is first.
+
+    @property
+    def nbytes(self) -> int:
+        arrays = sum(array.nbytes for rows in self._all for array in rows.arrays)
+        return arrays + sum(snapshot.nbytes for snapshot in self._snapshots)
+
+    def reserve(self, length: int) -> None:
+        for rows in self._all:
+            rows.reserve(length, self.length)
+
+    def inputs(self, position: int, count: int) -> list[TrackInput]:
+        """Make room for a pass of `count` rows from `position`, which is `length` but for a cost."""
+        for rows in self._windows:
+            if rows.is_full(position + count):
+                is_real = position == self.length
+                self._restore(
+                    [rows], [rows.save(position) if is_real else _Held(rows.first_needed(position), [])]
+                )
+        return [TrackInput(rows.arrays, position - rows.first) for rows in self._all]
+
+    def advance(self, count: int) -> None:
+        """Count the tokens of a pass that has succeeded."""
+        self.length += count
+        if self.length % _SNAPSHOT_PERIOD < count:
+            self.take_snapshot()
+
+    def take_snapshot(self) -> None:
+        """Make it cheap to come back to here."""
+        if not (self._windows and self.length):
+            return
+        kept = [snapshot for snapshot in self._snapshots if snapshot.length < self.length]
+        kept.append(self._snapshot_at(self.length))
+        while len(kept) > 1 and (
+            len(kept) > _MOST_SNAPSHOTS or sum(each.nbytes for each in kept) > SNAPSHOT_BYTES
+        ):
+            # The one that spares the fewest tokens goes.
+            gaps = [after - before for before, after in pairwise([0, *(each.length for each in kept[:-1])])]
+            del kept[gaps.index(min(gaps))]
+        self._snapshots = kept
+
+    def cut(self, length: int) -> None:
+        """Hold at most `length` tokens: as many of them as can be had without computing."""
+        if length >= self.length:
+            return
+        self._snapshots = self._snapshots_within(length)
+        if self._can_go_on_after(length):
+            self.length = length
+        else:
+            self._go_back_to(self._snapshots[-1] if self._snapshots else None)
+
+    def copy(self, length: int) -> "Cache":
+        """Make a cache of its own with what `cut` would leave."""
+        length, twin = min(length, self.length), Cache(*self._settings)
+        twin._snapshots = self._snapshots_within(length)
+        if length and self._can_go_on_after(length):
+            source = self._snapshot_at(length)
+        elif twin._snapshots:
+            source = twin._snapshots[-1]
+        else:
+            return twin
+        twin.reserve(source.length)
+        for old, new in zip(self._all, twin._all, strict=True):
+            if not old.slides:
+                for old_layer, new_layer in zip(old.layers(), new.layers(), strict=True):
+                    new_layer[:, : source.length] = old_layer[:, : source.length]
+        twin._go_back_to(source)
+        return twin
+
+    def _can_go_on_after(self, length: int) -> bool:
+        return all(rows.earliest(rows.first) <= length for rows in self._windows)
+
+    def _snapshot_at(self, length: int) -> _Snapshot:
+        windows = [rows.save(length) for rows in self._windows]
+        firsts = [rows.earliest(held.first) for rows, held in zip(self._windows, windows, strict=True)]
+        return _Snapshot(max(firsts, default=0), length, windows)
+
+    def _snapshots_within(self, length: int) -> list[_Snapshot]:
+        usable = [snapshot for snapshot in self._snapshots if snapshot.earliest <= length]
+        return [snapshot._replace(length=min(snapshot.length, length)) for snapshot in usable]
+
+    def _go_back_to(self, snapshot: _Snapshot | None) -> None:
+        self.length = 0
+        self._restore(self._windows, snapshot.windows if snapshot else [_Held(0, [])] * len(self._windows))
+        self.length = snapshot.length if snapshot else 0
+
+    def _restore(self, windows: list[_Rows], saved: list[_Held]) -> None:
+        """If Ctrl-C leaves rows half moved, the cache is empty, and all its tokens are computed anew."""
+        try:
+            for rows, held in zip(windows, saved, strict=True):
+                rows.restore(held)
+        except BaseException:
+            self.length, self._snapshots = 0, []
+            for rows in self._windows:
+                rows.first = 0
+            raise
