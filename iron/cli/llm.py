@@ -28,7 +28,7 @@ _TEXT_OPTIONS = (
     ),
     click.Option(
         ["--draft"],
-        default="none",
+        default="lookup",
         show_default=True,
         metavar="lookup|none|MODEL",
         help="What guesses tokens ahead: earlier text, nothing, or a smaller model. The text is the same.",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from iron.errors import ContextError, NonFiniteError
-from iron.llm.drafts import Drafter, RowCost
+from iron.llm.drafts import Drafter, PassTimes
 from iron.llm.logprobs import TokenLogprob, token_logprob
 from iron.llm.protocols import DecoderState, shared_length
 from iron.llm.reading import AnswerReader, Piece, ToolCall
@@ -36,7 +36,7 @@ class Recipe:
     top_logprobs: int | None
     echo: str | None  # This is the prompt's text, if the answer begins with it.
     new_drafter: Callable[[DecoderState, list[int]], Drafter] | None
-    row_cost: RowCost
+    pass_times: PassTimes
 
 
 class Generation(Iterator[str]):
@@ -110,7 +110,8 @@ class Generation(Iterator[str]):
         if recipe.echo is not None:
             self._publish(Piece("text", recipe.echo, logprobs=self._score_prompt()))
         else:
-            self.cached_tokens = self._rewind()
+            self._rewind()
+            self.cached_tokens = self.state.reusable
         if recipe.max_tokens == 0:
             self._finish("length")
             return
@@ -180,19 +181,19 @@ class Generation(Iterator[str]):
         most = self.state.draft_room
         if self._recipe.max_tokens:
             most = min(most, self._recipe.max_tokens - len(self.ids) - 1)
-        return self._drafter.propose(most, self._recipe.row_cost) if self._drafter and most > 0 else []
+        return self._drafter.propose(most) if self._drafter and most > 0 else []
 
     def _forward(self, tokens: list[int]) -> np.ndarray:
         start = time.perf_counter()
         rows = self.state.feed_all(tokens)
-        self._recipe.row_cost.record(len(tokens), time.perf_counter() - start)
+        self._recipe.pass_times.record(len(tokens) - 1, time.perf_counter() - start)
         self.passes += 1
         return rows
 
     def _sample(self, logits: np.ndarray) -> int:
         """Choose the next token, pass its text on, and end the answer if it should."""
         recipe = self._recipe
-        token = recipe.sampler(logits, recipe.constraint.allowed() if recipe.constraint else None)
+        token = recipe.sampler(logits, recipe.constraint.allowed(logits) if recipe.constraint else None)
         self.ids.append(token)
         if recipe.top_logprobs is not None:
             self.logprobs.append(token_logprob(logits, token, recipe.top_logprobs))

@@ -13,53 +13,67 @@ from typing import Protocol
 
 import numpy as np
 
+from iron.llm.passes import SHORT_ROWS, short_rows
 from iron.llm.protocols import DecoderState, shared_length
 
 _LONGEST_MATCH = 16
 # Before an answer has shown otherwise, a match of 1, 2, 3... tokens goes on with these chances.
 _FIRST_CHANCES = (0.15, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.7, *[0.8] * 7, 0.9)
 _FIRST_MODEL_CHANCE = 0.7
+_FIRST_ROW_COST, _DEAREST_ROW = 0.2, 0.7  # These are shares of the time of a pass of one token.
 _MEMORY = 0.1  # Each new outcome has this share in a chance.
 
 
-class RowCost:
-    """What one more token in a pass costs, as a share of a pass of one, by the latest passes' times.
+class PassCosts(Protocol):
+    def relative(self, guesses: int) -> float:
+        """Give the time of a pass with so many guesses, over that of a pass with none."""
 
-    It differs with the back end, the model and the number of cores. Medians ignore a pass that was traced.
-    """
+
+class PassTimes:
+    """The costs of passes, by the latest ones' times. They differ with the back end, model and cores."""
 
     def __init__(self) -> None:
-        self.share = 0.2
         self.single_seconds = math.inf
-        self._shares = deque([self.share] * 3, maxlen=15)
         self._singles: deque[float] = deque(maxlen=9)
+        # Medians ignore a pass that was traced. Two first guesses outvote it until it has a successor.
+        self._ratios = {rows: deque([_first_cost(rows)] * 2, maxlen=9) for rows in SHORT_ROWS[1:]}
+        self._costs = {rows: _first_cost(rows) for rows in SHORT_ROWS}
 
-    def record(self, rows: int, seconds: float) -> None:
+    def relative(self, guesses: int) -> float:
+        return self._costs[short_rows(1 + guesses)]
+
+    def record(self, guesses: int, seconds: float) -> None:
+        rows = short_rows(1 + guesses)
         if rows == 1:
             self._singles.append(seconds)
             self.single_seconds = statistics.median(tuple(self._singles))
         elif self._singles:
-            self._shares.append((seconds / self.single_seconds - 1) / (rows - 1))
+            self._ratios[rows].append(seconds / self.single_seconds)
             # Under the cap a very likely draft is still tried, so a spell of noise cannot end drafting.
-            self.share = min(max(statistics.median(tuple(self._shares)), 0.01), 0.8)
+            cap = 1 + _DEAREST_ROW * (rows - 1)
+            self._costs[rows] = min(max(statistics.median(tuple(self._ratios[rows])), 1), cap)
+
+
+def _first_cost(rows: int) -> float:
+    return 1 + _FIRST_ROW_COST * (rows - 1)
 
 
 class Drafter(Protocol):
     def add(self, token: int) -> None:
         """Note the answer's next token."""
 
-    def propose(self, most: int, cost: RowCost) -> list[int]:
+    def propose(self, most: int) -> list[int]:
         """Guess up to `most` tokens, or as many as are worth their rows."""
 
 
-def best_length(chances: Sequence[float], row_cost: float) -> int:
+def best_length(chances: Sequence[float], costs: PassCosts, guess_cost: float = 0) -> int:
     """Choose how many guesses give the most tokens for the time. Each chance assumes the ones before it."""
     best, best_rate = 0, 1.0
     reached = tokens = 1.0
     for length, chance in enumerate(chances, 1):
         reached *= chance
         tokens += reached
-        if (rate := tokens / (1 + length * row_cost)) > best_rate:
+        if (rate := tokens / (costs.relative(length) + length * guess_cost)) > best_rate:
             best, best_rate = length, rate
     return best
 
@@ -67,7 +81,8 @@ def best_length(chances: Sequence[float], row_cost: float) -> int:
 class LookupDrafter:
     """Guesses that the text goes on as it did after the longest earlier match with its end."""
 
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], costs: PassCosts) -> None:
+        self._costs = costs
         self._chances = [0.0, *_FIRST_CHANCES]
         self._tokens = np.array(prompt[:-_LONGEST_MATCH], np.int32)
         # Before each position, so many tokens are the same as those at the end.
@@ -83,13 +98,13 @@ class LookupDrafter:
             self._chances[length] += _MEMORY * (outcome - self._chances[length])
         self._extend(token)
 
-    def propose(self, most: int, cost: RowCost) -> list[int]:
+    def propose(self, most: int) -> list[int]:
         position, length = self._best_match()
         if not length:
             return []
         chances = [self._chances[min(length + ahead, _LONGEST_MATCH)] for ahead in range(most)]
         # A match that runs into the end is a loop, and `resize` goes round it again.
-        return np.resize(self._tokens[position : position + most], best_length(chances, cost.share)).tolist()
+        return np.resize(self._tokens[position : position + most], best_length(chances, self._costs)).tolist()
 
     def _extend(self, token: int) -> None:
         longer = np.minimum(self._matches + 1, _LONGEST_MATCH)
@@ -105,8 +120,8 @@ class LookupDrafter:
 class ModelDrafter:
     """Guesses the likeliest tokens of a smaller model, which may pad its vocabulary to another size."""
 
-    def __init__(self, state: DecoderState, prompt: Sequence[int], vocabulary: int) -> None:
-        self._state, self._vocabulary = state, vocabulary
+    def __init__(self, state: DecoderState, prompt: Sequence[int], vocabulary: int, times: PassTimes) -> None:
+        self._state, self._vocabulary, self._times = state, vocabulary, times
         self._tokens = [min(token, vocabulary - 1) for token in prompt]
         self._guesses: deque[int] = deque()
         self._chance = _FIRST_MODEL_CHANCE
@@ -122,10 +137,10 @@ class ModelDrafter:
             self._chance -= _MEMORY * self._chance
             self._guesses.clear()
 
-    def propose(self, most: int, cost: RowCost) -> list[int]:
+    def propose(self, most: int) -> list[int]:
         most = min(most, self._state.context - len(self._tokens))
-        own_share = statistics.median(self._seconds) / cost.single_seconds
-        length = best_length([self._chance] * most, cost.share + own_share)
+        own_share = statistics.median(self._seconds) / self._times.single_seconds
+        length = best_length([self._chance] * most, self._times, own_share)
         # The user chose this model, so it is used for as long as it guesses well.
         if most > 0 and self._chance >= 0.5:
             length = max(length, 1)

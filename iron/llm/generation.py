@@ -16,7 +16,7 @@ from iron.formats.checks import one_of
 from iron.limits import MAX_TOP_LOGPROBS
 from iron.llm.decoding import Generation, Recipe
 from iron.llm.dialects import CHANNELS, Dialect, find_dialect
-from iron.llm.drafts import Drafter, LookupDrafter, ModelDrafter, RowCost
+from iron.llm.drafts import Drafter, LookupDrafter, ModelDrafter, PassTimes
 from iron.llm.prompts import Prompter
 from iron.llm.protocols import DecoderState
 from iron.llm.reading import AnswerReader
@@ -71,7 +71,7 @@ class Generator(Prompter):
             if text and (token := self.tokenizer.token_id(text)) is not None:
                 self.ends |= {token}
         self._tries: dict[Dialect, Any] = {}
-        self._row_cost = RowCost()
+        self._pass_times = PassTimes()
         # A draft model keeps its own cache for as long as the state that it drafts for lives.
         self._draft_states: weakref.WeakKeyDictionary[DecoderState, Any] = weakref.WeakKeyDictionary()
 
@@ -89,7 +89,7 @@ class Generator(Prompter):
         reasoning_effort: str | None = None,
         logprobs: int | None = None,
         echo: bool = False,
-        draft: Any = None,
+        draft: Any = "lookup",
         fit: bool = False,
         variables: Mapping[str, Any] | None = None,
         **settings: Any,
@@ -142,7 +142,7 @@ class Generator(Prompter):
             top_logprobs=top_logprobs,
             echo=self._echo(prompt, asked.ids) if echo else None,
             new_drafter=new_drafter,
-            row_cost=self._row_cost,
+            pass_times=self._pass_times,
         )
         return Generation(state, asked.ids, recipe)
 
@@ -219,7 +219,7 @@ class Generator(Prompter):
         if draft is None:
             return None
         if isinstance(draft, str) and draft == "lookup":
-            return lambda _, prompt: LookupDrafter(prompt)
+            return lambda _, prompt: LookupDrafter(prompt, self._pass_times)
         self.check_draft(draft)
         shared = min(self.vocabulary, draft.text.vocabulary)
 
@@ -227,7 +227,7 @@ class Generator(Prompter):
             by_model = self._draft_states.setdefault(state, {})
             if draft not in by_model:
                 by_model[draft] = draft.new_state()
-            return ModelDrafter(by_model[draft], prompt, shared)
+            return ModelDrafter(by_model[draft], prompt, shared, self._pass_times)
 
         return new_drafter
 

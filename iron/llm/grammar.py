@@ -71,6 +71,9 @@ class Constraint:
         self, trie: Any, dialect: Dialect, toolset: Toolset, schema: Schema | None, thinking: bool
     ) -> None:
         self._size = trie.vocab_size
+        # A model that was shown only calls and words finds JSON less likely than a call, even when it is done
+        # with calling. So unless it would begin a call of its own accord, it has to answer.
+        self._words_mean_answer = not dialect.knows_tools
         # JSON and a call may begin alike, which one lexer could not tell apart, so each has its own matcher.
         self._matchers = []
         if toolset.allowed:
@@ -85,7 +88,7 @@ class Constraint:
             body = f"{_literal(opening)} {rules.json(schema, 'schema')}"
             self._matchers.append(_matcher(trie, rules.grammar(body, dialect, thinking, False), "schema"))
 
-    def allowed(self) -> np.ndarray:
+    def allowed(self, logits: np.ndarray) -> np.ndarray:
         """List the tokens that may come next."""
         masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
         for matcher in self._matchers:
@@ -93,6 +96,10 @@ class Constraint:
                 raise SchemaError(
                     "schema", f"it cannot be followed any further: {_reason(matcher.get_error())}"
                 )
+        if len(masks) == 2 and self._words_mean_answer:
+            byte, bit = divmod(int(logits.argmax()), 8)
+            if not masks[0][byte] >> bit & 1:
+                del masks[0]
         bits = np.unpackbits(np.bitwise_or.reduce(masks), count=self._size, bitorder="little")
         return np.flatnonzero(bits.view(bool))
 

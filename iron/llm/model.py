@@ -18,6 +18,7 @@ from iron.formats.checks import integer, one_of
 from iron.llm.decoder import Decoder
 from iron.llm.families import read_config, read_family
 from iron.llm.packing import GROUP, Packer
+from iron.llm.passes import Feed
 from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
 from iron.llm.weights import Tensors
@@ -116,13 +117,13 @@ class Model:
     def designs(self) -> list[Design]:
         """Give one design on each image that generating needs on the NPU, whatever the prompt."""
         by_image = {}
-        for forward in self._npu_passes(min(33, self.context), 0):
+        for forward in self._npu_passes(min(33, self.context), 0, "prompt"):
             for design in forward.program.all_designs(*forward.inputs):
                 by_image[design.image] = design
         return list(by_image.values())
 
-    def _npu_passes(self, tokens: int, position: int) -> Iterator[ForwardPass]:
-        return State(self._decoder, self._embedding, self.context, "npu").passes([0] * tokens, position)
+    def _npu_passes(self, tokens: int, position: int, feed: Feed = "last") -> Iterator[ForwardPass]:
+        return State(self._decoder, self._embedding, self.context, "npu").passes([0] * tokens, position, feed)
 
     def __repr__(self) -> str:
         path, family = str(self.checkpoint.path), self.config.family

@@ -1,4 +1,4 @@
-"""The tokens so far, and how they are cut into the passes that fill their cache."""
+"""The tokens so far, and their KV cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,18 +9,11 @@ from iron.checkpoints.tables import Table
 from iron.errors import DeviceError, IronValueError, NonFiniteError
 from iron.formats.checks import integer
 from iron.formats.dtypes import F32
-from iron.formats.packing import round_up
-from iron.llm.cache import PADDING, Cache
+from iron.llm.cache import Cache
 from iron.llm.decoder import Decoder
+from iron.llm.passes import BLOCKS, MOST_SHORT, Feed, cut_passes
 from iron.llm.tokens import as_ids, context_error
 from iron.program import Array, Program
-
-# The most tokens in one pass. The NPU switches images twice a layer, and a processor's caches are small.
-BLOCKS = {"npu": 1024, "sim": 1024, "cpu": 256}
-# Each size of block is traced once, so there are few sizes.
-_SMALL_GRANULE, _LARGE_GRANULE = 16, PADDING
-_FEW = 3  # Up to so many tokens, reading the weights for each costs less than a block.
-_DRAFT_ROWS = 3  # Passes of up to so many tokens give each the same bits as a pass of one.
 
 
 class ForwardPass(NamedTuple):
@@ -29,6 +22,7 @@ class ForwardPass(NamedTuple):
     program: Program
     inputs: tuple[Any, ...]
     ids: list[int]
+    is_block: bool
 
 
 class State:
@@ -41,6 +35,7 @@ class State:
         self.progress: Callable[[int, int], None] | None = None  # It is told (done, total) of a long prompt.
         self._embedding, self._config, self._backend = embedding, decoder.config, backend
         self._rope_length = 0  # LongRoPE chose the cached keys' factors for a sequence of this length.
+        self._in_blocks = 0  # So many tokens at the start of the cache were fed in blocks.
         self._drop_cache()
 
     @property
@@ -50,14 +45,16 @@ class State:
 
     @property
     def reusable(self) -> int:
-        """How many of its tokens a new prompt may build on."""
-        return self._cache.length
+        """How many of its tokens a new prompt may build on: those whose keys are as a prompt's would be."""
+        return self._cache.length if self._backend == "cpu" else min(self._in_blocks, self._cache.length)
 
     @property
     def draft_room(self) -> int:
         """How many guesses may go with the next token, with no change to the logits of any."""
         length = len(self.ids) + 1
-        limits = [self.context, length + _DRAFT_ROWS - 1]
+        if self._turns_keys_anew(length):
+            return 0
+        limits = [self.context, length + MOST_SHORT - 1]
         # When a sequence becomes long, LongRoPE turns all its keys anew, so no guess may make it so.
         limits += [
             rope.long_after for rope in self.decoder.ropes if rope.long_after and not rope.is_long(length)
@@ -66,15 +63,18 @@ class State:
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
         """Append the tokens, and return the logits after the last, f32 [vocabulary]."""
-        return self._run(ids, every_row=False)[0]
+        return self._run(ids, "last")[0]
 
     def feed_all(self, ids: Sequence[int]) -> np.ndarray:
-        """Append the tokens, and return the logits after each, f32 [T, vocabulary]."""
-        return self._run(ids, every_row=True)
+        """Append the tokens, and return the logits after each, f32 [T, vocabulary].
+
+        Up to 8 tokens are one pass over the weights, and get the very logits that they would one at a time.
+        """
+        return self._run(ids, "all")
 
     def feed_prompt(self, ids: Sequence[int]) -> np.ndarray:
-        """Feed the part of a prompt that the cache lacks."""
-        logits = self.feed(ids)
+        """Feed the part of a prompt that the cache lacks. The logits do not depend on where that begins."""
+        logits = self._run(ids, "prompt")[0]
         self._cache.take_snapshot()  # The next prompt is likely to part from this one near its end.
         return logits
 
@@ -88,7 +88,7 @@ class State:
         length = len(self.ids) if length is None else self._checked_length(length)
         twin = State(self.decoder, self._embedding, self.context, self._backend)
         twin.ids, twin._rope_length = self.ids[:length], self._rope_length
-        twin._cache = self._cache.copy(length)
+        twin._cache, twin._in_blocks = self._cache.copy(length), self._in_blocks
         return twin
 
     def __copy__(self) -> "State":
@@ -97,20 +97,17 @@ class State:
     def __deepcopy__(self, memo: object) -> "State":
         return self.copy()
 
-    def passes(self, ids: list[int], position: int, every_row: bool = False) -> Iterator[ForwardPass]:
-        """Plan how to append tokens at `position`. Unless `every_row`, only the last token needs logits."""
+    def passes(self, ids: list[int], position: int, feed: Feed = "last") -> Iterator[ForwardPass]:
+        """Plan how to append tokens at `position`."""
         length = position + len(ids)
         self._cache.reserve(length)
-        while ids:
-            # The last token goes alone, so that no block has to run the head.
-            count = len(ids) if every_row else len(ids) - 1
-            count = 1 if count <= _FEW else min(count, BLOCKS[self._backend])
-            program = self.decoder.logits if every_row or count == 1 else self.decoder.prefill
-            yield ForwardPass(program, self._inputs(ids[:count], position, length), ids[:count])
-            ids, position = ids[count:], position + count
+        for cut in cut_passes(len(ids), feed, self._config, self._backend, self.decoder.rope.target):
+            tokens, ids = ids[: cut.tokens], ids[cut.tokens :]
+            program = self.decoder.logits if cut.has_logits else self.decoder.prefill
+            yield ForwardPass(program, self._inputs(tokens, cut.rows, position, length), tokens, cut.is_block)
+            position += cut.tokens
 
-    def _inputs(self, ids: list[int], position: int, length: int) -> tuple[Any, ...]:
-        rows = _padded(len(ids))
+    def _inputs(self, ids: list[int], rows: int, position: int, length: int) -> tuple[Any, ...]:
         x = np.zeros((rows, self._config.hidden), F32)
         x[: len(ids)] = self._embedded(ids)
         positions = np.arange(position, position + rows)
@@ -118,15 +115,15 @@ class State:
         out = self._logits if rows == 1 else None
         return x, angles, self._cache.inputs(position, rows), out
 
-    def _run(self, ids: Sequence[int], every_row: bool) -> np.ndarray:
+    def _run(self, ids: Sequence[int], feed: Feed) -> np.ndarray:
         tokens = self._checked_tokens(ids)
         length = len(self.ids) + len(tokens)
-        if any(rope.is_long(length) != rope.is_long(self._rope_length) for rope in self.decoder.ropes):
+        if self._turns_keys_anew(length):
             self._cache.cut(0)
         self._rope_length = length
         sound = self._cache.length
         try:
-            return self._fill(self.ids + tokens, wanted=len(tokens) if every_row else 1)
+            return self._fill(self.ids + tokens, feed, wanted=len(tokens) if feed == "all" else 1)
         except NonFiniteError:
             self._cache.cut(sound)  # A NaN can spoil even the tokens before it in its block.
             raise
@@ -134,11 +131,17 @@ class State:
             self._drop_cache()  # It may have gone with the device.
             raise
 
-    def _fill(self, sequence: list[int], wanted: int) -> np.ndarray:
+    def _turns_keys_anew(self, length: int) -> bool:
+        return any(rope.is_long(length) != rope.is_long(self._rope_length) for rope in self.decoder.ropes)
+
+    def _fill(self, sequence: list[int], feed: Feed, wanted: int) -> np.ndarray:
         """Bring the cache up to `sequence`, and return the logits after its last `wanted` tokens."""
         start, first_wanted = self._cache.length, len(sequence) - wanted
         logits = np.empty((wanted, self._config.vocabulary), F32)
-        for forward in self.passes(sequence[start:], start, every_row=wanted > 1):
+        self._in_blocks = min(self._in_blocks, start)
+        if feed == "all" and wanted == 1:
+            feed = "last"  # Tokens that are fed once more need no logits.
+        for forward in self.passes(sequence[start:], start, feed):
             result = forward.program(*forward.inputs)
             position, end = self._cache.length, self._cache.length + len(forward.ids)
             if end > first_wanted:
@@ -148,6 +151,8 @@ class State:
                 _check_finite(rows)
             self.ids += sequence[len(self.ids) : end]
             self._cache.advance(len(forward.ids))
+            if forward.is_block and self._in_blocks == position:
+                self._in_blocks = end
             if self.progress and len(sequence) - start > BLOCKS[self._backend]:
                 self.progress(end - start, len(sequence) - start)
         return logits
@@ -174,12 +179,6 @@ class State:
         self._cache = Cache(self.decoder.tracks, self.context, BLOCKS[self._backend])
         # Every token's logits go here, so that none needs a new buffer on the device.
         self._logits = Array.zeros((1, self._config.vocabulary), "bf16")
-
-
-def _padded(tokens: int) -> int:
-    if tokens == 1:
-        return 1
-    return round_up(tokens, _SMALL_GRANULE if tokens <= _LARGE_GRANULE else _LARGE_GRANULE)
 
 
 def _check_finite(logits: np.ndarray) -> None:

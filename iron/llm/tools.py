@@ -18,15 +18,7 @@ Message = dict[str, Any]
 
 _NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)  # No format has to quote these characters.
 _ANNOTATIONS = {"title", "description", "default", "examples"}  # These keywords allow any value.
-_CONVENTION = """\
-You can call these tools:
-{tools}
-
-To call one, answer only with:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Its result comes back in <tool_response>. Then answer the user in your own words."""
+_RULE = "If a tool can help, answer only with a call of it. Otherwise answer in words."
 
 
 @dataclass(frozen=True)
@@ -155,7 +147,7 @@ def template_messages(messages: Messages, toolset: Toolset, dialect: Dialect) ->
         # gpt-oss's template has another name for a thought, and refuses one beside both text and a call.
         if message.get("reasoning_content") and not (calls and message["content"]):
             message.setdefault("thinking", message["reasoning_content"])
-    return result if dialect.knows_tools else _by_convention(result, toolset)
+    return result if dialect.knows_tools else _by_convention(result, toolset, dialect.calls)
 
 
 def _with_content(message: Any) -> Any:
@@ -199,24 +191,59 @@ def _written_calls(calls: list[dict[str, Any]], form: CallFormat) -> str:
     return "\n".join(form.start + text + form.end for text in texts)
 
 
-def _by_convention(messages: list[Message], toolset: Toolset) -> list[Message]:
+def _by_convention(messages: list[Message], toolset: Toolset, form: CallFormat) -> list[Message]:
     """Put the tools and their results into ordinary messages, for a template that has no place for them."""
     result: list[Message] = []
     follows_result = False
+    called: set[str] = set()  # These tools have given a result since the user last spoke.
     for message in messages:
         is_result = message["role"] == "tool"
+        if message["role"] == "user":
+            called.clear()
         if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            called.add(str(message["name"]))
+            message = {"role": "user", "content": _as_result(message["content"])}
         if follows_result and message["role"] == "user":  # Many templates want the roles to alternate.
             result[-1]["content"] += "\n" + message["content"]
         else:
             result.append(message)
         follows_result = is_result
-    if toolset.offered:
-        # Not every template has a system role, so this joins the first message, whatever that is.
-        tools = "\n".join(_json(tool.declaration()["function"]) for tool in toolset.offered)
-        result[0]["content"] = f"{_CONVENTION.format(tools=tools)}\n\n{result[0]['content']}"
-    return result
+    if not toolset.offered:
+        return result
+    unused = [tool for tool in toolset.allowed if tool.name not in called]
+    if follows_result and toolset.required and unused:
+        # A model that must call would otherwise repeat itself, and never reach an agent's final tool.
+        result[-1]["content"] += "\n\n" + _with_tools(unused, "Do not repeat a call.")
+    # Not every template has a system role, so the tools come with the user's first words.
+    first = next((index for index, each in enumerate(result) if each["role"] != "system"), len(result))
+    if first == len(result) or result[first]["role"] != "user":
+        result.insert(first, {"role": "user", "content": ""})
+    result[first]["content"] = _with_tools(toolset.offered, result[first]["content"])
+    return [*result[:first], *_demonstration(form), *result[first:]]
+
+
+def _demonstration(form: CallFormat) -> list[Message]:
+    """Show the convention in use. A small model ignores a description of it, but follows an example."""
+    parameters = {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]}
+    tools = [Tool("find_order", "Look up the status of an order.", parameters, strict=False)]
+    call = {"function": {"name": "find_order", "arguments": {"number": 17}}}
+    return [
+        {"role": "user", "content": f"{_RULE}\n\n{_with_tools(tools, 'Hello')}"},
+        {"role": "assistant", "content": "Hello! How can I help?"},
+        {"role": "user", "content": _with_tools(tools, "Where is my order 17?")},
+        {"role": "assistant", "content": _written_calls([call], form)},
+        {"role": "user", "content": _as_result("shipped")},
+        {"role": "assistant", "content": "Your order 17 has been shipped."},
+    ]
+
+
+def _with_tools(tools: Sequence[Tool], words: str) -> str:
+    lines = "\n".join(_json(tool.declaration()["function"]) for tool in tools)
+    return f"Tools:\n{lines}\n\n{words}"
+
+
+def _as_result(text: str) -> str:
+    return f"<tool_response>\n{text}\n</tool_response>"
 
 
 def _json(value: Any) -> str:

@@ -20,7 +20,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(states, "BLOCKS", dict.fromkeys(states.BLOCKS, 64))
+    for backend in states.BLOCKS:
+        monkeypatch.setitem(states.BLOCKS, backend, 64)
 
 
 def whole(model, monkeypatch):

@@ -104,13 +104,14 @@ def test_longrope_turns_all_keys_anew_when_a_sequence_becomes_long(tmp_path):
 
 
 def test_a_long_prompt_goes_in_blocks_and_the_cache_grows(monkeypatch):
-    monkeypatch.setattr(states, "BLOCKS", dict.fromkeys(states.BLOCKS, 16))
+    for backend in states.BLOCKS:
+        monkeypatch.setitem(states.BLOCKS, backend, 16)
     monkeypatch.setattr(cache, "_FIRST_CAPACITY", 16)
     monkeypatch.setattr(cache, "_ARRAY_BYTES", 1)
     expected, state, told = decoders.expected(FIRST), load().new_state(), []
     ids, state.progress = expected["input_ids"].tolist(), lambda *counts: told.append(counts)
     state.feed(ids[:7])
-    assert_close(state.feed(ids[7:]), expected["logits"][-1])
+    assert_close(state.feed_prompt(ids[7:]), expected["logits"][-1])
     assert told == [(16, 41), (32, 41), (40, 41), (41, 41)]
 
 

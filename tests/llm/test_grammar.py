@@ -166,3 +166,12 @@ def test_only_constraints_need_llguidance(monkeypatch):
     assert finished("plain", 0, "Hi.<|im_end|>", tools=[tool("f")]).text == "Hi."
     with pytest.raises(MissingDependencyError, match="pip install llguidance"):
         finished("plain", 0, schema={})
+
+
+@pytest.mark.parametrize(("favourite", "calls"), [("<", True), ("Y", False)])
+def test_a_model_that_was_taught_the_convention_answers_when_it_would_speak(favourite, calls):
+    text = family_text("plain", thinks=False)
+    logits = np.eye(1, VOCABULARY, text.tokenizer.token_id("<"))
+    logits[0, text.tokenizer.token_id(favourite)] = 2
+    answer = text.generate(State(lambda _: logits, 4096), user("?"), tools=STRICT, schema=PLACE, max_tokens=1)
+    assert "".join(answer) == ("<" if calls else "{")

@@ -28,15 +28,15 @@ def test_a_token_is_one_dispatch_and_no_prompt_needs_the_host(name, target, tmp_
     images = {design.image for design in model.designs()}
     for tokens in (5, 300):
         assert model.cost(tokens, position=100).host_steps == 0
-        for program, inputs, _ in model.new_state().passes([0] * tokens, 5000):
+        for program, inputs, *_ in model.new_state().passes([0] * tokens, 5000):
             assert {design.image for design in program.designs(*inputs)} <= images
 
 
 @pytest.mark.skipif(isinstance(MLIR_AIE, Obstacle), reason="needs mlir-aie's aiecc")
 @pytest.mark.parametrize("name", MODELS)
 def test_aiecc_accepts_the_images_and_encodes_as_we_do(name, target, tmp_path):
-    calls = shaped(name, target, tmp_path).new_state().passes([0] * 33, 100)
-    for design in {d.image: d for program, inputs, _ in calls for d in program.designs(*inputs)}.values():
+    calls = shaped(name, target, tmp_path).new_state().passes([0] * 33, 100, "prompt")
+    for design in {d.image: d for program, inputs, *_ in calls for d in program.designs(*inputs)}.values():
         (tmp_path / "design.mlir").write_text(to_mlir(design))
         command = build.aiecc_command(MLIR_AIE.root, tmp_path, build.INSTRUCTION_FLAGS)
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)

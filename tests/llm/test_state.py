@@ -61,6 +61,7 @@ def test_truncating_to_before_a_bad_token_heals_the_state(model):
     np.testing.assert_array_equal(state.feed(IDS[8:9]), after(model, IDS[:9]))
 
 
+@pytest.mark.extensive
 @pytest.mark.parametrize("name", ["k_proj", "v_proj"])
 def test_an_fp8_cache_does_not_hide_an_overflow(name, tmp_path):
     from safetensors.numpy import load_file, save_file
@@ -111,3 +112,16 @@ def test_a_model_says_what_its_weights_are(model, tmp_path):
     assert "int8, quantized from f32 on loading" in repr(iron.llm.load(folder))
     coarse = iron.llm.load(folder, quantize="int4")
     assert coarse.weights == "int4, quantized from f32 on loading, with the head as int8"
+
+
+def test_a_prompt_builds_only_on_keys_that_a_prompt_would_have_made():
+    model = iron.llm.load(decoders.locate(MODEL), backend="sim")
+    state = model.new_state()
+    first = model.generate(IDS[:6], state=state, max_tokens=3, draft=None)
+    list(first)
+    second = model.generate([*IDS[:6], *first.ids, 9], state=state, max_tokens=1)
+    list(second)
+    assert (second.cached_tokens, state.reusable) == (5, 9)
+    state.truncate(2)
+    state.feed(IDS[:1])
+    assert state.reusable == state.copy().reusable == 2

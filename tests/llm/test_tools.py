@@ -1,6 +1,7 @@
 """Each family's thinking and calls are read back, however the text is cut, and tools reach the prompt."""
 
 import json
+import re
 
 import pytest
 from support.families import family_text, saying, tool
@@ -207,10 +208,19 @@ def test_the_template_gets_tools_and_calls_as_transformers_gives_them():
 
 
 def test_a_template_that_knows_no_tools_gets_the_plain_convention():
-    prompt = family_text("plain").tokenizer.decode(prompt_of("plain", history()))
+    messages = [{"role": "system", "content": "Be brief."}, *history()]
+    prompt = family_text("plain").tokenizer.decode(prompt_of("plain", messages))
+    assert re.findall(r"<\|im_start\|>(\w+)", prompt) == ["system"] + ["user", "assistant"] * 5
     assert '"name": "get.it", "description"' in prompt and "<|im_start|>tool" not in prompt
     assert 'assistant\n<tool_call>\n{"name": "get.it", "arguments": {"city": "Rome"}}\n</tool_call>' in prompt
     assert "user\n<tool_response>\n12\n</tool_response>" in prompt
+
+
+def test_a_model_that_must_call_again_is_reminded_of_its_other_tools():
+    text = family_text("plain")
+    prompt = text.generate(saying(text), history(), tools=TOOLS, tool_choice="required").prompt
+    reminder = text.tokenizer.decode(prompt).rpartition("</tool_response>")[2]
+    assert '"now"' in reminder and "get.it" not in reminder
 
 
 @pytest.mark.parametrize("family", ["hermes", "plain"])

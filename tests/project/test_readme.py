@@ -28,9 +28,16 @@ def test_the_programs_page(capsys, monkeypatch):
 
 
 def test_the_language_models_page(smollm, capsys):
-    names = run(*snippets("docs/llm.md", "python"))
+    names = run(snippets("docs/llm.md", "python")[0])
     assert "Paris" in (printed := capsys.readouterr().out) and "Dispatches: 1." in printed
     assert names["logits"].shape == (49152,)
+
+
+@pytest.mark.extensive
+def test_the_agents_page(smollm, capsys):
+    run(*snippets("docs/agents.md", "python"))
+    city, call, _ = capsys.readouterr().out.split("\n", 2)
+    assert "Paris" in city and call == "weather {'city': 'Paris'}"
 
 
 def test_the_model_snippet(smollm):

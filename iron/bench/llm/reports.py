@@ -25,7 +25,7 @@ from iron.errors import IronError, IronValueError, IronWarning
 from iron.llm.config import Config
 from iron.llm.model import Model
 from iron.llm.outlines import Outline
-from iron.llm.state import BLOCKS
+from iron.llm.passes import BLOCKS
 from iron.program import Profile
 from iron.program.timing import NPUS
 

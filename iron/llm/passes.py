@@ -1,0 +1,72 @@
+"""How tokens are cut into passes over the weights.
+
+A *short* pass has up to 8 tokens. On the NPU it is one dispatch, and a token gets the same bits in any such
+pass. A *block* has more, and runs on images of its own, which round in another way. On `cpu` the two agree.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from iron.formats.packing import round_up
+from iron.llm.cache import PADDING
+from iron.llm.config import Config
+from iron.program.timing import NPUS
+
+# "last" and "all" say whose logits are wanted. A "prompt" wants the last, and must not depend on its cuts.
+Feed = Literal["last", "all", "prompt"]
+
+# The most tokens in a block. The NPU switches images twice a layer, and a processor's caches are small.
+BLOCKS = {"npu": 1024, "sim": 1024, "cpu": 256}
+# Each number of rows is traced once, so passes come in few sizes.
+SHORT_ROWS: tuple[int, ...] = (1,)
+MOST_SHORT = SHORT_ROWS[-1]
+_SMALL_GRANULE, _LARGE_GRANULE = 16, PADDING
+_STEPS_A_LAYER = 12
+
+
+class Cut(NamedTuple):
+    tokens: int
+    rows: int  # These are the tokens and their padding.
+    has_logits: bool
+
+    @property
+    def is_block(self) -> bool:
+        return self.rows > MOST_SHORT
+
+
+def short_rows(tokens: int) -> int:
+    return next(rows for rows in SHORT_ROWS if rows >= tokens)
+
+
+def cut_passes(tokens: int, feed: Feed, config: Config, backend: str, target: str) -> Iterator[Cut]:
+    """Plan the passes that append so many tokens."""
+    if backend == "cpu" or feed == "all":
+        few = MOST_SHORT
+    elif feed == "prompt":
+        few = 1
+    else:
+        few = _worth_a_block(config, target)
+    while tokens:
+        if tokens <= few:
+            count = min(tokens, MOST_SHORT)
+            yield Cut(count, short_rows(count), has_logits=True)
+        else:
+            # The last token goes alone, so that no block has to run the head.
+            count = min(tokens if feed == "all" else tokens - 1, BLOCKS[backend])
+            granule = _SMALL_GRANULE if count <= _LARGE_GRANULE else _LARGE_GRANULE
+            yield Cut(count, round_up(count, granule), has_logits=feed == "all")
+        tokens -= count
+
+
+def _worth_a_block(config: Config, target: str) -> int:
+    """Estimate how many tokens the NPU feeds in short passes in the time of one block and its last token.
+
+    Each of those two reads the weights as a short pass does, and the block also switches images.
+    """
+    npu = NPUS[target]
+    attention = 2 * (config.heads + config.kv_heads) * config.head_size
+    layer_bytes = config.hidden * (attention + 3 * config.intermediate)
+    layer_seconds = layer_bytes / npu.dram_bytes_per_second + _STEPS_A_LAYER * max(npu.step_seconds)
+    pass_seconds = npu.dispatch_seconds + config.layers * layer_seconds
+    switches_seconds = 2 * config.layers * npu.switch_seconds
+    return MOST_SHORT * (2 + int(switches_seconds / pass_seconds))
