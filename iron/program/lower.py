@@ -44,6 +44,10 @@ def write_designs(plan: Plan) -> Plan:
         dispatch = Dispatch(design, step.views + commands.add(design))
         _check_arguments(plan, step, dispatch)
         plan.steps[index] = replace(step, lowered=dispatch)
+    # On some grids a task has nothing to do.
+    plan.steps = [
+        s for s in plan.steps if isinstance(s, HostStep) or (s.lowered and s.lowered.design.sequence.steps)
+    ]
     if commands.store.nbytes:
         plan.computed[commands.store] = commands.words
     return plan

@@ -21,6 +21,7 @@ MODELS = {
     "Qwen2.5 0.5B": (14, 2, 64),
     "Gemma 3 1B": (4, 1, 256),
     "Phi-3": (32, 32, 96),
+    "Gemma 4 E2B": (8, 1, 512),
 }
 SMALL = (8, 2, 64)  # as in the operator's cases, so that their kernels serve
 SHARED = {"npu1": 1, "npu2": 4}  # the columns of the grid that leaves room for a decoder's other units
@@ -79,7 +80,9 @@ def test_the_reference_is_torchs(tokens, window, scale):
 def test_a_token_of_a_real_model(layout, is_shared, on):
     op = Attention(num_aie_columns=SHARED[on["target"]] if is_shared else None, **on)
     for positions in (1, 77, 1100):
-        assert_right(op, *inputs(1, positions, layout))
+        y = assert_right(op, *inputs(1, positions, layout))
+    q, k, v = inputs(1, 1100, layout)
+    assert_identical(assert_right(op, np.concatenate([inputs(6, 6, layout)[0], q]), k, v)[-1:], y)
 
 
 @each_model
@@ -106,14 +109,14 @@ def test_real_models_need_no_host_step_and_few_channels(layout, cache, target):
 @pytest.mark.parametrize("query", ["bf16", "f32"])
 @pytest.mark.parametrize("cache", ["bf16", "e4m3"])
 def test_every_head_layout_fits_a_core(query, cache):
-    for size in (*range(2, 257, 14), 128, 256):
-        for kv_heads, group in ((0, 0), (1, most_group(size)), (3, 5), (7, 1), (8, 8), (40, 1)):
+    for size in (*range(2, 513, 42), 128, 256, 482, 512):
+        for kv_heads, group in ((0, 0), (1, most_group(size)), (3, 3), (7, 1), (8, 4), (40, 1)):
             unit = AttentionUnit(HeadFormat(size, query, cache), kv_heads, group)
             assert all(unit.layout(Grid("npu2", n, m)).fits for n in (1, 3, 4, 8) for m in (1, 2, 4))
 
 
 @pytest.mark.extensive
-@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize("tokens", [1, 3, 11])
 @pytest.mark.parametrize(
     ("layout", "dtype", "cache"),
     [
@@ -261,12 +264,19 @@ def test_a_token_on_every_grid(target):
         (lambda q, k, v: (q, k, v[:-1]), "as many positions"),
         (lambda q, k, v: (q, k[:2], v[:2]), "3 tokens, but k and v have only 2"),
         (lambda *all: [x[..., :63] for x in all], "even.*63"),
-        (lambda *all: [np.tile(x, 5) for x in all], "to 256.*320"),
+        (lambda *all: [np.tile(x, 9) for x in all], "to 512.*576"),
         (lambda q, k, v: (q, k.astype(np.float32), v), "k must be bfloat16 or float8_e4m3fn"),
         (lambda q, k, v: (q, k, v.astype(DTYPES["e4m3"])), "one dtype"),
         (lambda *all: (*all, -1.0), "k_scale must be from"),
         (lambda *all: (*all, 1, float("nan")), "v_scale must be from"),
-        (lambda *all: (*all, np.ones(2)), "k_scale must be one number"),
+        (lambda *all: (*all, np.ones(3)), "k_scale must be one number, or one for each of the 2 heads"),
+        (lambda *all: (*all, 1, np.array([1.0, 0.0])), "v_scale must be from"),
+        (lambda *all: (*all, iron.Array.zeros((2,), BF16)), "k_scale must be float32"),
+        (lambda *all: (*all, 1, 1, [3]), "as many rows, but have 9 and 3"),
+        (lambda q, k, v: (q, k[:3], v[:3], 1, 1, [2, 2]), "add up to 4, but q has only 3"),
+        (lambda q, k, v: (q, k[:3], v[:3], 1, 1, [4, -1]), "not be negative"),
+        (lambda q, k, v: (q, k[:3], v[:3], 1, 1, [1.5]), "lengths must be a list of integers"),
+        (lambda *all: (*all, 1, 1, None, np.ones(2)), "each of q's 8 heads"),
         (lambda *all: (*all, "1"), "k_scale must be a number"),
     ],
 )
@@ -275,7 +285,9 @@ def test_bad_inputs(change, message):
         Attention()(*change(*inputs(3, 9)))
 
 
-@pytest.mark.parametrize("options", [{"window": 0}, {"window": 2.0}, {"scale": 0}, {"scale": "1"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"window": 0}, {"window": 2.0}, {"scale": 0}, {"scale": "1"}, {"causal": "no"}], ids=str
+)
 def test_bad_options(options):
     with pytest.raises(iron.IronError, match=next(iter(options))):
         Attention(**options)
@@ -304,3 +316,155 @@ def test_a_token_of_any_head_size_takes_no_host_step(layout, formats, channels, 
         verdict = op.check(np.asarray(attend(q, 199)), q, k[:200], v[:200])
         assert verdict.ok, verdict
         assert attend.cost(q, 199).host_steps == 0
+
+
+def in_cuts(op, q, k, v, sizes, **keywords):
+    """Attend with the last of the tokens, so many at a time."""
+    first = len(k) - sum(sizes)
+    ends = first + np.cumsum(sizes)
+    parts = [op(q[end - n : end], k[:end], v[:end], **keywords) for n, end in zip(sizes, ends, strict=True)]
+    return np.concatenate(parts)
+
+
+def rising_inputs(positions, layout=SMALL, **formats):
+    """Each query's top moves often, and at places of its own."""
+    q, k, v = inputs(positions, positions, layout, **formats)
+    return q, (wide(k) * np.geomspace(1, 30, positions)[:, None, None]).astype(k.dtype), v
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("is_shared", [False, True], ids=["alone", "shared"])
+def test_a_row_of_a_pass_has_the_same_bits_in_any_company(is_shared, window, on):
+    op = Attention(window=window, num_aie_columns=SHARED[on["target"]] if is_shared else None, **on)
+    for positions in (15, 520):
+        arrays = rising_inputs(positions)
+        assert_identical(in_cuts(op, *arrays, [8, 5, 2]), in_cuts(op, *arrays, [1, 3, 1, 7, 3]))
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_block_has_the_same_bits_however_a_prompt_is_cut(window, on):
+    op, arrays = Attention(window=window, **on), rising_inputs(200)
+    assert_identical(in_cuts(op, *arrays, [90]), in_cuts(op, *arrays, [9, 61, 20]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "formats"),
+    [
+        (SMALL, {}),
+        pytest.param(SMALL, {"dtype": "f32", "cache": "e4m3"}, marks=pytest.mark.extensive),
+        pytest.param((4, 1, 256), {}, marks=pytest.mark.extensive),
+        pytest.param((32, 8, 128), {}, marks=pytest.mark.extensive),
+        pytest.param((8, 2, 40), {}, marks=pytest.mark.extensive),
+    ],
+    ids=str,
+)
+def test_on_cpu_blocks_and_passes_have_the_same_bits(layout, formats):
+    arrays, sinks = rising_inputs(300, layout, **formats), np.linspace(0, 40, layout[0])
+    for window, keywords in ((None, {}), (70, {"k_scale": 0.7, "v_scale": 1.3, "sinks": sinks})):
+        op = Attention(window=window, backend="cpu")
+        whole = assert_right(op, *arrays, **keywords)
+        assert_identical(in_cuts(op, *arrays, [1, 8, 3, 100, 1, 40, 5] + [1] * 12 + [130], **keywords), whole)
+
+
+def test_eight_tokens_read_the_cache_once_on_the_image_of_one():
+    op = Attention(target="npu2", num_aie_columns=SHARED["npu2"])
+    one, eight = (inputs(tokens, 1024, MODELS["Llama 3.2 1B"]) for tokens in (1, 8))
+    assert op.designs(*one)[0].image is op.designs(*eight)[0].image
+    assert op.cost(*eight).dram_bytes < 1.05 * op.cost(*one).dram_bytes
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_reference_of_sequences_scales_and_sinks_is_torchs(causal, window):
+    torch = pytest.importorskip("torch")
+    (q, k, v), lengths = inputs(30, 30), [7, 0, 1, 19]
+    k_scale, v_scale, sinks = np.array([0.5, 2]), np.array([3, 0.25]), np.arange(8.0) - 3
+    expected = np.zeros(q.shape)
+    for length, end in zip(lengths, np.cumsum(lengths), strict=True):
+        own = slice(end - length, end)
+        mask = torch.ones(length, length).tril(0 if causal else (window or 99) - 1).triu(1 - (window or 99))
+        # A sink is a further key and value of zeros, whose score is its bias.
+        bias = torch.cat(
+            [mask.log().expand(8, -1, -1), torch.tensor(sinks).expand(length, 1, 8).permute(2, 0, 1)], 2
+        )
+        cache = (
+            np.pad(wide(x[own]) * n[:, None], ((0, 1), (0, 0), (0, 0)))
+            for x, n in ((k, k_scale), (v, v_scale))
+        )
+        tensors = (torch.from_numpy(x).transpose(0, 1) for x in (wide(q[own]), *cache))
+        y = torch.nn.functional.scaled_dot_product_attention(*tensors, bias, enable_gqa=True)
+        expected[own] = y.transpose(0, 1).numpy()
+    given = Attention(window=window, causal=causal).reference(q, k, v, k_scale, v_scale, lengths, sinks)
+    np.testing.assert_allclose(wide(given), expected, rtol=2**-8, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "positions", "window"),
+    [(70, 70, None), (90, 3, None), (5, 1, None), (3, 200, None), (150, 150, 20), (6, 99, 4)],
+)
+def test_queries_that_see_both_ways(tokens, positions, window, on):
+    (q, _, _), (_, k, v) = inputs(tokens, tokens), inputs(1, positions)
+    for columns in (None, 1):
+        assert_right(Attention(window=window, causal=False, num_aie_columns=columns, **on), q, k, v)
+
+
+def test_there_must_be_a_key():
+    q, k, v = inputs(3, 9)
+    with pytest.raises(iron.IronError, match="no positions"):
+        Attention(causal=False)(q, k[:0], v[:0])
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (False, 9)])
+@pytest.mark.parametrize("layout", [SMALL, pytest.param((12, 12, 32), marks=pytest.mark.extensive)], ids=str)
+def test_one_plan_serves_every_mix_of_sequences(layout, causal, window, on):
+    op = Attention(window=window, causal=causal, **on)
+
+    @iron.Program
+    def encode(q, k, v, lengths):
+        encode.recordings += 1
+        return op(q, k, v, lengths=lengths), op(q, v, k, lengths=lengths)
+
+    encode.recordings = 0
+    for mix in ([150, 0, 0, 0], [1, 70, 0, 33], [64, 64, 21, 1], [0, 0, 0, 0]):
+        arrays, lengths = inputs(150, 150, layout), np.array(mix, np.int32)
+        for x in arrays:
+            x[sum(mix) :] = np.nan
+        y, _ = encode(*arrays, lengths)
+        assert op.check(y, *arrays, lengths=lengths).ok
+        assert np.isfinite(wide(y)).all() and not wide(y[sum(mix) :]).any()
+    assert encode.recordings == 1
+    cost = encode.cost(*arrays, lengths)
+    assert (cost.dispatches, cost.host_steps) == (1, 1)
+    with pytest.raises(iron.IronError, match="add up to 151"):
+        encode(*arrays, np.array([150, 1, 0, 0], np.int32))
+
+
+@pytest.mark.parametrize(("tokens", "is_shared"), [(1, False), (6, True), (21, False)])
+def test_scales_and_sinks_as_data(tokens, is_shared, on):
+    op = Attention(num_aie_columns=SHARED[on["target"]] if is_shared else None, **on)
+    arrays = inputs(tokens, 90)
+    program = iron.Program(lambda k_scale, v_scale, sinks: op(*arrays, k_scale, v_scale, sinks=sinks))
+    sinks = np.array([-np.inf, -50, 0, 3, 6, 9, 30, 500], np.float32)
+    for k_scale, v_scale in (([0.1, 3], [1000, 0.02]), ([2, 1e-6], [0.7])):
+        scales = np.array(k_scale, np.float32), np.array(v_scale, np.float32)
+        assert op.check(np.asarray(program(*scales, sinks)), *arrays, *scales, sinks=sinks).ok
+    # A program cannot refuse its data, so a bad scale or sink spoils its own heads.
+    sinks[5] = np.nan
+    y = wide(np.asarray(program(np.array([-1, 1], np.float32), scales[1], sinks)))
+    assert np.isnan(y[:, [0, 1, 2, 3, 5]]).all() and np.isfinite(y[:, [4, 6, 7]]).all()
+
+
+def test_a_new_scale_records_nothing(on):
+    op, arrays = Attention(**on), inputs(1, 40)
+
+    @iron.Program
+    def attend(q, scale):
+        attend.recordings += 1
+        return op(q, *arrays[1:], scale, 2 * scale)
+
+    attend.recordings = 0
+    for scale in (0.5, 0.03, 7.0):
+        assert_identical(attend(arrays[0], scale), assert_right(op, *arrays, scale, 2 * scale))
+    assert attend.recordings == 1
+    with pytest.raises(iron.IronError, match="k_scale must be from"):
+        attend(arrays[0], -1.0)

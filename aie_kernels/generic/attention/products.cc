@@ -1,7 +1,4 @@
 // The two products of attention: queries times keys, and weights times values.
-#if IRON_PIECE == IRON_HEADS * IRON_GROUP // one token streams through the cache
-#define IRON_READS_AHEAD 16384
-#endif
 #include <iron/attention.h>
 
 using namespace iron;
@@ -15,14 +12,15 @@ IRON_INLINE unsigned count_up(int32_t &count) {
 }
 
 // The core's part of an object, as rows of bf16 kPitch apart.
-IRON_INLINE const uint8_t *rows_of(Input object, Work &work, unsigned live) {
+IRON_INLINE const uint8_t *rows_of(Input object, Work &work, Positions seen) {
   const Job &job = work.job;
   const uint8_t *from = object + (job.first * kSlab + (kByHead ? job.sharer * kHeads : 0)) * kHeadBytes;
   if constexpr (!kStaged)
     return from;
   const auto junk = aie::mask<kLanes>::from_uint32(kSize % 32 ? ~0u << kSize % 32 : 0);
+  from += seen.first * kSlab * kHeadBytes;
   IRON_NO_UNROLL
-  for (unsigned j = 0; j < live; ++j, from += kSlab * kHeadBytes) {
+  for (unsigned j = seen.first; j < seen.end; ++j, from += kSlab * kHeadBytes) {
     uint8_t *to = work.staged + j * kPitch;
     IRON_NO_UNROLL
     for (unsigned i = 0; i < job.heads * kDepth / 32; ++i) {
@@ -80,50 +78,79 @@ IRON_INLINE void score_wide(Input keys, Input queries, Output cells) {
   }
 }
 
-// A few queries are the rows of a matrix product, for which the keys are transposed.
-IRON_INLINE void score_narrow(Input keys, Input queries, Output cells) {
-  constexpr unsigned kChains = kVectors == kHeads ? 2 : 1, kQuads = kWide ? 1 : kRows / 4;
-  aie::mmul<4, 8, 8, bfloat16, bfloat16> sums[kQuads][kChains];
-  IRON_UNROLL
-  for (unsigned i = 0; i < kQuads * kChains; ++i)
-    sums[i / kChains][i % kChains] = aie::zeros<accfloat, kLanes>();
-  IRON_NO_UNROLL
-  for (unsigned d = 0; d < kDepth; d += 32) {
+// A few queries are the rows of a matrix product, for which a grain of keys is transposed, 8 at a time.
+IRON_INLINE void turn(Input keys, Output turned) {
+  constexpr unsigned kParts = kDepth / 32;
+  IRON_PIPELINE (i, kGrain / 8 * kParts) {
     Bits tiles[8];
     IRON_UNROLL
     for (unsigned j = 0; j < 8; ++j)
-      tiles[j] = load<int16_t>(keys + j * kPitch + 2 * d);
+      tiles[j] = load<int16_t>(keys + (i / kParts * 8 + j) * kPitch + i % kParts * 64);
     transpose(tiles);
-    IRON_PIPELINE (limb, kLimbs) {
-      const uint8_t *q = queries + 2 * limb * kHeads * kRows * kDepth + 8 * d;
+    IRON_UNROLL
+    for (unsigned j = 0; j < 8; ++j)
+      store(turned + 512 * i + 64 * j, tiles[j]);
+  }
+}
+
+// Scores `Quads` times 4 queries. Each sum has its terms in the order that `score_wide` has them.
+template <unsigned Quads> IRON_INLINE void score_narrow(Input turned, Input queries, Output cells) {
+  constexpr unsigned kCells = kGrain / 8, kTiles = kDepth / 8;
+  aie::mmul<4, 8, 8, bfloat16, bfloat16> sums[Quads * kCells];
+  IRON_UNROLL
+  for (auto &sum : sums)
+    sum = aie::zeros<accfloat, kLanes>();
+  IRON_NO_UNROLL
+  for (unsigned limb = 0; limb < kLimbs; ++limb, queries += 2 * kHeads * kRows * kDepth) {
+    IRON_PIPELINE (tile, kTiles) {
+      Bf16 rows[Quads];
       IRON_UNROLL
-      for (unsigned tile = 0; tile < 4; ++tile) {
-        const auto columns = aie::concat(tiles[2 * tile], tiles[2 * tile + 1]).cast_to<bfloat16>();
+      for (unsigned quad = 0; quad < Quads; ++quad)
+        rows[quad] = load<bfloat16>(queries + 64 * (quad * kTiles + tile));
+      IRON_UNROLL
+      for (unsigned cell = 0; cell < kCells; ++cell) {
+        const auto columns = load<bfloat16, 64>(turned + 128 * (cell * kTiles + tile));
         IRON_UNROLL
-        for (unsigned quad = 0; quad < kQuads; ++quad)
-          sums[quad][tile % kChains].mac(load<bfloat16>(q + 8 * kDepth * quad + 64 * tile), columns);
+        for (unsigned quad = 0; quad < Quads; ++quad)
+          sums[quad * kCells + cell].mac(rows[quad], columns);
       }
     }
   }
   IRON_UNROLL
-  for (unsigned quad = 0; quad < kQuads; ++quad) {
-    const Sum last = sums[quad][kChains - 1].to_accum();
-    store_sum(cells + sizeof(Work::cells[0]) * quad,
-              kChains == 1 ? last : aie::add(sums[quad][0].to_accum(), last));
+  for (unsigned i = 0; i < Quads * kCells; ++i)
+    store_sum(cells + i / kCells * sizeof(Work::cells[0]) + i % kCells * 128, sums[i].to_accum());
+}
+
+IRON_INLINE void score_head(Work &work, const uint8_t *keys, unsigned head, unsigned cell) {
+  uint8_t *turned = work.staged + kStagedBytes;
+  turn(keys + 2 * kDepth * head, turned);
+  const unsigned rows = work.job.rows;
+  IRON_NO_UNROLL
+  for (unsigned row = 0; row < rows; row += 8) {
+    const uint8_t *queries = work.queries + 2 * kDepth * (head * kRows + row);
+    uint8_t *cells = work.cells[vector_at(head, row)][cell];
+    if (kRows > 4 && row + 4 < rows)
+      score_narrow<2>(turned, queries, cells);
+    else
+      score_narrow<1>(turned, queries, cells);
   }
 }
 
-// Four queries' weights, times N columns of the values.
-template <unsigned N> IRON_INLINE void weigh(Input values, Input weights, Output to, unsigned live) {
+// Four queries' weights, times N columns of the values that they see.
+template <unsigned N> IRON_INLINE void weigh(Input values, Input weights, Output to, Positions seen) {
   aie::accum<accfloat, N> sums[4];
   IRON_UNROLL
   for (unsigned i = 0; i < 4; ++i)
     sums[i] = aie::accum<accfloat, N>(load<float, N>(to + 4 * kDepth * i));
-  // Junk times a weight of zero may be NaN, so the last real row stands in for those after it.
-  const unsigned last = (live - 1) * kPitch;
-  IRON_LOOP (cell, (live + 7) / 8)
-    add_terms(sums, weights + 64 * kCell * cell, 16,
-              [&](unsigned k) IRON_ALWAYS { return values + at_most((8 * cell + k) * kPitch, last); });
+  values += seen.first * kPitch;
+  weights += seen.first / 8 * 64 * kCell;
+  // Junk times a weight of zero may be NaN, so the last row that is seen stands in for all that are not.
+  // The places of those before the first wrap round, and so are past the last too.
+  const unsigned skipped = seen.first % 8, last = (seen.end - 1 - seen.first) * kPitch;
+  IRON_LOOP (cell, (seen.end + 7) / 8 - seen.first / 8)
+    add_terms(sums, weights + 64 * kCell * cell, 16, [&](unsigned k) IRON_ALWAYS {
+      return values + at_most((8 * cell + k - skipped) * kPitch, last);
+    });
   IRON_UNROLL
   for (unsigned i = 0; i < 4; ++i)
     store(to + 4 * kDepth * i, sums[i].template to_vector<float>());
@@ -133,19 +160,20 @@ template <unsigned N> IRON_INLINE void weigh(Input values, Input weights, Output
 
 extern "C" void attention_score(Input object, Work *__restrict work) {
   const Modes modes;
-  const unsigned number = count_up(work->job.scored), live = live_in(work->job, number),
-                 heads = work->job.heads;
-  const uint8_t *keys = rows_of(object, *work, live);
+  const unsigned number = count_up(work->job.scored), heads = work->job.heads;
+  const Positions seen = seen_by(*work, 0, kRows, number), grains = seen.in_grains();
+  if (seen.empty())
+    return;
+  const uint8_t *keys = rows_of(object, *work, seen);
   IRON_NO_UNROLL
-  for (unsigned j = 0; j < live; j += 8) {
+  for (unsigned j = grains.first; j < grains.end; j += kGrain) {
     const unsigned cell = (number * kShare + j) / 8;
     IRON_NO_UNROLL
     for (unsigned head = 0; head < heads; ++head) {
       if constexpr (kWide)
         score_wide(keys + j * kPitch, work->queries, work->cells[0][cell]);
       else
-        score_narrow(keys + j * kPitch + 2 * kDepth * head, work->queries + 2 * kRows * kDepth * head,
-                     work->cells[head * kRows / 4][cell]);
+        score_head(*work, keys + j * kPitch, head, cell);
     }
   }
 }
@@ -154,17 +182,20 @@ extern "C" void attention_weigh(Input object, Work *__restrict work) {
   const Modes modes;
   constexpr unsigned N = kDepth % 64 ? 32 : 64;
   Job &job = work->job;
-  const unsigned number = count_up(job.weighed), live = live_in(job, number), rows = live ? job.rows : 0;
-  const uint8_t *values = rows_of(object, *work, live);
-  IRON_NO_UNROLL
-  for (unsigned row = 0; row < rows; row += 4) {
-    const uint8_t *weights = work->cells[row / kDown][0] + 16 * (number * kShare / 8 * kDown + row % kDown);
-    IRON_NO_UNROLL
-    for (unsigned d = 0; d < kDepth; d += N)
-      weigh<N>(values + 2 * (row / kRows * kDepth + d), weights, work->sums[row] + 4 * d, live);
+  const unsigned number = count_up(job.weighed);
+  if (const Positions all = seen_by(*work, 0, kRows, number); !all.empty()) {
+    const uint8_t *values = rows_of(object, *work, all);
+    for_rows<4>(job, [&](unsigned head, unsigned row) IRON_ALWAYS {
+      const Positions seen = seen_by(*work, row, 4, number);
+      const uint8_t *weights =
+          work->cells[vector_at(head, row)][0] + 16 * (number * kShare / 8 * kDown + row % kDown);
+      IRON_NO_UNROLL
+      for (unsigned d = 0; !seen.empty() && d < kDepth; d += N)
+        weigh<N>(values + 2 * (head * kDepth + d), weights, work->sums[head * kRows + row] + 4 * d, seen);
+    });
   }
   if (job.weighed == job.scored) {
-    job.done += job.scored;
+    job.start += job.scored * job.stride;
     job.scored = job.weighed = 0;
   }
 }

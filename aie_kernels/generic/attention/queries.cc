@@ -1,17 +1,17 @@
-// The start of a job of the attention unit: its command, and a core's share of the queries.
+// The start of a job of the attention unit: its command, its extras, and a core's share of the queries.
 #include <iron/attention.h>
 
 using namespace iron;
 
 namespace {
 
-// Of a stream of objects, keeps every kSharers-th run of `Run` bytes, until it has `Bytes`.
-template <unsigned Run, unsigned Bytes> IRON_INLINE void collect(Input object, Output to, Job &job) {
+// Of a stream of objects, keeps every kSharers-th run of `Run` bytes, until it has `bytes`.
+template <unsigned Run> IRON_INLINE void collect(Input object, Output to, unsigned bytes, Job &job) {
   if (job.kept == 0 && job.next < 0)
     job.next = job.sharer * Run;
   unsigned next = job.next, kept = job.kept;
   IRON_NO_UNROLL
-  for (; next < kObject && kept < Bytes; next += kept % Run ? 64 : 64 + (kSharers - 1) * Run) {
+  for (; next < kObject && kept < bytes; next += kept % Run ? 64 : 64 + (kSharers - 1) * Run) {
     copy<64>(to + kept, object + next);
     kept += 64;
   }
@@ -21,17 +21,30 @@ template <unsigned Run, unsigned Bytes> IRON_INLINE void collect(Input object, O
 
 constexpr unsigned kQueryBytes = kDepth * bits_of(kQuery) / 8;
 
-// Which of the job's queries a row holds. Padding gives one past them all.
+// Which of the job's queries a row of the core's first head holds. Padding gives one past them all.
 IRON_INLINE unsigned query_of(const Job &job, unsigned row) {
-  const unsigned own = row / kRows * kGroup + row % kRows;
-  return row % kRows < kGroup ? (own / kPiece * kSharers + job.sharer) * kPiece + own % kPiece : job.queries;
+  return row < kGroup ? (row / kRun * kSharers + job.sharer) * kPiece + row % kRun : job.queries;
+}
+
+// Calls f(row, token, place among the token's queries) for all rows. Padding repeats the row before it.
+template <class F> IRON_INLINE void for_tokens(const Job &job, F f) {
+  const unsigned queries = job.queries, each = job.queries_a_token;
+  unsigned token = 0, place = 0, last = 0;
+  IRON_NO_UNROLL
+  for (unsigned row = 0; row < kRows; ++row) {
+    if (const unsigned query = query_of(job, row); query < queries) {
+      for (place += query - last, last = query; place >= each; place -= each)
+        ++token;
+    }
+    f(row, token, place);
+  }
 }
 
 IRON_INLINE Bits whole_limb_of(const Work &work, unsigned row, unsigned d, unsigned limb) {
-  if (query_of(work.job, row) >= unsigned(work.job.queries))
+  if (query_of(work.job, row % kRows) >= unsigned(work.job.queries))
     return aie::zeros<int16_t, kLanes>();
   const uint8_t *from =
-      work.sums[0] + (row / kRows * kGroup + row % kRows) * kQueryBytes + d * bits_of(kQuery) / 8;
+      work.sums[0] + arrival_of(row / kRows, row % kRows) * kQueryBytes + d * bits_of(kQuery) / 8;
   if constexpr (kLimbs == 1)
     return load<int16_t>(from);
   // Truncated, so that the first cannot overflow. Two hold an f16 exactly, and an f32 to 2^-15.
@@ -65,23 +78,19 @@ IRON_INLINE void arrange(Work &work, unsigned row, unsigned d, unsigned limb) {
   }
 }
 
-IRON_INLINE void number_tokens(Work &work) {
-  Bits places = aie::zeros<int16_t, kLanes>();
-  IRON_NO_UNROLL
-  for (unsigned place = 1; place < kAcross; ++place)
-    places = aie::select(places, i16(-place), aie::mask<kLanes>::from_uint32(0x01010101u << place));
-  unsigned token = 0, end = work.job.queries_a_token;
-  IRON_NO_UNROLL
-  for (unsigned v = 0; v < kVectors; ++v) {
-    Bits tokens = aie::broadcast<int16_t, kLanes>(i16(token));
-    IRON_NO_UNROLL
-    for (unsigned row = 0; row < kDown && end < unsigned(work.job.queries); ++row) {
-      for (const unsigned query = query_of(work.job, v * kDown + row); end <= query; ++token)
-        end += work.job.queries_a_token;
-      tokens = aie::select(tokens, i16(token), aie::mask<kLanes>::from_uint32(~0u << row * kAcross));
-    }
-    store(work.tokens[v], aie::add(tokens, places));
-  }
+IRON_INLINE bool is_scale(int32_t bits) {
+  return bits >= power_of_two(-30) << 16 && bits <= power_of_two(30) << 16;
+}
+
+// Works out the rest of a head's scales from the keys' own.
+IRON_INLINE void derive(Scales &scales, int32_t factor) {
+  const Sum whole = product(split<2>(spread_float(factor)), split<2>(spread_float(scales.key)));
+  const Limbs<2> limbs = split<2>(whole), inverse = split<2>(reciprocal(whole));
+  const Limbs<2> lowest{constant<bf16_bits(-127)>(), constant<power_of_two(-2)>()};
+  scales.factor[0] = as_bits(limbs.limb[0])[0];
+  scales.factor[1] = as_bits(limbs.limb[1])[0];
+  scales.floor = as_words(product<1>(inverse, lowest))[0];
+  scales.margin = as_words(product<1>(inverse, Limbs<1>{constant<power_of_two(3)>()}))[0];
 }
 
 } // namespace
@@ -92,35 +101,79 @@ extern "C" void attention_begin(Input command, Work *__restrict work, int32_t me
   Job &job = work->job;
   job.sharer = unsigned(member) % kSharers;
   job.first = unsigned(member) / kSharers * kShare;
-  job.heads = job.queries == 0 ? 0 : kByHead ? limited(kSlab - job.sharer * kHeads, 0, kHeads) : 1;
-  job.rows = kByHead ? job.heads * kRows : job.pieces * kPiece;
+  job.start += job.first;
+  job.heads = kByHead ? limited(kSlab - job.sharer * kHeads, 0, kHeads) : 1;
+  job.rows = job.pieces * kRun;
   job.next = -1;
+  for_tokens(job, [&](unsigned row, int32_t token, unsigned) IRON_ALWAYS {
+    work->firsts[row] = limited(job.first_key + token, 0, job.keys);
+    work->ends[row] = limited(job.end_key + token, 0, job.keys);
+  });
+  IRON_NO_UNROLL
+  for (Scales &scales : work->scales)
+    scales.key = job.key_scale, scales.value = job.value_scale;
+  IRON_NO_UNROLL
+  for (int32_t &sink : work->sinks)
+    sink = kMinusInfinity;
+}
+
+// Takes the next extra. It begins with the words of the job's first token, or first head.
+extern "C" void attention_note(Input object, Work *__restrict work) {
+  Job &job = work->job;
+  const int32_t extra = job.extras & -job.extras, *words = reinterpret_cast<const int32_t *>(object);
+  job.extras -= extra;
+  if (extra == kBounds) {
+    for_tokens(job, [&](unsigned row, unsigned token, unsigned) IRON_ALWAYS {
+      work->firsts[row] = limited(words[2 * token], work->firsts[row], job.keys);
+      work->ends[row] = limited(words[2 * token + 1], 0, work->ends[row]);
+    });
+    return;
+  }
+  IRON_NO_UNROLL
+  for (int32_t head = 0; head < job.heads; ++head) {
+    if (extra == kSinks) {
+      for_tokens(job, [&](unsigned row, unsigned, unsigned place)
+                          IRON_ALWAYS { work->sinks[head * kRows + row] = words[head * kRun + place]; });
+    } else {
+      const int32_t scale = words[kByHead && !(job.shared_extras & extra) ? job.sharer * kHeads + head : 0];
+      (extra == kKeyScales ? work->scales[head].key : work->scales[head].value) = scale;
+    }
+  }
 }
 
 extern "C" void attention_collect_queries(Input object, Work *__restrict work) {
-  collect<kPiece * kQueryBytes, kHeads * kGroup * kQueryBytes>(object, work->sums[0], work->job);
+  constexpr unsigned kBytes = kPiece * kQueryBytes;
+  collect<kBytes>(object, work->sums[0], work->job.pieces * kBytes, work->job);
 }
 
 extern "C" void attention_collect_part(Input object, Work *__restrict work) {
   if constexpr (kByHead)
-    collect<kResult, kResult + 64 * kVectors>(object, work->queries, work->job);
+    collect<kResult>(object, work->queries, work->job.pieces * kResult + 64 * kVectors, work->job);
 }
 
 extern "C" void attention_arrange(Work *__restrict work) {
-  const unsigned rows = work->job.heads * kRows;
+  const Modes modes;
+  const Job &job = work->job;
+  const unsigned heads = job.heads, rows = kWide ? kRows : (job.rows + 3) / 4 * 4;
   IRON_NO_UNROLL
-  for (unsigned i = 0; work->job.keys && i < kLimbs * kDepth / 32; ++i) {
+  for (unsigned i = 0; job.keys && i < heads * kLimbs * kDepth / 32; ++i) {
+    const unsigned head = i / (kLimbs * kDepth / 32), part = i % (kLimbs * kDepth / 32);
     IRON_NO_UNROLL
     for (unsigned row = 0; row < rows; row += kWide ? 8 : 1)
-      arrange(*work, row, i / kLimbs * 32, i % kLimbs);
+      arrange(*work, head * kRows + row, part / kLimbs * 32, part % kLimbs);
   }
-  number_tokens(*work);
   IRON_NO_UNROLL
-  for (unsigned at = 0; at < rows * 4 * kDepth; at += 64)
-    clear<64>(work->sums[0] + at);
-  IRON_NO_UNROLL
-  for (unsigned v = 0; v < kVectors; ++v) {
-    store(work->tops[v], aie::broadcast<int32_t, kLanes>(kNoTop));
-    store_sum(work->totals[v], Sum(constant<power_of_two(-60)>())); // so that a total is never zero
+  for (unsigned head = 0; head < heads; ++head) {
+    IRON_PIPELINE_AT_LEAST (8, i, rows * kDepth / 16)
+      clear<64>(work->sums[head * kRows] + 64 * i);
+    Scales &scales = work->scales[head];
+    derive(scales, job.factor);
+    // A total is never zero. Scales that come as data cannot be refused, so bad ones give NaN.
+    const int32_t total = is_scale(scales.key) && is_scale(scales.value) ? power_of_two(-60) << 16 : kNanWord;
+    IRON_NO_UNROLL
+    for (unsigned v = vector_at(head, 0); v < vector_at(head, kRows); ++v) {
+      store(work->tops[v], aie::broadcast<int32_t, kLanes>(kNoTop));
+      store(work->totals[v], aie::broadcast<int32_t, kLanes>(total));
+    }
   }
 }

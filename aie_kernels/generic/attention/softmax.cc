@@ -14,8 +14,8 @@ class Exponent {
   const uint32_t floor;
 
 public:
-  IRON_INLINE explicit Exponent(const Job &job)
-      : factor{spread(job.factor[0]), spread(job.factor[1])}, floor(job.floor) {}
+  IRON_INLINE explicit Exponent(const Scales &scales)
+      : factor(limbs_of(scales.factor)), floor(scales.floor) {}
 
   // Negative floats order as their bits do, and all positive ones lie below them.
   IRON_INLINE Sum operator()(const Sum &difference) const {
@@ -24,8 +24,8 @@ public:
   }
 };
 
-IRON_INLINE Sum below(const Job &job, const Words &product, const Words &top) {
-  return exp2_in_range(Exponent(job)(aie::sub(as_sum(product), as_sum(top))));
+IRON_INLINE Sum below(const Scales &scales, const Words &product, const Words &top) {
+  return exp2_in_range(Exponent(scales)(aie::sub(as_sum(product), as_sum(top))));
 }
 
 // Combines the 8 lanes of each query, and gives each of them the result.
@@ -56,21 +56,21 @@ __attribute__((noinline)) void rescale(Output sums, const Table &factors) {
 
 // Raises the tops of a vector's queries where `count` vectors of products call for it. A query's result must
 // not depend on the others', so where they do not, nothing changes.
-__attribute__((noinline)) void raise(Work &work, unsigned v, unsigned count) {
-  const uint8_t *products = work.cells[v][0];
+__attribute__((noinline)) void raise(Work &work, unsigned v, const uint8_t *products, unsigned count) {
+  const Scales &scales = work.scales[v * kDown / kRows];
   Words peak = load<int32_t>(products);
   IRON_NO_UNROLL
   for (unsigned i = 1; i < count; ++i)
     peak = larger(peak, load<int32_t>(products + 128 * i));
   peak = across(peak, [](const Words &a, const Words &b) IRON_ALWAYS { return larger(a, b); });
   const Words old = load<int32_t>(work.tops[v]);
-  const auto moves = aie::lt(work.job.margin, as_words(aie::sub(as_sum(peak), as_sum(old))));
+  const auto moves = aie::lt(scales.margin, as_words(aie::sub(as_sum(peak), as_sum(old))));
   const Words top = aie::select(old, peak, moves);
   store(work.tops[v], top);
   const auto shrinks = moves & aie::neq(old, kNoTop);
   if (shrinks.empty())
     return;
-  const Bf16 factor = narrow(below(work.job, old, top));
+  const Bf16 factor = narrow(below(scales, old, top));
   const Words total = load<int32_t>(work.totals[v]);
   const Sum shrunk = product<1>(split<2>(as_sum(total)), Limbs<1>{factor});
   store(work.totals[v], aie::select(total, as_words(shrunk), shrinks));
@@ -79,139 +79,187 @@ __attribute__((noinline)) void raise(Work &work, unsigned v, unsigned count) {
   rescale(work.sums[v * kDown], factors);
 }
 
-// Hides from each query the keys after it, and those before its window. `key` counts from the first query.
-IRON_INLINE void hide(Output cell, const Bits &tokens, int32_t key, int32_t window) {
-  IRON_NO_UNROLL
-  for (unsigned i = 0; i < kCell; ++i, ++key, cell += 128) {
-    const auto hidden = aie::lt(tokens, i16(limited(key, -8, 0x7fff))) |
-                        aie::ge(tokens, i16(limited(key + window, -8, 0x7fff)));
-    store(cell, aie::select(load<int32_t>(cell), kHidden, hidden));
+// Hides a cell's keys from the queries that do not see them. `key` is its first position.
+IRON_INLINE void hide(Output cell, const int32_t *firsts, const int32_t *ends, int32_t key) {
+  if constexpr (kWide) {
+    const Words first = aie::load_v<kLanes>(firsts), end = aie::load_v<kLanes>(ends);
+    IRON_PIPELINE (i, kCell) {
+      const Words own = aie::broadcast<int32_t, kLanes>(key + i);
+      const auto hidden = aie::lt(own, first) | aie::ge(own, end);
+      store(cell + 128 * i, aie::select(load<int32_t>(cell + 128 * i), kHidden, hidden));
+    }
+  } else {
+    uint32_t seen = 0;
+    IRON_NO_UNROLL
+    for (unsigned row = 0; row < 4; ++row) {
+      const uint32_t before_end = (1u << limited(ends[row] - key, 0, 8)) - 1;
+      seen |= (before_end & ~0u << limited(firsts[row] - key, 0, 8)) << 8 * row;
+    }
+    store(cell, aie::select(load<int32_t>(cell), kHidden, aie::mask<kLanes>::from_uint32(~seen)));
   }
 }
 
-// Would any weight pass 256? `Exponent` may lose a NaN, so here one reaches the total.
-IRON_INLINE bool survey(Work &work, unsigned v, unsigned count) {
+// The vectors in a grain of positions.
+constexpr unsigned kTurns = kGrain / 8 * kCell;
+
+// How far do products pass their tops? `Exponent` may lose a NaN, so here one reaches the total.
+IRON_INLINE Words survey(Work &work, unsigned v, const uint8_t *products, unsigned count) {
   const Sum top = load_sum(work.tops[v]);
   Sum all = aie::zeros<accfloat, kLanes>();
   Words excess = aie::zeros<int32_t, kLanes>();
-  IRON_NO_UNROLL
-  for (const uint8_t *at = work.cells[v][0], *end = at + 128 * count; at < end; at += 128) {
-    const Sum product = load_sum(at);
+  IRON_PIPELINE_AT_LEAST (kTurns, i, count) {
+    const Sum product = load_sum(products + 128 * i);
     all = aie::add(all, product);
     excess = aie::max(excess, as_words(aie::sub(product, top)));
   }
   store_sum(work.totals[v], aie::add(load_sum(work.totals[v]), aie::sub(all, all)));
-  return !aie::lt(work.job.margin, excess).empty();
+  return excess;
 }
 
-// Sums the weights as they were rounded, and puts each query's 8 side by side.
-IRON_INLINE void total(Work &work, unsigned v, unsigned cells) {
-  Sum sum = load_sum(work.totals[v]);
-  IRON_NO_UNROLL
-  for (uint8_t *at = work.cells[v][0], *end = at + 64 * kCell * cells; at < end; at += 64 * kCell) {
-    Bits weights[kCell];
+// Sums the weights as they were rounded: first those at each of a cell's 8 places, and then the 8 sums in
+// pairs. It also puts each query's 8 weights side by side.
+IRON_INLINE Sum total(uint8_t *weights, unsigned cells) {
+  Sum sums[kCell];
+  IRON_UNROLL
+  for (Sum &sum : sums)
+    sum = aie::zeros<accfloat, kLanes>();
+  IRON_PIPELINE_AT_LEAST (kGrain / 8, cell, cells) {
     IRON_UNROLL
-    for (unsigned i = 0; i < kCell; ++i) {
-      weights[i] = load<int16_t>(at + 64 * i);
-      sum = aie::mac(sum, as_bf16(weights[i]), constant<kOne>());
-    }
-    if constexpr (kWide) {
-      transpose(weights);
-      IRON_UNROLL
-      for (unsigned i = 0; i < kCell; ++i)
-        store(at + 64 * i, weights[i]);
-    }
+    for (unsigned i = 0; i < kCell; ++i)
+      sums[i] = aie::mac(sums[i], load<bfloat16>(weights + 64 * (kCell * cell + i)), constant<kOne>());
   }
-  store_sum(work.totals[v], sum);
-}
-
-IRON_INLINE Sum whole_total(const Work &work, unsigned v) {
+  IRON_UNROLL
+  for (unsigned i = 0; i + 1 < kCell; ++i) // each pair's sum takes the place of a sum that has been used
+    sums[i] = aie::add(sums[2 * i % kCell], sums[(2 * i + 1) % kCell]);
+  if constexpr (kWide) {
+    IRON_LOOP (cell, cells) {
+      Bits rows[8];
+      IRON_UNROLL
+      for (unsigned i = 0; i < 8; ++i)
+        rows[i] = load<int16_t>(weights + 512 * cell + 64 * i);
+      transpose(rows);
+      IRON_UNROLL
+      for (unsigned i = 0; i < 8; ++i)
+        store(weights + 512 * cell + 64 * i, rows[i]);
+    }
+    return sums[kCell - 2];
+  }
   const auto add = [](const Words &a, const Words &b)
                        IRON_ALWAYS { return as_words(aie::add(as_sum(a), as_sum(b))); };
-  return as_sum(across(load<int32_t>(work.totals[v]), add));
+  return as_sum(across(as_words(sums[0]), add));
+}
+
+// Turns the products of one vector's queries into weights, at the positions of this span that any sees.
+IRON_INLINE void soften(Work &work, unsigned head, unsigned row) {
+  const Positions seen = seen_by(work, row, kDown, 0, work.job.scored), grains = seen.in_grains();
+  if (seen.empty())
+    return;
+  const unsigned v = vector_at(head, row), first = grains.first / 8, cells = grains.end / 8 - first;
+  const int32_t *firsts = work.firsts + row, *ends = work.ends + row;
+  const int32_t start = work.job.start, all_first = firsts[kDown - 1], all_end = ends[0];
+  IRON_NO_UNROLL
+  for (unsigned cell = first; cell < first + cells; ++cell) {
+    if (const int32_t key = start + 8 * cell; key < all_first || key + 8 > all_end)
+      hide(work.cells[v][cell], firsts, ends, key);
+  }
+  // Several short loops, since neither the chip's compiler nor a CPU overlaps the turns of a long one.
+  uint8_t *products = work.cells[v][first], *weights = work.cells[v][0] + 64 * kCell * first;
+  const unsigned count = cells * kCell;
+  if (!aie::lt(work.scales[head].margin, survey(work, v, products, count)).empty())
+    raise(work, v, products, count);
+  const Exponent exponent(work.scales[head]);
+  const Sum top = load_sum(work.tops[v]);
+  IRON_PIPELINE_AT_LEAST (kTurns, i, count)
+    store_sum(products + 128 * i, exponent(aie::sub(load_sum(products + 128 * i), top)));
+  IRON_PIPELINE_AT_LEAST (kTurns, i, count)
+    store(weights + 64 * i, narrow(exp2_in_range(load_sum(products + 128 * i))));
+  store_sum(work.totals[v], aie::add(load_sum(work.totals[v]), total(weights, cells)));
+}
+
+// A query's lanes all hold its total, but for a NaN, whose bits are more than any total's.
+IRON_INLINE Words whole_total(const Work &work, unsigned v) {
+  return across(load<int32_t>(work.totals[v]), [](const Words &a, const Words &b) IRON_ALWAYS {
+    return aie::max(a.cast_to<uint32_t>(), b.cast_to<uint32_t>()).cast_to<int32_t>();
+  });
+}
+
+// Gives each of a vector's lanes the word of its row.
+IRON_INLINE Words by_row(const int32_t *words) {
+  if constexpr (kWide)
+    return aie::load_v<kLanes>(words);
+  Words lanes = aie::broadcast<int32_t, kLanes>(words[0]);
+  IRON_NO_UNROLL
+  for (unsigned row = 1; row < 4; ++row)
+    lanes = aie::select(lanes, aie::broadcast<int32_t, kLanes>(words[row]),
+                        aie::mask<kLanes>::from_uint32(~0u << 8 * row));
+  return lanes;
+}
+
+// A sink is the score of a further key, whose value is zero. One of minus infinity changes no bit.
+IRON_INLINE Sum with_sinks(const Words &total, const Words &sinks, const Sum &top, const Scales &scales) {
+  const Limbs<2> log2e{constant<bf16_bits(1.4453125f)>(), constant<bf16_bits(-0.0026174591f)>()};
+  const Sum score = product(split<2>(clamp<-(1 << 30), (1 << 30)>(as_sum(sinks))), log2e);
+  const Sum power = aie::sub(score, product(split<2>(top), limbs_of(scales.factor)));
+  const Words sum = as_words(aie::add(as_sum(total), exp2_in_range(clamp<-126, 99>(power))));
+  const auto is_nan = aie::lt(kInfinity << 16, aie::bit_and(0x7fffffff, sinks));
+  return as_sum(aie::select(aie::select(total, sum, aie::neq(sinks, kMinusInfinity)), kNanWord, is_nan));
 }
 
 } // namespace
 
 extern "C" void attention_softmax(Work *__restrict work) {
   const Modes modes;
-  const Job &job = work->job;
-  const unsigned vectors = (job.rows + kDown - 1) / kDown;
-  unsigned cells = 0;
-  IRON_NO_UNROLL
-  for (int32_t object = 0; object < job.scored; ++object) {
-    const int32_t first = position_of(job, object) - job.distance, end = first + live_in(job, object);
-    IRON_NO_UNROLL
-    for (int32_t key = first; key < end; key += 8, ++cells) {
-      IRON_NO_UNROLL
-      for (unsigned v = 0; (key + 7 > 0 || key < job.oldest) && v < vectors; ++v)
-        hide(work->cells[v][cells], load<int16_t>(work->tokens[v]), key, job.window);
-    }
-  }
-  if (cells == 0)
-    return;
-  // Several short loops, since neither the chip's compiler nor a CPU overlaps the turns of a long one.
-  const unsigned count = cells * kCell;
-  IRON_NO_UNROLL
-  for (unsigned v = 0; v < vectors; ++v)
-    if (survey(*work, v, count))
-      raise(*work, v, count);
-  const Exponent exponent(job);
-  IRON_NO_UNROLL
-  for (unsigned v = 0; v < vectors; ++v) {
-    const Sum top = load_sum(work->tops[v]);
-    IRON_NO_UNROLL
-    for (uint8_t *at = work->cells[v][0], *end = at + 128 * count; at < end; at += 128)
-      store_sum(at, exponent(aie::sub(load_sum(at), top)));
-  }
-  IRON_NO_UNROLL
-  for (unsigned v = 0; v < vectors; ++v) {
-    uint8_t *row = work->cells[v][0];
-    IRON_NO_UNROLL
-    for (unsigned i = 0; i < count; ++i)
-      store(row + 64 * i, narrow(exp2_in_range(load_sum(row + 128 * i))));
-  }
-  IRON_NO_UNROLL
-  for (unsigned v = 0; v < vectors; ++v)
-    total(*work, v, cells);
+  for_rows<kDown>(work->job, [&](unsigned head, unsigned row) IRON_ALWAYS { soften(*work, head, row); });
+}
+
+// Follows the last key: works out what each query's sums are to be multiplied by.
+extern "C" void attention_invert(Work *__restrict work) {
+  const Modes modes;
+  for_rows<kDown>(work->job, [&](unsigned head, unsigned row) IRON_ALWAYS {
+    const unsigned v = vector_at(head, row);
+    const Scales &scales = work->scales[head];
+    const Words sinks = by_row(work->sinks + v * kDown);
+    const Sum total = with_sinks(whole_total(*work, v), sinks, load_sum(work->tops[v]), scales);
+    const Limbs<2> inverse =
+        split<2>(product<1>(split<2>(reciprocal(total)), split<2>(spread_float(scales.value))));
+    store_halves(work->cells[v][0], as_bits(inverse.limb[0]));
+    store_halves(work->cells[v][0] + 64, as_bits(inverse.limb[1]));
+  });
 }
 
 // Gives the next piece of the results. A token's last ones, which no report follows, have no padding.
 extern "C" void attention_divide(Work *__restrict work, Output result) {
   const Modes modes;
   Job &job = work->job;
-  const Limbs<2> scale{spread(job.value_scale[0]), spread(job.value_scale[1])};
-  const unsigned first = job.given, end = limited(job.heads * kGroup, 0, first + kPiece);
-  job.given += kPiece;
+  const unsigned first = job.given++ * kRun, count = job.heads * kRun;
+  const unsigned last_lanes = kRagged && !job.reports ? kSize + 32 - kDepth : 32;
   IRON_NO_UNROLL
-  for (unsigned query = first, offset = 0; query < end;) {
-    unsigned row = query / kGroup * kRows + query % kGroup;
-    const LimbTable<2> inverses(
-        split<2>(product<1>(split<2>(reciprocal(whole_total(*work, row / kDown))), scale)));
-    do {
-      const Limbs<2> inverse = inverses[row % kDown * kAcross];
-      IRON_NO_UNROLL
-      for (unsigned d = 0; d < kDepth; d += 32) {
-        const Bf16 values = narrow(product<1>(split<2>(load_sum(work->sums[row] + 4 * d)), inverse));
-        const unsigned count = kRagged && !job.reports && d + 32 == kDepth ? kSize + 32 - kDepth : 32;
-        if constexpr (kRagged)
-          store_run(result, offset, as_bits(values), count);
-        else
-          store(result + offset, values);
-        offset += 2 * count;
-      }
-    } while (++query < end && query % kGroup && ++row % kDown);
+  for (unsigned i = 0, offset = 0; i < count; ++i) {
+    const unsigned row = i / kRun * kRows + first + i % kRun;
+    const auto *limbs = reinterpret_cast<const int16_t *>(work->cells[row / kDown]) + row % kDown * kAcross;
+    const Limbs<2> inverse{spread(limbs[0]), spread(limbs[kLanes])};
+    IRON_PIPELINE (d, kDepth / 32) {
+      const Bf16 values = narrow(product<1>(split<2>(load_sum(work->sums[row] + 128 * d)), inverse));
+      const unsigned lanes = d + 1 == kDepth / 32 ? last_lanes : 32;
+      if constexpr (kRagged)
+        store_run(result, offset, as_bits(values), lanes);
+      else
+        store(result + offset, values);
+      offset += 2 * lanes;
+    }
   }
 }
 
 // Follows a partial result: for each 4 queries, their tops and then their totals, each twice.
 extern "C" void attention_report(Work *__restrict work, Output report) {
-  const Modes modes;
+  Job &job = work->job;
+  const unsigned first = (job.given++ - job.pieces) * (kResult / 64);
+  const unsigned end = at_most(first + kResult / 64, vector_at(job.heads, 0));
   IRON_NO_UNROLL
-  for (unsigned v = 0; kByHead && v < unsigned(work->job.rows) / 4; ++v) {
-    const auto both = aie::concat(aie::filter_even(load<int32_t>(work->tops[v])),
-                                  aie::filter_even(as_words(whole_total(*work, v))));
-    store(report + 64 * v, aie::filter_even(both));
+  for (unsigned v = first; kByHead && v < end; ++v) {
+    const auto both =
+        aie::concat(aie::filter_even(load<int32_t>(work->tops[v])), aie::filter_even(whole_total(*work, v)));
+    store(report + 64 * (v - first), aie::filter_even(both));
   }
 }
 
@@ -223,26 +271,28 @@ extern "C" void attention_merge(Work *__restrict work) {
     const auto [low, high] = aie::interleave_zip(v, v, 1);
     return aie::concat(low, high);
   };
-  const uint8_t *part = work->queries;
-  IRON_NO_UNROLL
-  for (unsigned v = 0; kByHead && v < unsigned(job.rows) / 4; ++v) {
-    const Words both = doubled(load<int32_t, 16>(work->queries + kResult + 64 * v));
+  const auto merge = [&](unsigned head, unsigned first) IRON_ALWAYS {
+    const unsigned v = vector_at(head, first);
+    const Words both = doubled(load<int32_t, 16>(work->queries + job.pieces * kResult + 64 * v));
     const Words tops = doubled(both.extract<16>(0)), totals = doubled(both.extract<16>(1));
     store(work->cells[v][0], tops);
-    raise(*work, v, 1);
-    const Sum share = below(job, tops, load<int32_t>(work->tops[v]));
+    raise(*work, v, work->cells[v][0], 1);
+    const Sum share = below(work->scales[head], tops, load<int32_t>(work->tops[v]));
     const Limbs<2> weight = split<2>(product<1>(split<2>(share), split<2>(as_sum(totals))));
-    store_sum(work->totals[v],
-              add_product<1>(load_sum(work->totals[v]), weight, Limbs<1>{constant<power_of_two(-3)>()}));
+    store_sum(work->totals[v], add_product<1>(load_sum(work->totals[v]), weight, Limbs<1>{constant<kOne>()}));
     const LimbTable<2> weights(weight);
     IRON_NO_UNROLL
-    for (unsigned row = 4 * v; row < 4 * v + 4 && row % kRows < kGroup; ++row) {
+    for (unsigned row = first; row < at_most(first + 4, job.rows); ++row) {
       const Limbs<2> own = weights[row % 4 * 8];
-      IRON_NO_UNROLL
-      for (uint8_t *sum = work->sums[row]; sum < work->sums[row] + 4 * kDepth; sum += 128, part += 64)
-        store_sum(sum, add_product<1>(load_sum(sum), own, Limbs<1>{load<bfloat16>(part)}));
+      const uint8_t *part = work->queries + 2 * kDepth * arrival_of(head, row);
+      uint8_t *sums = work->sums[head * kRows + row];
+      IRON_PIPELINE (d, kDepth / 32)
+        store_sum(sums + 128 * d,
+                  add_product<1>(load_sum(sums + 128 * d), own, Limbs<1>{load<bfloat16>(part + 64 * d)}));
     }
-  }
+  };
+  if constexpr (kByHead)
+    for_rows<4>(job, merge);
   job.kept = 0;
   job.next = -1;
 }

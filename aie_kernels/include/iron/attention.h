@@ -1,5 +1,8 @@
 // What the kernels of the attention unit share: its sizes, and a core's work area. iron/operators/attention/
-// layout.py chooses the sizes, and mirrors the two structs.
+// layout.py chooses the sizes, and mirrors the structs.
+//
+// A query's result must not depend on which others go with it. So objects and spans begin at multiples of
+// their length, a key that a query does not see adds exactly zero, and wide and narrow code add in one order.
 #pragma once
 
 #include "elementary.h"
@@ -16,50 +19,68 @@ constexpr unsigned kBlock = IRON_BLOCK, kSlab = IRON_SLAB, kShare = IRON_SHARE, 
 constexpr unsigned kHeadBytes = kDepth * bits_of(kCache) / 8, kObject = kBlock * kSlab * kHeadBytes;
 constexpr unsigned kSpan = IRON_SPAN; // the most objects of keys before their values
 
-// Each of a core's heads has kGroup queries, padded to kRows. They are dealt out to the kSharers cores that
-// see the same positions kPiece at a time, and their results go back so.
+// Each of a core's heads has room for kGroup queries, padded to kRows. They are dealt out to the kSharers
+// cores that see the same positions a piece at a time, and their results go back so. A piece has kRun queries
+// of each head. If the sharers have heads of their own, a piece is a token; else they all work on one head.
 constexpr unsigned kGroup = IRON_GROUP, kRows = (kGroup + 3) / 4 * 4;
-constexpr unsigned kPiece = IRON_PIECE, kSharers = IRON_SHARERS, kResult = 2 * kPiece * kDepth;
-constexpr bool kByHead = kPiece == kHeads * kGroup; // else all the sharers work on one head
+constexpr unsigned kRun = IRON_RUN, kPiece = kHeads * kRun, kResult = 2 * kPiece * kDepth;
+constexpr unsigned kSharers = IRON_SHARERS;
+constexpr bool kByHead = IRON_BY_HEAD;
 
 // A vector of scores is 32 queries at one position, or else 4 queries at 8. A cell is those at 8 positions.
-constexpr bool kWide = kRows % 32 == 0;
+constexpr bool kWide = !kByHead && kRows % 32 == 0;
 constexpr unsigned kDown = kWide ? 32 : 4, kAcross = kLanes / kDown, kCell = 8 / kAcross;
 constexpr unsigned kVectors = kHeads * kRows / kDown;
+constexpr unsigned kGrain = IRON_GRAIN; // the positions that are scored together
 
 // Codes, and heads with junk after them, are copied out of an object before use.
 constexpr bool kStaged = kCache != kBf16 || kSize != kDepth;
 constexpr bool kRagged = kByHead && kSize != kDepth; // a token's heads lie end to end in DRAM all the same
 constexpr unsigned kPitch = 2 * kDepth * (kStaged ? kHeads : kSlab);
+constexpr unsigned kStagedBytes = kStaged ? kShare * kPitch : 0,
+                   kTurnedBytes = kWide ? 0 : 2 * kGrain * kDepth;
+
+// The operands that a call need not have. Each that it has comes as one object, in this order.
+enum Extra { kBounds = 1, kKeyScales = 2, kValueScales = 4, kSinks = 8 };
 
 struct Job {
-  int32_t loops[6], reports, pieces;
-  int32_t keys;           // how many of those that are sent are real
-  int32_t distance;       // from the first key to the first query
-  int32_t window, oldest; // the last query sees no key before that one, counted from the first query
+  int32_t loops[8], pieces, reports;
+  int32_t extras, shared_extras; // those to come, and the scales among them that are one for all heads
+  int32_t start, stride;         // the position of the next object, and from one object to the next
+  int32_t keys;                  // no position from this one on is real
+  int32_t first_key, end_key;    // the positions that the first token sees, but for the two ends of the cache
   int32_t queries, queries_a_token;
+  int32_t factor;                 // f32: what turns a product into a power of two, but for the keys' scale
+  int32_t key_scale, value_scale; // f32
+  int32_t unused;
+  // The rest is the core's own.
+  int32_t sharer, first;   // its place among the sharers, and its first position in an object
+  int32_t heads, rows;     // the heads that have queries, and how many each has
+  int32_t scored, weighed; // objects of keys and of values in this span
+  int32_t next, kept;      // bytes: to the next that `collect` wants, and those it has
+  int32_t given;           // objects of results
+};
+
+struct Scales {
+  int32_t key, value;    // f32
   int32_t factor[2];     // limbs of what turns a product into a power of two
   int32_t floor, margin; // f32: differences of products that give weights of 0, and of 256
-  int32_t value_scale[2];
-  int32_t unused[2];
-  // The rest is the core's own.
-  int32_t sharer, first;         // its place among the sharers, and its first position in an object
-  int32_t heads, rows;           // those that have queries
-  int32_t scored, weighed, done; // objects of keys and of values in this span, and before it
-  int32_t next, kept;            // bytes: to the next that `collect` wants, and those it has
-  int32_t given;                 // results
 };
 
 struct alignas(64) Work {
   Job job;
+  // A row of each head sees the positions from its first to before its end. Neither falls from row to row.
+  int32_t firsts[kRows], ends[kRows];
+  int32_t sinks[kHeads * kRows]; // f32
+  Scales scales[kHeads];
   // Also what has been collected of a partial result.
-  uint8_t queries[kLimbs * kHeads * kRows * 2 * kDepth + (kWide ? 0 : 64 * kVectors)];
+  alignas(64) uint8_t queries[kLimbs * kHeads * kRows * 2 * kDepth + (kByHead ? 64 * kVectors : 0)];
   uint8_t sums[kHeads * kRows][4 * kDepth]; // of weights times values; before that, the queries as they came
   uint8_t tops[kVectors][128];              // the product that has weight 1
   uint8_t totals[kVectors][128];            // of the weights
-  uint8_t tokens[kVectors][64];             // each lane's query's token, less its place in the vector
-  uint8_t cells[kVectors][kSpan * kShare / 8][kCell * 128]; // products; then, in half the room, bf16 weights
-  uint8_t staged[kStaged ? kShare * kPitch : 64];
+  // Products; then, in half the room, bf16 weights; at the end, two limbs of the totals' inverses.
+  uint8_t cells[kVectors][kSpan * kShare / 8][kCell * 128];
+  uint8_t staged[at_least(kStagedBytes + kTurnedBytes, 64)]; // rows of an object; then keys, transposed
 };
 static_assert(sizeof(Job) == 128 && sizeof(Work) == IRON_WORK_BYTES);
 
@@ -77,12 +98,44 @@ IRON_INLINE int32_t limited(int32_t v, int32_t low, int32_t high) {
   return v < low ? low : v > high ? high : v;
 }
 
-// The first of the core's positions in an object of this span, and how many of them are real.
-IRON_INLINE int32_t position_of(const Job &job, int32_t object) {
-  return (job.done + object) * int32_t(kBlock) + job.first;
+IRON_INLINE Sum spread_float(int32_t bits) { return as_sum(aie::broadcast<int32_t, kLanes>(bits)); }
+IRON_INLINE Limbs<2> limbs_of(const int32_t (&bits)[2]) { return {spread(bits[0]), spread(bits[1])}; }
+
+constexpr int32_t kNanWord = kNan << 16, kMinusInfinity = (0x8000u | kInfinity) << 16;
+
+struct Positions {
+  unsigned first, end;
+
+  IRON_INLINE bool empty() const { return first >= end; }
+  IRON_INLINE Positions in_grains() const {
+    return {first / kGrain * kGrain, (end + kGrain - 1) / kGrain * kGrain};
+  }
+};
+
+// What any of `rows` rows sees of some objects of this span, counted from the core's first position in them.
+IRON_INLINE Positions seen_by(const Work &work, unsigned row, unsigned rows, unsigned object,
+                              unsigned objects = 1) {
+  const int32_t start = work.job.start + object * work.job.stride, length = objects * kShare;
+  return {unsigned(limited(work.firsts[row] - start, 0, length)),
+          unsigned(limited(work.ends[row + rows - 1] - start, 0, length))};
 }
-IRON_INLINE unsigned live_in(const Job &job, int32_t object) {
-  return limited(job.keys - position_of(job, object), 0, kShare);
+
+// Calls f(head, row) for every `Step`-th row that has a query.
+template <unsigned Step, class F> IRON_INLINE void for_rows(const Job &job, F f) {
+  const unsigned heads = job.heads, rows = job.rows;
+  IRON_NO_UNROLL
+  for (unsigned head = 0; head < heads; ++head) {
+    IRON_NO_UNROLL
+    for (unsigned row = 0; row < rows; row += Step)
+      f(head, row);
+  }
+}
+
+IRON_INLINE unsigned vector_at(unsigned head, unsigned row) { return (head * kRows + row) / kDown; }
+
+// A row's place among the core's queries as they come, which is that of its result too.
+IRON_INLINE unsigned arrival_of(unsigned head, unsigned row) {
+  return row / kRun * kPiece + head * kRun + row % kRun;
 }
 
 // From 8 rows of 32 values to 32 rows of 8.

@@ -1,32 +1,40 @@
 """The steps of attention, and the commands and transfers of each.
 
-A block of queries takes one step, in which each team of cores gets some of the queries. A decoded token takes
-two: each team attends to a range of the cache, and then their partial results are merged.
+A job is some tokens' queries for one slab of heads, and goes to one team of cores. In a pass of a few tokens
+there may be too few jobs for the teams. Those then share out the positions too, and a second step merges
+their partial results.
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from iron.dataflow import Design, ObjectFifo, RuntimeSequence
-from iron.dataflow.device import QUEUE_DEPTH
+from iron.dataflow.device import MAX_STRIDE, QUEUE_DEPTH
 from iron.dataflow.expression import Int, maximum, minimum
-from iron.dataflow.patterns.script import Script
+from iron.dataflow.patterns.script import Dims, Script
 from iron.dataflow.patterns.wiring import Grid
 from iron.dataflow.query import WORD
-from iron.formats.dtypes import BF16, U8
-from iron.formats.packing import ceil_div, round_up
-from iron.operators.attention.layout import AttentionJob
+from iron.formats.dtypes import U8
+from iron.formats.packing import ceil_div
+from iron.operators.attention.layout import AttentionJob, Extra
 from iron.operators.attention.unit import AttentionUnit, Team, wired
 from iron.program import Array, Plan, Task, Unit
 
 NO_WINDOW = 1 << 30
 
-_Q, _K, _V, _OUT = range(4)  # the arguments of a step that attends
-_PARTS, _MERGED = range(2)  # and of one that merges
-_LEAST_BYTES = 96 << 10  # of the cache: less is not worth a further team
+_Q, _K, _V = range(3)  # the first arguments of a step that attends
+_PARTS = 0  # and of one that merges. In both the extras come next, and then the outputs
+
+
+def float_word(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
 
 
 @dataclass(frozen=True)
@@ -39,15 +47,13 @@ class AttentionProblem:
     positions: Int
     most_positions: int  # whatever the program's int arguments
     window: int
+    causal: bool
     scale: float
-    value_scale: float
+    key_scale: Int  # this and the next are words of a command, and count unless an extra replaces them
+    value_scale: Int
+    extras: tuple[Extra, ...] = ()
+    shared_extras: int = 0  # the scales among those that are one number for all heads
     pitches: tuple[int, ...] = ()  # bytes from token to token of q, k and v
-
-    def constants(self, value_scale: float) -> tuple[int, ...]:
-        """Give the words of a command from `factor` to `value_scale`, which attention.h describes."""
-        factor = self.scale * math.log2(math.e)
-        floor, margin = np.array([-126.75 / factor, 8 / factor], np.float32).view(np.int32).tolist()
-        return (*_limbs(factor), floor, margin, *_limbs(value_scale))
 
 
 @dataclass(frozen=True)
@@ -62,268 +68,327 @@ class AttentionTask(Task):
     def design(self, unit: Unit, grid: Grid) -> Design:
         return _design(self, grid)
 
-    @property
-    def partial_bytes(self) -> int:
-        return max(_DecodeWriter(self.unit, grid, self.problem).partial_bytes for grid in self.grids)
+    def host_grid(self, largest: Grid) -> Grid:
+        """Lone cores give a pass the bits of a block. Their queries are neighbours too, so skip more keys."""
+        is_lone = self.unit.decodes or Extra.BOUNDS in self.problem.extras
+        return replace(largest, channels=1) if is_lone else largest
 
 
 def attend(
-    plan: Plan,
-    unit: AttentionUnit,
-    grids: tuple[Grid, ...],
-    problem: AttentionProblem,
-    q: Array,
-    k: Array,
-    v: Array,
-    y: Array,
+    plan: Plan, task: AttentionTask, q: Array, k: Array, v: Array, extras: dict[Extra, Array], y: Array
 ) -> None:
     """Declare the steps. In a block, heads that are no multiple of 32 values take host steps for q and y."""
+    unit = task.unit
     if unit.head.size * k.itemsize % WORD:  # the DMA cannot find the start of such a head
         size = unit.head.size + 2
         k, v = plan.padded(k, size), plan.padded(v, size)
         unit = replace(unit, head=replace(unit.head, size=size))
     width = unit.head.size if unit.decodes else unit.head.depth
     inputs, pitches = zip(*(plan.pitched(x, axes=2) for x in (plan.padded(q, width), k, v)), strict=True)
-    task = AttentionTask(unit, grids, replace(problem, pitches=pitches))
+    shared = sum(extra for extra, array in extras.items() if array.size == 1)
+    problem = replace(task.problem, pitches=pitches, extras=tuple(extras), shared_extras=shared)
+    task = replace(task, unit=unit, problem=problem)
     y = plan.cropped(y, width)
-    if unit.decodes:
-        parts = plan.scratch((task.partial_bytes,), U8)
-        plan.step(task, inputs, (parts,))
-        plan.step(replace(task, merges=True), (parts,), (y,))
-    else:
-        plan.step(task, inputs, (y,))
+    if not unit.decodes:
+        plan.step(task, (*inputs, *extras.values()), (y,))
+        return
+    # The grid is chosen later. On one that needs no merging, the first step writes y and the second is empty.
+    parts = plan.scratch((max(_Writer(task, grid).partial_bytes for grid in task.grids),), U8)
+    plan.step(task, (*inputs, *extras.values()), (y, parts))
+    plan.step(replace(task, merges=True), (parts, *extras.values()), (y,))
 
 
 @lru_cache(maxsize=256)
 def _design(task: AttentionTask, grid: Grid) -> Design:
-    if task.merges:
-        sequence = _DecodeWriter(task.unit, grid, task.problem).merge()
-    elif task.unit.decodes:
-        sequence = _DecodeWriter(task.unit, grid, task.problem).attend(task.partial_bytes)
-    else:
-        sequence = _BlockWriter(task.unit, grid, task.problem).attend()
-    return Design(task.unit.image(grid), sequence)
+    writer = _Writer(task, grid)
+    return Design(task.unit.image(grid), writer.merge() if task.merges else writer.attend())
 
 
-def _limbs(value: float) -> list[int]:
-    """Give the bits of two bf16 whose sum is nearest to the value."""
-    high = np.array(value).astype(BF16)
-    low = np.array(value - float(high)).astype(BF16)
-    return [int(high.view(np.int16)), int(low.view(np.int16))]
-
-
-def _covering(a: Int, b: Int) -> Int:
-    """Divide and round up, where either number may depend on a program's int argument."""
+def _covering(a: Int, b: int) -> Int:
+    """Divide and round up, where the first number may depend on a program's int argument."""
     return (a + b - 1) // b
 
 
-class _TeamWriter:
-    """Has what the sequences of a block and of a token share."""
+class _Queries(NamedTuple):
+    """The queries of a job: `heads` heads from `head`, of `tokens` tokens from `token`."""
 
-    def __init__(self, unit: AttentionUnit, grid: Grid, problem: AttentionProblem) -> None:
-        self.grid, self.problem = grid, problem
-        self.layout, self.head = unit.layout(grid), unit.head
-        self.teams = wired(unit, grid).teams
+    token: int
+    tokens: int
+    head: int
+    heads: int
+
+
+class _Result(NamedTuple):
+    """A transfer from a column, as `Script.receive` takes it."""
+
+    fifo: ObjectFifo
+    argument: int
+    offset: int
+    length: int
+    dims: Dims = ()
+    repeat: int = 1
+
+
+class _Writer:
+    """Writes the sequence of one step.
+
+    The objects of the cache are numbered from position 0. Where teams share them out, each takes a lane:
+    every `lanes`-th object. So which core adds which key does not depend on the length of the cache.
+    """
+
+    def __init__(self, task: AttentionTask, grid: Grid) -> None:
+        self.grid, self.problem, self.head = grid, task.problem, task.unit.head
+        self.layout = task.unit.layout(grid)
+        self.teams = wired(task.unit, grid).teams
         self.script = Script()
+        self.first_extra = _PARTS + 1 if task.merges else _V + 1
+        self.out = self.first_extra + len(self.problem.extras)  # partial results are the next argument
+        self.jobs = list(self._share_queries())
+        self.lanes = self._count_lanes()
+        self.parts = self.lanes * self.layout.ways  # of a job's result
+        self.job_bytes = self.parts * self.layout.part_bytes(self.jobs[0].tokens) if self.parts > 1 else 0
+        self.partial_bytes = len(self.jobs) * self.job_bytes
 
-    def team(self, job: int) -> Team:
-        """Jobs go to the teams in turn, and each wave of them awaits the one before."""
-        if job % len(self.teams) == 0:
+    def attend(self) -> RuntimeSequence:
+        numbers = range(len(self.jobs))
+        self._in_waves([partial(self._attend, n, lane) for lane in range(self.lanes) for n in numbers])
+        return self.script.sequence(self.out + 2 if self.layout.by_head else self.out + 1)
+
+    def merge(self) -> RuntimeSequence:
+        if self.parts > 1:
+            self._in_waves([partial(self._merge, n) for n in range(len(self.jobs))])
+        return self.script.sequence(self.out + 1)
+
+    # How the work is shared out.
+
+    def _share_queries(self) -> Iterator[_Queries]:
+        problem, layout = self.problem, self.layout
+        if layout.by_head:
+            heads, room = layout.slab * layout.run, layout.group // layout.run
+        else:  # All the heads that share a key, or as many as fit. One object holds a job's sinks, or bounds.
+            sharing, queries = problem.heads // problem.kv_heads, layout.group * layout.sharers
+            most = min(sharing, queries, layout.object_bytes // WORD)
+            heads = next(n for n in range(most, 0, -1) if sharing % n == 0)
+            room = min(queries // heads, layout.object_bytes // (2 * WORD))
+        run = ceil_div(problem.tokens, ceil_div(problem.tokens, room))
+        for token in range(0, problem.tokens, run):
+            for head in range(0, problem.heads, heads):
+                yield _Queries(token, min(run, problem.tokens - token), head, heads)
+
+    def _count_lanes(self) -> int:
+        """Take as many as fill whole waves of teams, if the DMA can step from object to object."""
+        layout = self.layout
+        is_ragged = layout.slab > 1 and self.head.size != self.head.depth  # that takes the spare dimension
+        if not layout.by_head or self.grid.channels == 1 or is_ragged:
+            return 1
+        slabs = self.problem.heads // self.jobs[0].heads
+        lanes = len(self.teams) // math.gcd(len(self.teams), slabs)
+        return lanes if lanes * layout.block * max(self.problem.pitches[_K:]) <= MAX_STRIDE else 1
+
+    def _in_waves(self, jobs: Sequence[Callable[[Team], Iterator[_Result]]]) -> None:
+        """Give each team a job. Its results are queued once all have their inputs, as that may take waits."""
+        for first in range(0, len(jobs), len(self.teams)):
+            queues: dict[ObjectFifo, list[_Result]] = defaultdict(list)
+            for job, team in zip(jobs[first:], self.teams, strict=False):
+                for result in job(team):
+                    queues[result.fifo].append(result)
+            for queued, results in enumerate(zip_longest(*queues.values())):
+                if queued >= QUEUE_DEPTH:
+                    self.script.wait(keep=QUEUE_DEPTH - 1)
+                for result in filter(None, results):
+                    self.script.receive(*result)
             self.script.wait()
-        return self.teams[job % len(self.teams)]
 
-    def send_cache(self, team: Team, kv_head: int, first: Int, count: Int, awaited: bool = False) -> None:
-        """Send `count` positions of one slab. A head that is no multiple of 32 goes with what follows it."""
+    # The two kinds of job.
+
+    def _attend(self, number: int, lane: int, team: Team) -> Iterator[_Result]:
+        problem, layout, queries = self.problem, self.layout, self.jobs[number]
+        position = problem.positions - problem.tokens + queries.token
+        first, objects, keys = self._objects(queries, position, lane)
+        job = self._job(queries)
+        job = job._replace(
+            query_objects=ceil_div(job.queries * self.head.query_bytes, layout.object_bytes),
+            spans=objects,
+            start=first * layout.block,
+            stride=self.lanes * layout.block,
+            keys=keys,
+            first_key=position + 1 - problem.window,
+            end_key=position + (1 if problem.causal else problem.window),
+        )
+        extras = problem.extras
+        if self.parts > 1:  # what applies to the whole result is left to the merge
+            job = job._replace(reports=layout.reports, value_scale=float_word(1))
+            extras = tuple(extra for extra in extras if extra is Extra.KEY_SCALES)
+        if layout.fifos == 1:
+            self._send_in_spans(team, queries, job, extras, first)
+        else:
+            self._begin(team, queries, job, extras)
+            self._send_cache(team, queries, first, objects, layout.block)
+        return self._partial(team, number, lane) if self.parts > 1 else self._whole(team, queries, job)
+
+    def _merge(self, number: int, team: Team) -> Iterator[_Result]:
+        queries = self.jobs[number]
+        part_bytes = self.layout.part_bytes(queries.tokens)
+        job = self._job(queries)._replace(
+            parts=self.parts, part_objects=part_bytes // self.layout.object_bytes
+        )
+        self._begin(team, queries, job, self.problem.extras)
+        self.script.send(team.keys, _PARTS, number * self.job_bytes, self.parts * part_bytes)
+        return self._whole(team, queries, job)
+
+    def _job(self, queries: _Queries) -> AttentionJob:
+        """Cores with heads of their own get a piece each of every token, even if they have too few heads."""
+        problem, dealt = self.problem, self.layout.piece * self.layout.sharers
+        each = dealt if self.layout.by_head else queries.heads
+        return AttentionJob(
+            pieces=ceil_div(queries.tokens * each, dealt),
+            shared_extras=problem.shared_extras,
+            queries=queries.tokens * each,
+            queries_a_token=each,
+            factor=float_word(problem.scale * math.log2(math.e)),
+            key_scale=problem.key_scale,
+            value_scale=problem.value_scale,
+        )
+
+    def _objects(self, queries: _Queries, position: Int, lane: int) -> tuple[Int, Int, Int]:
+        """Find a lane's first object that the queries may see, count them, and give the end of the real keys.
+
+        No transfer may be empty, so a lane that has none gets object 0, and is told that no key is real.
+        """
+        problem, block, lanes = self.problem, self.layout.block, self.lanes
+        end = position + queries.tokens
+        if not problem.causal:
+            end = minimum(end + problem.window - 1, problem.positions)
+        held = _covering(_covering(end, block) - lane, lanes) if lanes > 1 else _covering(end, block)
+        objects = held
+        if problem.window != NO_WINDOW:
+            objects = minimum(held, ceil_div(self._objects_in_window(queries), lanes))
+        first = lane + lanes * (held - objects)
+        if lane == 0:
+            return first, objects, end
+        is_live = minimum(held, 1)
+        return first * is_live, maximum(objects, 1), end * is_live
+
+    def _objects_in_window(self, queries: _Queries) -> int:
+        """Count the most objects that the queries' windows can lie in."""
+        sides = 1 if self.problem.causal else 2
+        return ceil_div(sides * (self.problem.window - 1) + queries.tokens - 1, self.layout.block) + 1
+
+    # Inputs.
+
+    def _begin(self, team: Team, queries: _Queries, job: AttentionJob, extras: Sequence[Extra]) -> None:
+        """Send the command, the extras, and the queries if the job takes them."""
+        script, head, nbytes = self.script, self.head, self.layout.object_bytes
+        script.command(team.keys, job._replace(extra_objects=len(extras), extras=sum(extras)))
+        for extra in extras:  # Each is awaited, which leaves the queue free.
+            argument = self.first_extra + self.problem.extras.index(extra)
+            script.send(team.keys, argument, WORD * self._first_word(extra, queries), nbytes, token=True)
+            script.wait()
+        if not job.query_objects:
+            return
+        # Each head is sent with what follows it, up to a multiple of 32 values, and so is the last object.
+        pitch = self.problem.pitches[_Q]
+        head_pitch = head.query_pitch if self.layout.by_head else head.query_bytes
+        dims = [(job.queries_a_token, head_pitch), (queries.tokens, pitch)]
+        padding = job.query_objects * nbytes - job.queries * head.query_bytes
+        is_awaited = self.layout.fifos == 1
+        offset = queries.token * pitch + queries.head * head_pitch
+        script.send(team.values, _Q, offset, head.query_bytes, dims, token=is_awaited)
+        if padding:
+            script.send(team.values, _Q, 0, padding, token=is_awaited)
+
+    def _first_word(self, extra: Extra, queries: _Queries) -> int:
+        if extra is Extra.BOUNDS:
+            return 2 * queries.token
+        if extra & self.problem.shared_extras:
+            return 0
+        return queries.head if extra is Extra.SINKS else self._kv_head(queries)
+
+    def _kv_head(self, queries: _Queries) -> int:
+        return queries.head * self.problem.kv_heads // self.problem.heads
+
+    def _send_cache(self, team: Team, queries: _Queries, first: Int, runs: Int, positions: Int) -> None:
+        """From object `first` of a lane on, send `runs` runs of positions: of the keys, then of the values.
+
+        A head that is no multiple of 32 goes with what follows it.
+        """
+        layout = self.layout
         head_bytes = self.head.size * self.head.cache_itemsize
         sent_bytes = self.head.depth * self.head.cache_itemsize
         for fifo, argument in ((team.keys, _K), (team.values, _V)):
             pitch = self.problem.pitches[argument]
-            offset = first * pitch + kv_head * head_bytes
-            dims = ((self.layout.slab, head_bytes), (count, pitch))
-            self.script.send(fifo, argument, offset, sent_bytes, dims, token=awaited)
-            if awaited:
+            offset = first * layout.block * pitch + self._kv_head(queries) * head_bytes
+            dims: Dims = [(runs * positions, pitch)]
+            if self.lanes > 1:
+                dims = [(positions, pitch), (runs, self.lanes * layout.block * pitch)]
+            if layout.fifos == 1:
                 self.script.wait(keep=2)
+            dims = [(layout.slab, head_bytes), *dims]
+            self.script.send(fifo, argument, offset, sent_bytes, dims, token=layout.fifos == 1)
 
-    def drop(self, fifo: ObjectFifo, argument: int, nbytes: int) -> None:
-        """The rest of the last objects goes past the result's end, to a place of the column's own."""
+    def _send_in_spans(
+        self, team: Team, queries: _Queries, job: AttentionJob, extras: Sequence[Extra], first: Int
+    ) -> None:
+        """On one fifo, keys and values take turns. A span past the end is one position of junk."""
+        layout, span = self.layout, self.layout.span
+        objects, end = job.spans, first + job.spans
+        spans = ceil_div(ceil_div(self.problem.most_positions, layout.block), span)
+        lead: Int = 0
+        if self.problem.window != NO_WINDOW:
+            spans = min(spans, ceil_div(self._objects_in_window(queries) - 1, span) + 1)
+            lead = minimum(-first % span, objects)
+        junk_bytes = 2 * layout.position_bytes * (spans - _covering(end, span) + first // span)
+        junk = junk_bytes // layout.object_bytes + 1 if spans > 1 else 0
+        job = job._replace(lead=lead, spans=(objects - lead) // span, tail=(objects - lead) % span, junk=junk)
+        self._begin(team, queries, job, extras)
+        for number in range(spans):
+            boundary = (first // span + number) * span
+            start = boundary if number else first
+            positions = maximum((minimum(boundary + span, end) - start) * layout.block, 1)
+            self._send_cache(team, queries, minimum(start, end - 1), 1, positions)
+        if spans > 1:
+            self.script.send(team.keys, _Q, 0, junk * layout.object_bytes - junk_bytes)
+        self.script.wait()
+
+    # Results.
+
+    def _partial(self, team: Team, number: int, lane: int) -> Iterator[_Result]:
+        """Partial results lie job by job, lane by lane, and then way by way."""
+        layout, tokens = self.layout, self.jobs[number].tokens
+        part_bytes = layout.part_bytes(tokens)
+        start = number * self.job_bytes + lane * layout.ways * part_bytes
+        objects = [(tokens + layout.reports, layout.sharers * layout.result_bytes)]
+        for column, fifo in enumerate(team.results):
+            offset = start + column * (part_bytes if layout.ways > 1 else fifo.nbytes)
+            yield _Result(fifo, self.out + 1, offset, fifo.nbytes, objects)
+
+    def _whole(self, team: Team, queries: _Queries, job: AttentionJob) -> Iterator[_Result]:
+        size = 2 * (self.head.size if self.layout.by_head else self.head.depth)
+        pitch, token_bytes = self.problem.heads * size, queries.heads * size
+        offset = queries.token * pitch + queries.head * size
+        if not self.layout.by_head:
+            (fifo,) = team.results
+            yield _Result(fifo, self.out, offset, token_bytes, [(queries.tokens, pitch)])
+            yield from self._dropped(fifo, job.pieces * fifo.nbytes - queries.tokens * token_bytes)
+            return
+        # Each core's results begin its part of a column's object. They fill it, unless heads were padded.
+        runs = 1 if self.head.size == self.head.depth else self.grid.channels
+        run_bytes = size * self.layout.piece * self.grid.channels // runs
+        for column, fifo in enumerate(team.results):
+            starts = [(column * runs + run) * run_bytes for run in range(runs)]
+            if starts[0] >= token_bytes:  # it has no heads, or it is a second way, which merges the same ones
+                yield from self._dropped(fifo, fifo.nbytes, queries.tokens)
+            elif min(token_bytes - starts[0], run_bytes) == fifo.nbytes:
+                yield _Result(fifo, self.out, offset + starts[0], fifo.nbytes, [(queries.tokens, pitch)])
+            else:
+                for token in range(queries.tokens):
+                    for start in starts:
+                        if real := min(max(token_bytes - start, 0), run_bytes):
+                            yield _Result(fifo, self.out, offset + token * pitch + start, real)
+                        yield from self._dropped(fifo, fifo.nbytes // runs - real)
+
+    def _dropped(self, fifo: ObjectFifo, nbytes: int, repeat: int = 1) -> Iterator[_Result]:
+        """The rest of an object goes past the result's end, to a place of the column's own."""
         end = 2 * self.problem.tokens * self.problem.heads * self.head.depth
         if nbytes:
-            self.script.receive(fifo, argument, end + fifo.consumers[0].column * fifo.nbytes, nbytes)
-
-
-class _BlockWriter(_TeamWriter):
-    """A job is a run of tokens, with the query heads that share a key or as many of them as fit."""
-
-    def attend(self) -> RuntimeSequence:
-        problem = self.problem
-        room = self.layout.group * self.layout.sharers  # queries of a team
-        sharing = problem.heads // problem.kv_heads
-        heads = next(n for n in range(min(sharing, room), 0, -1) if sharing % n == 0)
-        runs = ceil_div(problem.tokens, room // heads)
-        run = ceil_div(problem.tokens, runs)
-        jobs = [(t, head) for t in range(0, problem.tokens, run) for head in range(0, problem.heads, heads)]
-        for number, (token, head) in enumerate(jobs):
-            self._job(self.team(number), token, min(run, problem.tokens - token), head, heads)
-        return self.script.sequence(_OUT + 1)
-
-    def _job(self, team: Team, token: int, tokens: int, head: int, heads: int) -> None:
-        problem, layout, script = self.problem, self.layout, self.script
-        query_bytes, queries = self.head.query_bytes, tokens * heads
-        position = problem.positions - problem.tokens + token
-        first_key = 0 if problem.window == NO_WINDOW else maximum(position + 1 - problem.window, 0)
-        keys = position + tokens - first_key
-        job = AttentionJob(
-            query_objects=ceil_div(queries * query_bytes, layout.object_bytes),
-            spans=_covering(keys, layout.block),
-            pieces=ceil_div(queries, layout.piece * layout.sharers),
-            keys=keys,
-            distance=position - first_key,
-            window=problem.window,
-            oldest=tokens - problem.window,
-            queries=queries,
-            queries_a_token=heads,
-        )
-        script.command(team.keys, (*job, *problem.constants(problem.value_scale)))
-
-        pitch = problem.pitches[_Q]
-        offset = token * pitch + head * query_bytes
-        script.send(team.values, _Q, offset, heads * query_bytes, [(tokens, pitch)])
-        if padding := job.query_objects * layout.object_bytes - queries * query_bytes:
-            script.send(team.values, _Q, 0, padding)
-        self.send_cache(team, head * problem.kv_heads // problem.heads, first_key, job.spans * layout.block)
-
-        (results,) = team.results
-        size = 2 * self.head.depth
-        offset = (token * problem.heads + head) * size
-        script.receive(results, _OUT, offset, heads * size, [(tokens, problem.heads * size)])
-        self.drop(results, _OUT, job.pieces * results.nbytes - queries * size)
-
-
-class _DecodeWriter(_TeamWriter):
-    """A job is one range of positions, for one slab of heads.
-
-    Partial results lie slab by slab, range by range, and then way by way if a team's columns share out the
-    positions of each object.
-    """
-
-    def __init__(self, unit: AttentionUnit, grid: Grid, problem: AttentionProblem) -> None:
-        super().__init__(unit, grid, problem)
-        layout = self.layout
-        self.slabs = problem.kv_heads // layout.slab
-        self.ways = layout.block // layout.share
-        self.queries = layout.slab * layout.group  # of a slab
-        self.most_keys = min(problem.most_positions, problem.window)
-        self.keys = problem.positions
-        if problem.window != NO_WINDOW:
-            self.keys = minimum(problem.positions, problem.window)
-        even_ranges = len(self.teams) // math.gcd(len(self.teams), self.slabs)  # so many fill whole waves
-        least_keys = round_up(ceil_div(_LEAST_BYTES, 2 * layout.position_bytes), layout.block)
-        self.ranges = min(even_ranges, ceil_div(self.most_keys, least_keys))
-        self.range_keys = maximum(_covering(self.keys, self.ranges * layout.block) * layout.block, least_keys)
-        self.slab_bytes = self.ranges * self.ways * layout.part_bytes
-        self.partial_bytes = self.slabs * self.slab_bytes
-
-    def attend(self, end: int) -> RuntimeSequence:
-        """Write the first step. `end` is the size of the array of partial results."""
-        for number in range(self.slabs * self.ranges):
-            self._job(self.team(number), number % self.slabs, number // self.slabs, end)
-        sequence = self.script.sequence(_OUT + 1)
-        if isinstance(sequence.arguments[_OUT], int):
-            return sequence
-        sizes = list(sequence.arguments)
-        sizes[_OUT] = 2 * end  # the most that idle teams can reach, whatever the position
-        return replace(sequence, arguments=tuple(sizes))
-
-    def _job(self, team: Team, slab: int, number: int, end: int) -> None:
-        """No transfer may be empty, so a team whose range has no keys gets a block that it ignores.
-
-        Such a team writes past the end, which tells `cpu` to leave it out.
-        """
-        problem, layout, script, head = self.problem, self.layout, self.script, self.head
-        before = minimum(number * self.range_keys, self.keys - 1) if number else 0
-        keys = minimum(maximum(self.keys - number * self.range_keys, 0), self.range_keys)
-        live = minimum(keys, 1) if number else 1  # 0 for a team without keys
-        blocks = maximum(_covering(keys, layout.block), 1)
-        first = problem.positions - self.keys + before
-        spans = 1
-        if layout.fifos == 1:
-            spans = ceil_div(ceil_div(self.most_keys, layout.block), layout.span)
-        junk_bytes: Int = 0
-        junk_objects: Int = 0
-        if spans > 1:
-            junk_bytes = 2 * layout.position_bytes * (spans - _covering(blocks, layout.span))
-            junk_objects = junk_bytes // layout.object_bytes + 1
-        job = AttentionJob(
-            query_objects=ceil_div(self.queries * head.query_bytes, layout.object_bytes),
-            spans=blocks // layout.span,
-            tail=blocks % layout.span,
-            junk=junk_objects,
-            reports=1,
-            keys=keys,
-            distance=self.keys - 1 - before,
-            window=NO_WINDOW,
-            oldest=-NO_WINDOW,
-            queries=self.queries * live,
-            queries_a_token=self.queries,
-        )
-        script.command(team.keys, (*job, *problem.constants(1)))
-
-        # Each head is sent with what follows it, up to a multiple of 32 values.
-        heads = [(job.query_objects * layout.object_bytes // head.query_bytes, head.query_pitch)]
-        offset = slab * self.queries * head.query_pitch
-        script.send(team.values, _Q, offset, head.query_bytes, heads, token=spans > 1)
-        if spans == 1:
-            self.send_cache(team, slab * layout.slab, first, blocks * layout.block)
-        else:
-            self._send_spans(team, slab, first, blocks, spans)
-            script.send(team.keys, _Q, 0, junk_objects * layout.object_bytes - junk_bytes)
-            script.wait()
-
-        for column, results in enumerate(team.results):
-            start = slab * self.slab_bytes + number * self.ways * layout.part_bytes
-            start += column * (layout.part_bytes if self.ways > 1 else results.nbytes)
-            reports = start + layout.sharers * layout.result_bytes
-            for offset in (start, reports):
-                script.receive(results, _OUT, offset + (1 - live) * end, results.nbytes)
-
-    def _send_spans(self, team: Team, slab: int, first: Int, blocks: Int, spans: int) -> None:
-        """On one fifo, keys and values take turns. A span past the end is one position of junk."""
-        block, span = self.layout.block, self.layout.span
-        for done in range(0, spans * span, span):
-            count = maximum(minimum(blocks - done, span) * block, 1)
-            start = first + minimum(done, blocks - 1) * block
-            self.send_cache(team, slab * self.layout.slab, start, count, awaited=True)
-
-    def merge(self) -> RuntimeSequence:
-        """Write the second step, in which one team merges all the parts of a slab."""
-        layout, script = self.layout, self.script
-        parts = self.ways * (_covering(self.keys, self.range_keys) if self.ranges > 1 else 1)
-        job = AttentionJob(
-            parts=parts,
-            part_objects=layout.part_bytes // layout.object_bytes,
-            queries=self.queries,
-            queries_a_token=self.queries,
-        )
-        for slab in range(self.slabs):
-            team = self.team(slab)
-            script.command(team.keys, (*job, *self.problem.constants(self.problem.value_scale)))
-            script.send(team.keys, _PARTS, slab * self.slab_bytes, parts * layout.part_bytes)
-            for column, results in enumerate(team.results):
-                self._receive(results, slab, column)
-        return script.sequence(_MERGED + 1)
-
-    def _receive(self, results: ObjectFifo, slab: int, column: int) -> None:
-        """Each core's results begin its part of the object. They fill it, unless heads were padded."""
-        head, cores = self.head, self.grid.channels
-        runs = 1 if head.size == head.depth else cores
-        slab_bytes = 2 * head.size * self.queries
-        run_bytes = 2 * head.size * self.layout.piece * cores // runs
-        is_repeat = column > 0 and self.ways > 1  # every way merges the same heads
-        for i in range(runs):
-            start = (column * runs + i) * run_bytes
-            real = 0 if is_repeat else min(max(slab_bytes - start, 0), run_bytes)
-            if 2 * i >= QUEUE_DEPTH:
-                self.script.wait(keep=QUEUE_DEPTH - 2)
-            if real:
-                self.script.receive(results, _MERGED, slab * slab_bytes + start, real)
-            self.drop(results, _MERGED, results.nbytes // runs - real)
+            yield _Result(fifo, self.out, end + fifo.consumers[0].column * fifo.nbytes, nbytes, (), repeat)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import IntFlag
 from itertools import product
 from typing import NamedTuple
 
@@ -12,27 +13,46 @@ from iron.formats.packing import ceil_div, round_up
 
 STACK = 3 << 10
 JOB_BYTES = 128
+MOST_TOKENS = 8  # of a pass, in which the cores share out the cache. More are a block
+_TOKEN_COUNTS = (MOST_TOKENS, 4, 2, 1)  # that a core may have room for
 _ROOM = LIMITS["core"].memory - STACK - GLOBALS_BYTES - JOB_BYTES
 _ITEMSIZES = {"e4m3": 1, "bf16": 2, "f16": 2, "f32": 4}
 
 
 class AttentionJob(NamedTuple):
-    """The start of a command: the `Job` of attention.h. The core's loops count by the first eight words."""
+    """A command: the start of the `Job` of attention.h. The core's loops count by the first ten words."""
 
+    extra_objects: int = 0
     query_objects: int = 0
+    lead: Int = 0  # objects before the first whole span
     spans: Int = 0
     tail: Int = 0  # objects after the last whole span
     junk: Int = 0  # objects to throw away after those
-    parts: Int = 0  # partial results to merge
+    parts: int = 0  # partial results to merge
     part_objects: int = 0
-    reports: int = 0  # 1 if the result is partial, and so must be followed by its weights' totals
-    pieces: int = 1  # objects of results
+    pieces: int = 0  # objects of results
+    reports: int = 0  # objects of tops and totals, which follow a partial result
+    extras: int = 0
+    shared_extras: int = 0
+    start: Int = 0
+    stride: int = 0
     keys: Int = 0
-    distance: Int = 0
-    window: int = 0
-    oldest: int = 0
-    queries: Int = 0
+    first_key: Int = 0
+    end_key: Int = 0
+    queries: int = 0
     queries_a_token: int = 0
+    factor: int = 0
+    key_scale: Int = 0
+    value_scale: Int = 0
+
+
+class Extra(IntFlag):
+    """The operands that a call need not have, in the order in which a core takes them."""
+
+    BOUNDS = 1
+    KEY_SCALES = 2
+    VALUE_SCALES = 4
+    SINKS = 8
 
 
 @dataclass(frozen=True)
@@ -67,15 +87,40 @@ class AttentionLayout:
 
     head: HeadFormat
     block: int  # positions in an object of keys or of values
-    slab: int  # heads of the cache in an object
-    share: int  # of the block's positions, those that one core works on
-    heads: int  # and of the slab's heads
-    group: int  # queries of a core for each of its heads
-    piece: int  # queries in one core's object of results
+    share: int  # of those, the ones that one core works on
+    group: int  # queries that a core has room for, for each of its heads
+    run: int  # of those, the ones in an object of results
     sharers: int  # cores that work on the same positions
+    by_head: bool = False  # each of those has heads of its own, and a run is a token's queries
+    slab: int = 1  # heads of the cache in an object
+    heads: int = 1  # of those, the ones that one core works on
     span: int = 1  # objects of keys that are scored before their values come
     fifos: int = 2  # one for keys and one for values, or one for both
     buffers: int = 1  # objects of each fifo in a core
+
+    @property
+    def ways(self) -> int:
+        """Count the parts into which a team's columns split the positions of an object."""
+        return self.block // self.share
+
+    @property
+    def piece(self) -> int:
+        """Count the queries in one core's object of results."""
+        return self.heads * self.run
+
+    @property
+    def is_wide(self) -> bool:
+        return not self.by_head and self.group % 32 == 0
+
+    @property
+    def vectors(self) -> int:
+        return self.heads * ceil_div(self.group, 32 if self.is_wide else 4)
+
+    @property
+    def grain(self) -> int:
+        """More positions at once share the work on each query, and keep more sums under way."""
+        sizes = () if self.is_wide else (32, 16)
+        return next((n for n in sizes if self.share % n == 0 and 2 * n * self.head.depth <= 8 << 10), 8)
 
     @property
     def position_bytes(self) -> int:
@@ -90,24 +135,28 @@ class AttentionLayout:
         return 2 * self.piece * self.head.depth
 
     @property
-    def part_bytes(self) -> int:
-        """In DRAM a partial result is the sharers' results, and then their reports."""
-        return round_up(2 * self.sharers * self.result_bytes, self.object_bytes)
+    def reports(self) -> int:
+        return ceil_div(64 * self.vectors, self.result_bytes)
+
+    def part_bytes(self, tokens: int) -> int:
+        """In DRAM a partial result is the sharers' results for each token, and then their reports."""
+        return round_up((tokens + self.reports) * self.sharers * self.result_bytes, self.object_bytes)
 
     @property
     def work_bytes(self) -> int:
         """Add up the members of the `Work` of attention.h."""
-        head, rows = self.head, self.heads * round_up(self.group, 4)
-        is_wide = self.group % 32 == 0
-        vectors = rows // (32 if is_wide else 4)
+        head, own_rows = self.head, round_up(self.group, 4)
+        rows = self.heads * own_rows
+        words = round_up(8 * own_rows + 4 * rows + 24 * self.heads, 64)
         limbs = 1 if head.query == "bf16" else 2
-        queries = 2 * limbs * rows * head.depth + (0 if is_wide else 64 * vectors)
+        queries = 2 * limbs * rows * head.depth + (64 * self.vectors if self.by_head else 0)
         sums = 4 * rows * head.depth
-        tops_totals_and_tokens = 320 * vectors
+        tops_and_totals = 256 * self.vectors
         cells = 4 * rows * self.span * self.share
         is_staged = head.cache != "bf16" or head.size != head.depth
-        staged = 2 * self.share * self.heads * head.depth if is_staged else 64
-        return JOB_BYTES + queries + sums + tops_totals_and_tokens + cells + staged
+        staged = 2 * self.share * self.heads * head.depth if is_staged else 0
+        turned = 0 if self.is_wide else 2 * self.grain * head.depth
+        return JOB_BYTES + words + queries + sums + tops_and_totals + cells + max(staged + turned, 64)
 
     @property
     def fits(self) -> bool:
@@ -116,13 +165,25 @@ class AttentionLayout:
 
     @property
     def defines(self) -> dict[str, int | str]:
-        sizes = ("block", "slab", "share", "heads", "group", "piece", "sharers", "span", "work_bytes")
-        return {name: getattr(self, name) for name in sizes} | vars(self.head)
+        names = [
+            "block",
+            "share",
+            "group",
+            "run",
+            "sharers",
+            "by_head",
+            "slab",
+            "heads",
+            "span",
+            "grain",
+            "work_bytes",
+        ]
+        return {name: getattr(self, name) for name in names} | vars(self.head)
 
 
 def most_group(size: int) -> int:
-    """Count the queries of a token that may share a key. If there are more, they are taken as a block."""
-    return 16 if size <= 128 else 8
+    """Count the queries of a token that a core takes with one key."""
+    return 16 if size <= 128 else 8 if size <= 256 else 4
 
 
 def block_layout(head: HeadFormat, cores: int, tile: int | None) -> AttentionLayout:
@@ -131,64 +192,76 @@ def block_layout(head: HeadFormat, cores: int, tile: int | None) -> AttentionLay
     def layout(queries: int, block: int) -> AttentionLayout:
         if tile:
             block = round_up(ceil_div(tile, head.depth), 8)
-        piece = max(queries // 16, 2)
         return AttentionLayout(
-            head, block, slab=1, share=block, heads=1, group=queries, piece=piece, sharers=cores
+            head, block, share=block, group=queries, run=max(queries // 16, 2), sharers=cores
         )
 
-    sizes = ((64, 64), (64, 32), (32, 64), (32, 48), (32, 32), (32, 16), (32, 8), (16, 16), (8, 16))
-    return _first_that_fits((layout(queries, block) for queries, block in sizes), tile)
+    wide = ((64, 64), (64, 32), (32, 64), (32, 48), (32, 32), (32, 16), (32, 8))
+    narrow = ((16, 16), (8, 16), (8, 8), (4, 8))
+    return _those_that_fit((layout(queries, block) for queries, block in wide + narrow), tile)[0]
 
 
-def token_layout(
+def lone_layout(head: HeadFormat, group: int, tile: int | None) -> AttentionLayout:
+    """Lay out a pass for a team of one core. It has the objects of a block, and so gives a block's bits."""
+    block = block_layout(head, 1, tile).block
+    layouts = (
+        AttentionLayout(head, block, share=block, group=tokens * group, run=group, sharers=1, by_head=True)
+        for tokens in _TOKEN_COUNTS
+    )
+    return _those_that_fit(layouts, tile)[0]
+
+
+def team_layout(
     head: HeadFormat, kv_heads: int, group: int, columns: int, channels: int, fifos: int, tile: int | None
 ) -> AttentionLayout:
-    """Lay out a team of `columns` columns. Whole rows of the cache are best, as DRAM is read in order."""
-    layout = _first_that_fits(_token_layouts(head, kv_heads, group, columns, channels, fifos, tile), tile)
+    """Lay out a pass for a team of `columns` columns. Room for more tokens must not slow one down."""
+    layouts = _those_that_fit(_team_layouts(head, kv_heads, group, columns, channels, fifos, tile), tile)
+
+    def speed(layout: AttentionLayout) -> tuple[float, ...]:
+        """A channel that streams without a pause comes first, and then cores that are evenly busy."""
+        return layout.buffers, layout.slab * layout.ways / layout.heads
+
+    # Whole rows of the cache are best for DRAM, and a second way needs merging.
     if fifos == 2:
-        return layout
-    longest_first = (replace(layout, span=span) for span in range(MAX_COUNT // layout.block, 0, -1))
-    return _first_that_fits(longest_first, tile)
+        return max(layouts, key=lambda x: (speed(x), x.group, -x.ways, min(x.share, 16), x.slab, x.share))
+    # On one fifo each span of each slab takes two transfers, so both must be large.
+    roomy = [each for each in layouts if replace(each, span=ceil_div(128, each.share)).fits]
+    best = max(roomy or layouts, key=lambda x: (speed(x), x.slab, x.group, x.share))
+    longest_first = (replace(best, span=span) for span in range(MAX_COUNT // best.block, 0, -1))
+    return _those_that_fit(longest_first, tile)[0]
 
 
-def _first_that_fits(layouts: Iterator[AttentionLayout], tile: int | None) -> AttentionLayout:
-    for layout in layouts:
-        if layout.fits:
-            return layout
+def _those_that_fit(layouts: Iterator[AttentionLayout], tile: int | None) -> list[AttentionLayout]:
+    if fitting := [layout for layout in layouts if layout.fits]:
+        return fitting
     raise DesignError(
         f"a tile_size of {tile} does not fit a core beside the queries; lower it, or leave it out"
     )
 
 
-def _token_layouts(
+def _team_layouts(
     head: HeadFormat, kv_heads: int, group: int, columns: int, channels: int, fifos: int, tile: int | None
 ) -> Iterator[AttentionLayout]:
-    """Yield layouts, the best first."""
+    """The cores of a column share out the heads. Two columns do too, or else they share out the positions."""
     # With few shim channels each must stream without a pause, which takes two objects in the core.
     buffer_counts = (1,) if fifos > columns else (2, 1)
-    slabs = [n for n in range(kv_heads, 0, -1) if kv_heads % n == 0]
-    for buffers, slab in product(buffer_counts, slabs):
-        # The cores of a column share out the heads. Two columns do too, unless that would leave cores idle:
-        # then they are two ways, which share out the positions.
-        leaves_idle = ceil_div(slab, channels) < columns * ceil_div(slab, channels * columns)
-        ways = columns if leaves_idle else 1
+    slabs = [n for n in range(1, kv_heads + 1) if kv_heads % n == 0]
+    for buffers, slab, ways, tokens in product(buffer_counts, slabs, {1, columns}, _TOKEN_COUNTS):
         sharers = columns * channels // ways
-        heads = ceil_div(slab, sharers)
         shares = (round_up(ceil_div(tile, ways * slab * head.depth), 8),) if tile else (32, 16, 8)
         for share in shares:
             layout = AttentionLayout(
                 head=head,
                 block=ways * share,
-                slab=slab,
                 share=share,
-                heads=heads,
-                group=group,
-                piece=heads * group,
+                group=tokens * group,
+                run=group,
                 sharers=sharers,
+                by_head=True,
+                slab=slab,
+                heads=ceil_div(slab, sharers),
                 fifos=fifos,
                 buffers=buffers,
             )
-            # On one fifo, leave room for a long span.
-            is_roomy = fifos == 2 or slab == 1 or replace(layout, span=128 // share).fits
-            if is_roomy and layout.object_bytes * buffers <= 16 << 10:
+            if layout.object_bytes * buffers <= 16 << 10:
                 yield layout

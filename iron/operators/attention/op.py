@@ -1,44 +1,46 @@
 import math
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from iron.dataflow.expression import same
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import integer
-from iron.formats.dtypes import BF16, E4M3, F32, NAMES, WIDE
+from iron.formats.dtypes import BF16, E4M3, F32, I32, NAMES, WIDE
 from iron.formats.minifloat import round_to
 from iron.formats.packing import ceil_div
-from iron.operators.attention.design import NO_WINDOW, AttentionProblem, attend
-from iron.operators.attention.layout import HeadFormat, most_group
-from iron.operators.attention.reference import attention, verdict
+from iron.operators.attention import operands
+from iron.operators.attention.design import NO_WINDOW, AttentionProblem, AttentionTask, attend, float_word
+from iron.operators.attention.layout import MOST_TOKENS, HeadFormat, most_group
+from iron.operators.attention.reference import Scoring, attention, verdict
 from iron.operators.attention.unit import AttentionUnit, grids
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.trials import Trial
 from iron.program import Array, Plan
-from iron.tensors import as_numpy
-
-MAX_HEAD_SIZE = 256
+from iron.program.parameters import derive
 
 
 class Attention(Operator):
-    """`op(q [T, H, D], k [S, G, D], v [S, G, D], k_scale=1, v_scale=1)`: causal attention, as bf16 [T, H, D].
+    """`op(q [T, H, D], k [S, G, D], v [S, G, D], k_scale=1, v_scale=1, lengths=None, sinks=None)`: attention.
 
-    q is the last T of the S positions, and each run of H / G of its heads shares a head of k and v, which are
-    bf16 or e4m3. A query sees the last `window` positions, its own included. `scale` is 1 / sqrt(D) if not
-    given. Within 1% in the 2-norm, and each result within 2^-5 of its weighted mean of |v|.
+    The result is bf16 [T, H, D]. q is the last T of the S positions, and each run of H / G of its heads
+    shares a head of k and v, which are bf16 or e4m3. A query sees the positions less than `window` from its
+    own, and if `causal` none after it. With `lengths`, the tokens are several sequences, end to end. `scale`
+    is 1 / sqrt(D) if not given. Within 1% in the 2-norm, and each result within 2^-5 of its weighted mean
+    of |v|.
     """
 
     name = "attention"
-    any_length = True
+    any_length = floats_vary = True
     default_channels = max_channels = 4
+    causal = True  # for operators that were pickled before this option
     cases = (
         Case("40 tokens", variant={"tokens": 40}),
         Case("one token"),
+        Case("5 tokens", variant={"tokens": 5}),
+        Case("3 sequences, not causal", {"causal": False}, {"tokens": 40, "sequences": 3}),
         Case("one token, f32 and e4m3, a window", {"window": 100}, {"dtype": "f32", "cache": "e4m3"}),
         Case("one token, heads of 40", variant={"head_size": 40}),
         Case(
@@ -48,31 +50,62 @@ class Attention(Operator):
         ),
     )
 
-    def __init__(self, scale: float | None = None, window: int | None = None, **placement: Any) -> None:
+    def __init__(
+        self, scale: float | None = None, window: int | None = None, causal: bool = True, **placement: Any
+    ) -> None:
         super().__init__(**placement)
-        self.scale = None if scale is None else _factor(scale, "scale")
+        self.scale = None if scale is None else operands.factor(scale, "scale")
         self.window = None if window is None else integer(window, "window")
         if self.window is not None and self.window < 1:
             raise IronValueError(f"window must be at least 1, or None for no window, but got {window}")
+        if not isinstance(causal, bool | np.bool_):
+            raise IronTypeError(f"causal must be True or False, but got {causal!r}")
+        self.causal = bool(causal)
 
-    def _prepare(self, q: Any, k: Any, v: Any, k_scale: Any = 1.0, v_scale: Any = 1.0) -> tuple[Any, ...]:
+    def _prepare(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        k_scale: Any = 1.0,
+        v_scale: Any = 1.0,
+        lengths: Any = None,
+        sinks: Any = None,
+    ) -> tuple[Any, ...]:
         arrays = operand(q, "q", WIDE), operand(k, "k", (BF16, E4M3)), operand(v, "v", (BF16, E4M3))
-        return *arrays, _factor(k_scale, "k_scale"), _factor(v_scale, "v_scale")
+        scales = operands.cache_scale(k_scale, "k_scale"), operands.cache_scale(v_scale, "v_scale")
+        return *arrays, *scales, operands.sequence_lengths(lengths), operands.sink_scores(sinks)
 
-    def _plan(self, plan: Plan, q: Array, k: Array, v: Array, k_scale: float, v_scale: float) -> Array:
-        _validate(q, k, v)
+    def _plan(
+        self,
+        plan: Plan,
+        q: Array,
+        k: Array,
+        v: Array,
+        k_scale: Any,
+        v_scale: Any,
+        lengths: Array | None,
+        sinks: Array | None,
+    ) -> Array:
+        operands.check_shapes(q, k, v)
         tokens, heads, size = q.shape
         positions, kv_heads, _ = k.shape
-        plan.require(
-            tokens, positions, "q has {low} tokens, but k and v have only {high} positions, q's included"
-        )
+        if self.causal or self.window:
+            message = "q has {low} tokens, but k and v have only {high} positions, q's included"
+            plan.require(tokens, positions, message)
+        plan.require(min(tokens, 1), positions, "k and v have no positions")
         for low, high in ((positions, v.shape[0]), (v.shape[0], positions)):
             plan.require(low, high, "k and v must have as many positions, but have {low} and {high}")
+        for low, high in () if lengths is None else ((tokens, positions), (positions, tokens)):
+            plan.require(low, high, "with lengths, q and k must have as many rows, but have {low} and {high}")
+        extras = operands.extras_of(plan, q, k, k_scale, v_scale, lengths, sinks)
         y = plan.output(q.shape, BF16)
         if y.size:
             unit = AttentionUnit(HeadFormat(size, NAMES[q.dtype], NAMES[k.dtype]), tile_size=self.tile_size)
-            if _is_token(q, k):
-                unit = replace(unit, kv_heads=kv_heads, group=heads // kv_heads)
+            if group := _pass_group(q, k, lengths):
+                unit = replace(unit, kv_heads=kv_heads if group * kv_heads == heads else 1, group=group)
+            numbers = (1.0 if isinstance(scale, Array) else scale for scale in (k_scale, v_scale))
+            key_scale, value_scale = (plan.parameter(derive(float_word, number)) for number in numbers)
             problem = AttentionProblem(
                 tokens=tokens,
                 heads=heads,
@@ -80,19 +113,25 @@ class Attention(Operator):
                 positions=positions,
                 most_positions=plan.most_rows(k),
                 window=min(self.window or NO_WINDOW, NO_WINDOW),
-                scale=self._scale(size) * k_scale,
-                value_scale=v_scale,
+                causal=self.causal,
+                scale=self._scale(size),
+                key_scale=key_scale,
+                value_scale=value_scale,
             )
-            sizes = grids(unit, self.target, self.num_aie_columns, self.num_channels)
-            attend(plan, unit, sizes, problem, q, k, v, y)
+            encodes = lengths is not None or not self.causal
+            sizes = grids(unit, self.target, self.num_aie_columns, self.num_channels, encodes)
+            attend(plan, AttentionTask(unit, sizes, problem), q, k, v, extras, y)
         return y
 
     def _scale(self, size: int) -> float:
         return self.scale or 1 / math.sqrt(size)
 
-    def _problem(self, q: Any, k: Any, v: Any, k_scale: Any = 1.0, v_scale: Any = 1.0) -> tuple[Any, ...]:
-        q, k, v, k_scale, v_scale = self._prepare(q, k, v, k_scale, v_scale)
-        return q, k, v, self._scale(q.shape[-1]) * k_scale, self.window, v_scale
+    def _problem(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
+        q, k, v, k_scale, v_scale, lengths, sinks = self._prepare(*inputs, **keywords)
+        if lengths is not None:
+            operands.check_lengths(lengths, len(q))
+        scale = self._scale(q.shape[-1]) * np.asarray(k_scale, np.float64)
+        return q, k, v, Scoring(scale, v_scale, self.window, self.causal, lengths, sinks)
 
     def _reference(self, *inputs: Any, **keywords: Any) -> np.ndarray:
         return round_to(attention(*self._problem(*inputs, **keywords)), BF16)
@@ -110,46 +149,69 @@ class Attention(Operator):
         head_size: int = 64,
         dtype: str = "bf16",
         cache: str = "bf16",
+        sequences: int = 0,
     ) -> tuple[Any, ...]:
-        """k has as many values as `shape`, or else as many positions as q has tokens."""
+        """k has as many values as `shape`, or else as many positions as q has tokens.
+
+        With `sequences`, it always has the latter, and they are cut at random places.
+        """
         positions = 0
         if all(shape):
-            positions = max(ceil_div(math.prod(shape), max(kv_heads * head_size, 1)), tokens)
+            positions = tokens if sequences else ceil_div(math.prod(shape), max(kv_heads * head_size, 1))
+            positions = max(positions, tokens)
         tokens = min(tokens, positions)
-        return random_inputs(positions, seed, tokens, heads, kv_heads, head_size, dtype, cache)
+        arrays = random_inputs(positions, seed, tokens, heads, kv_heads, head_size, dtype, cache)
+        return (*arrays, 1.0, 1.0, _random_lengths(tokens, sequences, seed)) if sequences else arrays
 
-    def variant(self, q: Any, k: Any, v: Any, k_scale: Any = 1.0, v_scale: Any = 1.0) -> dict[str, Any]:
-        layout = {"heads": q.shape[1], "kv_heads": k.shape[1]} if _is_token(q, k) else {"tokens": 64}
+    def variant(self, *inputs: Any, **keywords: Any) -> dict[str, Any]:
+        """Every pass has one image, but what its kernels cost depends on its tokens."""
+        q, k, _, _, _, lengths, _ = self._prepare(*inputs, **keywords)
+        layout = {"tokens": 64}
+        if _pass_group(q, k, lengths):
+            layout = {"tokens": q.shape[0], "heads": q.shape[1], "kv_heads": k.shape[1]}
+        elif lengths is not None:
+            layout["sequences"] = 3
         return layout | {"head_size": q.shape[2], "dtype": NAMES[q.dtype], "cache": NAMES[k.dtype]}
 
     def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
-        """Cores get all their rows, and mostly whole blocks. A token gets more keys than fit a span."""
+        """Cores get all their rows, and mostly whole blocks. A pass gets more keys than fit a span."""
         variant = self._variant(inputs, keywords)
-        positions = 512 if "tokens" in variant else 1085
-        return *random_inputs(positions, **variant), self._unit_k_scale(variant["head_size"])
+        k_scale = self._unit_k_scale(variant["head_size"])
+        if variant.pop("sequences", 0):  # One long sequence, so that no key is skipped.
+            arrays = random_inputs(256, **variant | {"tokens": 256, "heads": 4, "kv_heads": 1})
+            return *arrays, k_scale, 1.0, np.array([256], I32)
+        return *random_inputs(1085 if "heads" in variant else 512, **variant), k_scale
 
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
         """Blocks get a head for each column. In the second trial the softmax must rescale its sums."""
-        variant, positions = self._variant(inputs, keywords), 1085
-        if "tokens" in variant:
+        variant, positions, lengths = self._variant(inputs, keywords), 1085, None
+        if variant.pop("sequences", 0):
+            variant, positions = variant | {"tokens": 90, "heads": 8, "kv_heads": 8}, 90
+            lengths = np.array([13, 0, 77], I32)
+        elif "heads" not in variant:
             variant, positions = variant | {"tokens": 19, "heads": 16, "kv_heads": 8}, 150
         q, k, v = random_inputs(positions, **variant)
         k_scale = self._unit_k_scale(variant["head_size"])
         rising = (k.astype(F32) * np.linspace(1, 12, len(k), dtype=F32)[:, None, None]).astype(k.dtype)
         poisoned = q.copy()
         poisoned[-1, 1:2, 0] = np.nan
+        k_scales = np.clip(k_scale * np.linspace(1, 0.5, k.shape[1], dtype=F32), 2.0**-30, None)
+        v_scales, sinks = (
+            np.linspace(0.3, 2, k.shape[1], dtype=F32),
+            np.linspace(-2, 8, q.shape[1], dtype=F32),
+        )
         return [
-            Trial("random values", (q, k, v, k_scale, 0.3)),
-            Trial("rising scores, and a NaN", (poisoned, rising, v, k_scale)),
+            Trial("random values, scales and sinks", (q, k, v, k_scales, v_scales, lengths, sinks)),
+            Trial("rising scores, and a NaN", (poisoned, rising, v, k_scale, 0.3, lengths)),
         ]
 
     def _unit_k_scale(self, size: int) -> float:
         """Choose a `k_scale` that gives scores of about 1, whatever the operator's own scale."""
         return min(max(1 / math.sqrt(size) / self._scale(size), 2.0**-30), 2.0**30)
 
-    def elements(self, q: Any, k: Any, v: Any, k_scale: Any = 1.0, v_scale: Any = 1.0) -> int:
+    def elements(self, *inputs: Any, **keywords: Any) -> int:
         """Count the values of k."""
-        return math.prod(k.shape)
+        return math.prod(self._prepare(*inputs, **keywords)[1].shape)
 
 
 def random_inputs(
@@ -166,41 +228,19 @@ def random_inputs(
     return sample((tokens, heads, head_size), dtype, 3 * seed), k, v
 
 
-def _is_token(q: Any, k: Any) -> bool:
-    return bool(q.shape[0] == 1 and q.shape[1] <= most_group(q.shape[2]) * k.shape[1])
+def _random_lengths(tokens: int, sequences: int, seed: int) -> np.ndarray:
+    cuts = np.sort(np.random.default_rng(seed).integers(0, tokens + 1, sequences - 1))
+    return np.diff(cuts, prepend=0, append=tokens).astype(I32)
 
 
-def _factor(value: Any, name: str) -> float:
-    if isinstance(value, Array | bool) or not (isinstance(value, Real) or hasattr(value, "__array__")):
-        raise IronTypeError(f"{name} must be a number, but got {type(value).__name__}")
-    if not isinstance(value, Real):
-        if (array := as_numpy(value, name)).size != 1 or array.dtype.kind not in "iufV":
-            raise IronValueError(
-                f"{name} must be one number, but got {array.dtype} of shape {list(array.shape)}"
-            )
-        value = array.item()
-    if not 2.0**-30 <= value <= 2.0**30:
-        raise IronValueError(f"{name} must be from 2^-30 to 2^30, but got {value}")
-    return float(value)
+def _pass_group(q: Any, k: Any, lengths: Any) -> int:
+    """Count the queries of a token that a core takes with one key in a pass. For a block, give 0.
 
-
-def _validate(q: Array, k: Array, v: Array) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.ndim != 3:
-            raise IronValueError(
-                f"{name} must be [positions, heads, head size], but has shape {list(x.shape)}"
-            )
-    if not all(isinstance(size, int) for size in (*q.shape, *k.shape[1:], *v.shape[1:])):
-        raise IronTypeError("only the number of positions of k and v may depend on a program's int argument")
-    if k.dtype != v.dtype:
-        raise IronTypeError(f"k and v must have one dtype, but are {k.dtype} and {v.dtype}")
-    heads, size, kv_heads = q.shape[1], q.shape[2], k.shape[1]
-    if k.shape[1:] != v.shape[1:] or not same(k.shape[2], size):
-        raise IronValueError(
-            f"k and v must have the same heads, of q's size, but q, k and v have shapes {list(q.shape)}, "
-            f"{list(k.shape)} and {list(v.shape)}"
-        )
-    if size % 2 or not 2 <= size <= MAX_HEAD_SIZE:
-        raise IronValueError(f"the head size must be even, and from 2 to {MAX_HEAD_SIZE}, but is {size}")
-    if kv_heads == 0 or heads % kv_heads:
-        raise IronValueError(f"q's {heads} heads must be a multiple of the {kv_heads} of k and v")
+    If more share a key than fit, they go in equal groups, unless those would be too small.
+    """
+    tokens, heads, size = q.shape
+    sharing = heads // k.shape[1]
+    if tokens > MOST_TOKENS or lengths is not None or not sharing:
+        return 0
+    group = max(n for n in range(1, most_group(size) + 1) if sharing % n == 0)
+    return group if group >= min(sharing, 4) else 0

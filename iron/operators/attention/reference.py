@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,37 +10,38 @@ _TINY = 2.0**-100
 _SCORES = 1 << 22  # held at a time
 
 
-def attention(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, window: int | None, v_scale: float = 1
-) -> np.ndarray:
+class Scoring(NamedTuple):
+    """All that a call has besides q, k and v. Each scale is a number, or one for each head of k and v."""
+
+    scale: Any
+    v_scale: Any = 1.0
+    window: int | None = None
+    causal: bool = True
+    lengths: np.ndarray | None = None
+    sinks: np.ndarray | None = None
+
+
+def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> np.ndarray:
     """Compute it in float64. q is the last of the positions."""
     y = np.empty(q.shape)
-    for at, weights, values, _ in _weighed(q, k, v, scale, window):
-        with np.errstate(all="ignore"):
-            y[at] = weights @ values * v_scale
-    return y
+    with np.errstate(all="ignore"):
+        for at, weights, values, _ in _weighed(q, k, v, scoring):
+            y[at] = weights @ values
+        return y * _for_each_head(scoring.v_scale, q)
 
 
-def verdict(
-    y: np.ndarray,
-    q: np.ndarray,
-    k: np.ndarray,
-    v: np.ndarray,
-    scale: float,
-    window: int | None,
-    v_scale: float = 1,
-) -> Verdict:
+def verdict(y: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> Verdict:
     """Hold y to the promise of docs/attention.md: for each result, and for all in the 2-norm."""
     exact, mean, terms, drift = np.empty((4, *q.shape))
     with np.errstate(all="ignore"):
-        for at, weights, values, reach in _weighed(q, k, v, scale, window):
-            largest = np.abs(values).max(0)
+        for at, weights, values, reach in _weighed(q, k, v, scoring):
+            largest = np.abs(values).max(0, initial=0)
             exact[at], terms[at] = weights @ values, np.sqrt(weights**2 @ values**2)
             mean[at] = weights @ np.abs(values) + _TINY * largest
             # Scores are f32 sums. However wrong they are, no result leaves the range of the values.
             drift[at] = np.fmin(np.expm1(2.0**-14 * reach) * mean[at], 2 * largest)
-        given = to_float64(y) / v_scale
-        error, floor = np.abs(given - exact), _TINY * max(1, 1 / v_scale)
+        given = to_float64(y) / _for_each_head(scoring.v_scale, q)
+        error, floor = np.abs(given - exact), _TINY * max(1, 1 / np.min(scoring.v_scale))
     real = ~(np.isnan(exact) & np.isnan(given))
     each = worst_ratio(error[real], 2.0**-5 * mean[real] + drift[real] + floor)
     error, exact, terms, drift = (np.linalg.norm(part[real]) for part in (error, exact, terms, drift))
@@ -48,25 +49,46 @@ def verdict(
     return Verdict(max(each, whole), 1, "of the bound")
 
 
+def _for_each_head(scale: Any, x: np.ndarray) -> np.ndarray:
+    """Repeat a scale to [heads of x, 1]."""
+    scales = np.asarray(scale, np.float64).reshape(-1, 1)
+    return scales.repeat(x.shape[1] // len(scales), 0)
+
+
+def _visible(own: np.ndarray, positions: int, scoring: Scoring) -> np.ndarray:
+    """Say which positions the queries at `own` see, as [queries, positions]."""
+    keys = np.arange(positions)
+    behind = own[:, None] - keys
+    visible = behind >= 0 if scoring.causal else np.ones(behind.shape, bool)
+    if scoring.window:
+        visible &= np.abs(behind) < scoring.window
+    if scoring.lengths is not None:
+        sequence = np.searchsorted(np.cumsum(scoring.lengths), keys, side="right")
+        visible &= (sequence[own, None] == sequence) & (sequence < len(scoring.lengths))
+    return visible
+
+
 def _weighed(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, window: int | None
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring
 ) -> Iterator[tuple[Any, np.ndarray, np.ndarray, np.ndarray]]:
     """Yield where some queries are, their softmax, its values, and each one's largest scale * |q| . |k|."""
     tokens, heads, _ = q.shape
     positions, kv_heads, _ = k.shape
-    group, window = heads // kv_heads, window or positions
+    group = heads // kv_heads
     step = max(_SCORES // max(group * positions, 1), 1)
-    for head in range(kv_heads if heads else 0):
-        all_keys, all_values = to_float64(k[:, head]), to_float64(v[:, head])
-        for token in range(0, tokens, step):
+    sinks = np.full(heads, -np.inf) if scoring.sinks is None else to_float64(scoring.sinks)
+    for token in range(0, tokens if heads else 0, step):
+        own = positions - tokens + np.arange(token, min(token + step, tokens))
+        visible = _visible(own, positions, scoring)
+        seen = visible.any(0)
+        visible = visible[:, None, seen]
+        for head, scale in enumerate(_for_each_head(scoring.scale, k)):
             at = np.s_[token : token + step, head * group : (head + 1) * group]
-            own = positions - tokens + np.arange(token, min(token + step, tokens))[:, None, None]
-            seen = np.arange(max(own.min() + 1 - window, 0), own.max() + 1)
-            visible = (seen <= own) & (seen > own - window)
-            queries, keys = to_float64(q[at]), all_keys[seen].T
-            with np.errstate(all="ignore"):
-                scores = np.where(visible, scale * queries @ keys, -np.inf)
-                weights = np.exp(scores - scores.max(-1, keepdims=True))
-                weights /= weights.sum(-1, keepdims=True)
-                reach = np.where(visible, scale * np.abs(queries) @ np.abs(keys), 0).max(-1, keepdims=True)
-            yield at, weights, all_values[seen], reach
+            queries, keys, sink = to_float64(q[at]), to_float64(k[seen, head]).T, sinks[at[1], None]
+            scores = np.where(visible, scale * queries @ keys, -np.inf)
+            top = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+            weights = np.exp(scores - top)
+            weights /= weights.sum(-1, keepdims=True) + np.exp(sink - top)
+            weights = np.where(visible.any(-1, keepdims=True), weights, 0)
+            reach = np.where(visible, scale * np.abs(queries) @ np.abs(keys), 0)
+            yield at, weights, to_float64(v[seen, head]), reach.max(-1, keepdims=True, initial=0)

@@ -14,29 +14,30 @@ from iron.operators.attention.layout import (
     AttentionLayout,
     HeadFormat,
     block_layout,
-    token_layout,
+    lone_layout,
+    team_layout,
 )
 from iron.operators.common.kernels import source
 from iron.program import Unit
 
 _KERNELS = {
-    "queries": ("begin", "collect_queries", "collect_part", "arrange"),
+    "queries": ("begin", "note", "collect_queries", "collect_part", "arrange"),
     "products": ("score", "weigh"),
-    "softmax": ("softmax", "divide", "report", "merge"),
+    "softmax": ("softmax", "invert", "divide", "report", "merge"),
 }
 
 
 class Team(NamedTuple):
     """A team is the cores that see the same objects, and these are its fifos."""
 
-    keys: ObjectFifo  # also the commands, and partial results
+    keys: ObjectFifo  # also the commands, the extras and partial results
     values: ObjectFifo  # also the queries. It may be the same fifo
     results: tuple[ObjectFifo, ...]  # of each column
 
 
 @dataclass(frozen=True)
 class AttentionUnit(Unit):
-    """Cores that decode a token if `kv_heads` and `group` are given, and else take blocks of queries."""
+    """Cores for passes of a few tokens if `kv_heads` and `group` are given, and else for blocks of more."""
 
     head: HeadFormat
     kv_heads: int = 0
@@ -52,27 +53,34 @@ class AttentionUnit(Unit):
 
     def team_columns(self, grid: Grid) -> int:
         """A grid that leaves room for other units takes one shim input a column, so two columns pair up."""
-        return 2 if self.decodes and grid.columns % 2 == 0 and grid.columns < COLUMNS[grid.target] else 1
+        leaves_room = grid.columns % 2 == 0 and grid.columns < COLUMNS[grid.target]
+        return 2 if self.decodes and grid.channels > 1 and leaves_room else 1
 
     def layout(self, grid: Grid) -> AttentionLayout:
         return _layout(self, grid)
 
 
-def grids(unit: AttentionUnit, target: str, columns: int | None, channels: int | None) -> tuple[Grid, ...]:
-    """Blocks of queries take all the cores, and so an image of their own. A token can share one."""
-    most = COLUMNS[target]
-    if not unit.decodes:
-        return (Grid(target, columns or most, channels or 4),)
-    widths = [columns] if columns else [n for n in (8, 4, 2, 1) if n <= most]
-    return tuple(Grid(target, n, channels or 2) for n in widths)
+def grids(
+    unit: AttentionUnit, target: str, columns: int | None, channels: int | None, encodes: bool
+) -> tuple[Grid, ...]:
+    """A decoder's blocks take all the cores, and so an image of their own. A pass can share one.
+
+    So can an encoder, whose sequences are too short for attention to be worth a switch of images.
+    """
+    widths = [n for n in (8, 4, 2, 1) if n <= COLUMNS[target]]
+    if columns or not (unit.decodes or encodes):
+        widths = [columns or COLUMNS[target]]
+    return tuple(Grid(target, n, channels or (2 if unit.decodes else 4)) for n in widths)
 
 
 @cache
 def _layout(unit: AttentionUnit, grid: Grid) -> AttentionLayout:
     if not unit.decodes:
         return block_layout(unit.head, grid.channels, unit.tile_size)
+    if grid.channels == 1:
+        return lone_layout(unit.head, unit.group, unit.tile_size)
     fifos = min(grid.columns, 2)
-    return token_layout(
+    return team_layout(
         unit.head, unit.kv_heads, unit.group, unit.team_columns(grid), grid.channels, fifos, unit.tile_size
     )
 
@@ -126,11 +134,15 @@ def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, resu
     softmax = Call(kernels["softmax"], (work,))
     body: list[Statement] = [
         Call(kernels["begin"], (command, work, member)),
+        times("extra_objects", *apply(kernels["note"], keys, work)),
         times("query_objects", *apply(kernels["collect_queries"], values, work)),
         Call(kernels["arrange"], (work,)),
     ]
     if keys is values:
         body += [
+            times("lead", *score),
+            softmax,
+            times("lead", *weigh),
             times("spans", Loop(layout.span, score), softmax, Loop(layout.span, weigh)),
             times("tail", *score),
             softmax,
@@ -139,10 +151,11 @@ def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, resu
         ]
     else:
         body.append(times("spans", *score, softmax, *weigh))
-    if unit.decodes:
+    merges = unit.decodes and wiring.grid.channels > 1
+    if merges:
         collect = times("part_objects", *apply(kernels["collect_part"], keys, work))
         body.append(times("parts", collect, Call(kernels["merge"], (work,))))
-    body.append(times("pieces", *apply(kernels["divide"], work, result)))
-    if unit.decodes:
+    body += [Call(kernels["invert"], (work,)), times("pieces", *apply(kernels["divide"], work, result))]
+    if merges:
         body.append(times("reports", *apply(kernels["report"], work, result)))
     wiring.workers.append(commanded(tile, keys, command, tuple(body), STACK))
