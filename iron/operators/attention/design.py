@@ -259,15 +259,14 @@ class _Writer:
         end = position + queries.tokens
         if not problem.causal:
             end = minimum(end + problem.window - 1, problem.positions)
-        held = _covering(_covering(end, block) - lane, lanes) if lanes > 1 else _covering(end, block)
-        objects = held
-        if problem.window != NO_WINDOW:
-            objects = minimum(held, ceil_div(self._objects_in_window(queries), lanes))
-        first = lane + lanes * (held - objects)
-        if lane == 0:
-            return first, objects, end
-        is_live = minimum(held, 1)
-        return first * is_live, maximum(objects, 1), end * is_live
+        stop = _covering(end, block)
+        start = 0 if problem.window == NO_WINDOW else maximum(stop - self._objects_in_window(queries), 0)
+        if lanes == 1:
+            return start, stop - start, end
+        passed = _covering(start - lane, lanes)
+        objects = _covering(stop - lane, lanes) - passed
+        is_live = minimum(objects, 1)
+        return (lane + lanes * passed) * is_live, maximum(objects, 1), end * is_live
 
     def _objects_in_window(self, queries: _Queries) -> int:
         """Count the most objects that the queries' windows can lie in."""

@@ -33,11 +33,12 @@ def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> 
 def verdict(y: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> Verdict:
     """Hold y to the promise of docs/attention.md: for each result, and for all in the 2-norm."""
     exact, mean, terms, drift = np.empty((4, *q.shape))
+    lost = _TINY if scoring.sinks is None else 2.0**-60  # a sink takes at most 2^99 times a key's weight
     with np.errstate(all="ignore"):
         for at, weights, values, reach in _weighed(q, k, v, scoring):
             largest = np.abs(values).max(0, initial=0)
             exact[at], terms[at] = weights @ values, np.sqrt(weights**2 @ values**2)
-            mean[at] = weights @ np.abs(values) + _TINY * largest
+            mean[at] = weights @ np.abs(values) + lost * largest
             # Scores are f32 sums. However wrong they are, no result leaves the range of the values.
             drift[at] = np.fmin(np.expm1(2.0**-14 * reach) * mean[at], 2 * largest)
         given = to_float64(y) / _for_each_head(scoring.v_scale, q)
