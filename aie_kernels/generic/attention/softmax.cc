@@ -201,7 +201,8 @@ IRON_INLINE Sum with_sinks(const Words &total, const Words &sinks, const Sum &to
   const Sum score = product(split<2>(clamp<-(1 << 30), (1 << 30)>(as_sum(sinks))), log2e);
   const Sum power = aie::sub(score, product(split<2>(top), limbs_of(scales.factor)));
   const Words sum = as_words(aie::add(as_sum(total), exp2_in_range(clamp<-126, 99>(power))));
-  const auto is_nan = aie::lt(kInfinity << 16, aie::bit_and(0x7fffffff, sinks));
+  const auto is_nan =
+      aie::lt(kInfinity << 16, sinks) | aie::lt(uint32_t(kMinusInfinity), sinks.cast_to<uint32_t>());
   return as_sum(aie::select(aie::select(total, sum, aie::neq(sinks, kMinusInfinity)), kNanWord, is_nan));
 }
 
