@@ -178,8 +178,8 @@ class Attention(Operator):
         variant = self._variant(inputs, keywords)
         k_scale = self._unit_k_scale(variant["head_size"])
         if variant.pop("sequences", 0):  # One long sequence, so that no key is skipped.
-            arrays = random_inputs(256, **variant | {"tokens": 256, "heads": 4, "kv_heads": 1})
-            return *arrays, k_scale, 1.0, np.array([256], I32)
+            variant |= {"tokens": 256, "heads": 4, "kv_heads": 1}
+            return *random_inputs(256, **variant), k_scale, 1.0, np.array([256], I32)
         return *random_inputs(1085 if "heads" in variant else 512, **variant), k_scale
 
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
