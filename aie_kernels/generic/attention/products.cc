@@ -124,7 +124,7 @@ template <unsigned Quads> IRON_INLINE void score_narrow(Input turned, Input quer
 IRON_INLINE void score_head(Work &work, const uint8_t *keys, unsigned head, unsigned cell) {
   uint8_t *turned = work.staged + kStagedBytes;
   turn(keys + 2 * kDepth * head, turned);
-  const unsigned rows = work.job.rows;
+  const unsigned rows = work.job.live_rows();
   IRON_NO_UNROLL
   for (unsigned row = 0; row < rows; row += 8) {
     const uint8_t *queries = work.queries + 2 * kDepth * (head * kRows + row);
@@ -160,7 +160,7 @@ template <unsigned N> IRON_INLINE void weigh(Input values, Input weights, Output
 
 extern "C" void attention_score(Input object, Work *__restrict work) {
   const Modes modes;
-  const unsigned number = count_up(work->job.scored), heads = work->job.heads;
+  const unsigned number = count_up(work->job.scored), heads = work->job.live_heads();
   const Positions seen = seen_by(*work, 0, kRows, number), grains = seen.in_grains();
   if (seen.empty())
     return;

@@ -120,22 +120,25 @@ extern "C" void attention_begin(Input command, Work *__restrict work, int32_t me
 // Takes the next extra. It begins with the words of the job's first token, or first head.
 extern "C" void attention_note(Input object, Work *__restrict work) {
   Job &job = work->job;
-  const int32_t extra = job.extras & -job.extras, *words = reinterpret_cast<const int32_t *>(object);
+  const int32_t extra = job.extras & -job.extras;
+  const auto word = [&](unsigned i) IRON_ALWAYS {
+    return reinterpret_cast<const int32_t *>(object)[at_most(i, kObject / 4 - 1)];
+  };
   job.extras -= extra;
   if (extra == kBounds) {
     for_tokens(job, [&](unsigned row, unsigned token, unsigned) IRON_ALWAYS {
-      work->firsts[row] = limited(words[2 * token], work->firsts[row], job.keys);
-      work->ends[row] = limited(words[2 * token + 1], 0, work->ends[row]);
+      work->firsts[row] = limited(word(2 * token), work->firsts[row], job.keys);
+      work->ends[row] = limited(word(2 * token + 1), 0, work->ends[row]);
     });
     return;
   }
   IRON_NO_UNROLL
-  for (int32_t head = 0; head < job.heads; ++head) {
+  for (unsigned head = 0; head < job.live_heads(); ++head) {
     if (extra == kSinks) {
       for_tokens(job, [&](unsigned row, unsigned, unsigned place)
-                          IRON_ALWAYS { work->sinks[head * kRows + row] = words[head * kRun + place]; });
+                          IRON_ALWAYS { work->sinks[head * kRows + row] = word(head * kRun + place); });
     } else {
-      const int32_t scale = words[kByHead && !(job.shared_extras & extra) ? job.sharer * kHeads + head : 0];
+      const int32_t scale = word(kByHead && !(job.shared_extras & extra) ? job.sharer * kHeads + head : 0);
       (extra == kKeyScales ? work->scales[head].key : work->scales[head].value) = scale;
     }
   }
@@ -154,7 +157,7 @@ extern "C" void attention_collect_part(Input object, Work *__restrict work) {
 extern "C" void attention_arrange(Work *__restrict work) {
   const Modes modes;
   const Job &job = work->job;
-  const unsigned heads = job.heads, rows = kWide ? kRows : (job.rows + 3) / 4 * 4;
+  const unsigned heads = job.live_heads(), rows = kWide ? kRows : (job.live_rows() + 3) / 4 * 4;
   IRON_NO_UNROLL
   for (unsigned i = 0; job.keys && i < heads * kLimbs * kDepth / 32; ++i) {
     const unsigned head = i / (kLimbs * kDepth / 32), part = i % (kLimbs * kDepth / 32);

@@ -232,7 +232,7 @@ extern "C" void attention_invert(Work *__restrict work) {
 extern "C" void attention_divide(Work *__restrict work, Output result) {
   const Modes modes;
   Job &job = work->job;
-  const unsigned first = job.given++ * kRun, count = job.heads * kRun;
+  const unsigned first = at_most(job.given++ * kRun, kGroup - kRun), count = job.live_heads() * kRun;
   const unsigned last_lanes = kRagged && !job.reports ? kSize + 32 - kDepth : 32;
   IRON_NO_UNROLL
   for (unsigned i = 0, offset = 0; i < count; ++i) {

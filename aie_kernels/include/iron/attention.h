@@ -59,6 +59,10 @@ struct Job {
   int32_t scored, weighed; // objects of keys and of values in this span
   int32_t next, kept;      // bytes: to the next that `collect` wants, and those it has
   int32_t given;           // objects of results
+
+  // Counts that index the work area stay within it even if a miscompiled kernel has left them junk.
+  IRON_INLINE unsigned live_heads() const { return at_most(heads, kHeads); }
+  IRON_INLINE unsigned live_rows() const { return at_most(rows, kGroup); }
 };
 
 struct Scales {
@@ -122,7 +126,7 @@ IRON_INLINE Positions seen_by(const Work &work, unsigned row, unsigned rows, uns
 
 // Calls f(head, row) for every `Step`-th row that has a query.
 template <unsigned Step, class F> IRON_INLINE void for_rows(const Job &job, F f) {
-  const unsigned heads = job.heads, rows = job.rows;
+  const unsigned heads = job.live_heads(), rows = job.live_rows();
   IRON_NO_UNROLL
   for (unsigned head = 0; head < heads; ++head) {
     IRON_NO_UNROLL
