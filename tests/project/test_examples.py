@@ -17,7 +17,8 @@ def normal(*shape):
 
 
 def test_attention():
-    names = run(*snippets("docs/attention.md"))
+    names = run("\n".join(snippets("docs/attention.md")))
+    assert np.array_equal(names["y"], names["x"])
     values = normal(1, 8, 64).astype("bfloat16")
     names["v_cache"][:1] = values
     assert np.array_equal(names["attend"](normal(1, 32, 64), 0), values.repeat(4, axis=1))

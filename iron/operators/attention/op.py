@@ -153,12 +153,13 @@ class Attention(Operator):
     ) -> tuple[Any, ...]:
         """k has as many values as `shape`, or else as many positions as q has tokens.
 
-        With `sequences`, it always has the latter, and they are cut at random places.
+        With `sequences`, q has as many rows as k, up to `tokens` for each. They are cut at random places.
         """
         positions = 0
         if all(shape):
-            positions = tokens if sequences else ceil_div(math.prod(shape), max(kv_heads * head_size, 1))
-            positions = max(positions, tokens)
+            positions = max(ceil_div(math.prod(shape), max(kv_heads * head_size, 1)), tokens)
+        if sequences:
+            positions = tokens = min(positions, sequences * tokens)
         tokens = min(tokens, positions)
         arrays = random_inputs(positions, seed, tokens, heads, kv_heads, head_size, dtype, cache)
         return (*arrays, 1.0, 1.0, _random_lengths(tokens, sequences, seed)) if sequences else arrays
@@ -168,7 +169,7 @@ class Attention(Operator):
         q, k, _, _, _, lengths, _ = self._prepare(*inputs, **keywords)
         layout = {"tokens": 64}
         if _pass_group(q, k, lengths):
-            layout = {"tokens": q.shape[0], "heads": q.shape[1], "kv_heads": k.shape[1]}
+            layout = {"tokens": q.shape[0] or 1, "heads": q.shape[1], "kv_heads": k.shape[1]}
         elif lengths is not None:
             layout["sequences"] = 3
         return layout | {"head_size": q.shape[2], "dtype": NAMES[q.dtype], "cache": NAMES[k.dtype]}
