@@ -7,7 +7,6 @@ so that the result is row-major. A core knows several routines, and its command 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ from iron.dataflow.model import (
     Worker,
 )
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply, commanded, share_evenly
+from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply, commanded, share_evenly, wired_once
 
 GEMV_ROWS, GEMM_ROWS, BAND_ROWS = 2, 128, 8  # of one core, and of one object of a GEMM's activations
 MAX_ROUTINES = 8
@@ -121,7 +120,7 @@ def matmul_design(spec: Matmul, grid: Grid, product: Product) -> Design:
     return Design(wired.image, script.sequence(3))
 
 
-@cache
+@wired_once
 def _wire(spec: Matmul, grid: Grid) -> _Wired:
     wiring = Wiring(grid)
     cores = [[Tile.core(c, i) for i in range(grid.channels)] for c in range(grid.columns)]

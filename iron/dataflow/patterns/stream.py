@@ -1,12 +1,12 @@
 """The elementwise pattern: every core takes a tile of each input and gives a tile of each output."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from iron.dataflow.device import Tile
 from iron.dataflow.model import Design, Image, Kernel, Worker
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import Grid, Port, Wiring, apply, share_evenly
+from iron.dataflow.patterns.wiring import Grid, Port, Wiring, apply, share_evenly, wired_once
 
 ColumnPorts = tuple[tuple[Port, ...], ...]
 
@@ -31,7 +31,7 @@ def wire_columns(wiring: Wiring, inputs: tuple[int, ...], outputs: tuple[int, ..
     )
 
 
-@cache
+@wired_once
 def _image(stream: Stream, grid: Grid) -> tuple[Image, ColumnPorts]:
     wiring = Wiring(grid)
     columns = wire_columns(wiring, stream.inputs, stream.outputs)

@@ -1,7 +1,9 @@
 """The parts from which the patterns build an image: fifos column by column, and cores that take commands."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from iron.dataflow.device import Device, Tile
 from iron.dataflow.model import (
@@ -20,6 +22,21 @@ from iron.dataflow.model import (
 from iron.paths import KERNELS
 
 ALIGNMENT = 64  # of every object, so that its 512-bit loads, and its neighbours', are aligned
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def wired_once(wire: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Cache a function that makes an image. Unlike `functools.cache`, it gives racing threads one result."""
+    made: dict[Any, _T] = {}
+
+    @wraps(wire)
+    def cached(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        key = arguments, tuple(keywords.items())
+        return made[key] if key in made else made.setdefault(key, wire(*arguments, **keywords))
+
+    return cached
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from iron.dataflow import COLUMNS, Acquire, Call, Image, Kernel, Loop, ObjectFifo, Release, Rtp, Tile
 from iron.dataflow.model import Statement
-from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded, wired_once
 from iron.operators.attention.layout import (
     JOB_BYTES,
     STACK,
@@ -90,7 +90,7 @@ class WiredTeams(NamedTuple):
     teams: tuple[Team, ...]
 
 
-@cache
+@wired_once
 def wired(unit: AttentionUnit, grid: Grid) -> WiredTeams:
     wiring, width = Wiring(grid), unit.team_columns(grid)
     teams = tuple(_add_team(wiring, unit, range(c, c + width)) for c in range(0, grid.columns, width))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise, zip_longest
 
 from iron.dataflow import Design, Image, Kernel, Loop, Rtp, Tile
 from iron.dataflow.patterns.script import Dims, Script
 from iron.dataflow.patterns.stream import ColumnPorts, wire_columns
-from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded, wired_once
 from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.kernels import source
 from iron.program import Task, Unit
@@ -46,7 +46,7 @@ class CombineTask(Task):
         return _design(unit, grid, self.tiles)
 
 
-@cache
+@wired_once
 def _wired(unit: CombineUnit, grid: Grid) -> tuple[Image, ColumnPorts]:
     wiring, code = Wiring(grid), source("combine_backward_mx", tile=unit.tile)
     work, emit = Kernel("combine_backward_mx", code), Kernel("combine_backward_mx_scales", code)

@@ -7,13 +7,13 @@ one chunk of runs after another. A chunk is a whole number of objects.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from iron.dataflow import Design, Image, Kernel, Loop, ObjectFifo, Rtp, Tile
 from iron.dataflow.patterns.script import Script
-from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded, wired_once
 from iron.formats.dtypes import DTYPES
 from iron.formats.packing import by_periods, ceil_div, round_up
 from iron.operators.common.kernels import source
@@ -75,7 +75,7 @@ class RunsTask(Task):
         return _design(self, grid)
 
 
-@cache
+@wired_once
 def _wired(unit: RunsUnit, grid: Grid) -> tuple[Image, list[_RunsFifos]]:
     side_bytes = unit.chunk * DTYPES[unit.scales].itemsize
     parts = 4 if unit.scales == "f32" else 2  # halfwords that a core keeps of each scale

@@ -8,12 +8,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
 from typing import NamedTuple
 
 from iron.dataflow import Call, Image, Int, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
 from iron.dataflow.model import Statement
-from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded
+from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded, wired_once
 from iron.operators.common.kernels import source
 from iron.program import Unit
 
@@ -228,7 +227,7 @@ class WiredRows(NamedTuple):
     cores: tuple[RowFifos, ...]
 
 
-@cache
+@wired_once
 def wired(unit: RowsUnit, grid: Grid) -> WiredRows:
     wiring = Wiring(grid)
     cores = tuple(_add_core(wiring, unit, column) for column in range(grid.columns))
