@@ -116,6 +116,8 @@ CALL_FORMATS = {
         _OBJECT, sign=r'"parameters": dictionary', after_name='", "parameters": ', between=None
     ),
 }
+# These enclose a tool's result. Many tokenizers have tokens for them that are not marked as special.
+RESULT_MARKERS = ("<tool_response>", "</tool_response>", "<|tool_response>", "<tool_response|>", GEMMA_QUOTE)
 PLAIN_CALLS = CALL_FORMATS["hermes"]  # A model whose template knows no tools is taught this.
 
 
@@ -141,7 +143,7 @@ def find_dialect(template: str, tokenizer: Tokenizer) -> Dialect:
     """Recognize a model's formats from the source of its chat template, and from its vocabulary."""
 
     def is_known(thoughts: ThoughtFormat) -> bool:
-        return thoughts.opening in template or tokenizer.token_id(thoughts.opening) is not None
+        return thoughts.opening in template or tokenizer.token_id(thoughts.closing) is not None
 
     thoughts = next(filter(is_known, THOUGHT_FORMATS), None)
     if re.search(CALL_FORMATS["gpt-oss"].sign, template):

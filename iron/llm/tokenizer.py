@@ -88,9 +88,14 @@ class Tokenizer:
     def literal(self, text: str) -> str:
         """Change `text` so that `encode` takes the special tokens in it as plain characters."""
         for start, spellings in self._special_by_start.items():
-            if start not in text:
-                continue
-            for spelled in spellings:
-                while spelled in text:  # one may overlap itself
-                    text = text.replace(spelled, spelled[0] + _BREAK + spelled[1:])
+            if start in text:
+                text = as_plain_text(text, spellings)
         return text
+
+
+def as_plain_text(text: str, markers: Iterable[str]) -> str:
+    """Change `text` so that `Tokenizer.encode` takes none of the markers in it for an added token."""
+    for marker in markers:
+        while marker in text:  # One may overlap itself.
+            text = text.replace(marker, marker[0] + _BREAK + marker[1:])
+    return text

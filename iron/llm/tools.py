@@ -10,8 +10,9 @@ from typing import Any
 from iron.checkpoints.files import brief
 from iron.errors import IronTypeError, IronValueError, SchemaError
 from iron.limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit
-from iron.llm.dialects import CallFormat, Dialect
+from iron.llm.dialects import RESULT_MARKERS, CallFormat, Dialect
 from iron.llm.template import Messages, plain_messages
+from iron.llm.tokenizer import as_plain_text
 
 Schema = dict[str, Any]
 Message = dict[str, Any]
@@ -142,6 +143,7 @@ def template_messages(messages: Messages, toolset: Toolset, dialect: Dialect) ->
             else:
                 message["content"] += _written_calls(calls, dialect.calls)
         if message["role"] == "tool":
+            message["content"] = as_plain_text(message["content"], RESULT_MARKERS)
             message["tool_call_id"] = _call_id(message.get("tool_call_id"), dialect.calls)
             message.setdefault("name", names.get(message["tool_call_id"], ""))
         # gpt-oss's template has another name for a thought, and refuses one beside both text and a call.

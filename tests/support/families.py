@@ -46,6 +46,7 @@ def family_text(family, prompt_end="", thinks=True):
     folder = text_folder("qwen2", Path(tempfile.mkdtemp(dir=_folder.name)))
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens([tokenizers.AddedToken("</tool_response>", normalized=False)])
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     if signs:
