@@ -24,6 +24,7 @@ def __getattr__(name: str) -> Any:
     if name == "QuantizedWeight":
         return importlib.import_module("iron.formats").QuantizedWeight
     if name in ("Array", "Program"):
+        importlib.import_module("iron.operators")  # They bring the pass that runs arithmetic on Arrays.
         return getattr(importlib.import_module("iron.program"), name)
     if name == "load_weights":
         return importlib.import_module("iron.checkpoints").load_weights

@@ -16,6 +16,7 @@ __all__ = [
     "HostBuffer",
     "Resident",
     "backend_name",
+    "check_target",
     "default_target",
     "get_backend",
     "get_builder",
@@ -52,7 +53,7 @@ def get_backend(name: str | None = None, target: str | None = None) -> Backend:
     "npu" never falls back: it raises DeviceError. "auto" takes the NPU if it is usable, else cpu.
     """
     name = backend_name(name)
-    _check_target(target)
+    check_target(target)
     if name == "auto":
         return _instance(_choose(target or default_target()))
     if name == "npu":
@@ -62,11 +63,11 @@ def get_backend(name: str | None = None, target: str | None = None) -> Backend:
 
 def get_builder(name: str | None = None, target: str | None = None) -> Backend:
     """Return a back end only for `compile`, so that "npu" needs no device."""
-    _check_target(target)
+    check_target(target)
     return _instance("npu") if backend_name(name) == "npu" else get_backend(name, target)
 
 
-def _check_target(target: str | None) -> None:
+def check_target(target: str | None) -> None:
     if target is not None and (not isinstance(target, str) or target not in TARGETS):
         raise IronValueError(f"expected target to be one of {', '.join(TARGETS)}, got {target!r}")
 

@@ -197,18 +197,18 @@ class Timeline:
         more = self.core.acquired(values, port, releases - before[port])
         return tuple(a + b for a, b in zip(before, more, strict=True))
 
-    def command(self, transfer: Transfer, sent: int) -> None:
-        """Add the round that a command starts. `sent` bytes of its fifo have gone before it."""
-        core, buffer = self.core, self.core.command
+    def command(self, transfer: Transfer, sent: int, room: int) -> None:
+        """Add the round that a command starts. `sent` bytes of its fifo have gone before it.
+
+        Of the cores that see it, the one that keeps the most keeps `room` bytes.
+        """
+        core = self.core
         port = core.ports[core.first_port]
-        assert buffer is not None
         if len(transfer.command) not in (1, port.parts):
             raise fifo_error(port.shim, f"a command has {len(transfer.command)} parts, not 1 or {port.parts}")
         words = [known(word) for word in transfer.command[port.part % len(transfer.command)]]
-        if WORD * len(words) > buffer.nbytes or known(transfer.nbytes) != port.shim.nbytes or port.batch > 1:
-            raise fifo_error(
-                port.shim, f"a command must be one object, with at most {buffer.nbytes} bytes set"
-            )
+        if WORD * len(words) > room or known(transfer.nbytes) != port.shim.nbytes or port.batch > 1:
+            raise fifo_error(port.shim, f"a command must be one object, with at most {room} bytes set")
         if sent != (expected := self._total[core.first_port] * port.shim.nbytes):
             raise DesignError(
                 f"{core.tile}: a command follows {sent:,} bytes of fifo {port.shim.name}, but the core takes "
@@ -265,10 +265,12 @@ def timelines(sequence: RuntimeSequence, flow: Flow) -> dict[CoreFlow, Timeline]
     sent: Counter[str] = Counter()
     for step in sequence.steps:
         if isinstance(step, Transfer):
-            for core, number in flow.users[step.fifo.name] if step.command else ():
+            users = flow.users[step.fifo.name] if step.command else []
+            room = max((core.command.nbytes for core, _ in users if core.command), default=0)
+            for core, number in users:
                 if not core.command or number != core.first_port:
                     raise fifo_error(step.fifo, f"{core.tile} takes no commands from it; send it data")
-                lines[core].command(step, sent[step.fifo.name])
+                lines[core].command(step, sent[step.fifo.name], room)
             sent[step.fifo.name] += known(step.nbytes)
     for line in lines.values():
         line.catch_up(sent)

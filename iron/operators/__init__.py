@@ -17,13 +17,17 @@ from iron.operators.dequant_i32_bf16.op import DequantI32
 from iron.operators.dequant_mx_bf16.op import DequantMX
 from iron.operators.dequant_weight_bf16.op import DequantWeight
 from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
+from iron.operators.formula import fuse as fuse  # Importing it adds the pass.
+from iron.operators.gelu.op import GELU
 from iron.operators.gemm_i8.op import GemmI8
 from iron.operators.glu.op import GLU
+from iron.operators.layer_norm.op import LayerNorm
 from iron.operators.matmul.packed import PackedWeight
 from iron.operators.quantize_i8.op import QuantizeI8
 from iron.operators.quantize_mx.op import QuantizeMX
 from iron.operators.rms_norm.op import RMSNorm
 from iron.operators.rope.op import RoPE
+from iron.operators.softmax.op import Softmax
 from iron.operators.unpack_int.op import UnpackInt
 from iron.operators.weight_only_matmul.op import WeightOnlyMatmul
 
@@ -45,6 +49,9 @@ _REGISTERED: tuple[type[Operator], ...] = (
     RoPE,
     Add,
     Cast,
+    GELU,
+    LayerNorm,
+    Softmax,
 )
 
 
@@ -89,6 +96,7 @@ def find_operator(name: str) -> type[Operator] | None:
 
 
 __all__ = [
+    "GELU",
     "GLU",
     "OPERATORS",
     "Add",
@@ -102,12 +110,14 @@ __all__ = [
     "DequantWeight",
     "DynamicInt8Matmul",
     "GemmI8",
+    "LayerNorm",
     "Operator",
     "PackedWeight",
     "QuantizeI8",
     "QuantizeMX",
     "RMSNorm",
     "RoPE",
+    "Softmax",
     "Trial",
     "UnpackInt",
     "Verdict",

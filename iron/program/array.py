@@ -12,15 +12,21 @@ import numpy as np
 
 from iron.backends.buffers import BYTE, Role, Store, Variable, View
 from iron.dataflow.expression import Expression, Int, same
-from iron.errors import IronTypeError, IronValueError, NotAnArrayError
+from iron.errors import IronError, IronTypeError, IronValueError, NotAnArrayError
 from iron.limits import MAX_ELEMENTS, check_limit
-from iron.program import views
+from iron.program import arithmetic, deferred, views
 from iron.program.parameters import is_users_turn, librarys_turn, pinned, refuse, scrutiny, unwrap, wrap
 from iron.tensors import as_dtype, as_numpy
 
 
 class Tracer(Protocol):
     """What an Array asks of the plan that is being traced."""
+
+    values: list[Any]
+
+    def arithmetic(
+        self, name: str, operands: Sequence[Any], spec: tuple[tuple[int, ...], np.dtype]
+    ) -> "Array": ...
 
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype) -> "Array": ...
 
@@ -34,17 +40,18 @@ class Tracer(Protocol):
 
 
 tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
+_MOST_WAITING = 100  # A longer chain is computed in parts, so that a loop does not hold all its history.
 _stores: WeakValueDictionary[int, Store] = WeakValueDictionary()
 
 
-class Array:
+class Array(arithmetic.Arithmetic):
     """A copy of `data`, which stays on the device between calls. Operators take it, and write it as `out=`.
 
-    Slices and reshapes share its memory. Inside a program, every input and result is an Array.
+    It has NumPy's arithmetic. Slices and reshapes share its memory.
+    Inside a program, every input and result is an Array.
     """
 
     __slots__ = ("__weakref__", "where")
-    _takes_parameters = True  # By this, a program's int and float arguments leave the arithmetic to us.
     where: View
 
     def __init__(self, data: Any) -> None:
@@ -151,6 +158,7 @@ class Array:
         if plan := tracing.get():
             return plan.copy(part, plan.given(source))
         values, variable = np.asarray(source), part._variable("assignment")
+        deferred.before_writing()
         views.broadcast(replace(part.where, shape=values.shape, strides=values.strides), part.shape)
         part.where.over(variable.pull(*part.where.bounds()))[...] = values
         variable.push(*part.where.bounds())
@@ -191,9 +199,6 @@ class Array:
     def __float__(self) -> float:
         return float(self._values("float"))
 
-    def __eq__(self, other: object) -> Any:
-        return self._values("==") == other
-
     def __hash__(self) -> int:
         if not self.where.shape and is_users_turn():  # In the plain function it would be a number.
             self._variable("a set or a dict")
@@ -212,16 +217,29 @@ class Array:
             refuse(IronTypeError(message))
         if not isinstance(buffer, Variable) or isinstance(self.where.offset + self.size, Expression):
             raise escaped()
+        if deferred.waiting:
+            deferred.before_reading(buffer)
         return buffer
 
-    def _no_arithmetic(self, *_: object) -> NoReturn:
-        refuse(
-            IronTypeError("an Array has no arithmetic; use an operator, or outside a program its .numpy()")
-        )
-
-    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _no_arithmetic
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _no_arithmetic
-    __lt__ = __le__ = __gt__ = __ge__ = _no_arithmetic
+    def _apply(self, name: str, *operands: Any, dtype: np.dtype | None = None) -> "Array":
+        """Make the result of one NumPy call: a step of the plan that is traced, or else one that waits."""
+        plan = tracing.get()
+        try:
+            with librarys_turn():
+                values = [_operand(name, each, plan.values if plan else ()) for each in operands]
+                if name == "power":
+                    arithmetic.check_power(*values)
+                shape = arithmetic.result_shape(name, [getattr(each, "shape", ()) for each in values])
+                check_limit("the size of the result", math.prod(shape), MAX_ELEMENTS)
+                if dtype is None:
+                    dtype = arithmetic.result_dtype(name, [getattr(each, "dtype", None) for each in values])
+                return (
+                    plan.arithmetic(name, values, (shape, dtype))
+                    if plan
+                    else _waiting(name, values, shape, dtype)
+                )
+        except IronError as error:
+            refuse(error)
 
     if not TYPE_CHECKING:
 
@@ -233,6 +251,34 @@ class Array:
             if name.startswith("_"):  # NumPy and its like probe for these.
                 raise error
             refuse(error)
+
+
+def _operand(name: str, value: Any, parameters: Sequence[Any]) -> Any:
+    if not isinstance(value, Array):
+        return arithmetic.as_operand(name, value, parameters)
+    arithmetic.check_operand(name, value.where)
+    return value
+
+
+def _waiting(name: str, operands: list[Any], shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Make an Array that is computed when it is first needed."""
+    if name == "matmul" and isinstance(operands[1], Array):
+        arithmetic.check_product([operands[1].where] * 2)
+    length = 1
+    for each in operands:
+        if isinstance(each, Array):
+            buffer = each.where.store.buffer
+            earlier = deferred.waiting.get(buffer) if isinstance(buffer, Variable) else None
+            if earlier and views.is_whole(each.where) and length + earlier.length < _MOST_WAITING:
+                length += earlier.length
+            else:
+                each._variable("arithmetic")
+    result = Array.zeros(shape, dtype)
+    if result.size:
+        kept = tuple(each.copy() if isinstance(each, np.ndarray) else each for each in operands)
+        with deferred.lock:
+            deferred.waiting[result._variable("arithmetic")] = deferred.Waiting(name, kept, dtype, length)
+    return result
 
 
 def store_of(variable: Variable) -> Store:

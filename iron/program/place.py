@@ -95,8 +95,8 @@ def _fitted(units: tuple[SizedUnit, ...]) -> Placement | None:
 def _share_cores(requests: tuple[_Request, ...]) -> Placement:
     """Start from the smallest sizes. The unit furthest below its share takes its next, while that fits."""
     if len(requests) == 1:
-        alone = (SizedUnit(requests[0].unit, requests[0].grids[0]),)
-        return _fitted(alone) or Placement(alone)  # The second raises the reason.
+        sizes = [(SizedUnit(requests[0].unit, grid),) for grid in requests[0].grids]
+        return next(filter(None, map(_fitted, sizes)), None) or Placement(sizes[0])  # This raises the reason.
     units = [request.unit for request in requests]
     shares = [unit.share_among(units) for unit in units]
     sized = [SizedUnit(request.unit, request.grids[-1]) for request in requests]

@@ -20,6 +20,7 @@ from iron.dataflow.expression import Expression, Int, evaluate, parameter, same
 from iron.errors import IronTypeError, IronValueError
 from iron.limits import MAX_ELEMENTS, check_limit
 from iron.program import views
+from iron.program.arithmetic import Operation, check_product
 from iron.program.array import Array, escaped, require, tracing
 from iron.program.parameters import Computed, note_closed_over
 from iron.program.steps import AnyTask, CoreStep, HostStep, Origin, Step
@@ -90,7 +91,27 @@ class Plan:
         plan.steps = list(steps)
         plan.guards = dict(self.guards)
         plan.computed = dict(self.computed)
+        plan.values, plan.derived = list(self.values), list(self.derived)
         return plan
+
+    @contextmanager
+    def rewriting(self) -> Iterator["Plan"]:
+        """Give a plan like this one, with no steps. Within this, operators declare their steps to it."""
+        plan = self.with_steps([])
+        plan.offers, plan._offered = {}, set()  # Ours say what holds after the last step.
+        token = tracing.set(plan)
+        try:
+            yield plan
+        finally:
+            tracing.reset(token)
+        plan.offers = self.offers
+
+    def keep(self, step: Step) -> None:
+        """Append a step as it is."""
+        self.steps.append(step)
+        written = {view.store for view in step.outputs}
+        if not written.isdisjoint(self._offered):
+            self._void_offers(written)
 
     def __str__(self) -> str:
         """List the steps, a line each. Stores are numbered in the order of their first use."""
@@ -186,6 +207,18 @@ class Plan:
         self._add(CoreStep(task, read, written, self._calls[-1].origin))
         for out, result in zip(outputs, dense, strict=True):
             self.copy(out, result)
+
+    def arithmetic(self, name: str, operands: Sequence[Any], spec: Spec) -> Array:
+        """Declare one NumPy call, on arrays and numbers. A pass will fuse it with its neighbours."""
+        operands = [self.given(each) for each in operands]
+        inputs = tuple(each.where for each in operands if isinstance(each, Array))
+        if name == "matmul":
+            check_product(inputs)
+        numbers = tuple(None if isinstance(each, Array) else each for each in operands)
+        result = self.scratch(*spec)
+        if result.size:
+            self._add(CoreStep(Operation(name, numbers), inputs, (result.where,), self._calls[-1].origin))
+        return result
 
     def pitched(self, x: Operand, axes: int = 1) -> tuple[Array, int]:
         """Return all from x's first element to its last, and the bytes from one row to the next.
@@ -341,9 +374,7 @@ class Plan:
         written = {self.constant(Array.of(view)).where.store for view in step.outputs}
         if any(store.role in (Role.INPUT, Role.CONSTANT) for store in written):
             raise IronValueError("a program can write only to iron.Arrays and to its own results")
-        self.steps.append(step)
-        if not written.isdisjoint(self._offered):
-            self._void_offers(written)
+        self.keep(step)
 
     def _void_offers(self, written: set[Store]) -> None:
         for key, offer in list(self.offers.items()):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from iron.backends import backend_name, check_target
 from iron.backends.npu import MissingBuildError
 from iron.dataflow import Design
 from iron.errors import IronError, IronTypeError
@@ -19,7 +20,16 @@ from iron.program.optimize import optimize
 from iron.program.parameters import Pin, Scrutiny, librarys_turn, pinned, refuse_type_tests
 from iron.program.plan import Plan, check_guards, current_plan, with_derived
 from iron.program.run import Executable
-from iron.program.trace import Arguments, as_leaf, flatten, leaf_names, split, trace, unflatten
+from iron.program.trace import (
+    Arguments,
+    as_leaf,
+    flatten,
+    leaf_names,
+    run_on_default,
+    split,
+    trace,
+    unflatten,
+)
 from iron.tensors import is_torch, to_torch
 
 MAX_PLANS = 64
@@ -60,13 +70,20 @@ class Program:
     Arguments are NumPy arrays, torch tensors, Arrays, ints and floats, alone or in tuples, lists and dicts.
     Numbers may change from call to call within one plan. Any other value must be hashable, and gets a plan of
     its own. NumPy arrays that the function closes over are constants; Arrays are state, which it may write.
+
+    It runs where its operators do. `backend` and `target` are for one that has only arithmetic.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *, backend: str | None = None, target: str | None = None
+    ) -> None:
         if not callable(function):
             raise IronTypeError(f"a Program is made of a function, but got {type(function).__name__}")
+        check_target(target)
         functools.update_wrapper(self, function, updated=())
         self.function = function
+        self.backend = None if backend is None else backend_name(backend)
+        self.target = target
         self._memory = _Memory()
         self._methods: dict[int, _Memory] = {}  # As a method, it has a memory for each instance, by its id.
 
@@ -172,10 +189,13 @@ class Program:
     def _trace_with(self, call: _ProgramCall, shown: Callable[[Any], Any]) -> tuple[Plan, Scrutiny]:
         names = self._names(call)
 
-        def function(_: Plan, placeholders: list[Any]) -> Any:
+        def function(plan: Plan, placeholders: list[Any]) -> Any:
             leaves = refuse_type_tests(self.function, names, [*map(shown, placeholders)])
             positional, named = unflatten(call.structure, iter(leaves))
-            return self.function(*positional, **named)
+            result = self.function(*positional, **named)
+            if self.backend or self.target:
+                run_on_default(plan, self.backend, self.target)
+            return result
 
         input_kind = call.tensor_kind or np.ndarray
         seen = Scrutiny(input_kind, Array if call.arguments.has_arrays else input_kind)

@@ -8,12 +8,14 @@ import numpy as np
 
 from iron.backends import Backend
 from iron.backends.buffers import BYTE, HostBuffer, Role, Store, Variable, View, on_host
-from iron.dataflow.expression import Expression, evaluate, same
+from iron.dataflow.expression import Expression, evaluate
 from iron.errors import IronValueError
+from iron.program import deferred
 from iron.program.array import Array, store_of
 from iron.program.parameters import Computed
 from iron.program.plan import Plan, check_guards, with_derived
 from iron.program.profile import profiling, step_kinds
+from iron.program.views import is_whole
 from iron.tensors import empty, maker
 
 
@@ -43,6 +45,8 @@ class Executable:
         self, buffers: list[HostBuffer], values: Sequence[int], into: list[np.ndarray] | None = None
     ) -> list[Any]:
         """Return the leaves of the result. `into` offers contiguous arrays for them, which it may use."""
+        if (self._takes_arrays or self._closed_over) and deferred.waiting:
+            deferred.before_writing()
         if values:
             values = with_derived(self._derived, values)
             check_guards(self._guards, values)
@@ -87,9 +91,7 @@ class Executable:
 
 def _whole_store(result: Any) -> Store | None:
     """Return the store of which the result is all, if it is."""
-    if not isinstance(result, View) or not result.is_contiguous:
-        return None
-    return result.store if same(result.offset, 0) and same(result.nbytes, result.store.nbytes) else None
+    return result.store if isinstance(result, View) and is_whole(result) else None
 
 
 def _contiguous(buffer: HostBuffer) -> HostBuffer:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iron.backends import default_target
+from iron.backends import default_target, get_builder
 from iron.backends.buffers import HostBuffer, Resident, Role, Store, Variable, View
 from iron.dataflow.expression import Expression, parameter
 from iron.dataflow.query import WORD
@@ -71,13 +71,21 @@ def trace(
         if users and users.refusal:  # The function may have caught it, or Python put another in its place.
             raise users.refusal
     check_guards(plan.guards, plan.values)
-    if not plan.backend:
+    if not plan.backend and plan.core_steps:  # It has only arithmetic.
+        run_on_default(plan)
+    elif not plan.backend:
         plan.backend, plan.target = "cpu", default_target()
     result_stores = [each.store for each in plan.results if isinstance(each, View)]
     plan.output_stores = [store for store in dict.fromkeys(result_stores) if store.role is Role.SCRATCH]
     for store in plan.output_stores:
         store.role = Role.STATE if arguments.has_arrays else Role.OUTPUT
     return plan
+
+
+def run_on_default(plan: Plan, backend: str | None = None, target: str | None = None) -> None:
+    """Settle where a plan runs. What is not given follows its operators, or else is chosen as for one."""
+    target = target or plan.target or default_target()
+    plan.run_on(get_builder(backend or plan.backend or None, target).name, target, "the program")
 
 
 def split(leaves: Sequence[Any], numbers_vary: bool = False) -> Arguments:

@@ -132,6 +132,11 @@ def broadcast(view: View, shape: Sequence[Int]) -> View:
     return replace(view, shape=tuple(shape), strides=tuple(0 if same(n, 1) else s for n, s, _ in axes))
 
 
+def is_whole(view: View) -> bool:
+    """Say whether the view is all of its store, in order."""
+    return view.is_contiguous and same(view.offset, 0) and same(view.nbytes, view.store.nbytes)
+
+
 def may_overlap(a: View, b: View) -> bool:
     if a.store is not b.store:
         return False

@@ -1,4 +1,4 @@
-// SiLU or GELU of a, times b. Both are g / (1 + 2^-p(g)), for a polynomial p.
+// SiLU or GELU of a, times b if there is an IRON_B. Each is g / (1 + 2^-p(g)), for a polynomial p.
 #include <iron/elementary.h>
 #include <iron/rows.h>
 
@@ -7,13 +7,23 @@ using namespace iron::rows;
 
 namespace {
 
-enum Activation { kSilu, kGelu };
+enum Activation { kSilu, kGelu, kErf };
+
+#ifdef IRON_B
+constexpr Format kUp = IRON_B;
+#else
+constexpr Format kUp = kBf16;
+#endif
 
 // From this size on, the result is g or nothing.
 constexpr int16_t kSaturated = power_of_two(IRON_ACTIVATION == kSilu ? 6 : 3);
 
-// -log2(e) for SiLU. For GELU it is times sqrt(8 / pi), and the cubic term is 0.044715 of that.
-constexpr float kLinear = IRON_ACTIVATION == kSilu ? -1.44269504f : -2.30220820f, kCubic = -0.10294324f;
+// The terms of -p. SiLU has -log2(e) alone. For GELU's tanh form that is times sqrt(8 / pi), and the cubic
+// term is 0.044715 of the linear one. The erf form is a fit, which is within 2.6e-5 of it everywhere.
+constexpr float kLinear = IRON_ACTIVATION == kSilu   ? -1.44269504f
+                          : IRON_ACTIVATION == kGelu ? -2.30220820f
+                                                     : -2.30112133f;
+constexpr float kCubic = IRON_ACTIVATION == kGelu ? -0.10294324f : -0.10677573f, kQuintic = 0.00101426439f;
 
 constexpr float leading(float value) { return __builtin_bit_cast(float, bf16_bits(value) << 16); }
 
@@ -22,9 +32,15 @@ template <unsigned N> IRON_INLINE Sum exponent(const Limbs<N> &g) {
   if constexpr (IRON_ACTIVATION == kSilu) {
     return product<1>(g, linear);
   } else {
-    const Limbs<2> cubic{constant<bf16_bits(kCubic)>(), constant<bf16_bits(kCubic - leading(kCubic))>()};
+    const Limbs<2> square = split<2>(product<1>(g, g));
+    Limbs<2> cubic{constant<bf16_bits(kCubic)>(), constant<bf16_bits(kCubic - leading(kCubic))>()};
+    if constexpr (IRON_ACTIVATION == kErf)
+      cubic.limb[1] = narrow(aie::mac(Sum(cubic.limb[1]), square.limb[0], constant<bf16_bits(kQuintic)>()));
     const Sum start = aie::add(Sum(linear.limb[0]), Sum(linear.limb[1]));
-    return product<1>(g, split<2>(add_product<1>(start, split<2>(product<1>(g, g)), cubic)));
+    Sum slope = add_product<1>(start, square, cubic);
+    if constexpr (IRON_ACTIVATION == kErf) // The second limb is no longer small.
+      slope = aie::mac(slope, square.limb[1], cubic.limb[1]);
+    return product<1>(g, split<2>(slope));
   }
 }
 
@@ -57,8 +73,13 @@ template <unsigned N> IRON_INLINE Bf16 activate(const Limbs<N> &g, const Inverse
 IRON_INLINE void multiply(Input gate, Input inverses, Input up, Output y, unsigned vectors) {
   IRON_PIPELINE_AT_LEAST (kLeastTurns, i, vectors) {
     const Inverse inverse{load<bfloat16>(inverses), load<bfloat16>(inverses + 64)};
-    store(y, scaled(activate(load_value<IRON_A>(gate), inverse), load_value<IRON_B>(up)));
-    gate += vector_bytes(IRON_A), up += vector_bytes(IRON_B), inverses += 128, y += 64;
+    const Bf16 activated = activate(load_value<IRON_A>(gate), inverse);
+#ifdef IRON_B
+    store(y, scaled(activated, load_value<IRON_B>(up)));
+#else
+    store(y, activated);
+#endif
+    gate += vector_bytes(IRON_A), up += vector_bytes(kUp), inverses += 128, y += 64;
   }
 }
 
@@ -74,7 +95,7 @@ extern "C" void IRON_NAME(Output work) {
   IRON_NO_UNROLL
   for (unsigned first = 0; first < count; first += half) {
     const unsigned vectors = padded_vectors(at_most(count - first, half));
-    const uint8_t *gate = work + at.a + bytes_of(IRON_A, first), *up = work + at.b + bytes_of(IRON_B, first);
+    const uint8_t *gate = work + at.a + bytes_of(IRON_A, first), *up = work + at.b + bytes_of(kUp, first);
     denominators(gate, sums, vectors);
     invert_all(sums, inverses, vectors);
     multiply(gate, inverses, up, work + at.y + 2 * first, vectors);

@@ -62,17 +62,25 @@ IRON_INLINE Sum reciprocal(const Sum &x) {
   return aie::mac(Sum(inverse.guess), inverse.guess, inverse.correction);
 }
 
-// 1/sqrt(x) to 0.02%, for 2^-100 <= x <= 2^100. Halving the exponent is right to 4%; two Newton steps follow.
+// Halving the exponent gives 1/sqrt(x) to 4%.
+IRON_INLINE Sum guess_rsqrt(const Limbs<2> &x) {
+  return Sum(as_bf16(aie::sub(i16(0x5f37), IntSum(as_bits(x.limb[0])).to_vector<int16_t>(1))));
+}
+
+// One Newton step.
+IRON_INLINE Sum refine_rsqrt(const Limbs<2> &x, const Sum &root) {
+  const Limbs<1> r{narrow(root)};
+  const Bf16 excess = narrow(add_product<1>(Sum(constant<0x8000 | kOne>()), split<2>(product<1>(x, r)), r));
+  return aie::msc(Sum(r.limb[0]), excess, as_bf16(aie::sub(as_bits(r.limb[0]), i16(0x80))));
+}
+
+// 1/sqrt(x) to 0.02%, for 2^-100 <= x <= 2^100.
 IRON_INLINE Sum rsqrt(const Sum &x) {
   const Limbs<2> limbs = split<2>(x);
-  Sum root(as_bf16(aie::sub(i16(0x5f37), IntSum(as_bits(limbs.limb[0])).to_vector<int16_t>(1))));
+  Sum root = guess_rsqrt(limbs);
   IRON_NO_UNROLL
-  for (unsigned step = 0; step < 2; ++step) {
-    const Limbs<1> r{narrow(root)};
-    const Bf16 excess =
-        narrow(add_product<1>(Sum(constant<0x8000 | kOne>()), split<2>(product<1>(limbs, r)), r));
-    root = aie::msc(Sum(r.limb[0]), excess, as_bf16(aie::sub(as_bits(r.limb[0]), i16(0x80))));
-  }
+  for (unsigned step = 0; step < 2; ++step)
+    root = refine_rsqrt(limbs, root);
   return root;
 }
 

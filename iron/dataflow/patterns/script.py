@@ -22,12 +22,13 @@ class Script:
         self._commands: dict[str, int] = {}
         self._command_bytes = 0
 
-    def command(self, fifo: ObjectFifo, *parts: Sequence[Int]) -> None:
+    def command(self, fifo: ObjectFifo, *parts: Sequence[Int], token: bool = False) -> None:
         """Send one list of words to all the fifo's cores, or one to each part into which it is split."""
         command = tuple(map(tuple, parts))
         offset = self._commands.setdefault(f"{fifo.nbytes} {command}", self._command_bytes)
         self._command_bytes = max(self._command_bytes, offset + fifo.nbytes)
-        self._steps.append(Transfer(fifo, _COMMANDS, offset, fifo.nbytes, 0, command=command))
+        self._steps.append(Transfer(fifo, _COMMANDS, offset, fifo.nbytes, 0, token=token, command=command))
+        self._tokens[fifo] += 1 if token else 0
 
     def send(
         self,

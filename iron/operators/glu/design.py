@@ -4,6 +4,7 @@ from iron.operators.rows.work import RowStream, RowWork
 from iron.program import Array
 
 
-def design(gate: Array, up: Array, streams: tuple[RowStream, ...], activation: str) -> RowWork:
-    main = routine("glu", activation=activation, a=NAMES[gate.dtype], b=NAMES[up.dtype])
+def design(gate: Array, up: Array | None, streams: tuple[RowStream, ...], activation: str) -> RowWork:
+    dtypes = {"a": NAMES[gate.dtype]} if up is None else {"a": NAMES[gate.dtype], "b": NAMES[up.dtype]}
+    main = routine("glu", activation=activation.removeprefix("gelu_"), **dtypes)
     return RowWork.over(gate.shape, streams, main=main)

@@ -20,7 +20,7 @@ from iron.program import Array, Plan
 class GLU(RowsOperator):
     """`op(gate, up)`: activation(gate) * up, as bf16. Within 2 ulp, or 2^-12 of |up|.
 
-    The activation is "silu", or "gelu" in its tanh form.
+    The activation is "silu", "gelu" in its tanh form, or "gelu_erf".
     """
 
     name = "glu"
@@ -33,7 +33,7 @@ class GLU(RowsOperator):
 
     def __init__(self, activation: str = "silu", **placement: Any) -> None:
         super().__init__(**placement)
-        self.activation = one_of(activation, "activation", ("silu", "gelu"))
+        self.activation = one_of(activation, "activation", ("silu", "gelu", "gelu_erf"))
 
     def _plan(self, plan: Plan, gate: Array, up: Array) -> Array:
         gate = operand(gate, "gate", WIDE)

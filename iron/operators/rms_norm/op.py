@@ -1,4 +1,3 @@
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.rms_norm.design import design, lanes_for
 from iron.operators.rms_norm.reference import bound, rms_norm
-from iron.operators.rows.accuracy import TINY, share_of
+from iron.operators.rows.accuracy import checked_eps, share_of
 from iron.operators.rows.forms import declare_with_records
 from iron.operators.rows.task import RowsOperator, alike, declare
 from iron.program import Array, Plan
@@ -37,9 +36,7 @@ class RMSNorm(RowsOperator):
 
     def __init__(self, eps: float = 1e-6, **placement: Any) -> None:
         super().__init__(**placement)
-        if isinstance(eps, bool) or not isinstance(eps, Real) or not (eps == 0 or TINY <= eps <= 2**32):
-            raise IronValueError(f"eps must be 0, or a number from 2^-126 to 2^32, but got {eps!r}")
-        self.eps: float = float(eps)
+        self.eps = checked_eps(eps)
 
     def _plan(self, plan: Plan, x: Array, weight: Array, residual: Array | None = None) -> Any:
         x, weight = operand(x, "x", WIDE), operand(weight, "weight", WIDE)

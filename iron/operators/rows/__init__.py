@@ -5,5 +5,6 @@ Read it in this order:
 - `unit.py` has the core: the routines that it may hold, the command that it obeys, and its loop nest.
 - `work.py` has `RowWork`, in which an operator says what it wants done, and fits that into the core's memory.
 - `task.py` shares the work out among the cores, and writes their commands and transfers.
+- `interpreter.py` has a second kind of core, which runs formulas and shares the first one's inputs.
 - `forms.py` uses the unit to turn activations into what the matmuls take.
 """

@@ -1,12 +1,22 @@
 """Holding a result to a bound on its distance from the float64 value."""
 
+from numbers import Real
+from typing import Any
+
 import numpy as np
 
+from iron.errors import IronValueError
 from iron.formats.minifloat import to_float64
 from iron.operators.common.accuracy import worst_ratio
 
 TINY = 2.0**-126
 _HUGE = 2.0**128  # where infinity would be, if the exponent had room
+
+
+def checked_eps(eps: Any) -> float:
+    if isinstance(eps, bool) or not isinstance(eps, Real) or not (eps == 0 or TINY <= eps <= 2**32):
+        raise IronValueError(f"eps must be 0, or a number from 2^-126 to 2^32, but got {eps!r}")
+    return float(eps)
 
 
 def flushed(x: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from iron.formats.packing import ceil_div, round_up
 from iron.limits import MAX_HEAD
 from iron.operators.common.arrays import operand
 from iron.operators.common.base import Operator
+from iron.operators.rows.interpreter import ROWS_CORE_WORDS, Followed
 from iron.operators.rows.unit import (
     OBJECT,
     RECORD,
@@ -52,10 +53,14 @@ def declare(
     if isinstance(op, RowsOperator):
         work, grids = replace(work, least_tile=op.tile_size or 1), op.grids
     else:
-        grids = tuple(Grid(op.target, n, 1) for n in (8, 4, 2, 1) if n <= COLUMNS[op.target])
+        grids = all_grids(op.target)
     if not work.flattened().most_lines:
         raise DesignError(f"a tile of {work.tile:,} values does not fit a core; choose a smaller tile_size")
     plan.step(RowsTask(RowsUnit(work.calls), grids, work), inputs=inputs, outputs=outputs)
+
+
+def all_grids(target: str) -> tuple[Grid, ...]:
+    return tuple(Grid(target, n, 1) for n in (8, 4, 2, 1) if n <= COLUMNS[target])
 
 
 def line_axes(*arrays: Array) -> int:
@@ -74,7 +79,7 @@ def streamed(
     sources, streams = [], []
     for x in arrays:
         source, pitch = x, math.prod(x.shape[-axes:]) * x.dtype.itemsize
-        if as_they_lie and x.size and _can_stride(pitch):
+        if as_they_lie and x.size and can_stride(pitch):
             in_place, own_pitch = plan.pitched(x, axes)
             if 0 < own_pitch <= MAX_STRIDE:
                 source, pitch = in_place, own_pitch
@@ -83,7 +88,7 @@ def streamed(
     return tuple(sources), tuple(streams)
 
 
-def _can_stride(line_bytes: int) -> bool:
+def can_stride(line_bytes: int) -> bool:
     """A strided line must be a few equal runs of words."""
     words, rest = divmod(line_bytes, 4)
     return not rest and any(words % run == 0 for run in range(ceil_div(words, MAX_COUNT), MAX_COUNT + 1))
@@ -181,7 +186,13 @@ class _JobWriter:
         scale_objects = ceil_div(scale_bytes, RECORDS_OBJECT)
         job = RowJob(scan, main, work.places, work.tile, rows if scans else 0, scale_objects, constants)
         times = [self._times(call, main, held_bytes) for call in unit.ordered]
-        self.script.command(self.fifos.a, [*job.words(), *times])
+        words = [*job.words(), *times]
+        if unit.formulas:
+            held_objects = (work.input_count - len(work.streams)) * held_bytes // OBJECT
+            each = main if block else scan
+            followed = Followed(held_objects, scan.tiles + main.tiles, each.a_objects, each.b_objects)
+            words += [*[0] * (ROWS_CORE_WORDS - len(words)), *followed]
+        self.script.command(self.fifos.a, words)
         if held_bytes:
             for argument in range(len(work.streams), work.input_count):
                 self.script.send(self.fifos.b, argument, held_offset, held_bytes)

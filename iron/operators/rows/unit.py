@@ -6,14 +6,22 @@ work area, calls the routines that the command names, and copies the results out
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
-from iron.dataflow import Call, Image, Int, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
+from iron.dataflow import COLUMNS, Call, Device, Image, Int, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
 from iron.dataflow.model import Statement
 from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded, wired_once
+from iron.errors import DesignError
 from iron.operators.common.kernels import source
+from iron.operators.rows.interpreter import (
+    FOLLOWED_WORDS,
+    RESULT_OBJECT,
+    ROWS_CORE_WORDS,
+    add_interpreter,
+    following,
+)
 from iron.program import Unit
 
 OBJECT = 2048  # bytes in an object of values
@@ -25,7 +33,6 @@ JOB_WORDS = 64
 CONSTANTS = 5
 
 _PROGRAM = 16 << 10
-_COMMAND_WORDS = 2 * JOB_WORDS
 
 # These are the kernels, in the order in which those of one stage run. The numbers are the operations of each
 # on AIE2, with bf16, f32 and f16 inputs. docs/kernels.md has the method.
@@ -178,9 +185,14 @@ def _filled(words: Sequence[Int], count: int) -> list[Int]:
 
 @dataclass(frozen=True)
 class RowsUnit(Unit):
-    """Cores that hold some routines. The second half of a command says how often each call is made."""
+    """Cores that hold some routines. The second half of a command says how often each call is made.
+
+    With `formulas`, each has an interpreter beside it.
+    """
 
     calls: frozenset[RoutineCall]
+    formulas: bool = False
+    has_routines: bool = True  # A unit for formulas alone needs no such core.
     share = 1 / 32  # it gets the channels that the others leave
 
     @property
@@ -209,7 +221,9 @@ class RowsUnit(Unit):
     def joined(self, other: Unit) -> "RowsUnit | None":
         if not isinstance(other, RowsUnit):
             return None
-        both = RowsUnit(self.calls | other.calls)
+        both = RowsUnit(
+            self.calls | other.calls, self.formulas or other.formulas, self.has_routines or other.has_routines
+        )
         return both if both.program_bytes <= _PROGRAM else None
 
 
@@ -220,6 +234,7 @@ class RowFifos(NamedTuple):
     b: ObjectFifo  # also what is held
     out: ObjectFifo
     records: ObjectFifo  # or scales
+    results: ObjectFifo  # of the interpreter
 
 
 class WiredRows(NamedTuple):
@@ -230,20 +245,44 @@ class WiredRows(NamedTuple):
 @wired_once
 def wired(unit: RowsUnit, grid: Grid) -> WiredRows:
     wiring = Wiring(grid)
-    cores = tuple(_add_core(wiring, unit, column) for column in range(grid.columns))
-    return WiredRows(wiring.image("rows"), cores)
+    cores = tuple(_add_column(wiring, unit, column) for column in range(grid.columns))
+    columns = 1 + max(fifos.results.consumers[0].column for fifos in cores)
+    if columns > COLUMNS[grid.target]:
+        raise DesignError(f"the rows unit needs more than the DMA channels of {grid.target}")
+    name = "rows"
+    if unit.formulas:
+        name = "rows_and_formulas" if unit.has_routines else "formulas"
+    return WiredRows(replace(wiring.image(name), device=Device(grid.target, columns)), cores)
 
 
-def _add_core(wiring: Wiring, unit: RowsUnit, column: int) -> RowFifos:
-    tile, shim = Tile.core(column, 0), Tile.shim(column)
+def _add_column(wiring: Wiring, unit: RowsUnit, column: int) -> RowFifos:
+    has_both = unit.formulas and unit.has_routines
+    shim, tiles = Tile.shim(column), tuple(Tile.core(column, i) for i in range(2 if has_both else 1))
 
-    def fifo(name: str, producer: Tile, consumer: Tile, nbytes: int = OBJECT) -> ObjectFifo:
-        wiring.fifos.append(ObjectFifo(f"{name}_{column}", producer, (consumer,), nbytes, bursts=True))
+    def fifo(name: str, producer: Tile, *consumers: Tile, nbytes: int = OBJECT) -> ObjectFifo:
+        wiring.fifos.append(ObjectFifo(f"{name}_{column}", producer, consumers, nbytes, bursts=True))
         return wiring.fifos[-1]
 
-    a, b, out = fifo("a", shim, tile), fifo("b", shim, tile), fifo("out", tile, shim)
-    records = fifo("records", tile, shim, RECORDS_OBJECT) if unit.quantizes else out
-    command = wiring.buffer("command", tile, 4 * _COMMAND_WORDS)
+    a, b = fifo("a", shim, *tiles), fifo("b", shim, *tiles)
+    if not unit.has_routines:
+        results = fifo("results", tiles[0], shim, nbytes=RESULT_OBJECT)
+        add_interpreter(wiring, tiles[0], a, b, results)
+        return RowFifos(a, b, results, results, results)
+    out = fifo("out", tiles[0], shim)
+    records = fifo("records", tiles[0], shim, nbytes=RECORDS_OBJECT) if unit.quantizes else out
+    fifos = RowFifos(a, b, out, records, out)
+    _add_core(wiring, unit, tiles[0], fifos)
+    if has_both:
+        # A shim has two outputs. A third stream leaves by a column beyond the unit's own.
+        way_out = Tile.shim(wiring.grid.columns + column // 2) if unit.quantizes else shim
+        fifos = fifos._replace(results=fifo("results", tiles[1], way_out, nbytes=RESULT_OBJECT))
+        add_interpreter(wiring, tiles[1], a, b, fifos.results)
+    return fifos
+
+
+def _add_core(wiring: Wiring, unit: RowsUnit, tile: Tile, fifos: RowFifos) -> None:
+    a, b, out, records, _ = fifos
+    command = wiring.buffer("command", tile, 4 * ROWS_CORE_WORDS)
     work = wiring.buffer("work", tile, WORK)
 
     def own(name: str) -> Kernel:
@@ -282,5 +321,6 @@ def _add_core(wiring: Wiring, unit: RowsUnit, column: int) -> RowFifos:
     quantized = give_records(count(_MAIN_PASS, "record_objects"), RowCursor.RECORDS)
     body.append(one_pass(_MAIN_PASS, routines(Stage.MAIN), quantized))
     body += give_records(Rtp(command, _SCALE_OBJECTS_WORD), RowCursor.SCALES)
+    if unit.formulas:
+        body += following(command, ROWS_CORE_WORDS - FOLLOWED_WORDS, a, b)
     wiring.workers.append(commanded(tile, a, command, tuple(body), STACK))
-    return RowFifos(a, b, out, records)

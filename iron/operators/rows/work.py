@@ -164,7 +164,8 @@ class RowWork:
         a = 4 * JOB_WORDS
         b = a + self.tile * self.streams[0].itemsize
         total = b + self.tile * self.b_itemsize
-        y = total + (4 * self.tile if self.add or self.b_itemsize else 0)
+        has_sums = self.add or self.b_itemsize or (self.main and self.main.kind == "glu")
+        y = total + (4 * self.tile if has_sums else 0)
         records = y + (self.tile * self.y_itemsize if self.main else 0)
         end = records + (self.tile // RECORD_VALUES * RECORD if "records" in self.outputs else 0)
         return _TileAreas(a, b, total, y, records, end)
