@@ -59,9 +59,10 @@ class Array(arithmetic.Arithmetic):
             values = as_numpy(data, "data")
         if plan := tracing.get():  # Each call makes its own.
             self.where = plan.scratch(values.shape, values.dtype).where
+            self[...] = values
         else:
             self.where = Array.zeros(values.shape, values.dtype).where
-        self[...] = values
+            self.where.over(self._variable("Array").data)[...] = values
 
     @staticmethod
     def zeros(shape: int | Sequence[int], dtype: Any) -> "Array":
@@ -247,7 +248,7 @@ class Array(arithmetic.Arithmetic):
             message = f"an Array has no {name!r}"
             if name == "where" or not (hasattr(np.ndarray, name) or hasattr(self.__class__, name)):
                 raise NotAnArrayError(message)
-            error = NotAnArrayError(f"{message}; use an operator, or outside a program its .numpy()")
+            error = NotAnArrayError(f"{message}. {arithmetic.unsupported(f'.{name}')}")
             if name.startswith("_"):  # NumPy and its like probe for these.
                 raise error
             refuse(error)

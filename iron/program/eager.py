@@ -11,7 +11,7 @@ from iron.backends.buffers import Variable
 from iron.program import deferred
 from iron.program.array import Array, store_of
 from iron.program.program import Program
-from iron.program.views import contiguous, is_whole
+from iron.program.views import contiguous
 
 
 @dataclass(frozen=True)
@@ -38,26 +38,33 @@ def _replaying(backend: str, target: str) -> Program:
     return Program(_replay, backend=backend, target=target)
 
 
-def _compute(result: Variable) -> None:
-    calls: list[Any] = []
-    inputs: list[Any] = []
-    numbers: dict[Variable, int] = {}
+class _Chain:
+    """Collects the calls that a result waits for, each after its operands."""
 
-    def operand(value: Any) -> Any:
-        buffer = value.where.store.buffer if isinstance(value, Array) else None
-        if isinstance(buffer, Variable) and buffer in deferred.waiting and is_whole(value.where):
-            return call(buffer), value.shape
-        inputs.append(value)
-        return len(inputs) - 1
+    def __init__(self, result: Variable) -> None:
+        self.calls: list[Any] = []
+        self.inputs: list[Any] = []
+        self._numbers: dict[Variable, int] = {}
+        self._call(result)
 
-    def call(variable: Variable) -> int:
-        if variable not in numbers:
+    def _call(self, variable: Variable) -> int:
+        if variable not in self._numbers:
             name, operands, dtype, _ = deferred.waiting[variable]
-            calls.append((name, dtype, tuple(map(operand, operands))))
-            numbers[variable] = len(calls) - 1
-        return numbers[variable]
+            self.calls.append((name, dtype, tuple(map(self._operand, operands))))
+            self._numbers[variable] = len(self.calls) - 1
+        return self._numbers[variable]
 
-    call(result)
+    def _operand(self, value: Any) -> Any:
+        buffer = value.where.store.buffer if isinstance(value, Array) else None
+        if isinstance(buffer, Variable) and buffer in deferred.waiting:
+            return self._call(buffer), value.shape
+        self.inputs.append(value)
+        return len(self.inputs) - 1
+
+
+def _compute(result: Variable) -> None:
+    chain = _Chain(result)
+    calls, inputs = chain.calls, chain.inputs
     dtype = deferred.waiting[result].dtype
     out = Array.of(contiguous(store_of(result), 0, [result.data.nbytes // dtype.itemsize], dtype))
     recipe = _Recipe(tuple(calls))

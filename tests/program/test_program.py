@@ -209,14 +209,12 @@ def written_first(misuse):
     ("misuse", "error", "message"),
     [
         (
-            lambda x, n: np.exp(x),
+            lambda x, n: np.asarray(x),
             IronTypeError,
             "NumPy cannot be used on an Array while a program is traced",
         ),
-        (lambda x, n: np.ones(WORDS) * x, IronTypeError, "NumPy cannot be used"),
         (lambda x, n: STATE.numpy(), IronTypeError, "NumPy cannot be used"),
-        (lambda x, n: 2 * x, IronTypeError, "no arithmetic"),
-        (lambda x, n: x.astype(float), IronTypeError, "no 'astype'"),
+        (lambda x, n: 2 * x, IronTypeError, "takes Arrays of bf16"),
         (lambda x, n: x if n == 0 else None, IronTypeError, "n is not known while a program is traced"),
         (lambda x, n: words(9, 2)[n:], IronTypeError, "It can bound a slice of an iron.Array"),
         (lambda x, n: ADD(STATE[:n], STATE[:n]), IronTypeError, "depends on a program's int argument"),

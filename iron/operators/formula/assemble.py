@@ -118,7 +118,10 @@ def assemble(root: Node, dtype: np.dtype, word: Word) -> tuple[FormulaWork, list
     survey = _Survey(root)
     for streamed in survey.choices_of_streams():
         for rows in _TABLE_ROWS if survey.width else _TABLE_ROWS[:1]:
-            if work := _Assembler(survey, streamed, rows, word).work(dtype):
+            assembler = _Assembler(survey, streamed, rows, word)
+            if assembler.is_too_long:
+                return None
+            if work := assembler.work(dtype):
                 return work, [node.stored for node, _ in survey.inputs if node.stored is not None]
     return None
 
@@ -255,14 +258,16 @@ class _Assembler:
         self.lasting: dict[object, _Place] = {}  # Constants and tables keep their values from trip to trip.
         self.trips: list[tuple[dict[int, _Place], list[_Draft], list[_Draft]]] = []
         self.first: list[_Draft] = []
+        self.out = self._write_trips()
+
+    @property
+    def is_too_long(self) -> bool:
+        return any(len(first) + len(each_tile) > MOST_INSTRUCTIONS for _, first, each_tile in self.trips)
 
     def work(self, dtype: np.dtype) -> FormulaWork | None:
         survey = self.survey
         held = [number for number in range(len(self.operands)) if number not in self.streamed]
         if len(held) > MOST_HELD or any(self.operands[number].run for number in held):
-            return None
-        out = self._write_trips()
-        if any(len(first) + len(each_tile) > MOST_INSTRUCTIONS for _, first, each_tile in self.trips):
             return None
         starts, end = {}, 0
         for area in _Area:
@@ -292,7 +297,7 @@ class _Assembler:
             tuple(Loaded(number, held_places[number]) for number in held),
             trips,
             starts[_Area.TABLES],
-            address(out),
+            address(self.out),
             dtype,
             survey.gives_rows,
             granule,

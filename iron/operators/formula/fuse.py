@@ -27,7 +27,7 @@ from iron.program.arithmetic import BOOL, REDUCTIONS, Operation
 from iron.program.parameters import Computed
 from iron.program.views import broadcast, identity, is_whole
 
-_MOST_NODES = 80  # No step holds a larger graph, so a longer chain is cut before it grows further.
+_MOST_NODES = 60  # No step holds a larger graph, so a longer chain is cut before it grows further.
 _MANY_VALUES = 1 << 18  # From here on, a further step costs less than the many short jobs of a held input.
 
 
@@ -91,7 +91,7 @@ class _Fuser:
             return
         node = self._node(operation, step.inputs, out)
         pending = self.pending[out.store] = _Pending(node, out, getattr(step.origin, "op", None))
-        if len(list(node.walk())) > _MOST_NODES:
+        if len(node.walk()) > _MOST_NODES:
             self._store(node, pending.caller)
 
     def _node(self, operation: Operation, inputs: tuple[View, ...], out: View) -> Any:
@@ -198,7 +198,7 @@ class _Fuser:
 
     def _store_shared_parts(self, root: Node) -> None:
         """Compute first, and so only once, the parts of this graph that later steps need too."""
-        for node in list(root.walk())[:-1]:
+        for node in root.walk()[:-1]:
             for store, pending in list(self.pending.items()):
                 if pending.node is node and node.stored is None and self._is_used_later(store):
                     if store.role is not Role.SCRATCH or store in self.needed_in_memory:
@@ -224,7 +224,7 @@ class _Fuser:
         """Choose the largest part that fits a step of its own, if the whole does not, or would be slow."""
         if work and not _is_slow(work):
             return None
-        parts = sorted(list(root.walk())[:-1], key=lambda node: -len(list(node.walk())))
+        parts = sorted(root.walk()[:-1], key=lambda node: -len(node.walk()))
         for part in parts:
             if part.stored is None and part.opcode not in BROADCASTING:
                 own = self._work_alone(part)

@@ -5,7 +5,7 @@ but for numbers, so broadcasting is a node of its own.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,14 +38,17 @@ class Node:
         """List the nodes that it is computed from."""
         return [] if self.stored is not None else [each for each in self.operands if isinstance(each, Node)]
 
-    def walk(self, seen: set["Node"] | None = None) -> Iterator["Node"]:
-        """Yield it and all that it is computed from, each once and after its operands."""
-        seen = set() if seen is None else seen
-        if self not in seen:
-            seen.add(self)
+    def walk(self) -> list["Node"]:
+        """List it and all that it is computed from, each once and after its operands."""
+        found: dict[Node, None] = {}
+        self._add_to(found)
+        return list(found)
+
+    def _add_to(self, found: dict["Node", None]) -> None:
+        if self not in found:
             for each in self.inputs:
-                yield from each.walk(seen)
-            yield self
+                each._add_to(found)
+            found[self] = None
 
 
 # A number is the bits of an f32. It is Computed if it depends on a program's arguments.
