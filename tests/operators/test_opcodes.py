@@ -72,17 +72,17 @@ def quiet_numpy():
 
 
 @pytest.mark.parametrize("name", UNARY)
-def test_a_function_of_one_value(anywhere, name):
+def test_a_function_of_one_value(place, name):
     function, share = UNARY[name]
     x = every_value()
     if name == "rsqrt":
         x = x[x != -np.inf]  # NumPy's power gives 0 there, and its square root NaN.
     exact = function(x.astype(np.float64))
-    assert_within(Program(function, **anywhere)(x), exact, np.nan_to_num(share(x) * np.abs(exact)))
+    assert_within(Program(function, **place)(x), exact, np.nan_to_num(share(x) * np.abs(exact)))
 
 
 @pytest.mark.parametrize("name", BINARY)
-def test_arithmetic_on_two_values(anywhere, name):
+def test_arithmetic_on_two_values(place, name):
     function, allowed = BINARY[name]
     a, b = every_pair()
     if name in ("multiply", "divide"):  # The bound is for values from 2^-100 to 2^100.
@@ -91,40 +91,40 @@ def test_arithmetic_on_two_values(anywhere, name):
         a, b = a[kept], b[kept]
     wide = a.astype(np.float64), b.astype(np.float64)
     exact = function(*wide)
-    assert_within(Program(function, **anywhere)(a, b), exact, allowed(*wide, exact))
+    assert_within(Program(function, **place)(a, b), exact, allowed(*wide, exact))
 
 
-def test_a_product_of_two_bf16_is_exact(anywhere):
+def test_a_product_of_two_bf16_is_exact(place):
     a, b = (x.astype(BF16) for x in every_pair())
     exact = a.astype(np.float64) * b.astype(np.float64)
-    assert_within(Program(lambda a, b: a.astype(np.float32) * b, **anywhere)(a, b), exact, 0 * exact)
+    assert_within(Program(lambda a, b: a.astype(np.float32) * b, **place)(a, b), exact, 0 * exact)
 
 
-def test_order_and_choice_are_exact(anywhere):
+def test_order_and_choice_are_exact(place):
     a, b = every_pair()
-    results = Program(lambda a, b: [function(a, b) for function in EXACT], **anywhere)(a, b)
+    results = Program(lambda a, b: [function(a, b) for function in EXACT], **place)(a, b)
     for result, function in zip(results, EXACT, strict=True):
         assert result.dtype == function(a, b).dtype
         assert np.array_equal(result, function(a, b), equal_nan=True), function
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float16), np.dtype(bool)])
-def test_conversions_round_as_numpys_do(anywhere, dtype):
+def test_conversions_round_as_numpys_do(place, dtype):
     x = every_value()
-    narrow, back = Program(lambda x: (x.astype(dtype), x.astype(dtype).astype(np.float32)), **anywhere)(x)
-    widened = Program(lambda x: x.astype(np.float32), **anywhere)(x.astype(dtype))
+    narrow, back = Program(lambda x: (x.astype(dtype), x.astype(dtype).astype(np.float32)), **place)(x)
+    widened = Program(lambda x: x.astype(np.float32), **place)(x.astype(dtype))
     for result in (narrow.astype(np.float32), back, widened):
         assert np.array_equal(result, x.astype(dtype).astype(np.float32), equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [2, 31, 64, 1000, 4099])
-def test_reductions(anywhere, width):
+def test_reductions(place, width):
     x = np.random.default_rng(2).permutation(every_value())
     x[np.abs(x) > 2.0**100] = 1  # A sum must not overflow.
     x[np.isnan(x)] = -1
     x = x[: len(x) // width * width].reshape(-1, width)
     x[1, -1], x[2, 0], x[3, 1], x[4], x[5, :2] = np.inf, -np.inf, np.nan, -np.inf, (np.inf, -np.inf)
-    total, mean, most, least = Program(lambda x: (x.sum(-1), x.mean(-1), x.max(-1), x.min(-1)), **anywhere)(x)
+    total, mean, most, least = Program(lambda x: (x.sum(-1), x.mean(-1), x.max(-1), x.min(-1)), **place)(x)
     wide = x.astype(np.float64)
     allowed = 2**-17 * np.abs(wide).sum(-1)
     assert_within(total, wide.sum(-1), allowed)

@@ -7,12 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from support.fake_machine import machine as machine
 from support.numerics import BF16, assert_identical, normal
+from support.places import anywhere as anywhere
 
 from iron import Array, Program
 from iron.errors import DeviceError, IronError, IronTypeError, IronValueError
 from iron.operators import GELU, Add, LayerNorm, QuantizeI8, RMSNorm, Softmax
 from iron.operators.formula import trials
+from iron.operators.rows.interpreter import Opcode
 from iron.program import Profile, deferred
 
 F16, F32 = np.dtype(np.float16), np.dtype(np.float32)
@@ -55,53 +58,51 @@ def values(*shape, dtype=F32, seed=0):
     "shape", [(1,), (1, 1), (5, 3), (3, 7, 33), (1, 2048), (300, 100), (2100, 6), (9, 3001)]
 )
 @pytest.mark.parametrize("dtype", [BF16, F32])
-def test_a_chain_with_reductions_is_one_step(anywhere, shape, dtype):
+def test_a_chain_with_reductions_is_one_step(place, shape, dtype):
     x, gamma, beta = (
         values(*shape, dtype=dtype),
         values(shape[-1], dtype=dtype),
         values(shape[-1], dtype=dtype, seed=1),
     )
-    assert check(layer_norm, x, gamma, beta, steps=1, **anywhere).dtype == dtype
+    assert check(layer_norm, x, gamma, beta, steps=1, **place).dtype == dtype
 
 
 @pytest.mark.parametrize("width", [8192, 20001])
-def test_columns_too_wide_to_hold_are_streamed(anywhere, width):
-    check(
-        layer_norm, values(3, width, dtype=BF16), values(width, dtype=BF16), values(width, seed=1), **anywhere
-    )
+def test_columns_too_wide_to_hold_are_streamed(place, width):
+    check(layer_norm, values(3, width, dtype=BF16), values(width, dtype=BF16), values(width, seed=1), **place)
 
 
 @pytest.mark.parametrize(
     "other", [(), (1,), (10,), (6, 10), (6, 1), (5, 6, 1), (5, 1, 1), (1, 1, 1), (5, 6, 10), (2, 1, 1, 1)]
 )
-def test_broadcasting_follows_numpy(anywhere, other):
+def test_broadcasting_follows_numpy(place, other):
     x, y = values(5, 6, 10, dtype=F16), values(*other, dtype=BF16)
-    check(lambda x, y: (x - y) * y + x.max(-1, keepdims=True), x, np.asarray(y), **anywhere)
-    check(lambda x: np.maximum(wide(y), x), x, **anywhere)
+    check(lambda x, y: (x - y) * y + x.max(-1, keepdims=True), x, np.asarray(y), **place)
+    check(lambda x: np.maximum(wide(y), x), x, **place)
 
 
-def test_the_host_repeats_along_an_axis_in_the_middle(anywhere):
-    check(lambda x, y: x * (y + 1), values(5, 6, 10), values(5, 1, 10), host_steps=1, **anywhere)
+def test_the_host_repeats_along_an_axis_in_the_middle(place):
+    check(lambda x, y: x * (y + 1), values(5, 6, 10), values(5, 1, 10), host_steps=1, **place)
 
 
-def test_slices_are_read_as_they_lie(anywhere):
+def test_slices_are_read_as_they_lie(place):
     x = values(70, 4, 96, dtype=BF16)
-    check(lambda x: x[..., :32] * np.tanh(x[..., 32:64]), x, steps=1, **anywhere)
-    check(lambda x: (x[:, 1:3] - x[:, 1:3].mean(-1, keepdims=True)) * x[0, 0], x, steps=1, **anywhere)
-    check(lambda x: x[..., :32] * x[..., 32:64] + x[..., 64:], x, **anywhere)
-    check(lambda x: (2 * x)[1:, 1] + 1, x, steps=2, **anywhere)
-    check(lambda x: x.swapaxes(1, 2) + 1, x, host_steps=1, **anywhere)
+    check(lambda x: x[..., :32] * np.tanh(x[..., 32:64]), x, steps=1, **place)
+    check(lambda x: (x[:, 1:3] - x[:, 1:3].mean(-1, keepdims=True)) * x[0, 0], x, steps=1, **place)
+    check(lambda x: x[..., :32] * x[..., 32:64] + x[..., 64:], x, **place)
+    check(lambda x: (2 * x)[1:, 1] + 1, x, steps=2, **place)
+    check(lambda x: x.swapaxes(1, 2) + 1, x, host_steps=1, **place)
 
 
-def test_more_inputs_than_channels(anywhere):
+def test_more_inputs_than_channels(place):
     small = [values(3, 500, seed=seed) for seed in range(12)]
-    check(lambda a, b, c: np.where(a > 0, b, c), *small[:3], steps=1, **anywhere)
-    check(lambda *terms: sum(terms), *small, **anywhere)
+    check(lambda a, b, c: np.where(a > 0, b, c), *small[:3], steps=1, **place)
+    check(lambda *terms: sum(terms), *small, **place)
     large = [values(260, 1024, dtype=BF16, seed=seed) for seed in range(3)]
-    check(lambda a, b, c: np.tanh(a * b) + c, *large, steps=2, **anywhere)
+    check(lambda a, b, c: np.tanh(a * b) + c, *large, steps=2, **place)
 
 
-def test_masks(anywhere):
+def test_masks(place):
     def masked_softmax(x, mask):
         weights = np.exp(np.where(mask, x, -np.inf) - x.max(-1, keepdims=True))
         return (
@@ -111,26 +112,26 @@ def test_masks(anywhere):
         )
 
     for shape in [(37, 51), (2, 30001)]:
-        results = check(masked_softmax, values(*shape), values(*shape, seed=1) > 0, **anywhere)
+        results = check(masked_softmax, values(*shape), values(*shape, seed=1) > 0, **place)
         assert [each.dtype for each in results] == [F32, F32, bool]
 
 
-def test_rows_of_two_lengths_in_one_formula(anywhere):
+def test_rows_of_two_lengths_in_one_formula(place):
     def function(x):
         heads = x.reshape(6, 4, 8)
         heads = heads / np.abs(heads).max(-1, keepdims=True)
         return (heads.reshape(6, 32) - x.mean(-1, keepdims=True)).sum(-1).max(-1) + x
 
-    check(function, values(6, 32), **anywhere)
+    check(function, values(6, 32), **place)
 
 
-def test_a_formula_too_long_for_one_step_becomes_several(anywhere):
+def test_a_formula_too_long_for_one_step_becomes_several(place):
     def long(x):
         for i in range(60):
             x = 0.9 * x + np.tanh(x + i / 100) / 10
         return x
 
-    check(long, values(2, 70), share=2**-8, **anywhere)
+    check(long, values(2, 70), share=2**-8, **place)
     cost = Program(long).cost(values(2, 70))
     assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1, 0, 0)
     assert 3 < len(Program(long).plan(values(2, 70)).steps) < 15
@@ -171,9 +172,9 @@ def random_formula(seed):
 
 @pytest.mark.first(8)
 @pytest.mark.parametrize("seed", range(40))
-def test_random_formulas(anywhere, seed):
+def test_random_formulas(place, seed):
     function, inputs = random_formula(seed)
-    check(function, *inputs, share=2**-8, **anywhere)
+    check(function, *inputs, share=2**-8, **place)
 
 
 def test_the_result_has_the_widest_dtype_of_its_arrays_and_is_rounded_once():
@@ -188,22 +189,22 @@ def test_the_result_has_the_widest_dtype_of_its_arrays_and_is_rounded_once():
     assert Program(lambda x: (x + 1, x.sum(-1)))(np.ones((3, 0), F32))[1].tolist() == [0, 0, 0]
 
 
-def test_numbers_change_without_a_new_trace(anywhere):
+def test_numbers_change_without_a_new_trace(place):
     x, traces = values(3, 40), []
 
     def function(x, cap, n):
         traces.append(1)
         return cap * np.tanh(x / cap) + n
 
-    program = Program(function, **anywhere)
+    program = Program(function, **place)
     for cap, n in [(30.0, 1), (0.5, -4), (2.0, 0)]:
         assert_close(program(x, cap, n), cap * np.tanh(wide(x) / cap) + n)
     assert program.cost(x, 3.0, 2).seconds > 0
     assert len(traces) == 1
 
 
-def test_writes_keep_their_order(anywhere):
-    add, x = Add("f32", **anywhere), values(4, 64)
+def test_writes_keep_their_order(place):
+    add, x = Add("f32", **place), values(4, 64)
 
     def function(x, a, b, n):
         old_a, old_b = a * 2, b + 1
@@ -227,13 +228,13 @@ def test_writes_keep_their_order(anywhere):
             assert_close(result.numpy(), exact)
 
 
-def test_a_formula_writes_state_with_no_host_step(anywhere):
+def test_a_formula_writes_state_with_no_host_step(place):
     state, x = Array.zeros((5, 64), F32), values(64)
 
     def function(x, n):
         state[n] += 2 * x
 
-    program = Program(function, **anywhere)
+    program = Program(function, **place)
     for n in (1, 3, 1):
         program(x, n)
     assert_close(state.numpy(), np.outer([0, 4, 0, 2, 0], x))
@@ -241,16 +242,18 @@ def test_a_formula_writes_state_with_no_host_step(anywhere):
 
 
 def test_formulas_share_the_rows_units_inputs(anywhere):
-    norm, gelu, quantize = RMSNorm(**anywhere), GELU(**anywhere), QuantizeI8(group_size=32, **anywhere)
+    place = anywhere
+    norm, gelu, quantize = RMSNorm(**place), GELU(**place), QuantizeI8(group_size=32, **place)
     x, gamma = values(70, 1024, dtype=BF16), values(1024, dtype=BF16)
 
     def function(x):
         y = gelu(norm(x * 2 + gamma, gamma))
         return quantize(y - y.mean(-1, keepdims=True))
 
-    expected = function(Array(x))
+    y = gelu(norm(Program(lambda x: x * 2 + gamma, **place)(x), gamma))
+    expected = quantize(Program(lambda y: y - y.mean(-1, keepdims=True), **place)(y))
     for result, alone in zip(Program(function)(x), expected, strict=True):
-        assert_identical(result, alone.numpy())
+        assert_identical(result, alone)
     cost = Program(function).cost(x)
     assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1, 0, 0)
 
@@ -351,8 +354,8 @@ def test_a_slice_of_unknown_length_is_refused():
         Program(lambda x, n: x[:n] + 1)(values(4, 8), 2)
 
 
-def test_the_trial_passes_and_finds_a_fault_in_any_formula(anywhere):
-    results = Program(lambda: trials._declare_formulas(**anywhere))()
+def test_the_trial_passes_and_finds_a_fault_in_any_formula(place):
+    results = Program(lambda: trials._declare_formulas(**place))()
     trials._judge(results)
     for number, result in enumerate(results):
         wrong = result.copy()
@@ -363,15 +366,13 @@ def test_the_trial_passes_and_finds_a_fault_in_any_formula(anywhere):
 
 
 def test_the_trial_uses_every_opcode():
-    from iron.operators.rows.interpreter import Opcode
-
     steps = Program(lambda: trials._declare_formulas("cpu", "npu2")).plan().core_steps
     trips = [trip for step in steps for trip in step.task.work.trips]
     assert {each.opcode for trip in trips for each in (*trip.first, *trip.each_tile)} == set(Opcode)
 
 
-def test_softmax_takes_a_whole_vocabulary_and_a_mask(anywhere):
-    op, x = Softmax(**anywhere), 8 * values(2, 151_936)
+def test_softmax_takes_a_whole_vocabulary_and_a_mask(place):
+    op, x = Softmax(**place), 8 * values(2, 151_936)
     x[0, ::3], x[1, 1:] = -np.inf, -np.inf
     y = op(x)
     assert op.check(y, x).ok
@@ -380,8 +381,8 @@ def test_softmax_takes_a_whole_vocabulary_and_a_mask(anywhere):
     assert torch.allclose(torch.tensor(y), torch.softmax(torch.tensor(x), -1), rtol=0.01, atol=1e-20)
 
 
-def test_layer_norm_agrees_with_torch_far_from_zero_and_shows_an_overflow(anywhere):
-    op, x, gamma, beta = LayerNorm(**anywhere), values(4, 384), values(384, seed=1), values(384, seed=2)
+def test_layer_norm_agrees_with_torch_far_from_zero_and_shows_an_overflow(place):
+    op, x, gamma, beta = LayerNorm(**place), values(4, 384), values(384, seed=1), values(384, seed=2)
     x[1] += 1000
     x[2] = 5
     expected = torch.nn.functional.layer_norm(
@@ -394,8 +395,8 @@ def test_layer_norm_agrees_with_torch_far_from_zero_and_shows_an_overflow(anywhe
 
 
 @pytest.mark.parametrize("approximate", [False, True])
-def test_gelu_keeps_its_bound_on_every_bf16_and_agrees_with_torch(anywhere, approximate):
-    op, x = GELU(approximate, **anywhere), np.arange(1 << 16).astype(np.uint16).view(BF16)
+def test_gelu_keeps_its_bound_on_every_bf16_and_agrees_with_torch(place, approximate):
+    op, x = GELU(approximate, **place), np.arange(1 << 16).astype(np.uint16).view(BF16)
     assert op.check(op(x), x).ok
     x = np.linspace(-9, 9, 1001).astype(BF16)
     expected = torch.nn.functional.gelu(torch.tensor(wide(x)), approximate="tanh" if approximate else "none")
