@@ -41,12 +41,12 @@ _SYNONYMS = {
     "amax": "max",
     "amin": "min",
 }
-# Outside a program these take the values as `.numpy()` does, since they compute nothing that a core could.
+# Outside a program these take the values as `.numpy()` does. They compute nothing that a core could.
 _ONLY_READING = ("array_equal", "allclose", "stack", "concatenate", "save")
 _OFFERED = (
     "+ - * /, ** with a constant, comparisons, & | ~ on their results, abs and .astype; np.exp, exp2, log, "
-    "log2, tanh, sqrt, square, reciprocal, maximum, minimum, clip and where; sum, mean, max and min along the "
-    "last axis; and x @ w with a constant w"
+    "log2, tanh, sqrt, square, reciprocal, maximum, minimum, clip and where; sum, mean, max and min along "
+    "the last axis; and x @ w with a constant w"
 )
 
 
@@ -227,7 +227,7 @@ def check_power(base: Any, exponent: Any) -> None:
 def check_product(views: Sequence[View]) -> None:
     if not isinstance(views[1].store.buffer, Resident) or views[0].dtype == BOOL:
         raise IronTypeError(
-            "x @ w takes an x of floats, and a NumPy array w that the program closes over, since w is packed once"
+            "x @ w takes an x of floats, and a NumPy w that the program closes over, since w is packed once"
         )
 
 

@@ -14,7 +14,7 @@ from iron.backends.buffers import Variable
 
 
 class Waiting(NamedTuple):
-    """The NumPy call that will fill a Variable. `length` counts the calls that it waits for, itself included."""
+    """The NumPy call that will fill a Variable. `length` counts it and the calls that it waits for."""
 
     name: str
     operands: tuple[Any, ...]
@@ -26,14 +26,14 @@ waiting: WeakKeyDictionary[Variable, Waiting] = WeakKeyDictionary()
 lock = threading.RLock()
 
 # This runs the chain that ends in a Variable. It needs a Program, so eager.py sets it.
-compute: Callable[[Variable], None]
+compute: Callable[[Variable], None] | None = None
 _is_computing = False
 
 
 def before_reading(variable: Variable) -> None:
     global _is_computing
     with lock:
-        if variable in waiting and not _is_computing:
+        if compute and variable in waiting and not _is_computing:
             _is_computing = True
             try:
                 compute(variable)
@@ -43,7 +43,7 @@ def before_reading(variable: Variable) -> None:
 
 
 def before_writing() -> None:
-    """The newest go first. The parts of their chains that nobody else holds are then freed, and not computed."""
+    """The newest go first. What nobody else holds of their chains is then freed, and not computed."""
     with lock:
         for reference in reversed(waiting.keyrefs()):
             if variable := reference():

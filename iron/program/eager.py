@@ -18,7 +18,7 @@ from iron.program.views import contiguous
 class _Recipe:
     """A chain of NumPy calls, without its values. Chains with the same recipe and shapes share a plan.
 
-    Each call has its name, its dtype and its operands. An operand is the number of an input, or the number of an
+    Each call has its name, its dtype and its operands. An operand is the number of an input, or that of an
     earlier call with the shape in which that is read.
     """
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.fake_machine import machine as machine
+from support.manual import snippets
 from support.numerics import BF16, assert_identical, normal
 from support.places import anywhere as anywhere
 
@@ -347,6 +348,12 @@ def test_what_there_is_not_is_named(misuse, error, message):
     for use in (lambda x: misuse(Array(x)), Program(lambda x: misuse(x))):
         with pytest.raises(error, match=message):
             use(values(4, 8))
+
+
+def test_the_manuals_examples_run():
+    names = {}
+    exec("".join(snippets("docs/formulas.md", "python")), names)
+    assert names["y"].shape == (8, 256)
 
 
 def test_a_slice_of_unknown_length_is_refused():

@@ -100,7 +100,7 @@ class FormulaWork:
 
     @property
     def holds_values(self) -> bool:
-        """Say whether floats that could be streamed are held for want of a channel, which keeps jobs short."""
+        """Say whether floats are held for want of a channel to stream them, which keeps jobs short."""
         held = (self.operands[each.operand] for each in self.held)
         return any(each.use is Use.VALUES and each.dtype != bool for each in held)
 
@@ -475,7 +475,8 @@ class _Assembler:
 
 def _elementwise(opcode: Opcode | None, to: _Place, operands: Sequence[_Place]) -> _Draft:
     assert opcode is not None
-    return opcode, to, [*operands, 0, 0][:3]
+    padded: list[_Place | Int] = [*operands, 0, 0]
+    return opcode, to, padded[:3]
 
 
 def _rounding(node: Node, source: _Place, between: _Place, to: _Place) -> list[_Draft]:

@@ -13,6 +13,8 @@ import numpy as np
 from iron.backends import base
 from iron.backends.buffers import Role, Store, View
 from iron.dataflow import Int
+from iron.dataflow.patterns.wiring import Grid
+from iron.errors import DesignError
 from iron.formats.dtypes import F32, U8
 from iron.operators.formula import graph
 from iron.operators.formula.assemble import FormulaWork, StoreFirstError, assemble, strided
@@ -20,7 +22,7 @@ from iron.operators.formula.dense import dense_product
 from iron.operators.formula.graph import BROADCASTING, Node, Value
 from iron.operators.formula.task import FormulaTask
 from iron.operators.formula.trials import FormulaOrigin
-from iron.operators.rows.interpreter import Opcode
+from iron.operators.rows.interpreter import TILE, Opcode
 from iron.operators.rows.task import RowsOperator, all_grids
 from iron.program import Array, CoreStep, HostStep, Plan, Step, add_pass
 from iron.program.arithmetic import BOOL, REDUCTIONS, Operation
@@ -189,8 +191,7 @@ class _Fuser:
         self._store_shared_parts(root)
         self._save_readers_of(out.where.store)
         work, inputs = self._assemble(root, out.dtype, caller)
-        is_rows_operator = isinstance(caller, RowsOperator)
-        task = FormulaTask(caller.grids if is_rows_operator else all_grids(self.plan.target), work)
+        task = FormulaTask(_grids(caller, self.plan.target), work)
         label = type(caller).__name__ if caller else "Formula"
         origin = FormulaOrigin(label, task, self.plan.backend, self.plan.target)
         reads = tuple(_spanned(each.where) for each in inputs)
@@ -246,6 +247,14 @@ class _Fuser:
         if isinstance(value, Computed) and value not in self.words:
             self.words[value] = self.plan.parameter(value)
         return self.words[value] if isinstance(value, Computed) else value
+
+
+def _grids(caller: Any, target: str) -> tuple[Grid, ...]:
+    if not isinstance(caller, RowsOperator):
+        return all_grids(target)
+    if (caller.tile_size or 0) > TILE:
+        raise DesignError(f"a formula's tile has {TILE:,} values; choose a smaller tile_size, or none")
+    return caller.grids
 
 
 def _is_slow(work: FormulaWork) -> bool:

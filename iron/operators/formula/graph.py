@@ -66,7 +66,7 @@ def number(value: Any) -> int | Computed:
     return derive(_bits, value)
 
 
-def _bits(value: float) -> int:
+def _bits(value: Any) -> int:
     with np.errstate(over="ignore"):
         return int(F32.type(value).view(np.int32))
 

@@ -42,7 +42,7 @@ class FormulaTask(Task):
 
 @lru_cache(maxsize=1024)
 def _design(work: FormulaWork, unit: RowsUnit, grid: Grid) -> Design:
-    """Jobs go out in waves of one for each core. A channel queues few transfers, so a wave has several parts."""
+    """Jobs go out in waves of one for each core. A channel queues few transfers, so a wave has parts."""
     image, cores = wired(unit, grid)
     cores = cores[: max(work.size // _CORE_VALUES, 1)]
     count = values_of_a_job(work, len(cores))

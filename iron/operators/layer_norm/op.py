@@ -17,7 +17,7 @@ from iron.program import Array, Plan
 
 
 class LayerNorm(RowsOperator):
-    """`op(x, weight, bias=None)`: (x - mean) / sqrt(variance + eps) * weight + bias along the last axis, as bf16.
+    """`op(x, weight, bias=None)`: (x - mean) / sqrt(variance + eps) * weight + bias by rows, as bf16.
 
     `op(x, weight, bias, residual=r)` normalizes x + r, and returns that sum too, in f32. It is within 1 ulp,
     plus 2^-12 of the term before the bias, plus what an error in the mean of 2^-19 of the largest |x| makes.

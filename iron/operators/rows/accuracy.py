@@ -14,7 +14,8 @@ _HUGE = 2.0**128  # where infinity would be, if the exponent had room
 
 
 def checked_eps(eps: Any) -> float:
-    if isinstance(eps, bool) or not isinstance(eps, Real) or not (eps == 0 or TINY <= eps <= 2**32):
+    is_number = isinstance(eps, Real) and not isinstance(eps, bool)
+    if not is_number or not (eps == 0 or TINY <= eps <= 2**32):
         raise IronValueError(f"eps must be 0, or a number from 2^-126 to 2^32, but got {eps!r}")
     return float(eps)
 

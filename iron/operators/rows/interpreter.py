@@ -122,7 +122,7 @@ def _padded(ports: Sequence[Transit], count: int) -> list[Transit]:
 
 
 def following(command: Buffer, first_word: int, a: ObjectFifo, b: ObjectFifo) -> tuple[Statement, ...]:
-    """Drop the other core's objects in the order in which that takes them, or each would wait for the other."""
+    """Drop the other core's objects in the order in which it takes them, or each would wait for ever."""
     held_objects, tiles, a_objects, b_objects = (Rtp(command, first_word + i) for i in range(FOLLOWED_WORDS))
     drop_a, drop_b = (Acquire(a), Release(a)), (Acquire(b), Release(b))
     return Loop(held_objects, drop_b), Loop(tiles, (Loop(a_objects, drop_a), Loop(b_objects, drop_b)))
