@@ -1,26 +1,16 @@
 // Bands of int8 activations times one record of integer weights, which is first expanded to bytes.
 // With IRON_ROW_MAJOR the weights are no record, but 64 plain rows of 256 bytes.
-#include <iron/int8_matmul.h>
+#include <iron/int8_tiles.h>
 
 using namespace iron;
 
 namespace {
 
-using Band = aie::mmul<kBandRows, 8, 8, int8_t, Code>;
-using CodeTile = aie::vector<Code, 64>;
-using IntTile = aie::accum<acc32, 64>;
-using WideBf16 = aie::vector<bfloat16, 64>;
-using WideSum = aie::accum<accfloat, 64>;
-
 // Codes stay unsigned, which a CPU multiplies faster, and their zero point gets a product of its own. Groups'
 // own zero points are first moved to 16, but int8 has no room for that.
 constexpr int kCentre = IRON_ZEROS ? 16 : kMidpoint, kCodeMask = (IRON_ZEROS ? 32 : 1 << IRON_BITS) - 1;
 constexpr bool kSeparateZeros = IRON_ZEROS && IRON_BITS == 8;
-constexpr unsigned kLimbs = kShort ? 1 : kScaleLimbs, kOffsetLimbs = kShort ? 1 : 2;
 constexpr unsigned kPitch = kActivations == Activations::kPlain ? kSlices * kSlice : kQuantizedBytes;
-
-// A group's factors are its scale's limbs, and then its offset's or its separate zero points, 64 bytes each.
-constexpr unsigned kGroupBytes = 256, kOffsetsAt = 128;
 
 struct Work {
   uint8_t weights[kSlices][4][kTilesPerBand][64]; // tiles [k][channel]
@@ -30,21 +20,6 @@ struct Work {
 };
 
 static_assert(sizeof(Work) == 14464);
-
-IRON_INLINE Tiles load_rows(const uint8_t *from, unsigned pitch) {
-  const auto two = [=](unsigned row) IRON_ALWAYS {
-    return aie::concat(load<int8_t>(from + row * pitch), load<int8_t>(from + (row + 1) * pitch));
-  };
-  return to_tiles(two(0), two(2), two(4), two(6));
-}
-
-// Eight channels' zero points in every row of a tile, for each eight of the 32.
-IRON_INLINE Tiles spread(const aie::vector<int8_t, kLanes> &zeros) {
-  const auto [left, right] = aie::interleave_zip(zeros, zeros, 8);
-  const auto tile = [](const auto &pairs, unsigned i)
-                        IRON_ALWAYS { return pairs.template extract<16>(i).template grow_replicate<64>(); };
-  return {tile(left, 0), tile(left, 1), tile(right, 0), tile(right, 1)};
-}
 
 IRON_INLINE void expand_codes(const Record &record, Work &work) {
   IRON_LOOP (slice, record.slices) {
@@ -63,23 +38,10 @@ IRON_INLINE void expand_codes(const Record &record, Work &work) {
   }
 }
 
-template <unsigned N, unsigned M> IRON_INLINE void store_limbs(uint8_t *to, const Limbs<M> &limbs) {
-  IRON_UNROLL
-  for (unsigned i = 0; i < N; ++i)
-    store_halves(to + 64 * i, as_bits(limbs.limb[i]));
-}
-
 IRON_INLINE void expand_factors(const Record &record, Work &work) {
   IRON_LOOP (group, (record.slices * kSlice + IRON_GROUP - 1) / IRON_GROUP) {
     uint8_t *to = work.factors[group];
-    store_limbs<kLimbs>(to, record.scale(group));
-    if constexpr (IRON_OFFSETS) { // they will multiply kMidpoint times the sums of x
-      Limbs<kOffsetLimbs> offset = split<kOffsetLimbs>(record.offset(group));
-      IRON_UNROLL
-      for (Bf16 &limb : offset.limb)
-        limb = narrow(aie::mul(limb, constant<power_of_two(-kMidpointBits)>()));
-      store_limbs<kOffsetLimbs>(to + kOffsetsAt, offset);
-    }
+    store_factors(to, record, group);
     if constexpr (kSeparateZeros)
       store(to + kOffsetsAt, record.zeros(group));
   }
@@ -92,15 +54,8 @@ IRON_INLINE void take_band(const uint8_t *x, unsigned slices, Work &work) {
     for (unsigned s = 0; s < 4; ++s)
       store(work.x[slice][s], tiles.tile[s]);
   }
-  if constexpr (kShort) {
-    const auto four_rows = [=](unsigned first) IRON_ALWAYS {
-      const auto row = [=](unsigned i) IRON_ALWAYS {
-        return load<int16_t, 16>(x + (first + i) * kPitch + kActivationScalesAt);
-      };
-      return as_bits(upper_halves(aie::concat(row(0), row(1), row(2), row(3))));
-    };
-    store(work.x_scales[0], aie::transpose(aie::concat(four_rows(0), four_rows(4)), 8, 8));
-  }
+  if constexpr (kShort)
+    store(work.x_scales[0], scales_by_slice(x, kPitch));
 }
 
 // A band's activations for Count tiles of K.
@@ -176,27 +131,11 @@ IRON_INLINE void add_exact(const WideSum &values, const WideSum &x_sums, const u
   }
 }
 
-IRON_INLINE void add_short(const WideSum &values, const WideBf16 &x_scales, const WideBf16 &scaled_sums,
-                           const uint8_t *factors, uint8_t *sums) {
-  const auto channels = [](const uint8_t *from)
-                            IRON_ALWAYS { return load<bfloat16, 8>(from).grow_replicate<64>(); };
-  const WideBf16 scales =
-      kHasGroupScales ? aie::mul(channels(factors), x_scales).to_vector<bfloat16>() : x_scales;
-  WideSum total = aie::mac(WideSum(load<float, 64>(sums)), values.to_vector<bfloat16>(), scales);
-  if constexpr (IRON_OFFSETS)
-    total = aie::mac(total, channels(factors + kOffsetsAt), scaled_sums);
-  store(sums, total.to_vector<float>());
-}
-
 IRON_INLINE CodeTile zero_points(const uint8_t *factors, unsigned j) {
   if constexpr (kSeparateZeros)
     return spread(load<int8_t>(factors + kOffsetsAt)).tile[j].cast_to<Code>();
   else
     return aie::broadcast<Code, 64>(kCentre);
-}
-
-IRON_INLINE WideSum difference(const IntTile &biased, const IntTile &other) {
-  return aie::sub(biased.cast_to<accfloat>(), other.cast_to<accfloat>());
 }
 
 // For spans of several slices.
@@ -237,8 +176,7 @@ IRON_INLINE void add_spans(const Work &work, unsigned slices, uint8_t *sums) {
     const WideSum x_sums = IRON_OFFSETS ? difference(zeros, start) : aie::zeros<accfloat, 64>();
     WideBf16 x_scales = aie::zeros<bfloat16, 64>(), scaled_sums = x_scales;
     if constexpr (kShort) {
-      const auto across = load<int16_t, 8>(work.x_scales[first / 4]).grow_replicate<64>();
-      x_scales = aie::transpose(across, 8, 8).cast_to<bfloat16>();
+      x_scales = along_rows(work.x_scales[first / 4]);
       if constexpr (IRON_OFFSETS)
         scaled_sums = aie::mul(x_sums.to_vector<bfloat16>(), x_scales).to_vector<bfloat16>();
     }

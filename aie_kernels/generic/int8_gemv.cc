@@ -1,4 +1,4 @@
-// One row of int8 activations times one record of integer weights.
+// Up to IRON_ROWS rows of int8 activations, one after another, times one record of integer weights.
 // Codes are multiplied as they are stored. Zero points and offsets then multiply the sums of x.
 #define IRON_READS_AHEAD 8192
 #include <iron/int8_matmul.h>
@@ -6,6 +6,37 @@
 using namespace iron;
 
 namespace {
+
+constexpr unsigned kPitch = kActivations == Activations::kPlain ? kSlices * kSlice : kQuantizedBytes;
+
+// One row makes no loop, so that the loop around it can be pipelined.
+template <class Body> IRON_INLINE void for_each_row(unsigned rows, Body body) {
+  if constexpr (IRON_ROWS == 1) {
+    body(0);
+  } else {
+    IRON_LOOP (row, rows)
+      body(row);
+  }
+}
+
+// A slice's codes. Several rows unpack them once, and one row as it goes, which takes fewer registers.
+class SliceCodes {
+  const uint8_t *const packed;
+  CodePair unpacked[8];
+
+public:
+  IRON_INLINE explicit SliceCodes(const uint8_t *packed) : packed(packed) {
+    if constexpr (IRON_ROWS > 1) {
+      IRON_UNROLL
+      for (unsigned pair = 0; pair < 8; ++pair)
+        unpacked[pair] = load_pair<IRON_BITS>(packed, pair);
+    }
+  }
+
+  IRON_INLINE CodePair operator[](unsigned pair) const {
+    return IRON_ROWS > 1 ? unpacked[pair] : load_pair<IRON_BITS>(packed, pair);
+  }
+};
 
 // The smallest mmul has two rows, so the row stands in it twice.
 template <class Code> using Row = aie::mmul<2, 8, 8, int8_t, Code>;
@@ -20,7 +51,7 @@ class ActivationSums {
   alignas(64) int16_t scaled[kLanes];
 
 public:
-  IRON_INLINE explicit ActivationSums(const uint8_t *x) {
+  IRON_INLINE void set(const uint8_t *x) {
     if constexpr (kMidpoint == 0 && !IRON_ZEROS)
       return;
     const Tiles tiles = to_tiles(load<int8_t, 64>(x), load<int8_t, 64>(x + 64), load<int8_t, 64>(x + 128),
@@ -48,7 +79,7 @@ struct Products {
   IntSum span[kSpansPerSlice];
 };
 
-IRON_INLINE Products multiply_slice(const uint8_t *x, const uint8_t *codes) {
+IRON_INLINE Products multiply_slice(const uint8_t *x, const SliceCodes &codes) {
   aie::vector<int8_t, 16> a[4];
   IRON_UNROLL
   for (unsigned s = 0; s < 4; s += 2) {
@@ -62,7 +93,7 @@ IRON_INLINE Products multiply_slice(const uint8_t *x, const uint8_t *codes) {
     Row<Code> c[kSpansPerSlice];
     IRON_UNROLL
     for (unsigned s = 0; s < 2; ++s) {
-      const auto [first, second] = load_pair<IRON_BITS>(codes, kTilesPerBand * s + j);
+      const auto [first, second] = codes[kTilesPerBand * s + j];
       c[0].mac(a[s], aie::transpose(first.cast_to<Code>(), 8, 8));
       c[kSpansPerSlice - 1].mac(a[s + 2], aie::transpose(second.cast_to<Code>(), 8, 8));
     }
@@ -100,13 +131,14 @@ IRON_INLINE Sum add_exact(Sum total, const IntSum &products, int32_t x_sum, cons
 IRON_INLINE void add_integers(const uint8_t *x, const Record &record, uint8_t *sums) {
   IntSum total(load<int32_t>(sums));
   IRON_LOOP (slice, record.slices)
-    total = aie::add(total, multiply_slice(x + slice * kSlice, record.codes(slice)).span[0]);
+    total = aie::add(total, multiply_slice(x + slice * kSlice, SliceCodes(record.codes(slice))).span[0]);
   store(sums, total.to_vector<int32_t>());
 }
 
 // For spans of several slices.
 IRON_INLINE void add_groups(const uint8_t *x, const Record &record, uint8_t *sums) {
-  const ActivationSums x_sums(x);
+  ActivationSums x_sums;
+  x_sums.set(x);
   Sum total(load<float>(sums));
   IRON_NO_UNROLL
   for (unsigned first = 0, group = 0; first < record.slices; first += kSlicesPerSpan, ++group) {
@@ -114,7 +146,8 @@ IRON_INLINE void add_groups(const uint8_t *x, const Record &record, uint8_t *sum
     int32_t x_sum = 0;
     IRON_LOOP (i, at_most(record.slices - first, kSlicesPerSpan)) {
       const unsigned slice = first + i;
-      products = aie::add(products, multiply_slice(x + slice * kSlice, record.codes(slice)).span[0]);
+      products =
+          aie::add(products, multiply_slice(x + slice * kSlice, SliceCodes(record.codes(slice))).span[0]);
       x_sum += x_sums(slice, 0);
     }
     total = add_exact(total, products, x_sum, record, group);
@@ -122,59 +155,45 @@ IRON_INLINE void add_groups(const uint8_t *x, const Record &record, uint8_t *sum
   store(sums, total.to_vector<float>());
 }
 
-// Two levels of scales: the record's own wait for its end. Both parts of an offset multiply the same rounded
-// sum of x, so they cancel as they should.
-IRON_INLINE void add_sub_scaled(const uint8_t *x, const Record &record, uint8_t *sums) {
-  const ActivationSums x_sums(x);
-  const bfloat16 *x_scales = reinterpret_cast<const bfloat16 *>(x + kActivationScalesAt) + 1;
-  Sum scaled = aie::zeros<accfloat, kLanes>(), midpoints = scaled, minima = scaled;
+IRON_INLINE void add_slices(const uint8_t *x, unsigned rows, const Record &record, uint8_t *sums) {
+  ActivationSums all_x_sums[IRON_ROWS];
+  for_each_row(rows, [&](unsigned row) IRON_ALWAYS { all_x_sums[row].set(x + row * kPitch); });
   IRON_LOOP (slice, record.slices) {
-    const Products products = multiply_slice(x + slice * kSlice, record.codes(slice));
-    const Bf16 x_scale = aie::broadcast<bfloat16, kLanes>(x_scales[2 * slice]);
+    const SliceCodes codes(record.codes(slice));
+    const auto group_of = [=](unsigned half)
+                              IRON_ALWAYS { return (slice * kSlice + half * kSpan) / IRON_GROUP; };
+    Bf16 scales[kSpansPerSlice], offsets[kSpansPerSlice];
     IRON_UNROLL
     for (unsigned half = 0; half < kSpansPerSlice; ++half) {
-      const unsigned group = kSpansPerSlice * slice + half;
-      const Bf16 value = narrow(centred(products.span[half], x_sums(slice, half), record, group));
-      const Bf16 sub_scale = record.sub_factor(group);
-      scaled = aie::mac(scaled, value, narrow(aie::mul(sub_scale, x_scale)));
-      if constexpr (IRON_OFFSETS) {
-        const Bf16 x_sum = x_sums.times_scale(slice, half);
-        midpoints = aie::mac(midpoints, sub_scale, x_sum);
-        minima = aie::mac(minima, record.sub_factor(kBlockGroups + group), x_sum);
-      }
+      if constexpr (kShort && kHasGroupScales)
+        scales[half] = record.short_scale(group_of(half));
+      if constexpr (kShort && IRON_OFFSETS)
+        offsets[half] = narrow(record.offset(group_of(half)));
     }
-  }
-  Sum total(load<float>(sums));
-  if constexpr (IRON_OFFSETS) {
-    scaled = aie::add(scaled, times_midpoint(midpoints));
-    total = add_product<1>(total, split<2>(minima), record.block_offset);
-  }
-  store(sums, add_product<1>(total, split<2>(scaled), record.block_scale).to_vector<float>());
-}
-
-IRON_INLINE void add_slices(const uint8_t *x, const Record &record, uint8_t *sums) {
-  const ActivationSums x_sums(x);
-  const bfloat16 *x_scales = reinterpret_cast<const bfloat16 *>(x + kActivationScalesAt) + 1;
-  Sum total(load<float>(sums));
-  IRON_LOOP (slice, record.slices) {
-    const Products products = multiply_slice(x + slice * kSlice, record.codes(slice));
-    IRON_UNROLL
-    for (unsigned half = 0; half < kSpansPerSlice; ++half) {
-      const unsigned group = (slice * kSlice + half * kSpan) / IRON_GROUP;
-      if constexpr (kShort) {
-        Bf16 scale = aie::broadcast<bfloat16, kLanes>(x_scales[2 * slice]);
-        if constexpr (kHasGroupScales)
-          scale = narrow(aie::mul(record.scale(group).limb[0], scale));
-        total =
-            aie::mac(total, narrow(centred(products.span[half], x_sums(slice, half), record, group)), scale);
-        if constexpr (IRON_OFFSETS)
-          total = aie::mac(total, narrow(record.offset(group)), x_sums.times_scale(slice, half));
-      } else {
-        total = add_exact(total, products.span[half], x_sums(slice, half), record, group);
+    for_each_row(rows, [&](unsigned row) IRON_ALWAYS {
+      const uint8_t *own = x + row * kPitch;
+      const ActivationSums &x_sums = all_x_sums[row];
+      const bfloat16 *x_scales = reinterpret_cast<const bfloat16 *>(own + kActivationScalesAt) + 1;
+      const Products products = multiply_slice(own + slice * kSlice, codes);
+      Sum total(load<float>(sums + row * kRowSumsBytes));
+      IRON_UNROLL
+      for (unsigned half = 0; half < kSpansPerSlice; ++half) {
+        const unsigned group = group_of(half);
+        if constexpr (kShort) {
+          Bf16 scale = aie::broadcast<bfloat16, kLanes>(x_scales[2 * slice]);
+          if constexpr (kHasGroupScales)
+            scale = narrow(aie::mul(scales[half], scale));
+          total = aie::mac(total, narrow(centred(products.span[half], x_sums(slice, half), record, group)),
+                           scale);
+          if constexpr (IRON_OFFSETS)
+            total = aie::mac(total, offsets[half], x_sums.times_scale(slice, half));
+        } else {
+          total = add_exact(total, products.span[half], x_sums(slice, half), record, group);
+        }
       }
-    }
+      store(sums + row * kRowSumsBytes, total.to_vector<float>());
+    });
   }
-  store(sums, total.to_vector<float>());
 }
 
 } // namespace
@@ -184,16 +203,17 @@ extern "C" void IRON_TAGGED(int8_gemv)(Input x, Input w, Output sums, Output sta
   State &state = State::at(state_bytes);
   Record::Room room;
   const Record record(w, state, room);
-  sums += state.part * kRowSumsBytes;
-  if (kActivations == Activations::kRow && state.is_first_record())
-    state.keep_row_scale(state.part, x);
-  if constexpr (kIntegerSums)
-    add_integers(x, record, sums);
-  else if constexpr (kSlicesPerSpan > 1)
-    add_groups(x, record, sums);
-  else if constexpr (!kShort || !kTwoLevels)
-    add_slices(x, record, sums);
-  else if (record.slices > 0)
-    add_sub_scaled(x, record, sums);
+  const unsigned rows = state.rows(), first_row = state.first_row();
+  sums += first_row * kRowSumsBytes;
+  for_each_row(rows, [&](unsigned row) IRON_ALWAYS {
+    if (kActivations == Activations::kRow && state.is_first_record())
+      state.keep_row_scale(first_row + row, x + row * kPitch);
+    if constexpr (kIntegerSums)
+      add_integers(x + row * kPitch, record, sums + row * kRowSumsBytes);
+    else if constexpr (kSlicesPerSpan > 1)
+      add_groups(x + row * kPitch, record, sums + row * kRowSumsBytes);
+  });
+  if constexpr (!kIntegerSums && kSlicesPerSpan == 1)
+    add_slices(x, rows, record, sums);
   state.next_part();
 }

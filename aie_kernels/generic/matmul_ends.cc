@@ -1,5 +1,5 @@
-// What every format shares: how a strip starts and ends, and the staging of records that take several objects
-// of IRON_OBJECT bytes.
+// What every format shares: how a strip starts and ends, the staging of records that take several objects of
+// IRON_OBJECT bytes, and the gathering of a band from rows of IRON_GATHERED bytes.
 #include <iron/encode.h>
 #include <iron/limbs.h>
 #include <iron/matmul.h>
@@ -8,14 +8,11 @@ using namespace iron;
 
 namespace {
 
-IRON_INLINE aie::vector<int32_t, kLanes> load_row(const uint8_t *sums, unsigned row) {
-  if constexpr (IRON_GEMM) {
-    sums += row / kBandRows * kBandSumsBytes + row % kBandRows * 32;
-    const auto tile = [=](unsigned j) IRON_ALWAYS { return load<int32_t, 8>(sums + 256 * j); };
-    return aie::concat(tile(0), tile(1), tile(2), tile(3));
-  } else {
-    return load<int32_t>(sums + row * kRowSumsBytes);
-  }
+IRON_INLINE aie::vector<int32_t, kLanes> load_row(const uint8_t *sums, unsigned row, bool has_tiles) {
+  const unsigned down = has_tiles ? 32 : kRowSumsBytes, across = has_tiles ? 256 : 32;
+  sums += row / kBandRows * kBandSumsBytes + row % kBandRows * down;
+  const auto eight = [=](unsigned j) IRON_ALWAYS { return load<int32_t, 8>(sums + across * j); };
+  return aie::concat(eight(0), eight(1), eight(2), eight(3));
 }
 
 IRON_INLINE Sum times(const Sum &v, const aie::vector<float, kLanes> &scale) {
@@ -24,7 +21,7 @@ IRON_INLINE Sum times(const Sum &v, const aie::vector<float, kLanes> &scale) {
 
 template <Format Out>
 IRON_INLINE void finish(const uint8_t *sums, const State &state, unsigned row, uint8_t *y) {
-  const auto bits = load_row(sums, row);
+  const auto bits = load_row(sums, row, state.command.has_tiles);
   if constexpr (Out == kInt32) {
     store(y, bits);
   } else {
@@ -34,7 +31,11 @@ IRON_INLINE void finish(const uint8_t *sums, const State &state, unsigned row, u
       v = times(v, load<float>(state.channel_scales));
     if (command.has_row_scales)
       v = times(v, aie::broadcast<int32_t, kLanes>(state.row_scales[row % kGemmRows]).cast_to<float>());
-    store_sum<Out>(y, aie::add(v, Sum(load<float>(state.bias))));
+    v = aie::add(v, Sum(load<float>(state.bias)));
+    if (Out == kBf16 && command.is_in_pieces)
+      store(y, (state.piece ? v.extract<16>(1) : v.extract<16>(0)).to_vector<float>());
+    else
+      store_sum<Out>(y, v);
   }
 }
 
@@ -45,11 +46,12 @@ extern "C" void matmul_begin(Input command, Output sums, Output state_bytes, int
   store(state_bytes, load<int32_t, 16>(command));
   state.command.half += half;
   state.slices_left = state.command.slices;
-  state.part = state.record_at = state.staged_bytes = state.finished_rows = 0;
+  state.part = state.record_at = state.staged_bytes = state.gathered_bytes = 0;
+  state.finished_rows = state.piece = 0;
   clear<kRowSumsBytes>(state.bias);
   clear<kRowSumsBytes>(state.channel_scales);
-  constexpr unsigned kPartRows = IRON_GEMM ? kBandRows : 1;
-  IRON_PIPELINE_AT_LEAST (kPartRows, row, state.command.parts * kPartRows)
+  const unsigned bands = (unsigned(state.command.rows) + kBandRows - 1) / kBandRows;
+  IRON_PIPELINE_AT_LEAST (kBandRows, row, bands * kBandRows)
     clear<kRowSumsBytes>(sums + row * kRowSumsBytes);
 }
 
@@ -62,9 +64,19 @@ extern "C" void matmul_stage(Input w, Output staged, Output state_bytes) {
 }
 #endif
 
-// One row at each call.
+#if IRON_GATHERED
+extern "C" void matmul_gather(Input x, Output band, Output state_bytes) {
+  State &state = State::at(state_bytes);
+  copy<IRON_GATHERED>(band + state.gathered_bytes, x);
+  state.gathered_bytes += IRON_GATHERED;
+}
+#endif
+
+// One row at each call. Rows that leave in pieces all give their first piece, and then all their second.
 extern "C" void matmul_finish(Input sums, Output state_bytes, Output y) {
   const Modes modes;
   State &state = State::at(state_bytes);
-  finish<IRON_OUTPUT>(sums, state, state.finished_rows++, y);
+  finish<IRON_OUTPUT>(sums, state, state.finished_rows, y);
+  if (++state.finished_rows == state.command.rows)
+    state.finished_rows = 0, ++state.piece;
 }

@@ -1,5 +1,5 @@
-// Bands of bf16 activations times one record of weights, which is first dequantized to 8x8 tiles
-// [k][channel], ordered [k / 8][channel / 8].
+// Bands of bf16 activations times one record of weights, which is first dequantized to tiles.
+#include <iron/bf16_tiles.h>
 #include <iron/weight_only.h>
 
 using namespace iron;
@@ -26,30 +26,6 @@ public:
   }
 };
 
-// Four values of K, from `k`, into the four tiles that hold them.
-IRON_INLINE void store_quad(uint8_t *tiles, unsigned k, const Levels &upper, const Levels &lower,
-                            const Factors &factors) {
-  const auto rows = [&](const Levels &pair) IRON_ALWAYS {
-    const auto [even, odd] = aie::interleave_unzip(pair.half[0], pair.half[1], 1);
-    const auto [left, right] = aie::interleave_zip(factors(even), factors(odd), 8);
-    return Levels{left, right};
-  };
-  const Levels first = rows(upper), second = rows(lower);
-  uint8_t *to = tiles + k / 8 * 512 + k % 8 * 16;
-  IRON_UNROLL
-  for (unsigned half = 0; half < 2; ++half) {
-    const auto [left, right] = aie::interleave_zip(first.half[half], second.half[half], 16);
-    store(to + 256 * half, left);
-    store(to + 256 * half + 128, right);
-  }
-}
-
-// Eight values of each of four rows.
-IRON_INLINE Bf16 load_tile(const uint8_t *x) {
-  const auto row = [=](unsigned i) IRON_ALWAYS { return load<bfloat16, 8>(x + i * kPitch); };
-  return aie::concat(row(0), row(1), row(2), row(3));
-}
-
 } // namespace
 
 extern "C" void IRON_TAGGED(weight_only_expand)(Input w, Output tiles, Output state_bytes) {
@@ -72,26 +48,11 @@ extern "C" void IRON_TAGGED(weight_only_expand)(Input w, Output tiles, Output st
 }
 
 extern "C" void IRON_TAGGED(weight_only_gemm)(Input x, Input tiles, Output sums, Output state_bytes) {
-  using Mmul = aie::mmul<4, 8, 8, bfloat16, bfloat16>;
   State &state = State::at(state_bytes);
-  if (state.slices() == 0) // the record holds only the bias
-    return state.next_part();
-  sums += state.part * kBandSumsBytes;
-  Mmul c[kTilesPerBand][2];
-  IRON_UNROLL
-  for (unsigned i = 0; i < 2 * kTilesPerBand; ++i)
-    c[i / 2][i % 2] = Mmul(load<float>(sums + 128 * i));
-  IRON_PIPELINE_AT_LEAST (4, k, 4 * state.slices()) {
-    const Bf16 upper = load_tile(x + 16 * k), lower = load_tile(x + 16 * k + 4 * kPitch);
-    IRON_UNROLL
-    for (unsigned j = 0; j < kTilesPerBand; ++j, tiles += 128) {
-      const auto b = load<bfloat16, 64>(tiles);
-      c[j][0].mac(upper, b);
-      c[j][1].mac(lower, b);
-    }
+  if (state.slices() > 0) { // else the record holds only the bias
+    add_band<4>(sums + state.part * kBandSumsBytes, tiles, 4 * state.slices(),
+                [=](unsigned k, unsigned first_row)
+                    IRON_ALWAYS { return load_tile(x + 16 * k + first_row * kPitch, kPitch); });
   }
-  IRON_UNROLL
-  for (unsigned i = 0; i < 2 * kTilesPerBand; ++i)
-    store(sums + 128 * i, c[i / 2][i % 2].to_vector<float>());
   state.next_part();
 }

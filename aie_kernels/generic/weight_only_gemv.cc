@@ -1,5 +1,5 @@
-// One row of bf16 activations times one record of weights.
-// Channels lie across the lanes, so no sum is horizontal, and a scale is applied once a group.
+// Up to IRON_ROWS rows of bf16 activations times one record of quantized weights.
+// Codes are multiplied as they are, and a scale is applied once a group.
 #define IRON_READS_AHEAD 8192
 #include <iron/weight_only.h>
 
@@ -7,34 +7,91 @@ using namespace iron;
 
 namespace {
 
-// The sums of one group, with those of even and of odd k side by side.
-class GroupSums {
-  Sum halves[2] = {aie::zeros<accfloat, kLanes>(), aie::zeros<accfloat, kLanes>()};
-  Sum activations = aie::zeros<accfloat, kLanes>();
+constexpr unsigned kPitch = kSlices * kSlice * 2;
+// Offsets and spans of half a slice each double the sums of a row.
+constexpr unsigned kRows =
+    at_most(IRON_ROWS, at_least(PairSums::kRowsAtOnce / kSpansPerSlice / (1 + IRON_OFFSETS), 1));
 
-  IRON_INLINE static Limbs<2> by_channel(const Sum &left, const Sum &right) {
-    const auto [even, odd] = aie::interleave_unzip(left.to_vector<float>(), right.to_vector<float>(), 1);
-    return split<2>(aie::add(Sum(even), Sum(odd)));
-  }
+// One row's sums of one span.
+class SpanSums {
+  PairSums levels, activations;
 
 public:
-  IRON_INLINE void add(const Levels &weights, int32_t pair) {
-    const Bf16 x = aie::broadcast<int32_t, kLanes / 2>(pair).cast_to<bfloat16>();
-    IRON_UNROLL
-    for (unsigned i = 0; i < 2; ++i)
-      halves[i] = aie::mac(halves[i], weights.half[i], x);
+  IRON_INLINE void add(const WeightPairs &weights, int32_t x) {
+    levels.add(weights.half, x);
     if constexpr (IRON_OFFSETS)
-      activations = aie::mac(activations, x, constant<kOne>());
+      activations.add({constant<kOne>(), constant<kOne>()}, x);
   }
 
-  IRON_INLINE Sum scaled(const Record &record, unsigned group) const {
-    const Sum value = product<1>(by_channel(halves[0], halves[1]), record.scale(group));
+  IRON_INLINE Sum scaled(const Limbs<kScaleLimbs> &scale, const Limbs<2> &offset) const {
+    const Sum value = product<1>(split<2>(levels.total()), scale);
     if constexpr (IRON_OFFSETS)
-      return add_product<1>(value, by_channel(activations, activations), split<2>(record.offset(group)));
+      return add_product<1>(value, split<2>(activations.total()), offset);
     else
       return value;
   }
 };
+
+// The weights of some slices that share their scales. For more than a band of rows they are decoded once,
+// and else as they are used, which needs no memory.
+class Group {
+  static constexpr bool kIsKept = IRON_ROWS > kBandRows;
+
+  const Record &record;
+  const Decoder decode;
+  alignas(64) uint8_t kept[kIsKept ? kSlicesPerGroup : 1][kIsKept ? 8 : 1][kIsKept ? 256 : 64];
+
+public:
+  const unsigned first, slices, index;
+
+  IRON_INLINE Group(const Record &record, unsigned first)
+      : record(record), decode(record, first * kSlice / IRON_GROUP), first(first),
+        slices(at_most(record.slices - first, kSlicesPerGroup)), index(first * kSlice / IRON_GROUP) {
+    if constexpr (kIsKept) {
+      IRON_PIPELINE_AT_LEAST (8, i, 8 * slices) {
+        const auto [lower, upper] = decode(record.codes(first + i / 8), i % 8);
+        store_pairs(kept[i / 8][i % 8], lower);
+        store_pairs(kept[i / 8][i % 8] + 128, upper);
+      }
+    }
+  }
+
+  IRON_INLINE LevelPair levels(unsigned slice, unsigned pair) const {
+    if constexpr (kIsKept)
+      return {load_pairs(kept[slice][pair]), load_pairs(kept[slice][pair] + 128)};
+    else
+      return decode(record.codes(first + slice), pair);
+  }
+};
+
+struct Factors {
+  Limbs<kScaleLimbs> scale;
+  Limbs<2> offset;
+};
+
+// Adds the products of kRows rows with one group.
+IRON_INLINE void add_rows(const uint8_t *x, const Group &group, const Factors *factors, uint8_t *sums) {
+  SpanSums spans[kSpansPerSlice][kRows];
+  IRON_NO_UNROLL
+  for (unsigned slice = 0; slice < group.slices; ++slice, x += kSlice * 2) {
+    IRON_PIPELINE (pair, 8) {
+      const auto [lower, upper] = group.levels(slice, pair);
+      IRON_UNROLL
+      for (unsigned row = 0; row < kRows; ++row) {
+        spans[0][row].add(lower, load_x_pair(x + row * kPitch, pair));
+        spans[kSpansPerSlice - 1][row].add(upper, load_x_pair(x + row * kPitch, 8 + pair));
+      }
+    }
+  }
+  IRON_UNROLL
+  for (unsigned row = 0; row < kRows; ++row, sums += kRowSumsBytes) {
+    Sum total(load<float>(sums));
+    IRON_UNROLL
+    for (unsigned half = 0; half < kSpansPerSlice; ++half)
+      total = aie::add(total, spans[half][row].scaled(factors[half].scale, factors[half].offset));
+    store(sums, total.to_vector<float>());
+  }
+}
 
 } // namespace
 
@@ -43,26 +100,21 @@ extern "C" void IRON_TAGGED(weight_only_gemv)(Input x, Input w, Output sums, Out
   State &state = State::at(state_bytes);
   Record::Room room;
   const Record record(w, state, room);
-  const int32_t *pairs = reinterpret_cast<const int32_t *>(x);
-  sums += state.part * kRowSumsBytes;
-  Sum total(load<float>(sums));
+  const unsigned rows = IRON_ROWS == 1 ? 1 : state.rows();
+  sums += state.first_row() * kRowSumsBytes;
   IRON_NO_UNROLL
-  for (unsigned slice = 0, group = 0; slice < record.slices; group += kSpansPerSlice) {
-    const unsigned end = slice + kSlicesPerGroup < record.slices ? slice + kSlicesPerGroup : record.slices;
-    const Decoder decode(record, group);
-    GroupSums spans[kSpansPerSlice];
-    IRON_NO_UNROLL
-    for (; slice < end; ++slice, pairs += kSlice / 2) {
-      IRON_PIPELINE (pair, 8) {
-        const auto [first, second] = decode(record.codes(slice), pair);
-        spans[0].add(first, pairs[pair]);
-        spans[kSpansPerSlice - 1].add(second, pairs[8 + pair]);
-      }
-    }
+  for (unsigned first = 0; first < record.slices; first += kSlicesPerGroup) {
+    const Group group(record, first);
+    Factors factors[kSpansPerSlice];
     IRON_UNROLL
-    for (unsigned half = 0; half < kSpansPerSlice; ++half)
-      total = aie::add(total, spans[half].scaled(record, group + half));
+    for (unsigned half = 0; half < kSpansPerSlice; ++half) {
+      factors[half].scale = record.scale(group.index + half);
+      if constexpr (IRON_OFFSETS)
+        factors[half].offset = split<2>(record.offset(group.index + half));
+    }
+    IRON_NO_UNROLL
+    for (unsigned row = 0; row < rows; row += kRows)
+      add_rows(x + row * kPitch + first * kSlice * 2, group, factors, sums + row * kRowSumsBytes);
   }
-  store(sums, total.to_vector<float>());
   state.next_part();
 }

@@ -57,7 +57,7 @@ def _design(step: CoreStep) -> Design:
     task = step.task
     if step.placement:
         return step.placement.design(task)
-    return task.design(task.unit, task.host_grid(task.grids[0]))
+    return task.host_design()
 
 
 def _check_arguments(plan: Plan, step: CoreStep, dispatch: Dispatch) -> None:

@@ -56,6 +56,10 @@ class Task(ABC):
         """Choose the grid on `cpu`, where a thread runs many cores in turn, so repeated work costs time."""
         return largest
 
+    def host_design(self: "AnyTask") -> Design:
+        """Write the step for `cpu`, where it has its unit to itself."""
+        return self.design(self.unit, self.host_grid(self.grids[0]))
+
 
 class AnyTask(Protocol):
     """A Task as the type checker sees it, since that cannot let a field stand for an abstract property."""
@@ -71,6 +75,8 @@ class AnyTask(Protocol):
     def without(self, unused: frozenset[int]) -> Any: ...
 
     def host_grid(self, largest: Grid) -> Grid: ...
+
+    def host_design(self) -> Design: ...
 
 
 class SizedUnit(NamedTuple):

@@ -22,10 +22,11 @@ def matmul(grid, rounds, rows, w_bytes, work_bytes):
     small, large, *expands = kernels("small", "large", "expand_small", "expand_large")
     expands = expands if work_bytes else [None, None]
     routines = Routine(small, 2048, expands[0]), Routine(large, 3072, expands[1])
-    spec = Matmul("matmul", routines, *kernels("begin", "stage", "finish"), 256, w_bytes, 64, work_bytes)
+    ends = kernels("begin", "stage", "gather", "finish")
+    spec = Matmul("matmul", routines, *ends, 256, w_bytes, 64, work_bytes, 8 if work_bytes else 1)
     strips = (rounds - 1) * grid.columns + 1
-    product = Product(routines[1], 32, (False,) * 4, rows, 4, strips, (1024, 256), 4 * 3072, 0, 128 * strips)
-    return matmul_design(spec, used_grid(grid, spec.is_gemm), product)
+    product = Product(32, rows, 4, strips, (1024, 256), 4 * 3072, 0, 128 * strips)
+    return matmul_design(spec, used_grid(grid, spec.is_gemm), routines[1], product)
 
 
 def gemv(grid, rounds=2):

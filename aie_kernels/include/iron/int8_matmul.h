@@ -1,8 +1,9 @@
-// What the int8 GEMV and GEMM share. A slice of weights is 16 tiles [channel][k] of 8x8, ordered
+// What the int8 kernels share. A slice of weights is 16 tiles [channel][k] of 8x8, ordered
 // [k / 8][channel / 8]. IRON_ACTIVATIONS says what the scales of x cover.
 //
 // With a scale for each row, a group's sum and its scale are each exact in two limbs. With a scale for each
 // slice, whose error is far larger than bf16's, the sum and the product of the scales get one limb each.
+// All the kernels round the same values in the same order, so a row's bits do not depend on which one runs.
 #pragma once
 
 #include "record.h"

@@ -15,7 +15,7 @@ constexpr unsigned kSlice = 32, kSlices = 8; // values of K in a slice, and slic
 constexpr unsigned kGemmRows = 128;          // of one core
 constexpr unsigned kBandRows = 8;            // multiplied at once
 
-// A GEMM's sums are 8x8 tiles, four to a band. A GEMV's are plain rows.
+// Sums are plain rows, or 8x8 tiles, four to a band.
 constexpr unsigned kTilesPerBand = kLanes / 8;
 constexpr unsigned kRowSumsBytes = kLanes * 4, kBandSumsBytes = kBandRows * kRowSumsBytes;
 
@@ -28,16 +28,21 @@ enum class Activations { kPlain, kRow, kSlice };
 // The words of a command that kernels read. The loop counts follow them.
 struct Command {
   int32_t slices;        // in all of K
-  int32_t parts;         // objects of x for each record: rows in a GEMV, and bands in a GEMM
+  int32_t parts;         // calls for each record, each with `part_rows` rows of x
   int32_t half;          // of the strip, for a core that takes each in turn
   int32_t record_stride; // of staged records; zero where each record is an object
   int32_t has_bias, has_row_scales, has_channel_scales, has_integer_sums;
+  int32_t rows, part_rows;
+  int32_t has_tiles;    // of sums
+  int32_t is_in_pieces; // a row leaves as two objects of f32, whatever the unit's own type is
+  int32_t x_pitch;      // bytes from row to row in a part
+  int32_t pairs;        // of values in all of K
 };
 
 // How far a core is through a strip, and what it has gathered for the end.
 struct State {
   Command command;
-  int32_t slices_left, part, record_at, staged_bytes, finished_rows;
+  int32_t slices_left, part, record_at, staged_bytes, gathered_bytes, finished_rows, piece;
   alignas(64) uint8_t bias[kRowSumsBytes], channel_scales[kRowSumsBytes];
   int32_t row_scales[kGemmRows];
 
@@ -47,6 +52,10 @@ struct State {
   IRON_INLINE unsigned slices() const { return slices_left < int32_t(kSlices) ? slices_left : kSlices; }
   IRON_INLINE bool is_first_record() const { return slices_left == command.slices; }
 
+  // Of the present part.
+  IRON_INLINE unsigned first_row() const { return part * command.part_rows; }
+  IRON_INLINE unsigned rows() const { return at_most(command.rows - first_row(), command.part_rows); }
+
   IRON_INLINE void keep_row_scale(unsigned row, const uint8_t *x) {
     row_scales[row % kGemmRows] = *reinterpret_cast<const int32_t *>(x + kActivationScalesAt);
   }
@@ -54,12 +63,12 @@ struct State {
   IRON_INLINE void next_part() {
     if (++part < command.parts)
       return;
-    part = staged_bytes = 0;
+    part = staged_bytes = gathered_bytes = 0;
     slices_left -= kSlices;
     record_at += command.record_stride;
   }
 };
 
-static_assert(sizeof(State) == 832);
+static_assert(sizeof(State) == 896);
 
 } // namespace iron

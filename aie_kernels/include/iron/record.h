@@ -175,6 +175,14 @@ public:
     return limbs;
   }
 
+  // The first of those limbs.
+  IRON_INLINE Bf16 short_scale(unsigned group) const {
+    if constexpr (kScaleLimbs == 1 || kScales == Scales::kLimbs)
+      return scale(group).limb[0];
+    else
+      return narrow(wide_scale(group));
+  }
+
   // What is added to (code - midpoint) * scale. Taken from there it is small, and so are its errors.
   IRON_INLINE Sum offset(unsigned group) const {
     const Sum shift = times_midpoint(wide_scale(group));

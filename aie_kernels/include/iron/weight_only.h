@@ -1,7 +1,8 @@
-// What the bf16 GEMV and GEMM share. A slice of weights is 16 vectors [channel][k % 2], one for each pair of
-// K. IRON_CODES is the format of float codes, and kInt8 for integers of any width.
+// Decoding quantized weights for bf16 activations. A slice of weights is 16 vectors [channel][k % 2], one for
+// each pair of K. IRON_CODES is the format of float codes, and kInt8 for integers of any width.
 #pragma once
 
+#include "pairs.h"
 #include "record.h"
 
 namespace iron {
@@ -10,19 +11,15 @@ namespace {
 constexpr unsigned kSpansPerSlice = IRON_GROUP < kSlice ? kSlice / IRON_GROUP : 1;
 constexpr unsigned kSlicesPerGroup = IRON_GROUP > kSlice ? IRON_GROUP / kSlice : 1;
 
-// Two values of K before their scales, for each half of the channels.
-struct Levels {
-  Bf16 half[2];
-};
-
+// Weights before their scales.
 struct LevelPair {
-  Levels first, second;
+  WeightPairs first, second;
 };
 
 class Decoder {
   aie::vector<int8_t, 64> zeros;
 
-  IRON_INLINE Levels levels(const aie::vector<int8_t, 64> &codes) const {
+  IRON_INLINE WeightPairs levels(const aie::vector<int8_t, 64> &codes) const {
     if constexpr (IRON_CODES != kInt8) {
       const auto half = [&](unsigned i) IRON_ALWAYS {
         const Decoded d = decode_codes<IRON_CODES>(codes.extract<kLanes>(i).unpack());

@@ -3,6 +3,9 @@
 A column's records wait in its memory tile, and go to all its cores. Two cores take the halves of a strip, and
 in a GEMM two more do so for other rows. Sums stay in the core through all of K, and leave a row at a time,
 so that the result is row-major. A core knows several routines, and its command picks one.
+
+A GEMV takes up to eight rows of x, each as an object, so that one row costs the traffic of one. It multiplies
+them in turn, or gathers them into a band.
 """
 
 from collections.abc import Iterator
@@ -29,29 +32,53 @@ from iron.dataflow.model import (
 from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.wiring import ALIGNMENT, Grid, Wiring, apply, commanded, share_evenly, wired_once
 
-GEMV_ROWS, GEMM_ROWS, BAND_ROWS = 2, 128, 8  # of one core, and of one object of a GEMM's activations
-MAX_ROUTINES = 8
+BAND_ROWS, MOST_CORE_ROWS = 8, 128  # that a core multiplies at once, and that it has sums for
+COMMAND_BYTES = 256  # An object of x is at least so large, since a command arrives as one.
 
 _X, _W, _Y = range(3)
 _PREFETCHED = 12  # objects; 14 would use up the memory tile's descriptors
 _MOST_PAIRED = 10 << 10  # a GEMV's objects of up to so many bytes wait in pairs, so that twice as many can
-_STAGED_BYTES = 36 << 10
 _STACK_BYTES = 3072
-_COMMAND_BYTES, _STATE_BYTES, _ROW_SUMS_BYTES = 192, 832, 128
+_STATE_BYTES, _ROW_SUMS_BYTES = 896, 128
+_FREE_BYTES = (63 << 10) - _STACK_BYTES - _STATE_BYTES - COMMAND_BYTES  # Globals may take 1 KB of a core.
+_MOST_STAGED_OBJECTS = 4
+_LARGE_X_OBJECT = 9 << 10  # Beside larger ones there is room for only half of the sums.
 
-# The words of a command. Those before _DIRECT are the `Command` of matmul.h.
-_PARTS, _DIRECT, _WINDOWS, _PIECES, _SPAN, _ROWS = 1, 8, 9, 10, 11, 12
-_ROUTINES = 16  # There is a word for each routine.
-_STRIPS, _UNUSED_X, _UNUSED_W = 24, 32, 40  # Each has a word for each column.
+# The words of a command begin with a `_KernelCommand`. These are the loop counts that follow it.
+_DIRECT, _WINDOWS, _PIECES, _SPAN, _X_OBJECTS, _GATHERS, _Y_OBJECTS = range(16, 23)
+_STEPS, _BANDS = 24, 32  # Each has a word for each routine.
+_STRIPS, _UNUSED_X, _UNUSED_W = 40, 48, 56  # Each has a word for each column.
+MAX_ROUTINES = _BANDS - _STEPS
+
+
+class _KernelCommand(NamedTuple):
+    """Mirrors the `Command` of matmul.h, word for word."""
+
+    slices: int
+    parts: int
+    half: int
+    record_stride: int
+    has_bias: bool
+    has_row_scales: bool
+    has_channel_scales: bool
+    has_integer_sums: bool
+    rows: int
+    part_rows: int
+    has_tiles: bool
+    is_in_pieces: bool
+    x_pitch: int
+    pairs: int
 
 
 @dataclass(frozen=True)
 class Routine:
-    """The kernels of one format."""
+    """The kernels of one format. A GEMV has a `step`, a `band` or both."""
 
-    step: Kernel  # (x, w, sums, state), or after `expand`: (x, work, sums, state)
+    step: Kernel | None  # (x, w, sums, state), or after `expand`: (x, work, sums, state)
     record_bytes: int
     expand: Kernel | None = None  # (w, work, state)
+    band: Kernel | None = None  # (gathered rows, w, sums, state)
+    band_has_tiles: bool = False  # of sums, as every GEMM has
 
 
 @dataclass(frozen=True)
@@ -62,11 +89,13 @@ class Matmul:
     routines: tuple[Routine, ...]
     begin: Kernel  # (command, sums, state, half)
     stage: Kernel  # (w, staged, state)
+    gather: Kernel  # (x, gathered rows, state)
     finish: Kernel  # (sums, state, y)
     x_bytes: int  # of one row, for one record
     w_bytes: int
     y_bytes: int  # of one row, from one core
     work_bytes: int = 0  # of a GEMM
+    object_rows: int = 1  # of x
 
     @property
     def is_gemm(self) -> bool:
@@ -74,16 +103,35 @@ class Matmul:
 
     @property
     def is_paired(self) -> bool:
-        return not self.is_gemm and self.w_bytes <= _MOST_PAIRED
+        return self.object_rows == 1 and self.w_bytes <= _MOST_PAIRED
+
+    @property
+    def core_rows(self) -> int:
+        if self.object_rows == 1:
+            return BAND_ROWS
+        return MOST_CORE_ROWS if self.x_object_bytes <= _LARGE_X_OBJECT else MOST_CORE_ROWS // 2
+
+    @property
+    def x_object_bytes(self) -> int:
+        return max(-(-self.x_bytes * self.object_rows // ALIGNMENT) * ALIGNMENT, COMMAND_BYTES)
+
+    @property
+    def gathered_bytes(self) -> int:
+        return BAND_ROWS * self.x_object_bytes if any(routine.band for routine in self.routines) else 0
+
+    @property
+    def staged_bytes(self) -> int:
+        """Give staged records as many objects as the other buffers leave room for."""
+        objects = 2 * (self.x_object_bytes + self.w_bytes + self.y_bytes)
+        room = _FREE_BYTES - objects - self.gathered_bytes - self.core_rows * _ROW_SUMS_BYTES
+        return min(room // self.w_bytes, _MOST_STAGED_OBJECTS) * self.w_bytes
 
 
 @dataclass(frozen=True)
 class Product:
     """One step, whose arguments are x, the weights and y. Strides are in bytes."""
 
-    routine: Routine
     slices: int
-    flags: tuple[bool, ...]  # the last words of the `Command`
     rows: int
     records: int  # of a strip
     strips: int
@@ -92,6 +140,12 @@ class Product:
     y_offset: int
     y_pitch: int
     w_pitch: int = 0  # of the channels, where the weights are a plain matrix
+    y_pieces: int = 1  # objects that a core gives for each row. Each piece is like a strip of its own.
+    pairs: int = 0  # of values in K
+    has_bias: bool = False
+    has_row_scales: bool = False
+    has_channel_scales: bool = False
+    has_integer_sums: bool = False
 
 
 class _Wired(NamedTuple):
@@ -111,11 +165,11 @@ def matmul_image(spec: Matmul, grid: Grid) -> Image:
     return _wire(spec, grid).image
 
 
-def matmul_design(spec: Matmul, grid: Grid, product: Product) -> Design:
+def matmul_design(spec: Matmul, grid: Grid, routine: Routine, product: Product) -> Design:
     wired, script = _wire(spec, grid), Script()
     for starts, rows in _row_blocks(spec, product, len(wired.x)):
         for half in range(2 if grid.channels == 1 else 1):
-            _write_round(script, spec, wired, product, starts, rows, half)
+            _write_round(script, spec, wired, routine, product, starts, rows, half)
             script.wait()
     return Design(wired.image, script.sequence(3))
 
@@ -124,14 +178,13 @@ def matmul_design(spec: Matmul, grid: Grid, product: Product) -> Design:
 def _wire(spec: Matmul, grid: Grid) -> _Wired:
     wiring = Wiring(grid)
     cores = [[Tile.core(c, i) for i in range(grid.channels)] for c in range(grid.columns)]
-    x_bytes = spec.x_bytes * BAND_ROWS if spec.is_gemm else -(-spec.x_bytes // ALIGNMENT) * ALIGNMENT
     x, w, y = [], [], []
     for group, first in enumerate(range(0, grid.channels, 2)):
         takers = tuple(tile for column in cores for tile in column[first : first + 2])
-        x.append(ObjectFifo(f"x_{group}", Tile.shim(group), takers, x_bytes))
+        x.append(ObjectFifo(f"x_{group}", Tile.shim(group), takers, spec.x_object_bytes))
     wiring.fifos += x
     # A GEMM expands a record at once, and the next arrives while it multiplies.
-    depth, core_depth = (4, 1) if spec.is_gemm else (_PREFETCHED, 2)
+    depth, core_depth = (4, 1) if spec.object_rows > 1 else (_PREFETCHED, 2)
     for column, tiles in enumerate(cores):
         # In this order the weights' two channels draw on different halves of the tile's descriptors.
         results = wiring.join("y", column, spec.y_bytes)
@@ -151,39 +204,45 @@ def _wire(spec: Matmul, grid: Grid) -> _Wired:
 def _worker(
     spec: Matmul, wiring: Wiring, tile: Tile, half: int, x: ObjectFifo, w: ObjectFifo, y: ObjectFifo
 ) -> Worker:
-    command, state = (
-        wiring.buffer("command", tile, _COMMAND_BYTES),
-        wiring.buffer("state", tile, _STATE_BYTES),
-    )
-    sums = wiring.buffer("sums", tile, _ROW_SUMS_BYTES * (GEMM_ROWS if spec.is_gemm else GEMV_ROWS))
+    command = wiring.buffer("command", tile, COMMAND_BYTES)
+    state = wiring.buffer("state", tile, _STATE_BYTES)
+    sums = wiring.buffer("sums", tile, _ROW_SUMS_BYTES * spec.core_rows)
+    gathered = wiring.buffer("gathered", tile, spec.gathered_bytes) if spec.gathered_bytes else None
 
     def loop(word: int, *body: Statement) -> Loop:
         return Loop(Rtp(command, word), body)
 
-    def chosen(calls: dict[int, Call]) -> list[Statement]:
-        """Make the one of these calls whose routine the command names."""
-        return [*calls.values()] if len(calls) == 1 else [loop(_ROUTINES + i, c) for i, c in calls.items()]
+    def chosen(first_word: int, calls: dict[int, Call]) -> list[Statement]:
+        """Make the one of these calls that the command names, if it names any."""
+        if len(calls) == 1 and not gathered:
+            return [*calls.values()]
+        return [loop(first_word + i, call) for i, call in calls.items()]
 
-    def multiply(routines: dict[int, Routine], weights: ObjectFifo | Buffer) -> Loop:
-        calls = {i: Call(r.step, (x, weights, sums, state)) for i, r in routines.items()}
-        return loop(_PARTS, Acquire(x), *chosen(calls), Release(x))
+    def multiply(routines: dict[int, Routine], weights: ObjectFifo | Buffer) -> list[Statement]:
+        steps = {i: Call(r.step, (x, weights, sums, state)) for i, r in routines.items() if r.step}
+        on_each_object, at_the_end = chosen(_STEPS, steps), []
+        if gathered:
+            on_each_object.append(loop(_GATHERS, Call(spec.gather, (x, gathered, state))))
+            bands = {i: Call(r.band, (gathered, weights, sums, state)) for i, r in routines.items() if r.band}
+            at_the_end = chosen(_BANDS, bands)
+        return [loop(_X_OBJECTS, Acquire(x), *on_each_object, Release(x)), *at_the_end]
 
     direct = {i: r for i, r in enumerate(spec.routines) if r.record_bytes <= spec.w_bytes}
     larger = {i: r for i, r in enumerate(spec.routines) if i not in direct}
     records: list[Statement] = []
     if spec.is_gemm:
         work = wiring.buffer("work", tile, spec.work_bytes)
-        expand = chosen({i: Call(r.expand, (w, work, state)) for i, r in direct.items() if r.expand})
-        records.append(loop(_DIRECT, Acquire(w), *expand, Release(w), multiply(direct, work)))
+        expand = chosen(_STEPS, {i: Call(r.expand, (w, work, state)) for i, r in direct.items() if r.expand})
+        records.append(loop(_DIRECT, Acquire(w), *expand, Release(w), *multiply(direct, work)))
     elif direct:
-        records.append(loop(_DIRECT, Acquire(w), multiply(direct, w), Release(w)))
+        records.append(loop(_DIRECT, Acquire(w), *multiply(direct, w), Release(w)))
     if larger:
-        staged = wiring.buffer("staged", tile, _STAGED_BYTES)
+        staged = wiring.buffer("staged", tile, spec.staged_bytes)
         stage = loop(_PIECES, *apply(spec.stage, w, staged, state))
-        records.append(loop(_WINDOWS, stage, loop(_SPAN, multiply(larger, staged))))
+        records.append(loop(_WINDOWS, stage, loop(_SPAN, *multiply(larger, staged))))
     begin, finish = Call(spec.begin, (command, sums, state, half)), apply(spec.finish, sums, state, y)
     body = (
-        loop(_STRIPS + tile.column, begin, *records, loop(_ROWS, *finish)),
+        loop(_STRIPS + tile.column, begin, *records, loop(_Y_OBJECTS, *finish)),
         loop(_UNUSED_X + tile.column, Acquire(x), Release(x)),  # for a strip fewer than other columns have
         *([loop(_UNUSED_W + tile.column, Acquire(w), Release(w))] if spec.is_paired else []),
     )
@@ -192,7 +251,7 @@ def _worker(
 
 def _row_blocks(spec: Matmul, product: Product, groups: int) -> Iterator[tuple[tuple[int, ...], int]]:
     """Yield each group's first row, and the rows of one. Groups overlap rather than pass the end."""
-    most = GEMM_ROWS if spec.is_gemm else GEMV_ROWS
+    most = spec.core_rows
     if groups > 1:  # their rows lie one stride apart
         most = min(most, MAX_STRIDE // product.y_pitch)
     elif product.y_pitch > MAX_STRIDE:
@@ -206,77 +265,105 @@ def _row_blocks(spec: Matmul, product: Product, groups: int) -> Iterator[tuple[t
         yield (first, max(end - rows, first + 1))[:groups], rows
 
 
-def _window(spec: Matmul, product: Product) -> tuple[int, int]:
+def _window(spec: Matmul, record: int, product: Product) -> tuple[int, int]:
     """Choose how many records to send at once, and in how many objects, to read the fewest bytes."""
-    record = product.routine.record_bytes
     if record <= spec.w_bytes:
         return 1, 1
     windows = [(span, -(-span * record // spec.w_bytes)) for span in (1, 2, 3) if product.records % span == 0]
-    return min((w for w in windows if w[1] * spec.w_bytes <= _STAGED_BYTES), key=lambda w: w[1] / w[0])
+    return min((w for w in windows if w[1] * spec.w_bytes <= spec.staged_bytes), key=lambda w: w[1] / w[0])
+
+
+def _command(
+    spec: Matmul, routine: Routine, product: Product, counts: list[int], rows: int, half: int
+) -> list[int]:
+    """Tell the cores of one round. `counts` has the strips of each column."""
+    span, pieces = _window(spec, routine.record_bytes, product)
+    is_staged = routine.record_bytes > spec.w_bytes
+    is_band = routine.band is not None and (rows > 1 or routine.step is None)
+    x_objects = -(-rows // spec.object_rows)
+    for_kernels = _KernelCommand(
+        slices=product.slices,
+        parts=1 if is_band else x_objects,
+        half=half,
+        record_stride=routine.record_bytes if is_staged else 0,
+        has_bias=product.has_bias,
+        has_row_scales=product.has_row_scales,
+        has_channel_scales=product.has_channel_scales,
+        has_integer_sums=product.has_integer_sums,
+        rows=rows,
+        part_rows=BAND_ROWS if is_band else spec.object_rows,
+        has_tiles=routine.band_has_tiles if is_band else spec.is_gemm,
+        is_in_pieces=product.y_pieces > 1,
+        x_pitch=spec.x_bytes,
+        pairs=product.pairs,
+    )
+    words = [0] * (COMMAND_BYTES // 4)
+    words[: len(for_kernels)] = map(int, for_kernels)
+    words[_WINDOWS if is_staged else _DIRECT] = product.records // span
+    words[_PIECES], words[_SPAN] = pieces, span
+    words[_X_OBJECTS], words[_GATHERS], words[_Y_OBJECTS] = x_objects, int(is_band), rows * product.y_pieces
+    words[(_BANDS if is_band else _STEPS) + spec.routines.index(routine)] = 1
+    for column, count in enumerate(counts):
+        words[_STRIPS + column] = count
+        words[_UNUSED_X + column] = (counts[0] - count) * product.records * x_objects
+        if spec.is_paired:
+            words[_UNUSED_W + column] = count * (product.records // span) * pieces % 2
+    return words
 
 
 def _write_round(
     script: Script,
     spec: Matmul,
     wired: _Wired,
+    routine: Routine,
     product: Product,
     starts: tuple[int, ...],
     rows: int,
     half: int,
 ) -> None:
-    parts = -(-rows // BAND_ROWS) if spec.is_gemm else rows
     counts = share_evenly(product.strips, len(wired.w))
-    record, (span, pieces) = product.routine.record_bytes, _window(spec, product)
-    is_staged = record > spec.w_bytes
-
-    words = [0] * (_COMMAND_BYTES // 4)
-    words[:_DIRECT] = product.slices, parts, half, record if is_staged else 0, *map(int, product.flags)
-    words[_WINDOWS if is_staged else _DIRECT] = product.records // span
-    words[_PIECES], words[_SPAN], words[_ROWS] = pieces, span, rows
-    words[_ROUTINES + spec.routines.index(product.routine)] = 1
-    for column, count in enumerate(counts):
-        words[_STRIPS + column] = count
-        words[_UNUSED_X + column] = (counts[0] - count) * product.records * parts
-        if spec.is_paired:
-            words[_UNUSED_W + column] = count * (product.records // span) * pieces % 2
+    words = _command(spec, routine, product, counts, rows, half)
     for x in wired.x:
         script.command(x, words)
 
     row_stride, record_stride = product.x_strides
-    x_dims = (parts * BAND_ROWS if spec.is_gemm else rows, row_stride), (product.records, record_stride)
-    strip_y = 2 * spec.y_bytes
-    batch = MAX_REPEAT if product.strip_bytes <= MAX_STRIDE else 1
+    x_run = spec.x_object_bytes // spec.object_rows
+    x_dims = (words[_X_OBJECTS] * spec.object_rows, row_stride), (product.records, record_stride)
+    piece_y = 2 * spec.y_bytes
+    batch = MAX_REPEAT // product.y_pieces if product.strip_bytes <= MAX_STRIDE else 1
     for done in range(0, counts[0], batch):
         script.wait(keep=1)
         for column, (w, y) in enumerate(zip(wired.w, wired.y, strict=True)):
             first, count = sum(counts[:column]) + done, min(batch, counts[column] - done)
             if count <= 0:
                 continue
-            _send_weights(script, w, product, first, count, span, pieces * spec.w_bytes)
+            _send_weights(script, spec, w, routine.record_bytes, product, first, count)
             if done + count == counts[column] and words[_UNUSED_W + column]:  # it completes the last pair
                 script.send(w, _W, 0, spec.w_bytes)
-            at = product.y_offset + starts[0] * product.y_pitch + first * strip_y + half * spec.y_bytes
+            first_piece, pieces = first * product.y_pieces, count * product.y_pieces
+            at = product.y_offset + starts[0] * product.y_pitch + first_piece * piece_y + half * spec.y_bytes
             if len(starts) == 1:
-                script.receive(y, _Y, at, y.nbytes, ((rows, product.y_pitch), (count, strip_y)))
+                script.receive(y, _Y, at, y.nbytes, ((rows, product.y_pitch), (pieces, piece_y)))
             else:
                 dims = (2, (starts[1] - starts[0]) * product.y_pitch), (rows, product.y_pitch)
-                script.receive(y, _Y, at, strip_y, dims, count, strip_y)
+                script.receive(y, _Y, at, piece_y, dims, pieces, piece_y)
         for x, start in zip(wired.x, starts, strict=True):
-            run = spec.x_bytes if spec.is_gemm else x.nbytes
-            script.send(x, _X, start * row_stride, run, x_dims, min(batch, counts[0] - done))
+            script.send(x, _X, start * row_stride, x_run, x_dims, min(batch, counts[0] - done))
 
 
 def _send_weights(
-    script: Script, w: ObjectFifo, product: Product, first: int, count: int, span: int, window: int
+    script: Script, spec: Matmul, w: ObjectFifo, record: int, product: Product, first: int, count: int
 ) -> None:
     """A window may reach past its records, into bytes that the cores ignore."""
-    at, windows = first * product.strip_bytes, product.records // span
+    span, pieces = _window(spec, record, product)
+    window, windows = pieces * spec.w_bytes, product.records // span
+    at = first * product.strip_bytes
     stride = product.strip_bytes if count > 1 else 0
     if product.w_pitch:
         channels = product.strip_bytes // product.w_pitch
         run = window // channels
         script.send(w, _W, at, run, ((channels, product.w_pitch), (windows, run)), count, stride)
-    elif windows * window == product.strip_bytes and window == span * product.routine.record_bytes:
+    elif windows * window == product.strip_bytes and window == span * record:
         script.send(w, _W, at, count * product.strip_bytes)
     else:
-        script.send(w, _W, at, window, ((windows, span * product.routine.record_bytes),), count, stride)
+        script.send(w, _W, at, window, ((windows, span * record),), count, stride)

@@ -10,12 +10,12 @@ from iron.operators.common.weights import expect_weight
 from iron.operators.dynamic_int8_matmul import reference
 from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.base import PackedMatmul
-from iron.operators.matmul.design import Activations
 from iron.operators.matmul.layout import SLICE, Layout, WeightInfo
+from iron.operators.matmul.unit import Activations
 from iron.operators.rows.forms import Quantized, quantized
 from iron.program import Array, Plan
 
-_GROUPED = {"group_size": SLICE}
+_GROUPED: dict[str, Any] = {"group_size": SLICE}
 
 
 class DynamicInt8Matmul(PackedMatmul):
@@ -37,12 +37,13 @@ class DynamicInt8Matmul(PackedMatmul):
         Case("q4_0 GEMM, x in groups", _GROUPED, {"scheme": "q4_0", "rows": 128}),
         Case("q4_k GEMM, x in groups", _GROUPED, {"scheme": "q4_k", "rows": 128}),
         Case("q6_k GEMV, x in groups", _GROUPED, {"scheme": "q6_k"}),
+        Case("q6_k GEMV of 8 rows, to f32", _GROUPED | {"out_dtype": "f32"}, {"scheme": "q6_k", "rows": 8}),
     )
     flag_names: ClassVar[dict[str, str]] = {"group_size": "activation_group_size"}
     group_size: int | None = None  # also for operators that release 0.1 pickled
 
-    def __init__(self, group_size: int | None = None, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, group_size: int | None = None, out_dtype: str | None = None, **options: Any) -> None:
+        super().__init__(out_dtype, **options)
         if group_size is not None and integer(group_size, "group_size") != SLICE:
             raise IronValueError(
                 f"group_size must be {SLICE}, or None for one scale a row, but got {group_size}"
@@ -72,7 +73,7 @@ class DynamicInt8Matmul(PackedMatmul):
         return quantized(plan, self, x, Quantized(self.group_size), weights.any_width)
 
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-        return reference.dynamic_int8_linear(x, weight, bias, self.group_size)
+        return reference.dynamic_int8_linear(x, weight, bias, self.group_size, self._result_dtype(x))
 
     def _bound(self, x: np.ndarray, sizes: np.ndarray, bias: np.ndarray) -> np.ndarray:
         return reference.bound(x, sizes, bias, self.group_size)

@@ -9,11 +9,15 @@ from iron.operators.weight_only_matmul.reference import linear
 
 
 def dynamic_int8_linear(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, group_size: int | None = None
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    group_size: int | None = None,
+    dtype: np.dtype | None = None,
 ) -> np.ndarray:
     codes, steps = _quantized(x, group_size)
     with np.errstate(invalid="ignore"):
-        return linear(codes * steps, weight, bias, x.dtype)
+        return linear(codes * steps, weight, bias, x.dtype if dtype is None else dtype)
 
 
 def bound(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, group_size: int | None = None) -> np.ndarray:

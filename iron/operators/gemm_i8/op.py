@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from iron.dataflow.patterns.matmul import GEMV_ROWS
 from iron.errors import IronValueError
 from iron.formats import QuantizedWeight
 from iron.formats.dtypes import F32, I8, I32
@@ -15,7 +14,7 @@ from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial
 from iron.operators.gemm_i8.reference import gemm_i8
 from iron.operators.matmul.base import MatmulOperator
-from iron.operators.matmul.design import declare
+from iron.operators.matmul.design import declare, gemv_rows, output
 from iron.operators.matmul.layout import DEPTH, SLICE, Layout, WeightInfo
 from iron.operators.matmul.packed import PackedWeight, pack, unpack
 from iron.operators.matmul.trials import EVEN, FEW_ROWS, MANY_ROWS, RAGGED
@@ -57,13 +56,11 @@ class GemmI8(MatmulOperator):
         rows = prod(a.shape[:-1])
         check_limit(_K, k, MAX_K_INT8)
         check_limit("the size of the result", rows * n, MAX_ELEMENTS)
-        y = plan.output((*a.shape[:-1], n), I32)
+        y, written = output(plan, (*a.shape[:-1], n), I32)
         if weights is None:
             weights = WeightInfo(_PLAIN, (n, k), ceil_div(k, SLICE) or 1)
             slabs = (plan.padded(slabs[0], weights.slices * SLICE),)
-        declare(
-            plan, self._grids, a.reshape(rows, k), "plain", lambda x: x, weights, slabs, y.reshape(rows, n)
-        )
+        declare(plan, self._grids, a.reshape(rows, k), "plain", lambda x: x, weights, slabs, written)
         return y
 
     def _reference(self, a: np.ndarray, b: np.ndarray | PackedWeight) -> np.ndarray:
@@ -78,7 +75,7 @@ class GemmI8(MatmulOperator):
     def variant(self, a: np.ndarray, b: np.ndarray | PackedWeight) -> dict[str, Any]:
         if not isinstance(b, PackedWeight):
             return {}
-        return {"packed": True, "rows": 1 if 0 < prod(a.shape[:-1]) <= GEMV_ROWS else MANY_ROWS}
+        return {"packed": True, "rows": 1 if 0 < prod(a.shape[:-1]) <= gemv_rows("plain") else MANY_ROWS}
 
     def trials(self, a: Any, b: Any) -> list[Trial]:
         variant = self.variant(operand(a, "a", (I8,)), b)

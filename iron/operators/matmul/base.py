@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import prod
@@ -10,25 +11,25 @@ from typing import Any
 import numpy as np
 
 from iron.dataflow import COLUMNS, Design
-from iron.dataflow.patterns.matmul import GEMV_ROWS
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import IronTypeError, IronValueError
 from iron.formats import QuantizedWeight
-from iron.formats.checks import check_shape
+from iron.formats.checks import check_shape, one_of
 from iron.formats.dtypes import DTYPES, F32, NAMES, WIDE
 from iron.formats.minifloat import round_to, to_float64
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, padded, sample
 from iron.operators.common.base import Operator
-from iron.operators.common.sample_weights import sample_weight
 from iron.operators.common.trials import Trial
 from iron.operators.common.weights import expect_weight
 from iron.operators.matmul import packed as packing
 from iron.operators.matmul.accuracy import Terms, check_product
-from iron.operators.matmul.design import Activations, declare
-from iron.operators.matmul.layout import CHANNELS, SLICE, STRIP, Layout, WeightInfo
+from iron.operators.matmul.design import declare, gemv_rows, output
+from iron.operators.matmul.layout import CHANNELS, STRIP, Layout, WeightInfo
 from iron.operators.matmul.packed import PackedWeight
-from iron.operators.matmul.trials import MANY_ROWS, matmul_trials
+from iron.operators.matmul.records import AnyWeight
+from iron.operators.matmul.trials import MANY_ROWS, matmul_trials, sample_any_weight
+from iron.operators.matmul.unit import Activations
 from iron.program import Array, Plan
 
 _SCALE_DTYPES = {"bf16": "bf16", "limbs": "f32"}
@@ -66,14 +67,34 @@ class MatmulOperator(Operator):
 
 
 class PackedMatmul(MatmulOperator):
-    """`packed = op.repack(weight, bias)` once, and then `op(x, packed)` gives `x @ weight.T + bias`."""
+    """`packed = op.repack(weight, bias)` once, and then `op(x, packed)` gives `x @ weight.T + bias`.
+
+    The result has x's dtype, unless `out_dtype` is "bf16", "f16" or "f32".
+    """
+
+    out_dtype: str | None = None  # also for operators that earlier releases pickled
+
+    def __init__(self, out_dtype: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.out_dtype = one_of(out_dtype, "out_dtype", (None, "bf16", "f16", "f32"))
+
+    @property
+    def _kind(self) -> str:
+        return super()._kind + ('(out_dtype="f32")' if self.out_dtype == "f32" else "")
+
+    def _result_dtype(self, x: Any) -> np.dtype:
+        return DTYPES[self.out_dtype] if self.out_dtype else x.dtype
+
+    def _weight(self, weight: Any) -> AnyWeight:
+        """Validate what `repack` is given."""
+        return expect_weight(weight)
 
     @property
     @abstractmethod
     def _activations(self) -> Activations: ...
 
     @abstractmethod
-    def _layout(self, weight: QuantizedWeight) -> Layout: ...
+    def _layout(self, weight: Any) -> Layout: ...
 
     @abstractmethod
     def _convert(self, plan: Plan, weights: WeightInfo, x: Array) -> Array:
@@ -92,22 +113,23 @@ class PackedMatmul(MatmulOperator):
         """Work out how far the operator's own rounding moves each element."""
 
     @staticmethod
-    def accepts(weight: QuantizedWeight) -> bool:
+    def accepts(weight: Any) -> bool:
         """Tell whether `repack` takes its scheme."""
         expect_weight(weight)
         return True
 
-    def repack(self, weight: QuantizedWeight | Sequence[QuantizedWeight], bias: Any = None) -> PackedWeight:
-        """Lay a weight out for the cores. A list of weights, with a list of biases, is stacked along N."""
+    def repack(self, weight: Any, bias: Any = None) -> PackedWeight:
+        """Lay a weight [N, K] out for the cores. A list of them, with one of biases, is stacked along N."""
         if not isinstance(weight, list | tuple):
-            weight = expect_weight(weight)
-            return packing.pack(self._kind, weight, _bias(bias, weight), self._layout(weight))
+            weight = self._weight(weight)
+            return packing.pack(self._kind, weight, _bias(bias, weight), self._own_layout(weight))
         biases = [None] * len(weight) if bias is None else bias
         if not isinstance(biases, list | tuple) or len(biases) != len(weight):
             raise IronValueError(f"bias must be a list with an entry for each of the {len(weight)} weights")
-        pairs = [(expect_weight(w), b) for w, b in zip(weight, biases, strict=True)]
-        layouts = {self._layout(w) for w in weight}
-        in_whole_strips = all(a.shape[0] % STRIP == 0 and a.can_concatenate(b) for a, b in pairwise(weight))
+        weight = [self._weight(each) for each in weight]
+        pairs = list(zip(weight, biases, strict=True))
+        layouts = {self._own_layout(w) for w in weight}
+        in_whole_strips = all(a.shape[0] % STRIP == 0 and _are_alike(a, b) for a, b in pairwise(weight))
         if len(layouts) != 1 or not in_whole_strips:
             return self.stack([self.repack(*pair) for pair in pairs])
         # Whole strips are written where they belong, which spares a copy on the way to a model's first token.
@@ -115,7 +137,10 @@ class PackedMatmul(MatmulOperator):
         has_bias = any(b is not None for b in biases)
         return packing.pack(self._kind, weight[0], joined if has_bias else None, layouts.pop(), *weight[1:])
 
-    def can_stack(self, parts: Sequence[PackedWeight | QuantizedWeight]) -> bool:
+    def _own_layout(self, weight: AnyWeight) -> Layout:
+        return replace(self._layout(weight), in_pieces=self.out_dtype == "f32")
+
+    def can_stack(self, parts: Sequence[PackedWeight | AnyWeight]) -> bool:
         """Tell whether they agree in format, K and column order, and only the last has N % 32 != 0."""
         return packing.can_stack(
             [p if isinstance(p, PackedWeight) else self.repack(p) for p in _listed(parts)]
@@ -126,7 +151,7 @@ class PackedMatmul(MatmulOperator):
         if not packing.can_stack([self._own(part) for part in _listed(parts)]):
             raise IronValueError(
                 "stacked weights must agree in format, K and column order, and all but the last must have "
-                f"a multiple of {CHANNELS} rows, but got {list(parts)}"
+                f"a multiple of {STRIP if self.out_dtype == 'f32' else CHANNELS} rows, but got {list(parts)}"
             )
         return parts[0] if len(parts) == 1 else packing.stack(parts)
 
@@ -144,11 +169,11 @@ class PackedMatmul(MatmulOperator):
             raise IronValueError(
                 f"x must have shape [..., {k}] for a weight of shape {(n, k)}, but has shape {x.shape}"
             )
-        y, rows = plan.output((*x.shape[:-1], n), x.dtype), prod(x.shape[:-1])
-        x = x.reshape(rows, k)
+        y, written = output(plan, (*x.shape[:-1], n), self._result_dtype(x))
+        x = x.reshape(prod(x.shape[:-1]), k)
         x = x if order is None else plan.take(x, order)
         convert = partial(self._convert, plan, weights)
-        declare(plan, self._grids, x, self._activations, convert, weights, slabs, y.reshape(rows, n))
+        declare(plan, self._grids, x, self._activations, convert, weights, slabs, written)
         return y
 
     def _reference(self, x: np.ndarray, packed: PackedWeight) -> np.ndarray:
@@ -170,7 +195,7 @@ class PackedMatmul(MatmulOperator):
     def all_designs(self, x: Any, packed: PackedWeight) -> list[Design]:
         """Cover both the GEMV and the GEMM, since the number of rows chooses between them."""
         own, x = super().all_designs(x, packed), operand(x, "x", WIDE)
-        for rows in (1, GEMV_ROWS + 1):
+        for rows in (1, MANY_ROWS):
             own += super().all_designs(np.zeros((rows, x.shape[-1]), x.dtype), packed)
         return list(dict.fromkeys(own))
 
@@ -179,14 +204,14 @@ class PackedMatmul(MatmulOperator):
         return matmul_trials(variant, self._activations, self.repack, self._linear)
 
     def _shape(self, x: np.ndarray, packed: PackedWeight) -> tuple[int, int]:
-        return max(packed.shape[0], 1), packed.slices * SLICE
+        return max(packed.shape[0], 1), packed.slices * packed.layout.slice_values
 
     def elements(self, x: Any, packed: PackedWeight) -> int:
         return operand(x, "x", WIDE).size * packed.shape[0]
 
     def variant(self, x: np.ndarray, packed: PackedWeight) -> dict[str, Any]:
         layout = packed.layout
-        rows = 1 if 0 < prod(x.shape[:-1]) <= GEMV_ROWS else MANY_ROWS
+        rows = 1 if 0 < prod(x.shape[:-1]) <= gemv_rows(self._activations) else MANY_ROWS
         weights = {
             "scheme": packed.scheme,
             "group_size": -1 if layout.scales == "channel" else layout.group,
@@ -209,13 +234,19 @@ class PackedMatmul(MatmulOperator):
         scales: str = "f16",
         symmetric: bool = False,
     ) -> tuple[np.ndarray, PackedWeight]:
-        """`zeros` gives int8 zero points, and `symmetric` takes int4's away."""
-        weight = sample_weight(shape, seed, scheme, group_size, scales, zeros, symmetric)
+        """`zeros` gives int8 zero points, and `symmetric` takes int4's away. The scheme "bf16" is dense."""
+        weight = sample_any_weight(shape, seed, scheme, group_size, scales, zeros, symmetric)
         packed = self.repack(weight, sample(shape[:1], "f32", seed + 1) if bias else None)
         return sample((rows, weight.shape[1]), dtype, seed + 2), packed
 
 
-def _bias(bias: Any, weight: QuantizedWeight) -> Any:
+def _are_alike(a: AnyWeight, b: AnyWeight) -> bool:
+    if isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight):
+        return a.can_concatenate(b)
+    return a.shape[1] == b.shape[1]
+
+
+def _bias(bias: Any, weight: AnyWeight) -> Any:
     if bias is None:
         return None
     bias = operand(bias, "bias", (*DTYPES.values(), np.dtype(np.float64)))

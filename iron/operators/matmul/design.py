@@ -1,42 +1,41 @@
-"""The steps of one product, and the unit that they run on.
-
-A GEMV takes one or two rows, and a GEMM more. Each format of weights has a routine of its own for either, and
-one unit holds the routines of several formats.
-"""
+"""The steps of one product. A GEMV takes a few rows, and a GEMM more."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import ClassVar, Literal
+from dataclasses import dataclass
+from math import prod
 
-from iron.dataflow import Design, Image, Kernel, KernelSource
+import numpy as np
+
+from iron.dataflow import Design
 from iron.dataflow.device import MAX_STRIDE
-from iron.dataflow.patterns.matmul import (
-    GEMM_ROWS,
-    GEMV_ROWS,
-    Matmul,
-    Product,
-    Routine,
-    matmul_design,
-    matmul_image,
-    used_grid,
-)
+from iron.dataflow.patterns.matmul import BAND_ROWS, MOST_CORE_ROWS, Product, matmul_design, used_grid
 from iron.dataflow.patterns.wiring import Grid
-from iron.formats.dtypes import DTYPES, I32, NAMES
+from iron.formats.dtypes import I32, NAMES
 from iron.formats.packing import ceil_div, round_up
-from iron.operators.common.kernels import source
-from iron.operators.matmul.layout import CHANNELS, DEPTH, SLICE, SLICES, STRIP, Layout, WeightInfo
+from iron.limits import MAX_ELEMENTS, check_limit
+from iron.operators.matmul.layout import SLICE, SLICES, STRIP, WeightInfo
+from iron.operators.matmul.unit import Activations, MatmulFormat, MatmulUnit, host_spec, spec
 from iron.operators.rows.forms import MOST_ROWS
-from iron.operators.rows.unit import RECORD
 from iron.program import Array, Plan, Task, Unit
 
-# A kernel takes plain rows of bf16 or int8, or else codes with a scale for each row or each slice.
-Activations = Literal["bf16", "plain", "row", "slice"]
-X_BYTES = {"bf16": 2 * DEPTH, "plain": DEPTH, "row": RECORD, "slice": RECORD}  # of one row, for one record
 
-_SMALL_RECORD = 9216  # a record of Q4_0
-_SIMILAR = 1.14  # records whose sizes are within this ratio share the larger object
-_INT8_WORK_BYTES = 14464  # the `Work` of int8_gemm.cc
+def gemv_rows(activations: Activations) -> int:
+    """Count the most rows that a GEMV takes. Where it has no kernel for a band, a GEMM is faster from 3."""
+    return BAND_ROWS if activations in ("bf16", "slice") else 2
+
+
+def output(plan: Plan, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, Array]:
+    """Return the result, and the rows [M, N or more] that the steps write.
+
+    Cores write whole strips. So the rows of a result lie whole strips apart, where the next step reads them.
+    """
+    rows, n = prod(shape[:-1]), shape[-1]
+    if rows <= 1 or n % STRIP == 0:
+        y = plan.output(shape, dtype)
+        return y, y.reshape(rows, n)
+    check_limit("the size of the result", rows * n, MAX_ELEMENTS)
+    wider = plan.scratch((*shape[:-1], round_up(n, STRIP)), dtype)
+    return wider[..., :n], wider.reshape(rows, -1)
 
 
 def declare(
@@ -50,14 +49,13 @@ def declare(
     y: Array,
 ) -> None:
     """Add the steps of y [M, N] = x [M, K] @ weights.T. `convert` gives rows of x as kernels take them."""
-    rows, n = y.shape
+    rows, k = x.shape
     if y.size == 0:
         return
-    is_unquantized = activations in ("bf16", "plain")
-    if x.shape[1] == 0 or (is_unquantized and x.shape[1] % SLICE):
+    if weights.layout.is_dense:
+        x = plan.padded(x, max(round_up(k, 2), 2))  # A DMA moves whole words.
+    elif k == 0 or (activations in ("bf16", "plain") and k % SLICE):
         x = plan.padded(x, weights.slices * SLICE)
-    if rows > 1 and n % STRIP:
-        y = plan.cropped(y, round_up(n, STRIP))
     for first in range(0, rows, MOST_ROWS):
         block = slice(first, min(first + MOST_ROWS, rows))
         converted, first_strip = convert(x[block]), 0
@@ -76,15 +74,15 @@ def _declare_slab(
     y: Array,
     first_strip: int,
 ) -> None:
-    layout, x_bytes = weights.layout, X_BYTES[activations]
+    layout, own = weights.layout, MatmulFormat.of(weights.layout, activations)
     rows, n = y.shape
     is_plain = layout.order == "rows"
-    gemm = rows > GEMV_ROWS or is_plain
+    gemm = rows > gemv_rows(activations) or is_plain
     if activations in ("row", "slice"):
-        x_strides = x_bytes, rows * x_bytes
+        x_strides = own.x_bytes, rows * own.x_bytes
     else:
         x, pitch = plan.pitched(x)
-        x_strides = pitch, x_bytes
+        x_strides = pitch, own.x_bytes
     if is_plain:  # the slab is the matrix itself
         strips, strip_bytes, w_pitch = ceil_div(slab.shape[0], STRIP), STRIP * slab.shape[1], slab.shape[1]
     else:
@@ -94,11 +92,8 @@ def _declare_slab(
         records += 1
     y_pitch = round_up(n, STRIP) * y.dtype.itemsize
     has_channel_scales = layout.scales == "channel"
-    has_integer_sums = has_channel_scales and activations != "slice"
     product = Product(
-        routine=routine(layout, activations, gemm),
         slices=weights.slices,
-        flags=(weights.has_bias, activations == "row", has_channel_scales, has_integer_sums),
         rows=rows,
         records=records,
         strips=strips,
@@ -107,96 +102,34 @@ def _declare_slab(
         y_offset=first_strip * STRIP * y.dtype.itemsize,
         y_pitch=y_pitch,
         w_pitch=w_pitch,
+        y_pieces=2 if layout.in_pieces else 1,
+        pairs=ceil_div(weights.shape[1], 2),
+        has_bias=weights.has_bias,
+        has_row_scales=activations == "row",
+        has_channel_scales=has_channel_scales,
+        has_integer_sums=has_channel_scales and activations != "slice",
     )
-    output = "int32" if y.dtype == I32 else NAMES[y.dtype]
-    most = most_routines(grids[0].target, activations, gemm)
-    unit = MatmulUnit(gemm, x_bytes, output, frozenset([product.routine]), most)
+    result = "int32" if y.dtype == I32 else NAMES[y.dtype]
+    unit = MatmulUnit(grids[0].target, gemm, "bf16" if layout.in_pieces else result, frozenset([own]))
     used = dict.fromkeys(used_grid(grid, gemm and y_pitch <= MAX_STRIDE) for grid in grids)
-    plan.step(MatmulTask(unit, tuple(used), product), inputs=(x, slab), outputs=(y,))
-
-
-@cache
-def routine(layout: Layout, activations: Activations, gemm: bool) -> Routine:
-    defines: dict[str, int | str] = {
-        name: getattr(layout, name) for name in ("bits", "group", "scales", "midpoint", "zeros", "offsets")
-    }
-    if activations == "bf16":
-        family, tag = "weight_only", layout.tag
-        defines["codes"] = layout.element or "int8"
-    else:
-        family, tag = "int8", f"{layout.tag}_{activations}"
-        defines |= {"activations": activations, "row_major": layout.order == "rows"}
-    stem = f"{family}_{'gemm' if gemm else 'gemv'}"
-    untagged = source(stem, **defines)
-    tagged = KernelSource(untagged.path, (*untagged.defines, ("IRON_TAG", tag)))
-    expand = Kernel(f"{family}_expand_{tag}", tagged) if gemm else None
-    return Routine(Kernel(f"{stem}_{tag}", tagged), layout.record_bytes, expand)
-
-
-def most_routines(target: str, activations: Activations, gemm: bool) -> int:
-    """Count the formats that fit a core's 16 KiB of program, by the estimates of docs/matmuls.md."""
-    if not gemm:
-        return 4
-    return 3 if target == "npu2" and activations == "slice" else 2
-
-
-@dataclass(frozen=True)
-class MatmulUnit(Unit):
-    gemm: bool
-    x_bytes: int
-    output: str  # "bf16", "f16", "f32" or "int32"
-    routines: frozenset[Routine]
-    most_routines: int
-    share: ClassVar[float] = 8  # nearly all the bytes and the work of a model are a matmul's
-
-    @property
-    def takes_blocks(self) -> bool:
-        return self.gemm
-
-    def image(self, grid: Grid) -> Image:
-        return matmul_image(_spec(self), grid)
-
-    def joined(self, other: Unit) -> Unit | None:
-        if not isinstance(other, MatmulUnit) or replace(other, routines=self.routines) != self:
-            return None
-        routines = self.routines | other.routines
-        return replace(self, routines=routines) if len(routines) <= self.most_routines else None
+    plan.step(MatmulTask(unit, tuple(used), own, product), inputs=(x, slab), outputs=(y,))
 
 
 @dataclass(frozen=True)
 class MatmulTask(Task):
     unit: MatmulUnit
     grids: tuple[Grid, ...]
+    format: MatmulFormat
     product: Product
 
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, MatmulUnit)
-        return matmul_design(_spec(unit), grid, self.product)
+        matmul = spec(unit)
+        return matmul_design(matmul, grid, matmul.routines[unit.ordered.index(self.format)], self.product)
 
-    def host_grid(self, largest: Grid) -> Grid:
-        """A second group of rows expands every record once more."""
-        return used_grid(largest, self.product.rows > GEMM_ROWS)
-
-
-@cache
-def _spec(unit: MatmulUnit) -> Matmul:
-    routines = tuple(sorted(unit.routines, key=lambda r: r.step.name))
-    sizes = [r.record_bytes for r in routines]
-    w_bytes = max(sizes)  # a GEMM has no room to stage records, and DRAM has time to spare
-    if not unit.gemm and w_bytes > _SIMILAR * min(sizes):
-        w_bytes = max((size for size in sizes if size <= _SIMILAR * _SMALL_RECORD), default=_SMALL_RECORD)
-    staged_object = w_bytes if w_bytes < max(sizes) else 0
-    ends = source("matmul_ends", gemm=unit.gemm, output=unit.output, object=staged_object)
-    is_wide = unit.x_bytes == X_BYTES["bf16"]
-    work_bytes = 2 * CHANNELS * DEPTH if is_wide else _INT8_WORK_BYTES
-    return Matmul(
-        name=f"{'weight_only' if is_wide else 'int8'}_{'gemm' if unit.gemm else 'gemv'}",
-        routines=routines,
-        begin=Kernel("matmul_begin", ends),
-        stage=Kernel("matmul_stage", ends),
-        finish=Kernel("matmul_finish", ends),
-        x_bytes=unit.x_bytes,
-        w_bytes=w_bytes,
-        y_bytes=CHANNELS * (4 if unit.output == "int32" else DTYPES[unit.output].itemsize),
-        work_bytes=work_bytes if unit.gemm else 0,
-    )
+    def host_design(self) -> Design:
+        rows = self.product.rows
+        matmul = host_spec(self.unit, rows)
+        # A second group of rows expands every record once more.
+        grid = used_grid(self.grids[0], matmul.is_gemm and rows > MOST_CORE_ROWS)
+        return matmul_design(matmul, grid, matmul.routines[0], self.product)

@@ -16,6 +16,7 @@ CHANNELS = 32  # that a core computes at once
 STRIP = 2 * CHANNELS
 SLICE, SLICES = 32, 8  # values of K in a slice, and slices in a record
 DEPTH = SLICE * SLICES
+DENSE_SLICE = 8
 BIAS_BYTES = STRIP * 4
 
 
@@ -60,6 +61,10 @@ class Layout:
     value k shares a byte with value k + 16, and any higher bits follow in a plane of their own.
 
     The last record's halves stop where K does, and the bias follows them. "rows" is a plain int8 matrix.
+    Dense weights are codes of 16 bits with no scales, and their slices have 8 values.
+
+    With `in_pieces`, a core gives its 32 results as two objects of 16 f32 each, and the two cores take turns.
+    A strip's second and third 16 channels have then changed places, so that the results land in order.
     """
 
     order: Order
@@ -70,6 +75,7 @@ class Layout:
     midpoint: int = 0  # the zero point of every group, if they have none of their own
     zeros: bool = False
     offsets: bool = False
+    in_pieces: bool = False
 
     @classmethod
     def of(cls, weight: QuantizedWeight, order: Order, rounded: bool = False) -> "Layout":
@@ -100,6 +106,8 @@ class Layout:
     @cached_property
     def tag(self) -> str:
         """The tag names this format in the names of its kernels."""
+        if self.is_dense:
+            return "bf16"
         parts = [self.element or f"int{self.bits}", f"g{self.group}", self.scales]
         if self.zeros:
             parts.append("zeros")
@@ -110,6 +118,24 @@ class Layout:
         if self.midpoint not in (0, 1 << (self.bits - 1)):
             parts.append(f"m{self.midpoint}")
         return "_".join(parts)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.bits == 16
+
+    @property
+    def slice_values(self) -> int:
+        return DENSE_SLICE if self.is_dense else SLICE
+
+    @property
+    def depth(self) -> int:
+        """Count the values of K in a record."""
+        return SLICES * self.slice_values
+
+    def channels(self, strips: int) -> np.ndarray:
+        """List the rows of a weight in the order in which so many strips hold them. It is its own inverse."""
+        quarters = np.arange(strips * STRIP).reshape(strips, 2, 2, STRIP // 4)
+        return (quarters.swapaxes(1, 2) if self.in_pieces else quarters).reshape(-1)
 
     @cached_property
     def has_two_levels(self) -> bool:
@@ -142,7 +168,7 @@ class Layout:
 
     def half_bytes(self, slices: int) -> int:
         blocks = ceil_div(slices, self.block_slices)
-        return blocks * sum(self._field_bytes) + slices * SLICE * CHANNELS * self.bits // 8
+        return blocks * sum(self._field_bytes) + slices * self.slice_values * CHANNELS * self.bits // 8
 
     @cached_property
     def record_bytes(self) -> int:
@@ -167,6 +193,9 @@ class Layout:
         codes = blocks[..., start:].reshape(*outer, self.block_slices, SLICE * CHANNELS * self.bits // 8)
         shared, scales, offsets, zeros = map(by_channel, views)
         return RecordFields(shared, scales, offsets, zeros, codes)
+
+
+DENSE = Layout("pairs", 16, SLICE, "none")
 
 
 class WeightInfo(NamedTuple):

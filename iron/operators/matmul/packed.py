@@ -17,7 +17,7 @@ from iron.operators.common.weights import Columns
 from iron.operators.matmul import records
 from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.layout import BIAS_BYTES, CHANNELS, DEPTH, SLICE, STRIP, Layout, WeightInfo
-from iron.operators.matmul.records import WeightParts
+from iron.operators.matmul.records import AnyWeight, WeightParts
 
 _SLAB_BYTES = 1 << 30  # a buffer of weights ends below 4 GiB, and holds whole slabs
 
@@ -53,9 +53,8 @@ class PackedWeight:
 
     @property
     def info(self) -> WeightInfo:
-        return WeightInfo(
-            self.layout, self.shape, self.slices, self.has_bias, not SCHEME_TABLE[self.scheme].block
-        )
+        any_width = self.layout.is_dense or not SCHEME_TABLE[self.scheme].block
+        return WeightInfo(self.layout, self.shape, self.slices, self.has_bias, any_width)
 
     def blank(self, rows: int) -> "PackedWeight":
         """Make a weight like this one, of so many rows of zeros. It has a cost, but takes no memory."""
@@ -67,23 +66,25 @@ class PackedWeight:
 
 
 def pack(
-    operator: str, weight: QuantizedWeight, bias: np.ndarray | None, layout: Layout, *below: QuantizedWeight
+    operator: str, weight: AnyWeight, bias: np.ndarray | None, layout: Layout, *below: AnyWeight
 ) -> PackedWeight:
     """Pack a weight. The rows of any weights `below` follow, each from a new strip."""
-    if isinstance(weight, BlockWeight):
+    if isinstance(weight, BlockWeight | np.ndarray):
         columns = Columns(round_up(weight.shape[1], DEPTH), np.arange(0), None)
     else:
         columns = Columns.plan(weight, DEPTH)
-    slices = max(ceil_div(_used_columns(weight.shape[1], columns.order), SLICE), 1)
-    order = None if columns.order is None else columns.order[: slices * SLICE].astype(np.int32)
+    width = max(round_up(_used_columns(weight.shape[1], columns.order), SLICE), SLICE)
+    slices = width // layout.slice_values
+    order = None if columns.order is None else columns.order[:width].astype(np.int32)
     shape = sum(part.shape[0] for part in (weight, *below)), weight.shape[1]
     data = rest = empty((ceil_div(shape[0], STRIP), layout.strip_bytes(slices, bias is not None)), U8)
     for part in (weight, *below):
         own, rest = np.split(rest, [ceil_div(part.shape[0], STRIP)])
         records.write(own, part, columns, layout, slices)
     if bias is not None:
-        records.write_bias(data, bias)
-    return PackedWeight(operator, weight.scheme, shape, layout, slices, order, bias is not None, _slabs(data))
+        records.write_bias(data, bias, layout)
+    scheme = "bf16" if isinstance(weight, np.ndarray) else weight.scheme
+    return PackedWeight(operator, scheme, shape, layout, slices, order, bias is not None, _slabs(data))
 
 
 def can_stack(parts: Sequence[PackedWeight]) -> bool:
@@ -91,7 +92,14 @@ def can_stack(parts: Sequence[PackedWeight]) -> bool:
         order = None if p.order is None else p.order.tobytes()
         return p.operator, p.scheme, p.shape[1], p.layout.group, p.slices, order
 
-    return len({kind(p) for p in parts}) == 1 and all(p.shape[0] % CHANNELS == 0 for p in parts[:-1])
+    return len({kind(p) for p in parts}) == 1 and all(
+        p.shape[0] % stacked_rows(p.layout) == 0 for p in parts[:-1]
+    )
+
+
+def stacked_rows(layout: Layout) -> int:
+    """Give the number of rows that `stack` can move as one."""
+    return STRIP if layout.in_pieces else CHANNELS
 
 
 def stack(parts: Sequence[PackedWeight]) -> PackedWeight:
@@ -102,7 +110,7 @@ def stack(parts: Sequence[PackedWeight]) -> PackedWeight:
         weight = QuantizedWeight.concatenate(
             [_as_weight(p.scheme, _contents(p), p.layout.group) for p in parts]
         )
-        wider = Layout.of(weight, layout.order)
+        wider = replace(Layout.of(weight, layout.order), in_pieces=layout.in_pieces)
         whole = pack(first.operator, _cut(weight, slices * SLICE), bias, wider)
         return replace(whole, shape=(n, first.shape[1]), order=first.order)
 
@@ -110,13 +118,13 @@ def stack(parts: Sequence[PackedWeight]) -> PackedWeight:
     data[-1:] = 0
     done = 0  # halves of strips
     for part in parts:
-        count = ceil_div(part.shape[0], CHANNELS)
+        count = round_up(part.shape[0], stacked_rows(layout)) // CHANNELS
         for half in range(2):
             at, source = done + half, part.strips()[: (count + 1 - half) // 2]
             records.copy_halves(data[at // 2 :][: len(source)], at % 2, source, half, layout, slices)
         done += count
     if bias is not None:
-        records.write_bias(data, bias)
+        records.write_bias(data, bias, layout)
     return replace(first, shape=(n, first.shape[1]), has_bias=has_bias, slabs=_slabs(data))
 
 
@@ -140,16 +148,22 @@ def _slabs(data: np.ndarray) -> tuple[Resident, ...]:
     return tuple(Resident(data[first : first + most]) for first in range(0, max(len(data), 1), most))
 
 
+def _rows(packed: PackedWeight) -> records.Rows:
+    """Find the weight's rows among the channels of its strips."""
+    n = packed.shape[0]
+    return packed.layout.channels(ceil_div(n, STRIP))[:n] if packed.layout.in_pieces else slice(n)
+
+
 def _bias(packed: PackedWeight) -> np.ndarray:
     if not packed.has_bias:
         return np.zeros(packed.shape[0], F32)
     strips = [slab.data[:, -BIAS_BYTES:] for slab in packed.slabs]
-    return np.concatenate(strips).view(F32).reshape(-1)[: packed.shape[0]]
+    return np.concatenate(strips).view(F32).reshape(-1)[_rows(packed)]
 
 
 def _contents(packed: PackedWeight) -> WeightParts:
     contents = records.read(packed.strips(), packed.layout, packed.slices)
-    parts: list[Any] = [None if part is None else part[: packed.shape[0]] for part in contents]
+    parts: list[Any] = [None if part is None else part[_rows(packed)] for part in contents]
     return WeightParts(*parts)
 
 

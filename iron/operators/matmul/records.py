@@ -14,7 +14,7 @@ from iron.backends.host import get_num_threads
 from iron.formats import BlockWeight, QuantizedWeight
 from iron.formats.blocks import Plane
 from iron.formats.dtypes import BF16, F16, F32, I8, U8
-from iron.formats.minifloat import decode, decode_e8m0, to_float64, unpack_nibbles
+from iron.formats.minifloat import decode, decode_e8m0, round_to, to_float64, unpack_nibbles
 from iron.formats.packing import ceil_div
 from iron.operators.common.arrays import padded
 from iron.operators.common.weights import Columns
@@ -22,6 +22,7 @@ from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.layout import (
     BIAS_BYTES,
     CHANNELS,
+    DENSE,
     DEPTH,
     SLICE,
     SLICES,
@@ -36,27 +37,35 @@ _MOST_THREADS = 4  # more would queue for the interpreter
 _PLANE = SLICE * CHANNELS // 2  # the bytes of a slice's nibbles
 _BYTES = 0x0101010101010101
 
+AnyWeight = QuantizedWeight | np.ndarray  # An array is a dense matrix.
+Rows = slice | np.ndarray
+
 
 class WeightParts(NamedTuple):
     """Holds rows of a weight, in the kernel's order of columns and with its groups."""
 
-    codes: np.ndarray  # one a byte
+    codes: np.ndarray  # one a byte, or the bf16 values of dense weights
     scales: np.ndarray  # float64
     zeros: np.ndarray | None
     offsets: np.ndarray | None
     shared: np.ndarray | None = None  # of two levels: the part of each scale that is its block's
 
 
-def write(data: np.ndarray, weight: QuantizedWeight, columns: Columns, layout: Layout, slices: int) -> None:
+def write(data: np.ndarray, weight: AnyWeight, columns: Columns, layout: Layout, slices: int) -> None:
     """Fill `data`, which is bytes [strips, bytes of a strip], with all but the bias."""
     strips = len(data)
     count, step = ceil_div(slices, SLICES), max(_PIECE_BYTES // data.shape[1], 1)
 
     def write_piece(first: int) -> None:
-        piece, rows = data[first : first + step], slice(first * STRIP, (first + step) * STRIP)
+        piece = data[first : first + step]
+        rows: Rows = slice(first * STRIP, (first + step) * STRIP)
+        if layout.in_pieces:  # The last row stands in for the padding.
+            rows = np.minimum(first * STRIP + layout.channels(len(piece)), weight.shape[0] - 1)
         whole, tail = _split(piece, layout, slices)
         records = np.empty((len(piece), count, *whole.shape[2:]), U8) if tail.size else whole
-        if isinstance(weight, BlockWeight):
+        if isinstance(weight, np.ndarray):
+            _write_dense(records, weight[rows])
+        elif isinstance(weight, BlockWeight):
             _write_blocks(layout.fields(records), layout, weight, rows, count * DEPTH)
         else:
             _write_arrays(layout.fields(records), layout, weight, rows, columns)
@@ -76,8 +85,9 @@ def write(data: np.ndarray, weight: QuantizedWeight, columns: Columns, layout: L
             write_piece(first)
 
 
-def write_bias(data: np.ndarray, bias: np.ndarray) -> None:
-    data[:, -BIAS_BYTES:].view(F32)[...] = padded(bias, len(data) * STRIP).reshape(len(data), STRIP)
+def write_bias(data: np.ndarray, bias: np.ndarray, layout: Layout) -> None:
+    ordered = padded(bias, len(data) * STRIP)[layout.channels(len(data))]
+    data[:, -BIAS_BYTES:].view(F32)[...] = ordered.reshape(len(data), STRIP)
 
 
 def copy_halves(
@@ -95,6 +105,9 @@ def read(data: np.ndarray, layout: Layout, slices: int) -> WeightParts:
     records = np.zeros((len(data), count, 2, layout.record_bytes // 2), U8)
     records[:, : whole.shape[1]] = whole
     records[:, whole.shape[1] :, :, : tail.shape[-1]] = tail[:, None]
+    if layout.is_dense:
+        values = np.ascontiguousarray(_dense_pairs(records)).view(BF16).reshape(rows, count * layout.depth)
+        return WeightParts(values, np.ones((rows, 1)), None, None)
     fields = layout.fields(records)
     shared, scales, offsets, zeros = fields[:4]
     if layout.scales == "sub6":
@@ -124,6 +137,8 @@ def read(data: np.ndarray, layout: Layout, slices: int) -> WeightParts:
 
 def terms(contents: WeightParts, layout: Layout) -> Terms:
     codes, scales, zeros, offsets, shared = contents
+    if layout.is_dense:
+        return Terms(to_float64(codes)[:, None], scales[..., None], None)
     levels = decode(codes, layout.element) if layout.element else codes.view(I8).astype(np.float64)
     levels = levels.reshape(*scales.shape, layout.group)
     levels -= layout.midpoint if zeros is None else zeros[..., None]
@@ -141,8 +156,19 @@ def _split(data: np.ndarray, layout: Layout, slices: int) -> tuple[np.ndarray, n
     return whole, data[:, end : end + 2 * half].reshape(len(data), 2, half)
 
 
+def _dense_pairs(records: np.ndarray) -> np.ndarray:
+    """View dense records as words of two values: (strip, half, channel, record, pair)."""
+    return by_channel(records.view("u4").reshape(*records.shape[:3], DENSE.depth // 2, CHANNELS))
+
+
+def _write_dense(records: np.ndarray, rows: np.ndarray) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = round_to(rows, BF16) if rows.dtype == np.float64 else rows.astype(BF16, copy=False)
+    _fill(_dense_pairs(records), padded(narrow, records.shape[1] * DENSE.depth).view("u4"))
+
+
 def _write_arrays(
-    fields: RecordFields, layout: Layout, weight: QuantizedWeight, rows: slice, columns: Columns
+    fields: RecordFields, layout: Layout, weight: QuantizedWeight, rows: Rows, columns: Columns
 ) -> None:
     codes = weight.codes[rows].view(U8)
     codes = unpack_nibbles(codes, weight.shape[1]) if layout.bits == 4 else codes
@@ -157,7 +183,7 @@ def _write_arrays(
         _fill(fields.zeros, columns.per_group(weight.zeros[rows]).view(I8))
 
 
-def _write_blocks(fields: RecordFields, layout: Layout, weight: BlockWeight, rows: slice, width: int) -> None:
+def _write_blocks(fields: RecordFields, layout: Layout, weight: BlockWeight, rows: Rows, width: int) -> None:
     block = weight.block
     blocks = padded(weight.blocks[rows], width // block.values * block.nbytes).view(block.record)
     n = len(blocks)

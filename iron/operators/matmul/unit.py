@@ -1,0 +1,203 @@
+"""The cores of the matmuls: the formats that they know, and the kernels that they hold for each."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import ClassVar, Literal, NamedTuple
+
+from iron.dataflow import Image, Kernel, KernelSource
+from iron.dataflow.patterns.matmul import BAND_ROWS, MAX_ROUTINES, Matmul, Routine, matmul_image
+from iron.dataflow.patterns.wiring import ALIGNMENT, Grid
+from iron.formats.dtypes import DTYPES
+from iron.formats.packing import round_up
+from iron.operators.common.kernels import source
+from iron.operators.matmul.layout import CHANNELS, DENSE, DEPTH, Layout
+from iron.operators.rows.unit import RECORD
+from iron.program import Unit
+
+# A kernel takes plain rows of bf16 or int8, or else codes with a scale for each row or each slice.
+Activations = Literal["bf16", "plain", "row", "slice"]
+# A GEMV multiplies a row at each call, or a band of them.
+Kind = Literal["gemm", "row", "band"]
+
+_SMALL_RECORD = 9216  # a record of Q4_0
+_SIMILAR = 1.14  # records whose sizes are within this ratio share the larger object
+_WORK_BYTES = {"int8": 14464, "weight_only": 2 * CHANNELS * DEPTH, "dense": 4224}  # of each GEMM's kernel
+_HOST_ROWS = 32  # in an object of x
+
+
+class MatmulFormat(NamedTuple):
+    """The weights and the activations that one routine multiplies."""
+
+    layout: Layout
+    activations: Activations
+
+    @classmethod
+    def of(cls, layout: Layout, activations: Activations) -> "MatmulFormat":
+        """The order of a strip's channels is nothing to a kernel."""
+        return cls(replace(layout, in_pieces=False), activations)
+
+    @property
+    def family(self) -> str:
+        """Name the first part of its kernels' files."""
+        if self.layout.is_dense:
+            return "dense"
+        return "weight_only" if self.activations == "bf16" else "int8"
+
+    @property
+    def tag(self) -> str:
+        return f"{self.layout.tag}_{self.activations}" if self.family == "int8" else self.layout.tag
+
+    @property
+    def x_bytes(self) -> int:
+        """Count the bytes of one row of x, for one record."""
+        if self.activations == "bf16":
+            return 2 * self.layout.depth
+        return DEPTH if self.activations == "plain" else RECORD
+
+    @property
+    def has_band(self) -> bool:
+        """Dense weights need none, as DRAM is slow enough to hide eight single rows."""
+        return self.family == "weight_only" or self.activations == "slice"
+
+    def kernel(self, stem: str, function: str = "", suffix: str = "", **more: int) -> Kernel:
+        """Name a function of the file `stem` of its family. `suffix` tells two builds of one file apart."""
+        defines: dict[str, int | str] = dict(more)
+        if self.family != "dense":
+            names = "bits", "group", "scales", "midpoint", "zeros", "offsets"
+            defines |= {name: getattr(self.layout, name) for name in names}
+        if self.family == "weight_only":
+            defines["codes"] = self.layout.element or "int8"
+        elif self.family == "int8":
+            defines |= {"activations": self.activations, "row_major": self.layout.order == "rows"}
+        untagged, tag = source(f"{self.family}_{stem}", **defines), self.tag + suffix
+        tagged = KernelSource(untagged.path, (*untagged.defines, ("IRON_TAG", tag)))
+        return Kernel(f"{self.family}_{function or stem}_{tag}", tagged)
+
+    def routine(self, kinds: tuple[Kind, ...]) -> Routine:
+        record = self.layout.record_bytes
+        if "gemm" in kinds:
+            return Routine(self.kernel("gemm"), record, self.kernel("gemm", "expand"))
+        routine = Routine(self.kernel("gemv", rows=1) if "row" in kinds else None, record)
+        if "band" not in kinds:
+            return routine
+        if self.family == "int8":
+            return replace(routine, band=self.kernel("band"), band_has_tiles=True)
+        return replace(routine, band=self.kernel("gemv", suffix="_band", rows=BAND_ROWS))
+
+
+@dataclass(frozen=True)
+class MatmulUnit(Unit):
+    target: str
+    gemm: bool
+    output: str  # "bf16", "f16", "f32" or "int32"
+    formats: frozenset[MatmulFormat]
+    share: ClassVar[float] = 8  # nearly all the bytes and the work of a model are a matmul's
+
+    @property
+    def takes_blocks(self) -> bool:
+        return self.gemm
+
+    @property
+    def ordered(self) -> list[MatmulFormat]:
+        return sorted(self.formats, key=lambda each: each.tag)
+
+    @property
+    def quantized(self) -> list[MatmulFormat]:
+        return [each for each in self.ordered if each.family != "dense"]
+
+    def kinds(self, own: MatmulFormat) -> tuple[Kind, ...]:
+        """Choose a format's kernels. A GEMV that has no room for two of each keeps the more useful one."""
+        if self.gemm:
+            return ("gemm",)
+        if not own.has_band:
+            return ("row",)
+        if len(self.quantized) <= 2:
+            return "row", "band"
+        return ("band",) if own.family == "int8" else ("row",)
+
+    def image(self, grid: Grid) -> Image:
+        return matmul_image(spec(self), grid)
+
+    def joined(self, other: Unit) -> Unit | None:
+        """Dense weights join any others, since their kernels take x from objects of any size."""
+        if not isinstance(other, MatmulUnit) or replace(other, formats=self.formats) != self:
+            return None
+        both = replace(self, formats=self.formats | other.formats)
+        if len({each.x_bytes for each in both.quantized}) > 1 or len(both.formats) > MAX_ROUTINES:
+            return None
+        most = (
+            4
+            if not self.gemm
+            else 3
+            if self.target == "npu2" and all(f.activations == "slice" for f in both.quantized)
+            else 2
+        )
+        return both if len(both.quantized) <= most else None
+
+
+@cache
+def spec(unit: MatmulUnit) -> Matmul:
+    routines = tuple(each.routine(unit.kinds(each)) for each in unit.ordered)
+    return _matmul(unit, routines, BAND_ROWS if unit.gemm else 1)
+
+
+def host_spec(unit: MatmulUnit, rows: int) -> Matmul:
+    """Choose the cores on `cpu`, for a unit of one format.
+
+    A processor pays for each row of a band, and gains nothing from tiles. So the GEMV's kernels take any
+    number of rows, from objects of many, and a row's bits are the same however many there are.
+    """
+    (own,) = unit.formats
+    if unit.gemm and own.activations in ("plain", "row"):  # Its sums are long, and those of the GEMV exactly.
+        return spec(unit)
+    return _host_gemv(
+        replace(unit, gemm=False), min(round_up(rows, BAND_ROWS), _HOST_ROWS) if rows > 1 else 1
+    )
+
+
+@cache
+def _host_gemv(unit: MatmulUnit, object_rows: int) -> Matmul:
+    (own,) = unit.formats
+    step = own.kernel("gemv", rows=_HOST_ROWS if object_rows > 1 else 1)
+    return _matmul(unit, (Routine(step, own.layout.record_bytes),), object_rows)
+
+
+def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -> Matmul:
+    x_bytes, w_bytes = max(each.x_bytes for each in unit.formats), _object_bytes(unit)
+    is_staged = any(routine.record_bytes > w_bytes for routine in routines)
+    ends = source(
+        "matmul_ends",
+        output=unit.output,
+        object=w_bytes if is_staged else 0,
+        gathered=round_up(x_bytes, ALIGNMENT) if any(routine.band for routine in routines) else 0,
+    )
+    family = unit.quantized[0].family if unit.quantized else "dense"
+    return Matmul(
+        name=f"{family}_{'gemm' if unit.gemm else 'gemv'}",
+        routines=routines,
+        begin=Kernel("matmul_begin", ends),
+        stage=Kernel("matmul_stage", ends),
+        gather=Kernel("matmul_gather", ends),
+        finish=Kernel("matmul_finish", ends),
+        x_bytes=x_bytes,
+        w_bytes=w_bytes,
+        y_bytes=CHANNELS * (4 if unit.output == "int32" else DTYPES[unit.output].itemsize),
+        work_bytes=_WORK_BYTES[family] if unit.gemm else 0,
+        object_rows=object_rows,
+    )
+
+
+def _object_bytes(unit: MatmulUnit) -> int:
+    """Choose the size in which all the unit's weights arrive."""
+    sizes = [each.layout.record_bytes for each in unit.formats]
+    # A GEMM has no room to stage records, and DRAM has time to spare.
+    if unit.gemm or max(sizes) <= _SIMILAR * min(sizes):
+        return max(sizes)
+    quantized = [each.layout.record_bytes for each in unit.quantized]
+    if small := [size for size in quantized if size <= _SIMILAR * _SMALL_RECORD]:
+        return max(small)
+    if max(quantized) > _SIMILAR * min(quantized):
+        return _SMALL_RECORD
+    # Dense weights stand beside large records, which must lose nothing by that.
+    half = round_up(max(quantized) // 2, ALIGNMENT)
+    return half if half >= DENSE.record_bytes else max(quantized)
