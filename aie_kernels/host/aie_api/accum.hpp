@@ -192,7 +192,7 @@ AIE_INLINE vector<R, N> to_float(const vector<T, N> &v) {
         host::add_floats(host::convert<float>(v.lanes_ & 0xffff), host::convert<float>(v.lanes_ & ~0xffff));
   auto result = accum<accfloat, N>(floats).template to_vector<R>();
   if constexpr (__is_same(R, bfloat16) && sizeof(T) == 1) { // bf16 holds every byte
-#if !defined(__AVX512BF16__) // which has narrowed them faster
+#if !defined(__AVX512BF16__)                                // which has narrowed them faster
     result.lanes_ = host::convert<uint16>(host::reinterpret<uint32>(floats) >> 16);
 #endif
     result.floats_ = floats;

@@ -7,6 +7,11 @@
 #define IRON_SIM 0
 #endif
 
+// A build with IRON_SIZE is never run. Its IR shows the operations that the chip's program would hold.
+#ifndef IRON_SIZE
+#define IRON_SIZE 0
+#endif
+
 #if IRON_SIM
 #define AIE_INLINE inline
 #else
@@ -102,11 +107,20 @@ inline unsigned swap_mode(unsigned CoreState::*mode, unsigned value) {
   return old;
 }
 #else
+#if IRON_SIZE
+extern "C" void iron_operations(int count, const void *address = nullptr);
+AIE_INLINE void count(Slot, unsigned operations) { iron_operations(operations); }
+AIE_INLINE void refund(Slot, unsigned operations) { iron_operations(-int(operations)); }
+AIE_INLINE void access(const void *pointer, unsigned bytes, bool) {
+  iron_operations(steps(bytes * 8, kMemoryBits), pointer);
+}
+#else
 AIE_INLINE void count(Slot, unsigned) {}
 AIE_INLINE void refund(Slot, unsigned) {}
+AIE_INLINE void access(const void *, unsigned, bool) {}
+#endif
 constexpr bool rounds_to_even() { return true; }
 constexpr bool saturates() { return true; }
-AIE_INLINE void access(const void *, unsigned, bool) {}
 AIE_INLINE unsigned swap_mode(unsigned CoreState::*, unsigned value) { return value; }
 #endif
 

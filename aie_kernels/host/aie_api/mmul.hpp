@@ -129,12 +129,14 @@ template <unsigned M> struct Product<bfloat16, M> {
   AIE_INLINE void set(typename Accum::Lanes sums) { c.set(sums); }
 
   AIE_INLINE void mac(const vector<bfloat16, 8 * M> &a, const vector<bfloat16, 64> &b) {
-#if IRON_SIM
+#if IRON_SIM || IRON_SIZE
     // AIE2 has a 4x8x4 unit. AIE2P has none that is exact, and uses eight 32-lane macs. For those it spreads
     // out each operand, which the compiler does once for all the products that share it.
     count(kSlotV, kAie2 ? 2 : 8);
     count(kSlotM, kAie2 ? 1 : (a.is_spread_ ? 0 : 17) + (b.is_spread_ ? 0 : 8));
     a.is_spread_ = b.is_spread_ = true;
+#endif
+#if IRON_SIM
     typename Accum::Lanes left[8], right[8], sum = c.get();
     for_each<8>(AIE_EACH(K) {
       left[K] = permute<8 * M, [](unsigned i) { return i / 8 * 8 + K; }>(a.floats_, a.floats_);

@@ -4,7 +4,7 @@
 #include "accum.hpp"
 #include "registers.hpp"
 
-#if !IRON_SIM
+#if !IRON_SIM && !IRON_SIZE
 #define IRON_NATIVE_PAIR_SUMS
 
 namespace aie::host {

@@ -111,7 +111,7 @@ def processor() -> tuple[str, ...]:
 
 INCLUDE_DIRS = (KERNELS / "host", KERNELS / "include")
 _LIBRARY = "library.so"
-_AIE_ARCH = {"npu1": 20, "npu2": 21}
+AIE_ARCH = {"npu1": 20, "npu2": 21}
 _MODE_FLAGS = {"cpu": ("-O3", "-DNDEBUG"), "sim": ("-O1", "-DIRON_SIM=1")}
 _NATIVE = (
     ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
@@ -162,7 +162,7 @@ def load_kernels(source: KernelSource, mode: str, target: str) -> ctypes.PyDLL:
     """Load a source for the `mode` "cpu" or "sim". A library stays loaded for the life of the process."""
     # Only sim's aie_api tells the chips apart, so on cpu both share an object unless the kernel itself asks.
     shared = mode == "cpu" and not mentions(source, (KERNELS / "include",), "__AIE_ARCH__")
-    flags = (*_MODE_FLAGS[mode], f"-D__AIE_ARCH__={_AIE_ARCH['npu2' if shared else target]}")
+    flags = (*_MODE_FLAGS[mode], f"-D__AIE_ARCH__={AIE_ARCH['npu2' if shared else target]}")
     targets = () if shared else (target,)
     label = " ".join([source.path.name, *targets, *(f"{name}={value}" for name, value in source.defines)])
     return _load(_build(mode, source, flags, label), source)

@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import ClassVar, Literal, NamedTuple
 
+from iron.backends.host.size import PROGRAM_BYTES, estimated_bytes
 from iron.dataflow import Image, Kernel, KernelSource
 from iron.dataflow.patterns.matmul import BAND_ROWS, MAX_ROUTINES, Matmul, Routine, matmul_image
 from iron.dataflow.patterns.wiring import ALIGNMENT, Grid
 from iron.formats.dtypes import DTYPES
 from iron.formats.packing import round_up
 from iron.operators.common.kernels import source
+from iron.operators.matmul import size
 from iron.operators.matmul.layout import CHANNELS, DENSE, DEPTH, Layout
 from iron.operators.rows.unit import RECORD
 from iron.program import Unit
@@ -107,13 +109,32 @@ class MatmulUnit(Unit):
 
     def kinds(self, own: MatmulFormat) -> tuple[Kind, ...]:
         """Choose a format's kernels. A GEMV that has no room for two of each keeps the more useful one."""
+        return self._kinds(own, is_lean=self._program_bytes(is_lean=False) > PROGRAM_BYTES)
+
+    @property
+    def program_bytes(self) -> int:
+        full = self._program_bytes(is_lean=False)
+        return full if full <= PROGRAM_BYTES else self._program_bytes(is_lean=True)
+
+    def _kinds(self, own: MatmulFormat, is_lean: bool) -> tuple[Kind, ...]:
         if self.gemm:
             return ("gemm",)
         if not own.has_band:
             return ("row",)
-        if len(self.quantized) <= 2:
+        if not is_lean:
             return "row", "band"
+        # An int8 band is about as fast as one row, and one of bf16 takes several times as long.
         return ("band",) if own.family == "int8" else ("row",)
+
+    def _program_bytes(self, is_lean: bool) -> int:
+        counts = [
+            size.kernel_operations(own.family, kind, own.layout, own.activations == "row", self.target)
+            for own in self.formats
+            for kind in self._kinds(own, is_lean)
+        ]
+        functions = 2 * len(counts) if self.gemm else len(counts)  # A GEMM's format also has its expansion.
+        operations = size.SHARED_OPERATIONS[self.target] + sum(counts) + size.CALL_OPERATIONS * functions
+        return estimated_bytes(operations, size.SHARED_FUNCTIONS + functions)
 
     def image(self, grid: Grid) -> Image:
         return matmul_image(spec(self), grid)
@@ -125,14 +146,7 @@ class MatmulUnit(Unit):
         both = replace(self, formats=self.formats | other.formats)
         if len({each.x_bytes for each in both.quantized}) > 1 or len(both.formats) > MAX_ROUTINES:
             return None
-        most = (
-            4
-            if not self.gemm
-            else 3
-            if self.target == "npu2" and all(f.activations == "slice" for f in both.quantized)
-            else 2
-        )
-        return both if len(both.quantized) <= most else None
+        return both if both.program_bytes <= PROGRAM_BYTES else None
 
 
 @cache
@@ -194,7 +208,7 @@ def _object_bytes(unit: MatmulUnit) -> int:
     if unit.gemm or max(sizes) <= _SIMILAR * min(sizes):
         return max(sizes)
     quantized = [each.layout.record_bytes for each in unit.quantized]
-    if small := [size for size in quantized if size <= _SIMILAR * _SMALL_RECORD]:
+    if small := [nbytes for nbytes in quantized if nbytes <= _SIMILAR * _SMALL_RECORD]:
         return max(small)
     if max(quantized) > _SIMILAR * min(quantized):
         return _SMALL_RECORD

@@ -17,13 +17,17 @@ IRON_INLINE void multiply(Input a, Input b, Output c) {
       for (unsigned k = 0; k < kSteps; ++k) {
         aie::vector<In, kSize> left[2];
         aie::vector<In, 64> right[Across];
+        IRON_UNROLL
         for (unsigned i = 0; i < 2; ++i)
           left[i] = load<In, kSize>(a + ((row + i) * kSteps + k) * kSize * sizeof(In));
+        IRON_UNROLL
         for (unsigned i = 0; i < Across; ++i)
           right[i] = load<In, 64>(b + (k * kColumns + column + i) * 64 * sizeof(In));
+        IRON_UNROLL
         for (unsigned i = 0; i < 2 * Across; ++i)
           sums[i / Across][i % Across].mac(left[i / Across], right[i % Across]);
       }
+      IRON_UNROLL
       for (unsigned i = 0; i < 2 * Across; ++i)
         store(c + ((row + i / Across) * kColumns + column + i % Across) * kSize * sizeof(Out),
               sums[i / Across][i % Across].template to_vector<Out>());
@@ -44,6 +48,12 @@ extern "C" void multiply_bf16(Input a, Input b, Output y) {
     store(y + i, narrow(aie::mul(load<bfloat16>(a + i), load<bfloat16>(b + i))));
 }
 
+extern "C" void add_bf16(Input a, Input b, Output y) {
+  const Modes modes;
+  for (unsigned i = 0; i < 2 * kValues; i += 64)
+    store(y + i, aie::add(load<bfloat16>(a + i), load<bfloat16>(b + i)));
+}
+
 extern "C" void narrow_f32(Input x, Output y) {
   const Modes modes;
   for (unsigned i = 0; i < kValues; i += kLanes)
@@ -59,6 +69,7 @@ extern "C" void expand_uint4(Input codes, Input scales, Output y) {
   for (unsigned i = 0; i < kValues; i += 64) {
     const auto [low, high] =
         aie::interleave_zip(load<uint8_t>(codes + i / 2).cast_to<uint4>().unpack(), exponent, 1);
+    IRON_UNROLL
     for (unsigned half = 0; half < 2; ++half) {
       const Bf16 scale =
           as_bf16(aie::broadcast<int16_t, kLanes>(reinterpret_cast<const int16_t *>(scales)[i / 32 + half]));
