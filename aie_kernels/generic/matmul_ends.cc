@@ -46,7 +46,7 @@ extern "C" void matmul_begin(Input command, Output sums, Output state_bytes, int
   store(state_bytes, load<int32_t, 16>(command));
   state.command.half += half;
   state.slices_left = state.command.slices;
-  state.part = state.record_at = state.staged_bytes = state.gathered_bytes = 0;
+  state.part = state.record_at = state.staged_bytes = state.gathered_rows = 0;
   state.finished_rows = state.piece = 0;
   clear<kRowSumsBytes>(state.bias);
   clear<kRowSumsBytes>(state.channel_scales);
@@ -67,8 +67,9 @@ extern "C" void matmul_stage(Input w, Output staged, Output state_bytes) {
 #if IRON_GATHERED
 extern "C" void matmul_gather(Input x, Output band, Output state_bytes) {
   State &state = State::at(state_bytes);
-  copy<IRON_GATHERED>(band + state.gathered_bytes, x);
-  state.gathered_bytes += IRON_GATHERED;
+  copy<IRON_GATHERED>(band + state.gathered_rows * IRON_GATHERED, x);
+  if (++state.gathered_rows == state.command.rows)
+    state.gathered_rows = 0;
 }
 #endif
 

@@ -62,7 +62,7 @@ class Packer:
 
     def __init__(self, scheme: str | None, group_size: int, floats: bool, **place: Any) -> None:
         self.scheme, self._group_size, self._floats = scheme, group_size, floats
-        self._int8, self._bf16 = DynamicInt8Matmul(GROUP, **place), WeightOnlyMatmul(**place)
+        self._place = place
 
     @classmethod
     def for_checkpoint(
@@ -75,9 +75,9 @@ class Packer:
         floats = [scheme for scheme in schemes if SCHEME_TABLE[scheme].kind == "float"]
         return cls(quantize, group_size, len(floats) > len(schemes) / 2, **place)
 
-    def linear(self, parts: Sequence[LinearWeights]) -> PackedLinear:
+    def linear(self, parts: Sequence[LinearWeights], out_dtype: str | None = None) -> PackedLinear:
         """Pack some matrices that share an input."""
-        return self._linear(parts, self.scheme)
+        return self._linear(parts, self.scheme, out_dtype)
 
     def head(self, head: LinearWeights, scheme: str | None) -> PackedLinear:
         """Pack the output head. With `scheme`, even a matrix that is quantized is quantized anew."""
@@ -87,7 +87,8 @@ class Packer:
             parts = (matrix.take_rows(slice(at, at + step)).dequantize("f32") for at in range(0, rows, step))
             with blaming(head.source):
                 matrix = QuantizedWeight.concatenate([self._quantized(part, scheme) for part in parts])
-        return self._linear([head._replace(weight=matrix)], scheme)
+        # In bf16 the two best logits would tie at one position in fifty.
+        return self._linear([head._replace(weight=matrix)], scheme, "f32")
 
     def _quantized(self, matrix: Matrix, scheme: str | None) -> QuantizedWeight:
         if isinstance(matrix, QuantizedWeight):
@@ -96,7 +97,9 @@ class Packer:
             return QuantizedWeight.quantize(matrix, scheme, self._group_size)
         return QuantizedWeight.from_int8(*quantize_int8_groups(matrix, GROUP), group_size=GROUP)
 
-    def _linear(self, parts: Sequence[LinearWeights], scheme: str | None) -> PackedLinear:
+    def _linear(
+        self, parts: Sequence[LinearWeights], scheme: str | None, out_dtype: str | None
+    ) -> PackedLinear:
         runs: list[list[tuple[QuantizedWeight, np.ndarray | None]]] = []
         for matrix, bias, source in parts:
             with blaming(source):
@@ -105,12 +108,19 @@ class Packer:
                 runs.append([])
             runs[-1].append((weight, bias))
         with blaming(parts[0].source):
-            return PackedLinear([self._product(run) for run in runs])
+            return PackedLinear([self._product(run, out_dtype) for run in runs])
 
-    def _product(self, run: list[tuple[QuantizedWeight, np.ndarray | None]]) -> _PackedProduct:
+    def _matmul(self, weight: QuantizedWeight, out_dtype: str | None) -> DynamicInt8Matmul | WeightOnlyMatmul:
+        if self._floats or not DynamicInt8Matmul.accepts(weight):
+            return WeightOnlyMatmul(out_dtype, **self._place)
+        return DynamicInt8Matmul(GROUP, out_dtype, **self._place)
+
+    def _product(
+        self, run: list[tuple[QuantizedWeight, np.ndarray | None]], out_dtype: str | None
+    ) -> _PackedProduct:
         matrices, biases = [each for each, _ in run], [bias for _, bias in run]
         widths = [each.shape[0] for each in matrices]
-        op = self._bf16 if self._floats or not self._int8.accepts(matrices[0]) else self._int8
+        op = self._matmul(matrices[0], out_dtype)
         if all(width % 64 == 0 for width in widths):  # `repack` stacks these with no copy
             return _PackedProduct(op, op.repack(matrices, biases), widths)
         bias = np.concatenate([np.zeros(w.shape[0], np.float32) if b is None else b for w, b in run])

@@ -178,7 +178,7 @@ class State:
         # The cache may hold only the first of `ids`. The next feed computes the others anew.
         self._cache = Cache(self.decoder.tracks, self.context, BLOCKS[self._backend])
         # Every token's logits go here, so that none needs a new buffer on the device.
-        self._logits = Array.zeros((1, self._config.vocabulary), "bf16")
+        self._logits = Array.zeros((1, self._config.vocabulary), "f32")
 
 
 def _check_finite(logits: np.ndarray) -> None:

@@ -44,7 +44,7 @@ PROMISES = {WeightOnlyMatmul: assert_weight_only, DynamicInt8Matmul: assert_dyna
 ONE_CORE = {"num_aie_columns": 1, "num_channels": 1}  # so that `sim` computes little padding
 
 each_matmul = pytest.mark.parametrize("matmul", PROMISES)
-each_design = pytest.mark.parametrize("rows", [1, 5], ids=["gemv", "gemm"])
+each_design = pytest.mark.parametrize("rows", [1, 9], ids=["gemv", "gemm"])
 each_format = pytest.mark.parametrize(
     ("matmul", "kind"),
     [(WeightOnlyMatmul, kind) for kind in FORMATS] + [(DynamicInt8Matmul, kind) for kind in INTEGER_FORMATS],
@@ -201,7 +201,7 @@ def test_mx_scale_bytes(kind, rows, place):
 
 
 @each_format
-@pytest.mark.parametrize("rows", [2, 5], ids=["gemv", "gemm"])
+@pytest.mark.parametrize("rows", [2, 9], ids=["gemv", "gemm"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_activation_spoils_its_row_alone(matmul, kind, rows, value, place):
     weight, op = random_weight((8, 200), **FORMATS[kind]), matmul(**place, **ONE_CORE)

@@ -168,7 +168,7 @@ def test_a_packed_weight_suits_any_target_and_grid_but_no_other_operator():
         (lambda op: op(X[:, :255], op.repack(WEIGHT)), IronValueError, r"256\].*\(3, 255\)"),
         (lambda op: op(X[0, 0], op.repack(WEIGHT)), IronValueError, r"at least 1.*\(\)"),
         (lambda op: op(X.astype(np.float64), op.repack(WEIGHT)), IronTypeError, "float32.*float64"),
-        (lambda op: op.repack(X), IronTypeError, "QuantizedWeight.*ndarray"),
+        (lambda op: op.repack(np.ones((4, 4), np.int8)), IronTypeError, "QuantizedWeight"),
         (lambda op: op.repack(WEIGHT, normal(41)), IronValueError, r"\[40\].*\[41\]"),
         (lambda op: op.repack(WEIGHT, np.arange(40)), IronTypeError, "bias.*int64"),
     ],

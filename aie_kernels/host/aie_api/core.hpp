@@ -7,9 +7,9 @@
 #define IRON_SIM 0
 #endif
 
-// A build with IRON_SIZE is never run. Its IR shows the operations that the chip's program would hold.
-#ifndef IRON_SIZE
-#define IRON_SIZE 0
+// A build with IRON_SIZING is never run. Its IR shows the operations that the chip's program would hold.
+#ifndef IRON_SIZING
+#define IRON_SIZING 0
 #endif
 
 #if IRON_SIM
@@ -107,7 +107,7 @@ inline unsigned swap_mode(unsigned CoreState::*mode, unsigned value) {
   return old;
 }
 #else
-#if IRON_SIZE
+#if IRON_SIZING
 extern "C" void iron_operations(int count, const void *address = nullptr);
 AIE_INLINE void count(Slot, unsigned operations) { iron_operations(operations); }
 AIE_INLINE void refund(Slot, unsigned operations) { iron_operations(-int(operations)); }

@@ -129,7 +129,7 @@ template <unsigned M> struct Product<bfloat16, M> {
   AIE_INLINE void set(typename Accum::Lanes sums) { c.set(sums); }
 
   AIE_INLINE void mac(const vector<bfloat16, 8 * M> &a, const vector<bfloat16, 64> &b) {
-#if IRON_SIM || IRON_SIZE
+#if IRON_SIM || IRON_SIZING
     // AIE2 has a 4x8x4 unit. AIE2P has none that is exact, and uses eight 32-lane macs. For those it spreads
     // out each operand, which the compiler does once for all the products that share it.
     count(kSlotV, kAie2 ? 2 : 8);

@@ -4,7 +4,7 @@
 #include "accum.hpp"
 #include "registers.hpp"
 
-#if !IRON_SIM && !IRON_SIZE
+#if !IRON_SIM && !IRON_SIZING
 #define IRON_NATIVE_PAIR_SUMS
 
 namespace aie::host {

@@ -112,7 +112,7 @@ public:
   // so a value that is made as a float and used as one is never narrowed.
   host::lanes<float, kBf16 ? N : 1> floats_;
   host::Origin origin_;
-#if IRON_SIM || IRON_SIZE
+#if IRON_SIM || IRON_SIZING
   mutable bool is_spread_ = false; // it has been an operand of a bf16 mmul
 #endif
 };
@@ -122,7 +122,7 @@ template <unsigned N, class T> AIE_INLINE vector<T, N> load_v(const T *pointer) 
   typename vector<T, N>::Lanes lanes;
   host::access(pointer, sizeof lanes, false);
   __builtin_memcpy(&lanes, static_cast<const void *>(pointer), sizeof lanes);
-#if defined(IRON_READS_AHEAD) && !IRON_SIM && !IRON_SIZE
+#if defined(IRON_READS_AHEAD) && !IRON_SIM && !IRON_SIZING
   // Floats are sums, which stay in the cache. The nearest cache can await too few lines to keep DRAM busy.
   if constexpr (sizeof lanes >= 32 && !__is_same(T, float))
     for (unsigned i = 0; i < sizeof lanes; i += 64)
@@ -141,7 +141,7 @@ template <class T, unsigned N> AIE_INLINE T *store_v(T *pointer, const vector<T,
   if (v.origin_ == host::Origin::accumulator)
     host::refund(host::kSlotM, host::steps(v.bits(), 512));
   host::access(pointer, sizeof lanes, true);
-  if constexpr (!IRON_SIZE) // with no store, the host's own vector code falls away
+  if constexpr (!IRON_SIZING) // with no store, the host's own vector code falls away
     __builtin_memcpy(static_cast<void *>(pointer), &lanes, sizeof lanes);
   return pointer;
 }

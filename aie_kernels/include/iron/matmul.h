@@ -42,7 +42,7 @@ struct Command {
 // How far a core is through a strip, and what it has gathered for the end.
 struct State {
   Command command;
-  int32_t slices_left, part, record_at, staged_bytes, gathered_bytes, finished_rows, piece;
+  int32_t slices_left, part, record_at, staged_bytes, gathered_rows, finished_rows, piece;
   alignas(64) uint8_t bias[kRowSumsBytes], channel_scales[kRowSumsBytes];
   int32_t row_scales[kGemmRows];
 
@@ -63,7 +63,7 @@ struct State {
   IRON_INLINE void next_part() {
     if (++part < command.parts)
       return;
-    part = staged_bytes = gathered_bytes = 0;
+    part = staged_bytes = 0;
     slices_left -= kSlices;
     record_at += command.record_stride;
   }

@@ -20,9 +20,7 @@ PROGRAM_BYTES = 16 << 10  # of a core
 _OPERATION_BYTES, _FUNCTION_BYTES = 6, 256
 _LOOP_OPERATIONS, _LOCK_OPERATIONS = 6, 4  # in the loop nest, where a call takes one for each argument too
 
-_FLAGS = (
-    "--target=riscv32-none-elf -ffreestanding -fno-exceptions -std=c++20 -O2 -fno-unroll-loops -DIRON_SIZE=1"
-)
+_FLAGS = "--target=riscv32-none-elf -ffreestanding -fno-exceptions -std=c++20 -O2 -fno-unroll-loops"
 _FUNCTION = re.compile(r"^define [^@]*@(\w+)\(.*?^}", re.M | re.S)
 _MARK = re.compile(r"@iron_operations\(i32 [a-z ]*(-?\d+)")
 _SCALAR = re.compile(
@@ -59,7 +57,12 @@ def operations(source: KernelSource, target: str) -> dict[str, int]:
     found = find_compiler()
     # Of the system's headers, only the compiler's own suit another processor.
     compiler = [word for word in found.compiler if "-isystem" not in word or word.endswith("lib/include")]
-    options = [*_FLAGS.split(), f"-D__AIE_ARCH__={AIE_ARCH[target]}", *define_flags(source)]
+    options = [
+        *_FLAGS.split(),
+        "-DIRON_SIZING=1",
+        f"-D__AIE_ARCH__={AIE_ARCH[target]}",
+        *define_flags(source),
+    ]
 
     def build(folder: Path) -> None:
         includes = (f"-I{path}" for path in INCLUDE_DIRS)

@@ -44,7 +44,7 @@ def matmul_trials(
     rng = np.random.default_rng(0)
     many, few = (gemv_rows(activations), 1) if variant["rows"] == 1 else (MANY_ROWS, FEW_ROWS)
     ragged, weight = sampled(RAGGED), sampled(EVEN)
-    bias = rng.integers(-(2**14), 2**14, ragged.shape[0]) * 2.0**-10
+    bias: np.ndarray = rng.integers(-(2**14), 2**14, (ragged.shape[0],)) * 2.0**-10
     # GGUF's scales have too many bits, and with a scale for each slice of x the sums are rounded.
     is_exact = not isinstance(ragged, BlockWeight) and activations != "slice"
     steps = _whole_steps(rng, many, ragged.shape[1])

@@ -20,11 +20,11 @@ module {
     func.func private @rows_peaks_bf16(memref<46848xi8>) attributes {link_with = "peaks_1fce13058edf.o"}
     func.func private @rows_codes_bf16_1(memref<46848xi8>) attributes {link_with = "codes_f18aef7abe35.o"}
     func.func private @rows_give_records(memref<46848xi8>, memref<1152xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
-    func.func private @command_2304_192(memref<2304xi8>, memref<48xi32>) attributes {link_with = "command_b8d7c7429a03.o"}
-    func.func private @matmul_begin(memref<48xi32>, memref<16384xi8>, memref<832xi8>, i32) attributes {link_with = "matmul_ends_13f6ab558466.o"}
-    func.func private @int8_expand_int8_g256_channel_row(memref<16640xi8>, memref<14464xi8>, memref<832xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
-    func.func private @int8_gemm_int8_g256_channel_row(memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<832xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
-    func.func private @matmul_finish(memref<16384xi8>, memref<832xi8>, memref<64xi8>) attributes {link_with = "matmul_ends_13f6ab558466.o"}
+    func.func private @command_2304_256(memref<2304xi8>, memref<64xi32>) attributes {link_with = "command_3c477e48eae3.o"}
+    func.func private @matmul_begin(memref<64xi32>, memref<16384xi8>, memref<896xi8>, i32) attributes {link_with = "matmul_ends_0c9198d3344e.o"}
+    func.func private @int8_expand_int8_g256_channel_row(memref<16640xi8>, memref<14464xi8>, memref<896xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
+    func.func private @int8_gemm_int8_g256_channel_row(memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<896xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
+    func.func private @matmul_finish(memref<16384xi8>, memref<896xi8>, memref<64xi8>) attributes {link_with = "matmul_ends_0c9198d3344e.o"}
     aie.objectfifo @u0_a_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
     aie.objectfifo @u0_b_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
     aie.objectfifo @u0_out_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<2048xi8>>
@@ -54,8 +54,8 @@ module {
     %buffer_u0_work_2_2 = aie.buffer(%tile_2_2) {sym_name = "u0_work_2_2"} : memref<46848xi8>
     %buffer_u0_command_3_2 = aie.buffer(%tile_3_2) {sym_name = "u0_command_3_2"} : memref<128xi32>
     %buffer_u0_work_3_2 = aie.buffer(%tile_3_2) {sym_name = "u0_work_3_2"} : memref<46848xi8>
-    %buffer_u1_command_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_command_0_2"} : memref<48xi32>
-    %buffer_u1_state_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_state_0_2"} : memref<832xi8>
+    %buffer_u1_command_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_command_0_2"} : memref<64xi32>
+    %buffer_u1_state_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_state_0_2"} : memref<896xi8>
     %buffer_u1_sums_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_sums_0_2"} : memref<16384xi8>
     %buffer_u1_work_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_work_0_2"} : memref<14464xi8>
     aie.core(%tile_0_2) {
@@ -518,42 +518,43 @@ module {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index
       %c9223372036854775807 = arith.constant 9223372036854775807 : index
-      %c24 = arith.constant 24 : index
+      %c40 = arith.constant 40 : index
       %c0_i32 = arith.constant 0 : i32
-      %c8 = arith.constant 8 : index
-      %c12 = arith.constant 12 : index
-      %c32 = arith.constant 32 : index
+      %c16 = arith.constant 16 : index
+      %c20 = arith.constant 20 : index
+      %c22 = arith.constant 22 : index
+      %c48 = arith.constant 48 : index
       scf.for %0 = %c0 to %c9223372036854775807 step %c1 {
         %1 = aie.objectfifo.acquire @u1_x_0(Consume, 1) : memref<2304xi8>
-        func.call @command_2304_192(%1, %buffer_u1_command_0_2) : (memref<2304xi8>, memref<48xi32>) -> ()
+        func.call @command_2304_256(%1, %buffer_u1_command_0_2) : (memref<2304xi8>, memref<64xi32>) -> ()
         aie.objectfifo.release @u1_x_0(Consume, 1)
-        %2 = memref.load %buffer_u1_command_0_2[%c24] : memref<48xi32>
+        %2 = memref.load %buffer_u1_command_0_2[%c40] : memref<64xi32>
         %3 = arith.index_cast %2 : i32 to index
         scf.for %4 = %c0 to %3 step %c1 {
-          func.call @matmul_begin(%buffer_u1_command_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2, %c0_i32) : (memref<48xi32>, memref<16384xi8>, memref<832xi8>, i32) -> ()
-          %5 = memref.load %buffer_u1_command_0_2[%c8] : memref<48xi32>
+          func.call @matmul_begin(%buffer_u1_command_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2, %c0_i32) : (memref<64xi32>, memref<16384xi8>, memref<896xi8>, i32) -> ()
+          %5 = memref.load %buffer_u1_command_0_2[%c16] : memref<64xi32>
           %6 = arith.index_cast %5 : i32 to index
           scf.for %7 = %c0 to %6 step %c1 {
             %8 = aie.objectfifo.acquire @u1_w_0_cores(Consume, 1) : memref<16640xi8>
-            func.call @int8_expand_int8_g256_channel_row(%8, %buffer_u1_work_0_2, %buffer_u1_state_0_2) : (memref<16640xi8>, memref<14464xi8>, memref<832xi8>) -> ()
+            func.call @int8_expand_int8_g256_channel_row(%8, %buffer_u1_work_0_2, %buffer_u1_state_0_2) : (memref<16640xi8>, memref<14464xi8>, memref<896xi8>) -> ()
             aie.objectfifo.release @u1_w_0_cores(Consume, 1)
-            %9 = memref.load %buffer_u1_command_0_2[%c1] : memref<48xi32>
+            %9 = memref.load %buffer_u1_command_0_2[%c20] : memref<64xi32>
             %10 = arith.index_cast %9 : i32 to index
             scf.for %11 = %c0 to %10 step %c1 {
               %12 = aie.objectfifo.acquire @u1_x_0(Consume, 1) : memref<2304xi8>
-              func.call @int8_gemm_int8_g256_channel_row(%12, %buffer_u1_work_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2) : (memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<832xi8>) -> ()
+              func.call @int8_gemm_int8_g256_channel_row(%12, %buffer_u1_work_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2) : (memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<896xi8>) -> ()
               aie.objectfifo.release @u1_x_0(Consume, 1)
             }
           }
-          %13 = memref.load %buffer_u1_command_0_2[%c12] : memref<48xi32>
+          %13 = memref.load %buffer_u1_command_0_2[%c22] : memref<64xi32>
           %14 = arith.index_cast %13 : i32 to index
           scf.for %15 = %c0 to %14 step %c1 {
             %16 = aie.objectfifo.acquire @u1_y_0(Produce, 1) : memref<64xi8>
-            func.call @matmul_finish(%buffer_u1_sums_0_2, %buffer_u1_state_0_2, %16) : (memref<16384xi8>, memref<832xi8>, memref<64xi8>) -> ()
+            func.call @matmul_finish(%buffer_u1_sums_0_2, %buffer_u1_state_0_2, %16) : (memref<16384xi8>, memref<896xi8>, memref<64xi8>) -> ()
             aie.objectfifo.release @u1_y_0(Produce, 1)
           }
         }
-        %17 = memref.load %buffer_u1_command_0_2[%c32] : memref<48xi32>
+        %17 = memref.load %buffer_u1_command_0_2[%c48] : memref<64xi32>
         %18 = arith.index_cast %17 : i32 to index
         scf.for %19 = %c0 to %18 step %c1 {
           %20 = aie.objectfifo.acquire @u1_x_0(Consume, 1) : memref<2304xi8>
