@@ -27,6 +27,8 @@ from iron.operators.quantize_i8.op import QuantizeI8
 from iron.operators.quantize_mx.op import QuantizeMX
 from iron.operators.rms_norm.op import RMSNorm
 from iron.operators.rope.op import RoPE
+from iron.operators.rows.elementwise import elementwise
+from iron.operators.rows.task import RowsOperator
 from iron.operators.softmax.op import Softmax
 from iron.operators.unpack_int.op import UnpackInt
 from iron.operators.weight_only_matmul.op import WeightOnlyMatmul
@@ -117,10 +119,12 @@ __all__ = [
     "QuantizeMX",
     "RMSNorm",
     "RoPE",
+    "RowsOperator",
     "Softmax",
     "Trial",
     "UnpackInt",
     "Verdict",
     "WeightOnlyMatmul",
+    "elementwise",
     "find_operator",
 ]

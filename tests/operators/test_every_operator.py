@@ -223,3 +223,14 @@ def test_every_exported_operator_is_registered_under_its_folder():
     classes = {c for c in exported if inspect.isclass(c) and issubclass(c, Operator)} - {Operator}
     assert classes == set(OPERATORS.values())
     assert all(c.__module__ == f"iron.operators.{name}.op" and c.__doc__ for name, c in OPERATORS.items())
+
+
+@each_operator
+def test_a_failed_check_names_the_worst_index_and_its_values(operator):
+    op, inputs = example(operator, (6, 256))
+    results = [np.array(each) for each in as_tuple(op.reference(*inputs))]
+    index = tuple(size // 2 for size in results[0].shape)
+    results[0][index] = 100 if abs(float(results[0][index]) - 100) > 50 else -100
+    verdict = op.check(tuple(results), *inputs)
+    assert (verdict.ok, verdict.index) == (False, index)
+    assert f"at {list(index)}: {float(results[0][index]):g} where " in str(verdict)

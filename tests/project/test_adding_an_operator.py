@@ -9,21 +9,29 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support.manual import snippets
 
 ROOT = Path(__file__).parents[2]
 CHECK = """
 import numpy as np
 from iron import Array, Program
-from iron.operators import OPERATORS, ConvertFP8
-codes = np.arange(-128, 128, dtype=np.int8).repeat(77)
+from iron.operators import OPERATORS, RMSNorm
+x = np.linspace(-32, 32, 64 * 320, dtype=np.float32).reshape(64, 320)
 for backend in ("cpu", "sim"):
-    op, convert = OPERATORS[{name!r}](backend=backend), ConvertFP8("f32", backend=backend)
-    program = Program(lambda x: convert(op(x)))
-    for result in (op(codes), op(Array(codes)).numpy(), program(codes), op(codes, out=op(-codes))):
-        assert result.astype(float).tolist() == codes.tolist()
-    cost = program.cost(codes)
-    assert cost.seconds > op.cost(codes).seconds > 0
-print(cost.dispatches, cost.host_steps)
+    op, norm = OPERATORS["sine"](backend=backend), RMSNorm(backend=backend)
+    for result in (op(x), op(Array(x)).numpy(), Program(op)(x), op(x, out=op(-x))):
+        assert np.abs(result.astype(float) - np.sin(x)).max() < 0.004
+        assert op.check(result, x).ok
+result[3, 7] = 0.25
+print(op.check(result, x))
+cost = Program(lambda x: norm(op(x), x[0])).cost(x)
+print(cost.dispatches, cost.host_steps, {step.unit for step in cost.steps})
+"""
+CHECK_WIDEN = """
+from widen import WidenI8
+op = WidenI8()
+(codes,) = op.example((77, 256))
+print((op(codes).astype(int) == codes).all())
 """
 
 
@@ -55,8 +63,8 @@ def python(tmp_path):
 def install(folder, points):
     """What pip leaves for a package with these entry points."""
     lines = "".join(f"{name} = {value}\n" for name, value in points.items())
-    info = {"METADATA": "Name: widen\nVersion: 1.0\n", "entry_points.txt": f"[iron.operators]\n{lines}"}
-    write(folder / "widen-1.0.dist-info", info)
+    info = {"METADATA": "Name: sine\nVersion: 1.0\n", "entry_points.txt": f"[iron.operators]\n{lines}"}
+    write(folder / "sine-1.0.dist-info", info)
 
 
 def test_it_takes_a_kernel_and_little_python():
@@ -68,11 +76,25 @@ def test_it_takes_a_kernel_and_little_python():
 def test_an_installed_operator_works_everywhere(tmp_path, python):
     write(tmp_path, FILES)
     install(tmp_path, tomllib.loads(FILES["pyproject.toml"])["project"]["entry-points"]["iron.operators"])
-    assert python("-c", "import widen.op\n" + CHECK.format(name="widen_i8")).stdout == "1 0\n"
-    assert "func.call @widen_i8" in python("-m", "iron", "mlir", "widen_i8").stdout
-    assert "widen_i8" in python("-m", "iron", "selftest", "--json", "--backend", "cpu").stdout
-    swept = python("-m", "iron", "sweep", "widen_i8", "--sizes", "1024", "--columns", "1", "--json").stdout
-    assert '"widen_i8"' in swept and '"ok": true' in swept and '"ok": false' not in swept
+    verdict, cost = python("-c", "import sine.op\n" + CHECK).stdout.splitlines()
+    assert re.fullmatch(r".* ulp \(allowed: 1\), at \[3, 7\]: 0.25 where 0.6\d+ is right", verdict)
+    assert cost == "1 0 {'rows, 8 cores'}"
+    assert "func.call @rows_own_" in python("-m", "iron", "mlir", "sine").stdout
+    swept = python("-m", "iron", "sweep", "sine", "--sizes", "1024", "--columns", "1", "--json").stdout
+    assert '"sine"' in swept and '"ok": true' in swept and '"ok": false' not in swept
+
+
+@pytest.mark.extensive
+def test_the_self_test_knows_an_installed_operator(tmp_path, python):
+    write(tmp_path, FILES)
+    install(tmp_path, {"sine": "sine.op:Sine"})
+    assert '"sine"' in python("-m", "iron", "selftest", "--json", "--backend", "cpu").stdout
+
+
+def test_a_kernel_with_cores_of_its_own(tmp_path, python):
+    page = "docs/adding-an-operator.md"
+    write(tmp_path, {"widen_i8.cc": snippets(page, "cpp")[-1], "widen.py": snippets(page, "python")[-1]})
+    assert python("-c", CHECK_WIDEN).stdout == "True\n"
 
 
 def test_a_broken_entry_point_is_left_out_with_a_warning(tmp_path, python):

@@ -14,7 +14,7 @@ from iron.dataflow.patterns.wiring import Grid
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import integer, one_of
 from iron.operators.common import calls
-from iron.operators.common.accuracy import Verdict, ulps
+from iron.operators.common.accuracy import Verdict, located, ulps
 from iron.operators.common.arrays import as_tuple, like, plain
 from iron.operators.common.trials import Trial
 from iron.program import Array, Cost, Plan
@@ -98,10 +98,15 @@ class Operator(ABC):
     def _allowed_ulps(self, *inputs: Any, **keywords: Any) -> int:
         return 0
 
+    def _allowed_error(self, *inputs: Any, **keywords: Any) -> float:
+        """Give an absolute tolerance. A result that is so close passes, however many ulp that is."""
+        return 0
+
     def _check(self, results: tuple[np.ndarray, ...], *inputs: Any, **keywords: Any) -> Verdict:
         """Judge results that have the right shapes and dtypes."""
         expected = as_tuple(self._reference(*inputs, **keywords))
-        worst = max(ulps(a, e) for a, e in zip(results, expected, strict=True))
+        error = self._allowed_error(*inputs, **keywords)
+        worst = max(ulps(a, e, _are_close(a, e, error)) for a, e in zip(results, expected, strict=True))
         return Verdict(worst, self._allowed_ulps(*inputs, **keywords), "ulp")
 
     def variant(self, *inputs: Any, **keywords: Any) -> dict[str, Any]:
@@ -120,7 +125,8 @@ class Operator(ABC):
 
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
         """List calls on the same image that between them reach each of its kernels and branches."""
-        return [Trial("random values", self.trial_inputs(*inputs, **keywords))]
+        own = self.trial_inputs(*inputs, **keywords)
+        return [Trial("random values", own, noise=self._allowed_error(*own))]
 
     def elements(self, *inputs: Any, **keywords: Any) -> int:
         """Count the values that the call handles, or for a matmul its multiply-adds."""
@@ -149,7 +155,11 @@ class Operator(ABC):
         wanted = calls.plan_of(self, inputs, keywords).results
         if [(r.shape, r.dtype) for r in results] != [(w.shape, w.dtype) for w in wanted]:
             return Verdict(np.inf, 0, "in shape or dtype")
-        return self._check(results, *map(plain, inputs), **{name: plain(v) for name, v in keywords.items()})
+        given, named = [*map(plain, inputs)], {name: plain(value) for name, value in keywords.items()}
+        verdict = self._check(results, *given, **named)
+        if verdict.ok or verdict.index is not None:
+            return verdict
+        return located(verdict, results, as_tuple(self._reference(*given, **named)))
 
     def cost(self, *inputs: Any, **keywords: Any) -> Cost:
         """Model this call on the NPU. Print the result for a table of the steps."""
@@ -224,6 +234,13 @@ class Operator(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != calls.CACHE}
+
+
+def _are_close(actual: np.ndarray, expected: np.ndarray, error: float) -> np.ndarray | None:
+    if not error:
+        return None
+    with np.errstate(invalid="ignore"):
+        return np.abs(actual.astype(np.float64) - expected.astype(np.float64)) <= error
 
 
 def _count(value: int | None, name: str, most: int) -> int | None:

@@ -68,8 +68,8 @@ class ConvertFP8(Operator):
         (y,) = results
         expected = self._reference(x, scale)
         exempt = _is_tiny(x) | (_is_tiny(expected) & (np.abs(to_float64(y)) <= 2 * _TINY))
-        x, y, expected = x[~exempt], y[~exempt], expected[~exempt]
-        verdict = Verdict(ulps(y, expected), self._allowed_ulps(x, scale), "ulp")
+        verdict = Verdict(ulps(y, expected, exempt), self._allowed_ulps(x, scale), "ulp")
+        x, y = x[~exempt], y[~exempt]
         if verdict.ok and verdict.worst and y.dtype != F32:
             # One ulp of fp8 is up to 25%, and only a value next to a tie may round the other way.
             below, above = (

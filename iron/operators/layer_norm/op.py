@@ -4,7 +4,7 @@ import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats.dtypes import BF16, F32, WIDE
-from iron.formats.minifloat import round_to
+from iron.formats.minifloat import round_to, to_float64
 from iron.operators.add.reference import add, sum_bound
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
@@ -66,11 +66,10 @@ class LayerNorm(RowsOperator):
         if residual is not None:
             worst = share_of(sum_bound(x, residual), results[1], add(x, residual))
             x = results[1]  # The norm is of the sum as it was rounded.
-        rows = is_in_range(x, self.eps)
-        inputs = x[rows], weight, bias, self.eps
-        return Verdict(
-            max(worst, share_of(bound(*inputs), results[0][rows], layer_norm(*inputs))), 1, "of the bound"
-        )
+        inputs = x, weight, bias, self.eps
+        exact = layer_norm(*inputs)
+        y = np.where(is_in_range(x, self.eps)[..., None], to_float64(results[0]), exact)
+        return Verdict(max(worst, share_of(bound(*inputs), y, exact)), 1, "of the bound")
 
     def example(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 
 from iron.formats.dtypes import F16
 from iron.formats.minifloat import round_to, to_float64
-from iron.operators.common.accuracy import Verdict, worst_ratio
+from iron.operators.common.accuracy import Verdict, largest
 
 
 class Terms(NamedTuple):
@@ -57,4 +57,4 @@ def check_product(
     bound = np.fmin(promised, expected) + floor
     may_overflow = ~np.isfinite(round_to(np.abs(exact) + bound, y.dtype)) & ~np.isfinite(y)
     error = np.where(may_overflow, 0, np.abs(to_float64(y) - exact) / bound)
-    return Verdict(worst_ratio(error, 1), 1, "of the bound")
+    return Verdict(largest(error, y, exact), 1, "of the bound")

@@ -7,7 +7,7 @@ import numpy as np
 
 from iron.errors import IronValueError
 from iron.formats.minifloat import to_float64
-from iron.operators.common.accuracy import worst_ratio
+from iron.operators.common.accuracy import largest
 
 TINY = 2.0**-126
 _HUGE = 2.0**128  # where infinity would be, if the exponent had room
@@ -35,6 +35,6 @@ def share_of(allowed: np.ndarray, actual: np.ndarray, exact: np.ndarray) -> floa
     """Give the worst error as a share of what is allowed. Only a finite value may have a finite result."""
     values, finite = to_float64(actual), np.isfinite(exact)
     error = np.abs(np.clip(values, -_HUGE, _HUGE) - np.clip(exact, -_HUGE, _HUGE))
-    if np.isfinite(values[~finite]).any():
-        return np.inf
-    return worst_ratio(error[finite], allowed[finite])
+    with np.errstate(all="ignore"):
+        shares = np.where(finite, error / allowed, np.where(np.isfinite(values), np.inf, 0))
+    return largest(shares, values, exact)

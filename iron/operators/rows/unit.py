@@ -4,10 +4,12 @@ A routine is a kernel of aie_kernels/generic/rows. The core copies one tile of v
 work area, calls the routines that the command names, and copies the results out.
 """
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from iron.dataflow import COLUMNS, Call, Device, Image, Int, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
@@ -47,6 +49,7 @@ OPERATIONS = {
     "glu": (181, 228, 312),
     "rope": (136, 179, 264),
     "convert": (75, 110, 115),
+    "own": (150, 150, 250),  # a guess
     "groups": (203, 272, 281),
     "codes": (148, 166, 127),
 }
@@ -55,13 +58,17 @@ _UNALIGNED = 300  # an allowance for RoPE's runs that begin anywhere: up to 10 l
 
 @dataclass(frozen=True)
 class RowRoutine:
-    """One kernel, specialised for its dtypes by the -D values in `options`."""
+    """One kernel, specialised for its dtypes by the -D values in `options`. A user's own has a `path`."""
 
     kind: str
     options: tuple[tuple[str, int | str], ...]
+    path: Path | None = None
 
     @property
     def name(self) -> str:
+        if self.path:  # It must be a name in C++, and the same wherever the file is installed.
+            digest = hashlib.sha256(repr((self.path.read_bytes(), self.options)).encode())
+            return f"rows_own_{digest.hexdigest()[:12]}"
         return "_".join(["rows", self.kind, *(str(value) for _, value in self.options)])
 
     @property
@@ -77,7 +84,7 @@ class RowRoutine:
 
     @property
     def kernel(self) -> Kernel:
-        plain = source(f"rows/{self.kind}", **dict(self.options))
+        plain = source(self.path or f"rows/{self.kind}", **dict(self.options))
         return Kernel(self.name, KernelSource(plain.path, (*plain.defines, ("IRON_NAME", self.name))))
 
 
