@@ -5,7 +5,7 @@ import sys
 import threading
 
 import pytest
-from support.fake_pyxrt import Chip
+from support.fake_pyxrt import NAMES, Chip
 from support.fake_toolchain import FakeToolchain, digest
 
 import iron.backends
@@ -95,9 +95,17 @@ class Machine:
         driver = self.root / "sys/bus/pci/drivers/amdxdna"
         for folder in (driver, self.pci / "accel/accel0", self.root / "dev/accel"):
             folder.mkdir(parents=True)
-        for name, text in (("vendor", "0x1022"), ("device", _DEVICE_IDS[target]), ("fw_version", "1.0.0.63")):
+        attributes = {
+            "vendor": "0x1022",
+            "device": _DEVICE_IDS[target],
+            "device_type": "0",
+            "vbnv": NAMES[target],
+            "fw_version": "1.0.0.63",
+        }
+        for name, text in attributes.items():
             (self.pci / name).write_text(f"{text}\n")
         (self.pci / "driver").symlink_to(driver)
+        (driver / self.pci.name).symlink_to(self.pci)
         (self.root / "dev/accel/accel0").touch()
         self.chip = Chip(target, self.images)
         sys.modules["pyxrt"] = self.chip.module()

@@ -5,9 +5,11 @@ words of the instruction stream. What would crash a real process, or corrupt ano
 goes into `Chip.violations`.
 """
 
+import ctypes
 import enum
 import json
 import os
+import time
 import types
 import weakref
 from collections import Counter, deque
@@ -18,16 +20,19 @@ from support.fake_firmware import disassemble
 
 from iron.backends.host import SimBackend
 from iron.dataflow import Design, RuntimeSequence, Transfer, Wait
+from iron.dataflow.query import transfers
 
 NAMES = {"npu1": "RyzenAI-npu1", "npu2": "NPU Strix"}
 CONTEXTS = {"npu1": 6, "npu2": 16}
 HEAP, HEAP_STEP = 64 << 20, 32 << 10
 JUNK = 0xCD
+SLOW_MS = 200
 SIM = SimBackend()
 
 Direction = enum.Enum("xclBOSyncDirection", "XCL_BO_SYNC_BO_TO_DEVICE XCL_BO_SYNC_BO_FROM_DEVICE")
 _STATES = "NEW QUEUED COMPLETED ERROR ABORT SUBMITTED TIMEOUT NORESPONSE SKERROR SKCRASHED"
 State = enum.Enum("ert_cmd_state", [f"ERT_CMD_STATE_{name}" for name in _STATES.split()])
+_COMPLETING = ("COMPLETED", "slow", "interrupt", "spoil")
 Info = enum.Enum("xrt_info_device", "bdf name")
 Flags = enum.Enum("flags", "normal cacheable device_only host_only p2p svm")
 
@@ -50,7 +55,10 @@ class Chip:
         self.open_error = None
         self.foreign_contexts = 0
         self.memlock = float("inf")
-        self.outcomes = deque()  # of the next runs: a state's name, "refuse", "hang" or "interrupt"
+        # What becomes of the next runs: a state's name, "refuse", "hang", "slow", "interrupt", or "spoil",
+        # which completes with wrong results. After those, `fault` may choose one from each run's design.
+        self.outcomes = deque()
+        self.fault = lambda design: None
         self.miscompiled = set()  # names of images
         self.ignored_sync = None  # a Direction
 
@@ -64,6 +72,32 @@ class Chip:
 
     def own(self, what):
         self.require(os.getpid() == self.pid, f"a forked child {what}")
+
+    def decode(self, xclbin, instructions, arrays):
+        """Return the design that these instructions run on this image."""
+        image = self.images[xclbin["mlir"]]
+        assert image.device.target == self.target, "an image for another NPU"
+        steps = tuple(_steps(image, instructions.view("<u4").tolist(), xclbin["pins"]))
+        design = Design(image, RuntimeSequence(tuple(array.size for array in arrays), steps))
+        assert all(each.end <= arrays[each.argument].size for each in transfers(design.sequence)), (
+            "DMA too far"
+        )
+        return design
+
+    def next_outcome(self, design):
+        outcome = self.outcomes.popleft() if self.outcomes else self.fault(design) or "COMPLETED"
+        self.counts["refusals" if outcome == "refuse" else "runs"] += 1
+        return "spoil" if outcome == "COMPLETED" and design.image.name in self.miscompiled else outcome
+
+    def compute(self, design, arrays, outcome):
+        if outcome in _COMPLETING:
+            SIM.simulate(design, arrays)
+        if outcome == "spoil":
+            written = [np.zeros(array.size, bool) for array in arrays]
+            for output in (each for each in transfers(design.sequence) if each.is_output):
+                written[output.argument][output.offset : output.end] = True
+            for array, where in zip(arrays, written, strict=True):
+                array[where] ^= 0x44
 
     def module(self):
         pyxrt = types.ModuleType("pyxrt")
@@ -183,10 +217,11 @@ class Run:
     def __init__(self, kernel, /):
         expect((kernel, Kernel))
         self.context, self.chip = kernel.context, kernel.context.chip
-        self.arguments, self.outcome, self.status = {}, None, State.ERT_CMD_STATE_NEW
+        self.arguments, self.design, self.outcome = {}, None, None
+        self.status, self.ends_at = State.ERT_CMD_STATE_NEW, None
 
     def __del__(self):
-        self.chip.require(self.status is not State.ERT_CMD_STATE_SUBMITTED, "a run was destroyed in flight")
+        self.chip.require(self.ends_at is None, "a run was destroyed in flight")
 
     def set_arg(self, index, value, /):
         expect((index, int), (value, int if index in (0, 2) else Bo))
@@ -194,57 +229,51 @@ class Run:
         self.arguments[index] = value if index in (0, 2) else weakref.ref(value)  # XRT takes only its address
 
     def start(self):
-        chip = self.chip
+        chip, stream = self.chip, self.arguments[1]()
         chip.own("started a run")
-        self.outcome = chip.outcomes.popleft() if chip.outcomes else "COMPLETED"
-        if self.outcome == "refuse" or self.context.broken:
-            chip.counts["refusals"] += 1
+        assert self.arguments[0] == 3
+        assert stream.flag is Flags.cacheable and stream.group == self.context.group
+        assert all(bo.flag is Flags.host_only and bo.group == 0 for bo in self._buffers())
+        if self.context.broken:
+            chip.outcomes.appendleft("refuse")
+        arrays = [bo.device for bo in self._buffers()]
+        self.design = chip.decode(self.context.xclbin.content, stream.device[: self.arguments[2]], arrays)
+        self.outcome = chip.next_outcome(self.design)
+        if self.outcome == "refuse":
             raise RuntimeError("DRM_IOCTL_AMDXDNA_EXEC_CMD IOCTL failed (err=2): No such file or directory")
-        chip.counts["runs"] += 1
-        self.status = State.ERT_CMD_STATE_SUBMITTED
+        self.ends_at = time.monotonic() + {"slow": SLOW_MS / 1000, "hang": float("inf")}.get(self.outcome, 0)
         if self.outcome == "interrupt":
-            self.outcome = "COMPLETED"
             raise KeyboardInterrupt
 
     def state(self):
+        """It stays NEW until the run ends."""
+        if self.ends_at is not None and time.monotonic() >= self.ends_at:
+            self.ends_at = None
+            self._end()
         return self.status
 
     def wait(self, timeout_ms=0, /):
+        """As the real one does, it holds the GIL, and raises if a signal comes or its time runs out."""
         expect((timeout_ms, int))
         self.chip.require(timeout_ms > 0, "a wait without a timeout")
-        if self.outcome == "hang":
-            return State.ERT_CMD_STATE_TIMEOUT
-        if self.status is State.ERT_CMD_STATE_SUBMITTED:
-            self.status = State[f"ERT_CMD_STATE_{self.outcome}"]
-            if self.outcome == "COMPLETED":
-                self._compute()
-            else:
-                self.context.broken = True
+        if self.ends_at is not None and (left := self.ends_at - time.monotonic()) > 0:
+            ctypes.PyDLL(None).usleep(int(1e6 * min(left, timeout_ms / 1000)) + 1)
+        if self.state() is State.ERT_CMD_STATE_NEW:
+            raise RuntimeError("qds_device::wait() unexpected command state")
         return self.status
 
-    def _compute(self):
-        chip = self.chip
-        values = (self.arguments[index] for index in range(len(self.arguments)))
-        opcode, stream, length, *buffers = (value if isinstance(value, int) else value() for value in values)
-        assert opcode == 3
-        assert stream.flag is Flags.cacheable and stream.group == self.context.group
-        assert all(bo.flag is Flags.host_only and bo.group == 0 for bo in buffers)
-        xclbin = self.context.xclbin.content
-        image = chip.images[xclbin["mlir"]]
-        assert image.device.target == chip.target, "an image for another NPU"
-        steps = list(_steps(image, stream.device[:length].view("<u4").tolist(), xclbin["pins"]))
-        transfers = [step for step in steps if isinstance(step, Transfer)]
-        assert all(step.end <= buffers[step.argument].size() for step in transfers), "DMA out of bounds"
-        design = Design(image, RuntimeSequence(tuple(bo.size() for bo in buffers), tuple(steps)))
-        SIM.simulate(design, [bo.device for bo in buffers])
-        spoiled = {bo: np.zeros(bo.size(), bool) for bo in buffers} if image.name in chip.miscompiled else {}
-        for step in (step for step in transfers if step.is_output):
-            bo, span = buffers[step.argument], slice(step.offset, step.end)
+    def _buffers(self):
+        return [self.arguments[index]() for index in range(3, len(self.arguments))]
+
+    def _end(self):
+        if self.outcome not in _COMPLETING:
+            self.status, self.context.broken = State[f"ERT_CMD_STATE_{self.outcome}"], True
+            return
+        self.status, buffers = State.ERT_CMD_STATE_COMPLETED, self._buffers()
+        self.chip.compute(self.design, [bo.device for bo in buffers], self.outcome)
+        for output in (each for each in transfers(self.design.sequence) if each.is_output):
+            bo, span = buffers[output.argument], slice(output.offset, output.end)
             np.copyto(bo.device[span], bo.host[span], where=bo.dirty[span])  # cache lines never flushed
-            if spoiled:
-                spoiled[bo][span] = True
-        for bo, where in spoiled.items():
-            bo.device[where] ^= 0x44
 
 
 def _steps(image, words, pins):

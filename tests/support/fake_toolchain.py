@@ -5,6 +5,7 @@ beside them makes one misbehave, and one called `core.elf` is what every core li
 This module is the program too, so it imports nothing of ours.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,11 +14,13 @@ import sys
 from pathlib import Path
 
 try:
-    from support import fake_firmware
+    from support import fake_firmware, fake_xclbin
 except ImportError:  # as a program
     import fake_firmware
+    import fake_xclbin
 
 PEANO = "22.0.0.2026092101+0006955e"
+REAL_XCLBINUTIL = "IRON_TEST_XCLBINUTIL"  # If this variable names one, aiecc writes real xclbins.
 
 
 def digest(text):
@@ -128,5 +131,9 @@ def aiecc(site, versions):
     made = {"mlir": digest(image), "uuid": uuid, "pins": fake_firmware.pins(text)}
     Path(options["--xclbin-name"]).write_text(json.dumps(made))
     stream = fake_firmware.assemble(text)
+    if xclbinutil := os.environ.get(REAL_XCLBINUTIL):
+        xclbin = Path(options["--xclbin-name"]).absolute()
+        with contextlib.chdir(options["--tmpdir"]):
+            fake_xclbin.wrap(xclbinutil, xclbin, columns=stream[1] & 0xFF)
     stream[-1] += _sabotage(site) == "another format"
     Path(options["--npu-insts-name"]).write_bytes(b"".join(word.to_bytes(4, "little") for word in stream))
