@@ -24,7 +24,7 @@ def xrt():
 
 
 def test_the_tests_marked_xrt_pass_on_the_real_one(xrt, tmp_path):
-    mock = tmp_path / "mock_driver.so"
+    mock = xrt.folder / "mock_driver.so"
     zig = [
         sys.executable,
         "-m",
@@ -40,7 +40,7 @@ def test_the_tests_marked_xrt_pass_on_the_real_one(xrt, tmp_path):
     subprocess.run(
         [*zig, ROOT / "tests/support/mock_driver.c", "-o", mock], check=True, env=os.environ | caches
     )
-    python = xrt.launcher(f"python{PYTHON}", tmp_path / "python", preload=mock)
+    python = xrt.launcher(f"python{PYTHON}", preload=mock)
     ours = [folder for folder in sys.path if folder.endswith("site-packages")]
     env = {
         "PATH": os.defpath,
@@ -48,7 +48,7 @@ def test_the_tests_marked_xrt_pass_on_the_real_one(xrt, tmp_path):
         "PYTHONPYCACHEPREFIX": str(xrt.folder / "bytecode"),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "IRON_CACHE_DIR": str(cache.cache_dir()),
-        REAL_XCLBINUTIL: str(xrt.launcher("xclbinutil", tmp_path / "xclbinutil")),
+        REAL_XCLBINUTIL: str(xrt.launcher("xclbinutil")),
     }
     options = ["-p", "support.mock_driver", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
     command = [python, "-m", "pytest", *options, "-m", "xrt", "tests/npu"]

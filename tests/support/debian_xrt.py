@@ -74,13 +74,14 @@ class DebianXrt:
         _fetch([*apt_get, "install", "--download-only", *wanted, f"python{PYTHON}"])
         return sorted((apt / "archives").glob("*.deb"))
 
-    def launcher(self, program, path, preload=None):
-        """Write a script at `path` that runs one of the packages' programs on their own libc."""
+    def launcher(self, program, preload=None):
+        """Write a script that runs one of the packages' programs on their own libc."""
+        path = self.root / "usr/bin" / f"launch-{program}"  # Python finds its library from here.
         words = [self.libraries / "ld-linux-x86-64.so.2", "--library-path", self.libraries, "--argv0", path]
         if preload:
             words += ["--preload", preload]
         command = shlex.join(map(str, [*words, self.root / "usr/bin" / program]))
-        path.write_text(f'#!/bin/sh\nPYTHONHOME={shlex.quote(str(self.root / "usr"))} exec {command} "$@"\n')
+        path.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         path.chmod(0o755)
         return path
 

@@ -93,8 +93,10 @@ class Machine:
 
     def plug_in(self, target):
         driver = self.root / "sys/bus/pci/drivers/amdxdna"
-        for folder in (driver, self.pci / "accel/accel0", self.root / "dev/accel"):
+        device = self.root / "sys/devices/mock" / self.pci.name
+        for folder in (driver, device / "accel/accel0", self.pci.parent, self.root / "dev/accel"):
             folder.mkdir(parents=True)
+        self.pci.symlink_to(device)
         attributes = {
             "vendor": "0x1022",
             "device": _DEVICE_IDS[target],

@@ -40,7 +40,9 @@ static int starts_with(const char *text, const char *start) { return !strncmp(te
 
 static const char *redirect(const char *path) {
   static __thread char redirected[2 * PATH_MAX];
-  if (!*mock_root || !(starts_with(path, "/sys/bus/pci") || starts_with(path, "/dev/accel")))
+  const int is_ours = starts_with(path, "/sys/bus/pci") || starts_with(path, "/sys/devices/mock") ||
+                      starts_with(path, "/dev/accel");
+  if (!*mock_root || !is_ours)
     return path;
   snprintf(redirected, sizeof redirected, "%s%s", mock_root, path);
   return redirected;
