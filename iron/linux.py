@@ -14,6 +14,7 @@ from itertools import takewhile
 from pathlib import Path
 
 ROOT = Path("/")  # Tests point this at a folder with a sys, dev, opt and usr of its own.
+_CAP_IPC_LOCK = 14
 
 MEMLOCK_FIX = (
     "add the line '* - memlock unlimited' to /etc/security/limits.d/99-amdxdna.conf, then log in again"
@@ -76,7 +77,15 @@ def kill_process_group(leader: int) -> None:
 def memlock_limit() -> int | None:
     """Return how many bytes this process may lock into memory, or None if there is no limit."""
     soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    return None if soft == resource.RLIM_INFINITY else soft
+    fields = dict(line.split(":", 1) for line in _read(ROOT / "proc/self/status").splitlines())
+    is_exempt = int(fields.get("CapEff", "0"), 16) >> _CAP_IPC_LOCK & 1  # Root is.
+    return None if soft == resource.RLIM_INFINITY or is_exempt else soft
+
+
+def os_release() -> dict[str, str]:
+    """Return the fields of /etc/os-release, such as "ID" and "VERSION_ID"."""
+    fields = (line.partition("=") for line in _read(ROOT / "etc/os-release").splitlines())
+    return {name: value.strip('"') for name, _, value in fields}
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,11 @@ def xrt_prefix() -> Path:
 
 def system_libraries(pattern: str) -> list[Path]:
     return sorted([*ROOT.glob(f"usr/lib*/{pattern}"), *ROOT.glob(f"usr/lib/*/{pattern}")])
+
+
+def loaded_libraries() -> set[Path]:
+    lines = _read(Path("/proc/self/maps")).splitlines()
+    return {Path(line.split(maxsplit=5)[-1]) for line in lines if ".so" in line}
 
 
 def system_python_folders() -> list[Path]:

@@ -4,11 +4,15 @@ import functools
 import os
 import threading
 import warnings
+from typing import TYPE_CHECKING, cast
 
 from iron.backends.base import Backend
 from iron.backends.buffers import HostBuffer, Resident
 from iron.dataflow import TARGETS
 from iron.errors import DeviceError, IronValueError, IronWarning
+
+if TYPE_CHECKING:
+    from iron.backends.npu.backend import NpuBackend
 
 __all__ = [
     "BACKENDS",
@@ -20,6 +24,7 @@ __all__ = [
     "default_target",
     "get_backend",
     "get_builder",
+    "npu_backend",
 ]
 
 BACKENDS = ("auto", "npu", "cpu", "sim")
@@ -50,7 +55,7 @@ def default_target() -> str:
 def get_backend(name: str | None = None, target: str | None = None) -> Backend:
     """Return a back end that can run designs for `target`.
 
-    "npu" never falls back: it raises DeviceError. "auto" takes the NPU if it is usable, else cpu.
+    "npu" never falls back: it raises DeviceError. "auto" takes the NPU if it opens, else cpu.
     """
     name = backend_name(name)
     check_target(target)
@@ -65,6 +70,10 @@ def get_builder(name: str | None = None, target: str | None = None) -> Backend:
     """Return a back end only for `compile`, so that "npu" needs no device."""
     check_target(target)
     return _instance("npu") if backend_name(name) == "npu" else get_backend(name, target)
+
+
+def npu_backend() -> "NpuBackend":
+    return cast("NpuBackend", _instance("npu"))
 
 
 def check_target(target: str | None) -> None:

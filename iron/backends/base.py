@@ -8,7 +8,7 @@ import numpy as np
 
 from iron.backends.buffers import HostBuffer, Store, View
 from iron.backends.buffers import Resident as Resident  # Pickles of version 1 look for it here.
-from iron.dataflow import Design, Image
+from iron.dataflow import Design
 from iron.dataflow.query import written_arguments
 
 
@@ -77,12 +77,6 @@ class Backend(ABC):
         """Build what is missing, and return the call that runs these in turn. Threads may share it.
 
         `arguments` are the stores that each call brings. Every design has passed `check_step`.
-        """
-
-    def certify(self, image: Image, trial: Callable[[], None]) -> None:  # noqa: B027
-        """Make sure that `image` computes correctly here. `trial` runs it and raises if it does not.
-
-        Only a back end with an untrusted compiler has anything to do.
         """
 
 

@@ -5,21 +5,22 @@ import os
 import shlex
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from iron import linux
-from iron.backends import cache
+from iron.backends import cache, default_target
 from iron.backends.host.build import find_compiler
-from iron.backends.npu import build, hardware, toolchain
+from iron.backends.npu import build, hardware, remembered, toolchain
 from iron.backends.npu.hardware import InstalledNpu, Obstacle
 from iron.backends.npu.runtime import open_runtime
 from iron.errors import BuildError, CacheError
 
 Severity = Literal["ok", "warning", "error", "skipped"]
 
-_DRIVER_HEAP = 64 << 20  # locked as soon as the device is opened
+_FENCED_XRT = (2, 25)  # This is the first release known to have xdna-driver's PR #1506.
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,20 @@ class Finding:
     fix: str | None = None
 
 
-def diagnose() -> list[Finding]:
+def diagnose(target: str | None = None) -> list[Finding]:
     """List the findings in the order in which to fix them. It opens the NPU, but runs nothing on it."""
     npu = hardware.find_npu()
-    return [*_hardware(npu), *_runtime(npu), *_toolchain(), _host_compiler(), _cache(), _package()]
+    findings = [*_hardware(npu), *_runtime(npu), *_toolchain(), _host_compiler(), _cache(), _package()]
+    return findings + _given_up(target or default_target())
+
+
+def _given_up(target: str) -> list[Finding]:
+    fix = "send us `iron doctor MODEL --report FILE`; `iron doctor --forget` has all of it tried again"
+    with suppress(CacheError):
+        latest = {(each.rung, each.subject): each for each in remembered.recall(target)}
+        details = (f"{each.what}, since {each.why.splitlines()[0]}" for each in latest.values())
+        return [Finding("given up", "warning", detail, fix) for detail in dict.fromkeys(details)]
+    return []
 
 
 def _blocked(name: str, obstacle: Obstacle, status: Severity = "error") -> Finding:
@@ -71,10 +82,10 @@ def _hardware(npu: InstalledNpu | None) -> list[Finding]:
 def _memlock() -> Finding:
     if (limit := linux.memlock_limit()) is None:
         return Finding("memlock", "ok", "unlimited")
-    detail = (
-        f"{limit >> 20:,} MiB, for the driver's {_DRIVER_HEAP >> 20} MiB heap and all weights and buffers"
+    detail = f"{limit >> 20:,} MiB, for the driver's {hardware.DRIVER_HEAP >> 20} MiB heap and all buffers"
+    return Finding(
+        "memlock", "error" if limit <= hardware.DRIVER_HEAP else "warning", detail, linux.MEMLOCK_FIX
     )
-    return Finding("memlock", "error" if limit <= _DRIVER_HEAP else "warning", detail, linux.MEMLOCK_FIX)
 
 
 def _runtime(npu: InstalledNpu | None) -> list[Finding]:
@@ -92,11 +103,11 @@ def _runtime(npu: InstalledNpu | None) -> list[Finding]:
         binding = Finding("pyxrt", "ok", str(getattr(pyxrt, "__file__", "imported")))
     libraries = linux.system_libraries("libxrt_coreutil.so.*")
     if found := max(libraries, default=None) or hardware.find_program("xrt-smi"):
-        library = Finding("XRT", "ok", str(found))
+        library = _xrt(str(found))
     elif binding.status == "ok":
-        library = Finding("XRT", "ok", "loaded by pyxrt")
+        library = _xrt("loaded by pyxrt")
     else:
-        library = lacking("XRT", Obstacle("XRT is not installed", hardware.INSTALL_XRT))
+        library = lacking("XRT", Obstacle("XRT is not installed", hardware.install_xrt()))
     if isinstance(pyxrt, Obstacle):
         device = Finding("device", "skipped", "no pyxrt")
     elif isinstance(runtime := open_runtime(), Obstacle):
@@ -104,6 +115,14 @@ def _runtime(npu: InstalledNpu | None) -> list[Finding]:
     else:
         device = Finding("device", "ok", f"opened {runtime.name} ({runtime.target})")
     return [library, binding, device]
+
+
+def _xrt(where: str) -> Finding:
+    version = hardware.xrt_version()
+    if not () < hardware.release(version) < _FENCED_XRT:
+        return Finding("XRT", "ok", f"version {version}, {where}")
+    detail = f"version {version}, whose cache flush has no fence and has given stale results; {where}"
+    return Finding("XRT", "warning", detail, hardware.install_xrt())
 
 
 def _toolchain() -> list[Finding]:
@@ -119,13 +138,16 @@ def _toolchain() -> list[Finding]:
     first = finding("mlir-aie", mlir_aie)
     if isinstance(mlir_aie, toolchain.Installation) and not (mlir_aie.root / "include/aie_api").is_dir():
         first = Finding("mlir-aie", "error", f"{mlir_aie.root} has no include/aie_api", toolchain.INSTALL)
+    elif isinstance(mlir_aie, toolchain.Installation) and toolchain.is_newer_than_pinned(mlir_aie):
+        detail = f"{first.detail}, which is newer than the pinned one"
+        first = Finding("mlir-aie", "warning", detail, f"if a build fails, {toolchain.INSTALL}")
     xclbinutil = toolchain.find_xclbinutil(mlir_aie)
     last = finding("xclbinutil", xclbinutil)
     if isinstance(xclbinutil, Path) and isinstance(
         said := toolchain.ask([xclbinutil, "--version"]), Obstacle
     ):
         status: Severity = "warning" if isinstance(mlir_aie, toolchain.Absent) else "error"
-        last = Finding("xclbinutil", status, said.cause, toolchain.INSTALL_XCLBINUTIL)
+        last = Finding("xclbinutil", status, said.cause, hardware.install_xrt("libxrt-utils"))
     return [first, finding("Peano", toolchain.find_peano()), *_peano_flags(), last]
 
 

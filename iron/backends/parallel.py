@@ -1,7 +1,10 @@
-"""Building on several threads."""
+"""Building on several threads, and telling whoever waits how far it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 from iron.backends.cache import stop_compilers
@@ -9,6 +12,24 @@ from iron.linux import usable_cpus
 
 _Source = TypeVar("_Source")
 _Built = TypeVar("_Built")
+
+Watcher = Callable[[str, int, int], None]  # It is told (what, done, total).
+
+_watcher: ContextVar[Watcher] = ContextVar("watcher", default=lambda what, done, total: None)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Within this, `watcher` hears of the builds and the trials that this thread waits for."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def reporter(what: str) -> Callable[[int, int], None]:
+    return partial(_watcher.get(), what)
 
 
 def build_all(

@@ -7,6 +7,7 @@ import click
 from rich.filesize import decimal
 
 from iron.backends.cache import cache_dir, clear, entries, export, import_bundle, verify
+from iron.backends.npu.remembered import BUILD_FAULT
 from iron.cli.options import json_option
 from iron.cli.output import counted, print_json, print_table
 
@@ -79,7 +80,8 @@ def clear_(as_json: bool) -> None:
 @json_option
 def export_(folder: Path, as_json: bool) -> None:
     """Write all the NPU images in the cache as a bundle, such as those of a program's `.compile`."""
-    if not (images := [entry for entry in entries() if entry.kind in ("npu-xclbin", "npu-toolchain")]):
+    images = [entry for entry in entries() if entry.kind in ("npu-xclbin", "npu-toolchain", BUILD_FAULT)]
+    if not any(entry.kind == "npu-xclbin" for entry in images):
         raise click.ClickException(f"the cache {cache_dir()} has no NPU image; `iron compile` builds some.")
     written = export(images, folder)
     if as_json:

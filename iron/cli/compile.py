@@ -2,16 +2,18 @@
 
 import hashlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from iron.backends import default_target, get_builder
+from iron.backends import default_target, get_builder, npu_backend
 from iron.backends.cache import cache_dir, export
 from iron.backends.npu import MissingBuildError
-from iron.backends.npu.build import design_entries, is_built
+from iron.backends.npu.build import design_entries
+from iron.backends.npu.remembered import BUILD_FAULT, recall
 from iron.backends.npu.toolchain import find_toolchain
 from iron.backends.parallel import build_all
 from iron.cli import engines
@@ -24,7 +26,8 @@ from iron.cli.options import (
     json_option,
     target_option,
 )
-from iron.cli.output import counted, print_json, print_table, progress
+from iron.cli.output import build_progress, counted, print_json, print_table, progress
+from iron.cli.report import image_sizes
 from iron.dataflow import Design, Image, image_mlir
 from iron.operators import OPERATORS, Operator
 from iron.testing.grid import SELFTEST_SHAPE
@@ -80,29 +83,40 @@ def compile_(
     if output and backend != "npu":
         raise click.UsageError(f"--output is for npu: {backend} builds suit only the machine that made them.")
     start, target = time.perf_counter(), target or default_target()
-    needed = _designs(operator, target, values)
     if dry_run:
-        return _list(needed, as_json)
-    designs = _images_first([design for each in needed.values() for design in each])
-    exported = []
+        return _list(_designs(operator, target, dict(values)), as_json)
+
+    def needed() -> list[Design]:
+        found = _designs(operator, target, dict(values))
+        return _images_first([design for each in found.values() for design in each])
+
+    exported, lost = [], None
     if backend == "npu":
-        built = _build_for_npu(designs, jobs)
+        designs, built, lost = _build_for_npu(target, needed, jobs)
         exported = export(built, output) if output else []
     else:
+        designs = needed()
         with progress("Building") as show:
             build_all(get_builder(backend, target).compile, designs, show, jobs)
     images, seconds = len({design.image for design in designs}), time.perf_counter() - start
 
     if as_json:
+        sizes = image_sizes(design.image for design in designs) if backend == "npu" else []
         report = {"backend": backend, "target": target, "images": images, "designs": len(designs)}
         bundle = {"path": output, "entries": len(exported)} if output else None
-        return print_json({**report, "seconds": round(seconds, 2), "cache": cache_dir(), "bundle": bundle})
-    click.echo(
-        f"{counted(images, 'image')} {'is' if images == 1 else 'are'} ready for {target} on {backend}, "
-        f"in {cache_dir()} ({seconds:.1f} s)"
-    )
-    if output:
-        click.echo(f"Wrote {counted(len(exported), 'entry', 'entries')} to {output}, for `iron cache import`")
+        print_json(
+            {**report, "seconds": round(seconds, 2), "cache": cache_dir(), "bundle": bundle, "sizes": sizes}
+        )
+    else:
+        click.echo(
+            f"{counted(images, 'image')} {'is' if images == 1 else 'are'} ready for {target} on {backend}, "
+            f"in {cache_dir()} ({seconds:.1f} s)"
+        )
+        if output:
+            wrote = counted(len(exported), "entry", "entries")
+            click.echo(f"Wrote {wrote} to {output}, for `iron cache import`")
+    if lost:
+        raise click.ClickException(lost)
 
 
 def _designs(operator: type[Operator] | None, target: str, values: dict[str, Any]) -> dict[str, list[Design]]:
@@ -136,7 +150,8 @@ def _list(needed: dict[str, list[Design]], as_json: bool) -> None:
     for image, user in first_users.items():
         digest = hashlib.sha256(image_mlir(image).encode()).hexdigest()[:8]
         about = {"image": image.name, "id": digest, "target": image.device.target}
-        rows.setdefault(digest, about | {"cores": len(image.workers), "built": is_built(image), "for": user})
+        is_built = npu_backend().find_build(image) is not None
+        rows.setdefault(digest, about | {"cores": len(image.workers), "built": is_built, "for": user})
     if as_json:
         return print_json(list(rows.values()))
     cells = (
@@ -154,9 +169,24 @@ def _images_first(designs: list[Design]) -> list[Design]:
     return list(dict.fromkeys((*leaders.values(), *designs)))
 
 
-def _build_for_npu(designs: list[Design], jobs: int | None) -> list[Path]:
+def _build_for_npu(
+    target: str, needed: Callable[[], list[Design]], jobs: int | None
+) -> tuple[list[Design], list[Path], str | None]:
+    """Return the designs, the entries that a bundle of them needs, and in words what is left to cpu."""
     try:
-        with progress("Building") as show:
-            return [entry for entries in build_all(design_entries, designs, show, jobs) for entry in entries]
+        with build_progress():
+            designs, concessions = npu_backend().build_ahead(target, needed, jobs)
     except MissingBuildError:
         raise click.ClickException(f"cannot build for the NPU: {find_toolchain()}.") from None
+    firsts = {design.image: design for design in designs}
+    entries = [e for image, d in firsts.items() for e in design_entries(d, concessions.recipes(image))]
+    # The other machine must give up the same, to ask for the same images.
+    entries += [entry for entry in recall(target).values() if BUILD_FAULT in entry.name]
+    if not concessions.moved:
+        npu_backend().ladder(target).report(concessions)
+        return designs, entries, None
+    why = next(iter(concessions.moved.values())).why
+    lost = f"{', '.join(concessions.moved)} cannot be built for the NPU, and would run on cpu, since {why}"
+    if not designs:
+        raise click.ClickException(lost)
+    return designs, entries, lost

@@ -1,20 +1,23 @@
 """`iron doctor`."""
 
+import json
 import platform
 import shlex
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 from rich.text import Text
 
-from iron.backends import default_target
+from iron.backends import default_target, npu_backend
 from iron.backends.doctor import Finding, diagnose
-from iron.backends.npu.build import is_built
-from iron.cli import engines
+from iron.backends.npu import remembered
+from iron.cli import engines, llm
 from iron.cli.options import DECODER_OPTIONS, ENGINE_OPTION, MODEL_OPTIONS, json_option, target_option
-from iron.cli.output import print_json, print_table
+from iron.cli.output import build_progress, counted, print_json, print_table
+from iron.cli.report import machine_report, model_report, without_paths
 from iron.version import __version__
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "dim"}
@@ -23,15 +26,36 @@ _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "
 @click.command(params=[ENGINE_OPTION, *MODEL_OPTIONS, *DECODER_OPTIONS])
 @click.argument("model", required=False)
 @target_option
+@click.option(
+    "--report",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write a report to send us, with no private paths. It runs the MODEL, and times each step.",
+)
+@click.option(
+    "--forget", is_flag=True, help="Forget what faults made it give up, so that all is tried again."
+)
 @json_option
-def doctor(model: str | None, target: str | None, as_json: bool, **options: Any) -> None:
+def doctor(
+    model: str | None, target: str | None, report: Path | None, forget: bool, as_json: bool, **options: Any
+) -> None:
     """Check this machine's set-up, and give the fix for each problem. Exits with 1 on an error.
 
     With a MODEL, also say whether the cache has its NPU images. The other options are for that.
     """
-    findings = diagnose()
-    if model is not None:
-        findings += _images(model, target or default_target(), options)
+    target = target or default_target()
+    if report and not report.absolute().parent.is_dir():
+        raise click.UsageError(f"there is no folder {report.parent} for the report.")
+    if forget:
+        click.echo(f"Forgot {counted(remembered.forget(), 'fault')}.", err=True)
+    about_model = _run(model, target, options) if report and model is not None else None
+    findings = diagnose(target)
+    if report:
+        whole = machine_report(findings, target) | {"model": about_model}
+        report.write_text(json.dumps(without_paths(whole, model), indent=1) + "\n", "utf-8")
+        click.echo(f"Wrote {report}", err=True)
+    elif model is not None:
+        findings += _images(model, target, options)
     python, system = platform.python_version(), platform.platform()
     if as_json:
         versions = {"version": __version__, "python": python, "platform": system}
@@ -48,6 +72,16 @@ def doctor(model: str | None, target: str | None, as_json: bool, **options: Any)
         raise SystemExit(1)
 
 
+def _run(model: str, target: str, options: dict[str, Any]) -> dict[str, Any]:
+    own = dict(options)
+    if own.pop("engine") == "torch":
+        raise click.UsageError("--report is for the iron engine.")
+    revision = own.pop("revision")
+    loaded = llm.load(model, revision=revision, backend="auto", target=target, **engines.for_iron(own))
+    with build_progress():
+        return model_report(loaded)
+
+
 def _images(model: str, target: str, options: dict[str, Any]) -> list[Finding]:
     context = click.get_current_context()
     words = ["iron", "compile", "--model", model, "--target", target]
@@ -58,7 +92,7 @@ def _images(model: str, target: str, options: dict[str, Any]) -> list[Finding]:
     images = dict.fromkeys(design.image for design in engines.model_designs(model, target, **options))
     return [
         Finding("Image", "ok", f"{image.name} is built for {target}")
-        if is_built(image)
+        if npu_backend().find_build(image)
         else Finding("Image", "warning", f"{image.name} is not built for {target}", fix)
         for image in images
     ]

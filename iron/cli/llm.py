@@ -11,7 +11,7 @@ import click
 from iron.backends import get_backend
 from iron.checkpoints import Checkpoint, load_weights
 from iron.cli.options import DECODER_OPTIONS, ENGINE_OPTION, MODEL_OPTIONS, backend_option, target_option
-from iron.cli.output import progress, progress_bar
+from iron.cli.output import build_progress, progress, progress_bar
 from iron.limits import MAX_PROMPT_CHARACTERS
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def load(
 
 
 def warm_up(model: "LanguageModel") -> None:
-    with progress("Preparing kernels, which the first run must build"):
+    with build_progress("Preparing kernels, which the first run must build"):
         model.warm_up()
 
 

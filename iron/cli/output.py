@@ -10,6 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
+from iron.backends.parallel import watching
+
 _UNWRAPPED = 1000  # In a file or a pipe, a row stays on one line.
 
 
@@ -62,6 +64,23 @@ def progress(description: str, is_timed: bool = False) -> Iterator[Callable[[int
     with bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total, refresh=is_timed)
+
+
+@contextmanager
+def build_progress(description: str = "Preparing") -> Iterator[None]:
+    """Show how far the NPU's builds and trials are. In a file or a pipe, each stage gets one line."""
+    told: set[str] = set()
+    with progress_bar() as bar:
+        task = bar.add_task(description, total=None)
+
+        def show(what: str, done: int, total: int) -> None:
+            bar.update(task, description=what, completed=done, total=total)
+            if bar.disable and what not in told:
+                click.echo(what, err=True)
+            told.add(what)
+
+        with watching(show):
+            yield
 
 
 @contextmanager

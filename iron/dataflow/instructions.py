@@ -144,6 +144,11 @@ class InstructionTemplate:
     def nbytes(self) -> int:
         return self._words.nbytes
 
+    @property
+    def blank_words(self) -> np.ndarray:
+        """These are the words before any run has patched them."""
+        return self._words
+
     def words(self, places: Sequence[tuple[int, int]], values: Sequence[int]) -> np.ndarray:
         """Return the words for one run. `places` has the buffer and the offset of each argument."""
         words, table = self._words.copy(), np.array(self._slots.table(values))

@@ -1,5 +1,6 @@
 """Merges several images into one, each on cores and DMA channels of its own."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from iron.dataflow.model import (
     Image,
     Instruction,
     Kernel,
+    KernelSource,
     Link,
     Loop,
     ObjectFifo,
@@ -203,3 +205,11 @@ def _renamed(image: Image, prefix: str, symbols: dict[str, object]) -> dict[str,
             source = replace(kernel.source, defines=kernel.source.defines + names)
             kernels[kernel.name] = Kernel(f"{prefix}_{kernel.name}", source)
     return kernels
+
+
+def before_merging(source: KernelSource) -> KernelSource:
+    """Return the source as its own unit has it, without the defines that rename its kernels."""
+    own = tuple(
+        (name, value) for name, value in source.defines if not re.fullmatch(rf"u\d+_{name}", str(value))
+    )
+    return replace(source, defines=own)

@@ -29,8 +29,9 @@ from iron.dataflow.query import Channel, calls, ends, known, object_name, patter
 _FOR_EVER = (1 << 63) - 1
 
 
-def to_mlir(design: Design) -> str:
-    return _module(design.image, _sequence(design.sequence))
+def to_mlir(design: Design, with_ports: bool = False) -> str:
+    """`with_ports` spells a fifo's DMA channel as releases after 1.4.4 may want it."""
+    return _module(design.image, _sequence(design.sequence), with_ports)
 
 
 def image_mlir(image: Image) -> str:
@@ -38,10 +39,10 @@ def image_mlir(image: Image) -> str:
     return _module(image, ())
 
 
-def _module(image: Image, sequence: Iterable[str]) -> str:
+def _module(image: Image, sequence: Iterable[str], with_ports: bool = False) -> str:
     target, columns = image.device.target, image.device.columns
     device = target if columns == COLUMNS[target] else f"{target}_{columns}col"
-    inner = _block(f"aie.device({device})", (*_image(image), *sequence))
+    inner = _block(f"aie.device({device})", (*_image(image, with_ports), *sequence))
     return "\n".join(_block("module", inner)) + "\n"
 
 
@@ -72,7 +73,7 @@ class _MemrefTypes:
         return f"({', '.join(map(self.of, call.arguments))})"
 
 
-def _image(image: Image) -> Iterator[str]:
+def _image(image: Image, with_ports: bool) -> Iterator[str]:
     types = _MemrefTypes(image)
     tiles = {tile for fifo in image.fifos for tile in ends(fifo)}
     tiles |= {buffer.tile for buffer in image.buffers} | {worker.tile for worker in image.workers}
@@ -82,7 +83,7 @@ def _image(image: Image) -> Iterator[str]:
         link = f'link_with = "{object_name(call.kernel.source)}"'
         yield f"func.func private @{name}{types.signature(call)} attributes {{{link}}}"
     channels = shim_channels(image)
-    yield from (_fifo(fifo, channels.get(fifo.name)) for fifo in image.fifos)
+    yield from (_fifo(fifo, channels.get(fifo.name), with_ports) for fifo in image.fifos)
     yield from map(_link, image.links)
     for buffer in image.buffers:
         symbol = f'sym_name = "{buffer.name}"'
@@ -91,18 +92,23 @@ def _image(image: Image) -> Iterator[str]:
         yield from _CorePrinter(worker, types).lines()
 
 
-def _fifo(fifo: ObjectFifo, channel: Channel | None) -> str:
+def _fifo(fifo: ObjectFifo, channel: Channel | None, with_ports: bool) -> str:
     depth = f"{fifo.depth} : i32"
     depths = [fifo.depth_at(tile) for tile in ends(fifo)]
     if max(depths) > 2 or len(set(depths)) > 1:  # given one number, aiecc gives a core only two buffers
         depth = f"[{', '.join(f'{each} : i32' for each in depths)}]"
-    pin = ""
-    if channel and channel.from_host:
-        pin = f" {{prod_dma_channel = {channel.number} : i32}}"
-    elif channel:
-        pin = f" {{cons_dma_channels = array<i32: {channel.number}>}}"
+    pin = f" {{{_pin(channel, with_ports)}}}" if channel else ""
     tiles = f"{_tile(fifo.producer)}, {{{', '.join(map(_tile, fifo.consumers))}}}"
     return f"aie.objectfifo @{fifo.name}({tiles}, {depth}){pin} : !aie.objectfifo<{_bytes(fifo.nbytes)}>"
+
+
+def _pin(channel: Channel, with_ports: bool) -> str:
+    if with_ports:
+        port = f"#aie.end_port<DMA : {channel.number}>"
+        return f"prod_port = {port}" if channel.from_host else f"cons_ports = [{port}]"
+    if channel.from_host:
+        return f"prod_dma_channel = {channel.number} : i32"
+    return f"cons_dma_channels = array<i32: {channel.number}>"
 
 
 def _link(link: Link) -> str:

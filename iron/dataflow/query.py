@@ -14,6 +14,7 @@ from iron.dataflow.model import (
     Design,
     Image,
     Instruction,
+    Kernel,
     KernelSource,
     Loop,
     ObjectFifo,
@@ -21,6 +22,7 @@ from iron.dataflow.model import (
     RuntimeSequence,
     Statement,
     Transfer,
+    Worker,
 )
 
 
@@ -34,6 +36,10 @@ def statements(body: tuple[Statement, ...]) -> Iterator[Statement]:
 
 def calls(image: Image) -> Iterator[Call]:
     return (s for worker in image.workers for s in statements(worker.body) if isinstance(s, Call))
+
+
+def core_kernels(worker: Worker) -> list[Kernel]:
+    return list(dict.fromkeys(s.kernel for s in statements(worker.body) if isinstance(s, Call)))
 
 
 def rtps(body: tuple[Statement, ...]) -> tuple[Rtp, ...]:

@@ -35,6 +35,12 @@ class Decoder:
         self.tracks = {track: len(layers) for track, layers in self._layers.items()}
         self.logits = Program(self._logits)
         self.prefill = Program(self._prefill)
+        self.verified: set[tuple[int, str]] = set()  # These kinds of feed have been checked on the NPU.
+
+    @property
+    def backend(self) -> str:
+        """Name where it runs now. Under "auto", faults may have moved it from npu to cpu."""
+        return "cpu" if self.logits.has_left_npu else self.rope.backend
 
     def _logits(
         self, x: Array, angles: Sequence[Angles], cache: Sequence[TrackInput], out: Array | None = None

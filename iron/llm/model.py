@@ -23,7 +23,7 @@ from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
 from iron.llm.weights import Tensors
 from iron.operators.common.lazy import cached_property
-from iron.program import Cost
+from iron.program import Cost, MeasuredStep
 
 if TYPE_CHECKING:
     from iron.llm.decoding import Generation
@@ -47,7 +47,7 @@ class Model:
 
     @property
     def backend(self) -> str:
-        return self._decoder.rope.backend
+        return self._decoder.backend
 
     @property
     def target(self) -> str:
@@ -105,6 +105,12 @@ class Model:
             raise context_error(f"there would be {position + tokens} tokens", self.context)
         costs = [forward.program.cost(*forward.inputs) for forward in self._npu_passes(tokens, position)]
         return reduce(operator.add, costs)
+
+    def measure(self, tokens: int = 1) -> list[list[MeasuredStep]]:
+        """Time on the NPU each step of each pass over so many tokens, beside its modelled time."""
+        if not 1 <= integer(tokens, "tokens") <= self.context:
+            raise IronValueError(f"tokens must be from 1 to the context of {self.context}, but is {tokens}")
+        return [forward.program.measure(*forward.inputs) for forward in self._npu_passes(tokens, 0)]
 
     def cache_nbytes(self, tokens: int) -> int:
         """Give the size of a state's cache on the NPU, once it holds so many tokens."""

@@ -15,6 +15,8 @@ from iron.llm.passes import BLOCKS, MOST_SHORT, Feed, cut_passes
 from iron.llm.tokens import as_ids, context_error
 from iron.program import Array, Program
 
+_SAMPLE_TOKENS = 17  # They make the smallest block, and a single token.
+
 
 class ForwardPass(NamedTuple):
     """One call of one of the decoder's programs, which appends `ids` to the cache."""
@@ -117,6 +119,7 @@ class State:
 
     def _run(self, ids: Sequence[int], feed: Feed) -> np.ndarray:
         tokens = self._checked_tokens(ids)
+        self._verify_once(len(tokens), feed)
         length = len(self.ids) + len(tokens)
         if self._turns_keys_anew(length):
             self._cache.cut(0)
@@ -130,6 +133,23 @@ class State:
         except DeviceError:
             self._drop_cache()  # It may have gone with the device.
             raise
+
+    def _verify_once(self, tokens: int, feed: Feed) -> None:
+        """Before the first feed of each kind on the NPU, check a short one against cpu, in another state."""
+        sample: tuple[int, Feed] = (_SAMPLE_TOKENS, "prompt")
+        if feed == "all" and tokens > 1:
+            sample = (_SAMPLE_TOKENS - 1 if tokens > MOST_SHORT else 2, "all")
+        if sample in self.decoder.verified or self.decoder.backend != "npu":
+            return
+        count, kind = sample
+        ids = np.linspace(0, self._config.vocabulary - 1, min(count, self.context), dtype=int).tolist()
+        other = State(self.decoder, self._embedding, self.context, "npu")
+        for forward in other.passes(ids, 0, kind):
+            if forward.program.verify(*forward.inputs):
+                forward.program(*forward.inputs)
+            other._cache.advance(len(forward.ids))
+        if self.decoder.backend == "npu":
+            self.decoder.verified.add(sample)
 
     def _turns_keys_anew(self, length: int) -> bool:
         return any(rope.is_long(length) != rope.is_long(self._rope_length) for rope in self.decoder.ropes)

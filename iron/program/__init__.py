@@ -11,6 +11,7 @@ from iron.backends.buffers import Role
 from iron.program import eager as eager  # It lets arithmetic outside a program run.
 from iron.program.array import Array
 from iron.program.cost import Cost
+from iron.program.measure import MeasuredStep
 from iron.program.optimize import add_pass
 from iron.program.plan import Plan
 from iron.program.profile import Profile
@@ -22,6 +23,7 @@ __all__ = [
     "CoreStep",
     "Cost",
     "HostStep",
+    "MeasuredStep",
     "Plan",
     "Profile",
     "Program",

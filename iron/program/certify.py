@@ -3,41 +3,98 @@
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from iron.backends import Backend
+from iron.backends.npu import RunError, WrongImageError
+from iron.backends.npu.concessions import Concessions, Rung
+from iron.backends.npu.ladder import Suspect
+from iron.backends.npu.runtime import require_device
+from iron.backends.parallel import reporter
 from iron.dataflow import Design
 from iron.errors import DeviceError, IronWarning
 from iron.program.array import Array
+from iron.program.blame import Called, called_by, suspects
 from iron.program.dispatch import designs, join_steps
+from iron.program.link import arrange
 from iron.program.lower import lower
 from iron.program.optimize import optimize
-from iron.program.place import place
 from iron.program.plan import Plan
 from iron.program.run import Executable
-from iron.program.steps import Origin, Placement
+from iron.program.steps import Origin, Placement, SizedUnit
 from iron.program.trace import trace, unflatten
 
+if TYPE_CHECKING:
+    from iron.backends.npu.backend import NpuBackend
 
-def certify(plan: Plan, backend: Backend) -> None:
-    """Have each image of a placed plan pass its operators' trials, if the back end asks for that."""
+
+class SuspectsError(WrongImageError):
+    """Some kernels gave wrong results on the NPU, or none."""
+
+    def __init__(self, found: list[Suspect]) -> None:
+        super().__init__(found[0].fault)
+        self.suspects = found
+
+    @property
+    def from_runs(self) -> bool:
+        return all(isinstance(each.fault, RunError) for each in self.suspects)
+
+
+def certify(plan: Plan, backend: "NpuBackend") -> None:
+    """Have each image of a placed plan pass its operators' trials.
+
+    After one has failed, the others on its image still run, since those that pass clear their kernels.
+    """
     for placement, origins in _origins(plan).items():
-        backend.certify(placement.image, partial(_run_trials, placement, origins, backend))
+        used = {placement.unit_for(step.task) for step in plan.core_steps if step.placement is placement}
+        _certify_image(placement, origins, used, backend)
 
 
-def trial_designs(plan: Plan) -> Iterator[Design]:
+def _certify_image(
+    placement: Placement, origins: dict[str, Origin], used: set[SizedUnit | None], backend: "NpuBackend"
+) -> None:
+    faults: dict[str, Exception] = {}
+    reached: dict[str, set[SizedUnit | None]] = {}
+    report = reporter(f"Trying the image {placement.image.name}")
+    # A trial runs on cpu the steps that are not trusted, so it is another trial once there are more.
+    distrusted = sorted(each.subject for each in backend.concessions.of(Rung.DISTRUST))
+
+    def trial(number: int, kind: str) -> None:
+        report(number, len(origins))
+        reached[kind] = _run_trials(placement, origins[kind], backend)
+
+    for number, kind in enumerate(origins):
+        try:
+            backend.certify(placement.image, partial(trial, number, kind), f"{kind} {distrusted}")
+        except (WrongImageError, RunError) as fault:
+            faults[kind] = fault
+            if require_device(None).seems_dead:
+                break
+    if faults:
+        called = {kind: _called(placement, origin, backend) for kind, origin in origins.items()}
+        failed = [(called.pop(kind), fault) for kind, fault in faults.items()]
+        raise SuspectsError(suspects(failed, called.values()))
+    if len(reached) == len(origins):
+        _warn_of_untried(used.difference(*reached.values()))
+
+
+def trial_designs(plan: Plan, concessions: Concessions) -> Iterator[Design]:
     for placement, origins in _origins(plan).items():
-        for trial, _ in _trials(placement, origins):
-            yield from designs(trial, ())
+        for origin in origins.values():
+            for trial, _ in _trials(placement, origin, concessions):
+                yield from designs(trial, ())
 
 
-def plan_on(placement: Placement, call: Callable[[], Any]) -> Plan | None:
+def plan_on(
+    placement: Placement, call: Callable[[], Any], concessions: Concessions | None = None
+) -> Plan | None:
     """Trace and lower a call, with each step on this placement that can be. Return None if none can."""
     plan = optimize(trace(partial(_call_with_forms, call)))
     if plan.offers and not all(placement.unit_for(step.task) for step in plan.core_steps):
         # The image has no code for some form, so nobody here asks for it.
         plan = optimize(trace(lambda plan, _: (call(), [])))
-    plan = place(plan, preferred=placement)
+    # What only a trial gives up is no loss to its program, so it is noted in a copy.
+    plan = arrange(plan, Concessions(concessions.made if concessions else ()), preferred=placement)
     if not any(step.placement is placement for step in plan.core_steps):
         return None
     return join_steps(lower(plan))
@@ -59,27 +116,39 @@ def _call_with_forms(call: Callable[[], Any], plan: Plan, _: list[Any]) -> Any:
     return result, [(offer.array, Array.of(offer.of)) for offer in plan.offers.values()]
 
 
-def _origins(plan: Plan) -> dict[Placement, list[Origin]]:
-    found: dict[Placement, list[Origin]] = {}
+def _origins(plan: Plan) -> dict[Placement, dict[str, Origin]]:
+    """Find one operator call of each kind on each placement."""
+    found: dict[Placement, dict[str, Origin]] = {}
     for step in plan.core_steps:
         if step.placement and step.origin:
-            found.setdefault(step.placement, []).append(step.origin)
+            found.setdefault(step.placement, {})[str(step.origin.kind())] = step.origin
     return found
 
 
-def _trials(placement: Placement, origins: list[Origin]) -> Iterator[tuple[Plan, Callable[[Any], None]]]:
-    distinct = {origin.kind(): origin for origin in origins}
-    for origin in distinct.values():
-        for call, judge in origin.trials():
-            if plan := plan_on(placement, call):
-                yield plan, judge
+def _trials(
+    placement: Placement, origin: Origin, concessions: Concessions
+) -> Iterator[tuple[Plan, Callable[[Any], None]]]:
+    for call, judge in origin.trials():
+        if plan := plan_on(placement, call, concessions):
+            yield plan, judge
 
 
-def _run_trials(placement: Placement, origins: list[Origin], backend: Backend) -> None:
-    untried = set(placement.units)
-    for plan, judge in _trials(placement, origins):
+def _run_trials(placement: Placement, origin: Origin, backend: "NpuBackend") -> set[SizedUnit | None]:
+    """Return the units that they reach."""
+    reached = set()
+    for plan, judge in _trials(placement, origin, backend.concessions):
+        backend.build_images({step.placement.image for step in plan.core_steps if step.placement})
         judge(run_once(plan, backend))
-        untried -= {placement.unit_for(step.task) for step in plan.core_steps}
-    for unit, grid in untried:
+        reached |= {placement.unit_for(step.task) for step in plan.core_steps}
+    return reached
+
+
+def _called(placement: Placement, origin: Origin, backend: "NpuBackend") -> Called:
+    trials = _trials(placement, origin, backend.concessions)
+    return called_by(step for plan, _ in trials for step in plan.core_steps)
+
+
+def _warn_of_untried(units: set[SizedUnit | None]) -> None:
+    for unit, grid in filter(None, units):
         advice = "make the operator's `example` need the same kernels"
         warnings.warn(f"no trial reaches {unit.image(grid).name}; {advice}", IronWarning, stacklevel=2)

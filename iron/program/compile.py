@@ -7,15 +7,17 @@ from collections.abc import Hashable, Sequence
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from iron.backends import Backend, get_backend, get_builder
+from iron.backends import Backend, get_backend, get_builder, npu_backend
 from iron.backends.base import Dispatch
+from iron.backends.npu.concessions import Concessions
 from iron.dataflow import Design, Image, check, to_mlir
 from iron.dataflow.query import bind
-from iron.program.certify import certify, trial_designs
-from iron.program.dispatch import designs, join_steps, keep_steps_apart
+from iron.program.certify import trial_designs
+from iron.program.dispatch import designs, keep_steps_apart
+from iron.program.link import link
 from iron.program.lower import lower
-from iron.program.place import place
 from iron.program.plan import Plan
+from iron.program.retry import NpuExecutable
 from iron.program.run import Executable
 
 _Value = TypeVar("_Value")
@@ -23,9 +25,11 @@ _lowered_for_npu: WeakKeyDictionary[Plan, Plan] = WeakKeyDictionary()
 
 
 def for_npu(plan: Plan) -> Plan:
-    """Lower an optimized plan as the NPU and `sim` run it."""
+    """Lower an optimized plan as `sim` runs it, and an NPU that has had no fault."""
+    if plan.dispatches:  # It is linked already.
+        return plan
     if plan not in _lowered_for_npu:
-        _lowered_for_npu[plan] = join_steps(lower(place(plan)))
+        _lowered_for_npu[plan] = link(plan, Concessions())
     return _lowered_for_npu[plan]
 
 
@@ -33,12 +37,10 @@ def for_backend(plan: Plan, backend: Backend) -> Plan:
     return for_npu(plan) if backend.shares_images else keep_steps_apart(lower(plan))
 
 
-def make_executable(plan: Plan) -> Executable:
-    """Lower an optimized plan, build its images, and try them where the back end needs that."""
+def make_executable(plan: Plan) -> Executable | NpuExecutable:
+    """Lower an optimized plan, and build its kernels."""
     backend = get_backend(plan.backend, plan.target)
-    plan = for_backend(plan, backend)
-    certify(plan, backend)
-    return Executable(plan, backend)
+    return NpuExecutable(plan) if backend.name == "npu" else Executable(for_backend(plan, backend), backend)
 
 
 class PlanCache:
@@ -47,13 +49,19 @@ class PlanCache:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.plans: dict[Hashable, Plan] = {}
-        self.executables: dict[Hashable, Executable] = {}
+        self.executables: dict[Hashable, Executable | NpuExecutable] = {}
 
     def add_plan(self, key: Hashable, plan: Plan) -> Plan:
         return self._add(self.plans, key, plan)
 
-    def add_executable(self, key: Hashable, plan: Plan) -> Executable:
+    def add_executable(self, key: Hashable, plan: Plan) -> Executable | NpuExecutable:
         return self._add(self.executables, key, make_executable(plan))
+
+    @property
+    def has_left_npu(self) -> bool:
+        """Say whether faults have moved all of the latest plan to cpu."""
+        latest = next(reversed(self.executables.copy().values()), None)
+        return isinstance(latest, NpuExecutable) and latest.has_left_npu
 
     def _add(self, kept: dict[Hashable, _Value], key: Hashable, value: _Value) -> _Value:
         value = kept.setdefault(key, value)  # Of two threads that race, the first wins.
@@ -72,7 +80,9 @@ def npu_designs(plan: Plan, values: Sequence[int]) -> list[Design]:
 
 def all_npu_designs(plan: Plan, values: Sequence[int]) -> list[Design]:
     """Return the dispatches of the call and of its trials. Their images are all that a bundle needs."""
-    return list(dict.fromkeys([*npu_designs(plan, values), *trial_designs(for_npu(plan))]))
+    concessions = npu_backend().ladder(plan.target).concessions()
+    linked = link(plan, concessions) if concessions else for_npu(plan)
+    return list(dict.fromkeys([*designs(linked, values), *trial_designs(linked, concessions)]))
 
 
 def mlir_texts(plan: Plan, values: Sequence[int]) -> list[str]:
@@ -87,8 +97,11 @@ def build(plan: Plan, values: Sequence[int]) -> None:
     """Build all that the call needs on its back end. That takes no NPU."""
     builder = get_builder(plan.backend, plan.target)
     if builder.name == "npu":
-        needed = all_npu_designs(plan, values)
-    elif builder.shares_images:
+        _, concessions = npu_backend().build_ahead(plan.target, lambda: all_npu_designs(plan, values))
+        if concessions.moved and plan.backend == "npu":
+            raise next(iter(concessions.moved.values())).fault()
+        return npu_backend().ladder(plan.target).report(concessions)
+    if builder.shares_images:
         needed = npu_designs(plan, values)
     else:
         dispatches = for_backend(plan, builder).dispatches

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import mode
 from typing import NamedTuple
 
 from iron.backends.base import Dispatch
 from iron.backends.buffers import Role, Store, View
 from iron.backends.layout import BUFFER_BYTES, LASTING_BUFFERS, check_fit, flatten, pack, store_sizes
+from iron.backends.npu.concessions import Concessions, Cut
 from iron.dataflow import Design, Instruction, RuntimeSequence, Transfer, Wait, check
 from iron.dataflow.device import QUEUE_DEPTH
 from iron.dataflow.patterns.script import numbered
@@ -21,11 +23,14 @@ MAX_SECONDS = 1.0  # This is the modelled time of moving the data. The driver re
 MAX_INSTRUCTIONS = 20_000  # They take about 2 MB of the 16 that we keep for them.
 
 
-def join_steps(plan: Plan) -> Plan:
+def join_steps(plan: Plan, concessions: Concessions | None = None, every_step: bool = False) -> Plan:
     """Make as few dispatches as the NPU's limits allow, and check each one."""
     steps = [lowered(step) for step in plan.steps]
     plan = plan.with_steps(plan.steps)
-    plan.ranges = list(_ranges(steps, plan.values))
+    cuts = _cuts(steps, concessions) if concessions else []
+    if every_step:
+        cuts = list(range(len(steps)))
+    plan.ranges = list(_ranges(steps, plan.values, cuts))
     plan.dispatches = []
     for indices in plan.ranges:
         on_cores = [step for i in indices if isinstance(step := steps[i], Dispatch)]
@@ -49,13 +54,31 @@ def designs(plan: Plan, values: Sequence[int]) -> list[Design]:
     return [flatten(each, values)[0] for each in plan.dispatches if isinstance(each, Dispatch)]
 
 
-def _ranges(steps: Sequence[Dispatch | HostStep], values: Sequence[int]) -> Iterator[range]:
+def _cuts(steps: Sequence[Dispatch | HostStep], concessions: Concessions) -> list[int]:
+    """List the steps at which a dispatch must begin, because longer ones have failed."""
+    designs = {index: step.design for index, step in enumerate(steps) if isinstance(step, Dispatch)}
+    cuts: list[int] = []
+    for image in {design.image for design in designs.values()}:
+        own = {index: design for index, design in designs.items() if design.image is image}
+        if (cut := concessions.cut(image)) is Cut.STEP:
+            cuts += own
+        elif cut is Cut.LAYER:
+            # Each layer repeats the same designs, most of them once. The first of those marks its start.
+            counts = Counter(own.values())
+            layers = mode([count for count in counts.values() if count > 1] or counts.values())
+            marker = next(design for design, count in counts.items() if count == layers)
+            cuts += [index for index, design in own.items() if design is marker][1:]
+    return sorted(cuts)
+
+
+def _ranges(steps: Sequence[Dispatch | HostStep], values: Sequence[int], cuts: list[int]) -> Iterator[range]:
     """Yield the indices of the steps of each dispatch, or of one host step."""
     first = 0
-    while first < len(steps):
-        count = max(_joinable(steps[first:], values), 1)
-        yield range(first, first + count)
-        first += count
+    for end in (*cuts, len(steps)):
+        while first < end:
+            count = max(_joinable(steps[first:end], values), 1)
+            yield range(first, first + count)
+            first += count
 
 
 def _joinable(steps: Sequence[Dispatch | HostStep], values: Sequence[int]) -> int:

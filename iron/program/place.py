@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from iron.backends.npu.concessions import Concessions
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import DesignError
 from iron.program.plan import Plan
@@ -21,25 +22,26 @@ class _Request:
     grids: tuple[Grid, ...]
 
 
-def place(plan: Plan, preferred: Placement | None = None) -> Plan:
+def place(plan: Plan, preferred: Placement | None = None, concessions: Concessions | None = None) -> Plan:
     """Give each step of the cores a placement. Those that `preferred` can run get that one."""
+    concessions = Concessions() if concessions is None else concessions
     placements: dict[CoreStep, Placement] = {}
     if preferred:
         placements = {step: preferred for step in plan.core_steps if preferred.unit_for(step.task)}
     others = [step for step in plan.core_steps if step not in placements]
-    placements.update(zip(others, _place_tasks([step.task for step in others]), strict=True))
+    placements.update(zip(others, _place_tasks([step.task for step in others], concessions), strict=True))
     return plan.with_steps(
         [replace(s, placement=placements[s]) if isinstance(s, CoreStep) else s for s in plan.steps]
     )
 
 
-def _place_tasks(tasks: Sequence[AnyTask]) -> list[Placement]:
+def _place_tasks(tasks: Sequence[AnyTask], concessions: Concessions) -> list[Placement]:
     """Let neighbours share an image for as long as it has room."""
-    requests, numbers = _join_units(tasks)
+    requests, numbers = _join_units(tasks, concessions)
     images: list[set[int]] = []  # Each holds the numbers of its requests.
     image_of_task = []
     for number in numbers:
-        if not images or not _has_room(requests, images[-1], number):
+        if not images or not _has_room(requests, images[-1], number, concessions):
             images.append(set())
         images[-1].add(number)
         image_of_task.append(len(images) - 1)
@@ -51,14 +53,15 @@ def _place_tasks(tasks: Sequence[AnyTask]) -> list[Placement]:
     return [placements[index] for index in image_of_task]
 
 
-def _join_units(tasks: Sequence[AnyTask]) -> tuple[list[_Request], list[int]]:
+def _join_units(tasks: Sequence[AnyTask], concessions: Concessions) -> tuple[list[_Request], list[int]]:
     """Return as few units as will do, and the number of each task's."""
     requests: list[_Request] = []
     numbers: dict[_Request, int] = {}
     wanted = [_Request(task.unit, task.grids) for task in tasks]
     for own in dict.fromkeys(wanted):
         for number, other in enumerate(requests):
-            if both := _joined(other, own):
+            both = _joined(other, own)
+            if both and (both.unit in (other.unit, own.unit) or not _is_refused(both, concessions)):
                 requests[number] = both
                 numbers[own] = number
                 break
@@ -74,11 +77,16 @@ def _joined(a: _Request, b: _Request) -> _Request | None:
     return None if unit is None else _Request(unit, grids)
 
 
-def _has_room(requests: Sequence[_Request], image: set[int], number: int) -> bool:
+def _is_refused(joined: _Request, concessions: Concessions) -> bool:
+    return concessions.against_joining(map(joined.unit.image, joined.grids)) is not None
+
+
+def _has_room(requests: Sequence[_Request], image: set[int], number: int, concessions: Concessions) -> bool:
     if number in image:
         return True
     together = [requests[each] for each in sorted({*image, number})]
-    return _fitted(tuple(SizedUnit(each.unit, each.grids[-1]) for each in together)) is not None
+    fitted = _fitted(tuple(SizedUnit(each.unit, each.grids[-1]) for each in together))
+    return fitted is not None and not concessions.against_sharing(fitted.image)
 
 
 @lru_cache(maxsize=1024)

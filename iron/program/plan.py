@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from iron.backends import base
+from iron.backends import base, get_builder
 from iron.backends.base import Dispatch
 from iron.backends.buffers import Resident, Role, Store, View
 from iron.dataflow.expression import Expression, Int, evaluate, parameter, same
@@ -346,13 +346,17 @@ class Plan:
     # For the base class of the operators.
 
     def run_on(self, backend: str, target: str, label: str) -> None:
-        """Settle where the plan runs, which all its operators must agree on."""
-        if self.backend and (self.backend, self.target) != (backend, target):
+        """Settle where the plan runs, which all its operators must agree on. It is "auto" only if all are."""
+        if not self.backend:
+            self.backend, self.target = backend, target
+        own, earlier = get_builder(backend, target).name, get_builder(self.backend, self.target).name
+        if (earlier, self.target) != (own, target):
             raise IronValueError(
-                f"a program runs on one back end and target, but {label} is on {backend} for {target}, and "
-                f"what came before it on {self.backend} for {self.target}; give all its operators the same"
+                f"a program runs on one back end and target, but {label} is on {own} for {target}, and "
+                f"what came before it on {earlier} for {self.target}; give all its operators the same"
             )
-        self.backend, self.target = backend, target
+        if self.backend == "auto":
+            self.backend = backend
 
     @contextmanager
     def operator_call(self, origin: Origin, inputs: Sequence[Array], out: Sequence[Array]) -> Iterator[None]:

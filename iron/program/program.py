@@ -4,21 +4,24 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from iron.backends import backend_name, check_target
+from iron.backends import HostBuffer, backend_name, check_target
 from iron.backends.npu import MissingBuildError
 from iron.dataflow import Design
-from iron.errors import IronError, IronTypeError
+from iron.errors import IronError, IronTypeError, IronValueError
 from iron.program.array import Array
 from iron.program.compile import PlanCache, all_npu_designs, build, mlir_texts, npu_designs
 from iron.program.constants import FirstConstants
 from iron.program.cost import Cost, cost_of
+from iron.program.measure import MeasuredStep, measure
 from iron.program.optimize import optimize
 from iron.program.parameters import Pin, Scrutiny, librarys_turn, pinned, refuse_type_tests
 from iron.program.plan import Plan, check_guards, current_plan, with_derived
+from iron.program.retry import NpuExecutable
 from iron.program.run import Executable
 from iron.program.trace import (
     Arguments,
@@ -30,6 +33,7 @@ from iron.program.trace import (
     trace,
     unflatten,
 )
+from iron.program.verify import verify
 from iron.tensors import is_torch, to_torch
 
 MAX_PLANS = 64
@@ -93,10 +97,29 @@ class Program:
             return self._inline(plan, inputs, keywords)
         call = _parse(inputs, keywords)
         executable = self._look_up(self._memory.cache.executables, call) or self._compile(call)
-        results = executable(call.arguments.buffers, call.arguments.values)
+        results = executable(call.arguments.buffers, call.arguments.values, None, partial(self._plan, call))
         if call.tensor_kind:
             results = [to_torch(each) if isinstance(each, np.ndarray) else each for each in results]
         return unflatten(executable.structure, iter(results))
+
+    def verify(self, *inputs: Any, **keywords: Any) -> bool:
+        """On the NPU, compare this call with cpu, and give up what is at fault. It changes no Array.
+
+        That is done once for each device and shape. Return whether it was done now.
+        """
+        on_npu = self._on_npu(inputs, keywords)
+        return on_npu is not None and verify(*on_npu)
+
+    def measure(self, *inputs: Any, **keywords: Any) -> list[MeasuredStep]:
+        """Time each step of this call on the NPU, beside its modelled time. It changes no Array."""
+        if (on_npu := self._on_npu(inputs, keywords)) is None:
+            raise IronValueError("only a program on npu can be measured so; on cpu, use a Profile")
+        return measure(*on_npu)
+
+    @property
+    def has_left_npu(self) -> bool:
+        """Say whether faults have moved all of its latest plan from the NPU to cpu."""
+        return self._memory.cache.has_left_npu
 
     def cost(self, *inputs: Any, **keywords: Any) -> Cost:
         """Model this call on the NPU of the operators' target, whatever their back end."""
@@ -157,6 +180,16 @@ class Program:
                 f"a program's arguments must be arrays, numbers, or hashable: {error}"
             ) from None
 
+    def _on_npu(
+        self, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[NpuExecutable, Plan, list[HostBuffer], Sequence[int]] | None:
+        call = _parse(inputs, keywords)
+        executable = self._look_up(self._memory.cache.executables, call) or self._compile(call)
+        if not isinstance(executable, NpuExecutable):
+            return None
+        plan, _ = self._checked_plan(inputs, keywords)
+        return executable, plan, call.arguments.buffers, call.arguments.values
+
     def _checked_plan(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Plan, Sequence[int]]:
         call = _parse(inputs, keywords)
         plan = self._plan(call)
@@ -201,7 +234,7 @@ class Program:
         seen = Scrutiny(input_kind, Array if call.arguments.has_arrays else input_kind)
         return trace(function, call.arguments, names, seen), seen
 
-    def _compile(self, call: _ProgramCall) -> Executable:
+    def _compile(self, call: _ProgramCall) -> Executable | NpuExecutable:
         try:
             plan = self._plan(call)
             return self._memory.cache.add_executable(self._memory.key(call), plan)

@@ -1,6 +1,6 @@
 """Running a lowered plan: its buffers go in, and its results come out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from iron.program.plan import Plan, check_guards, with_derived
 from iron.program.profile import profiling, step_kinds
 from iron.program.views import is_whole
 from iron.tensors import empty, maker
+
+Replan = Callable[[], Plan]  # This gives the optimized plan of the call again.
 
 
 class Executable:
@@ -42,9 +44,16 @@ class Executable:
         self._run = backend.prepare(arguments, plan.dispatches)
 
     def __call__(
-        self, buffers: list[HostBuffer], values: Sequence[int], into: list[np.ndarray] | None = None
+        self,
+        buffers: list[HostBuffer],
+        values: Sequence[int],
+        into: list[np.ndarray] | None = None,
+        replan: Replan | None = None,
     ) -> list[Any]:
-        """Return the leaves of the result. `into` offers contiguous arrays for them, which it may use."""
+        """Return the leaves of the result. `into` offers contiguous arrays for them, which it may use.
+
+        Only the NPU's executable, in retry.py, uses `replan`.
+        """
         if (self._takes_arrays or self._closed_over) and deferred.waiting:
             deferred.before_writing()
         if values:

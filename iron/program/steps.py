@@ -52,6 +52,10 @@ class Task(ABC):
         """Return a task that need not make these outputs, since nobody reads them."""
         return self
 
+    def plain(self) -> "Task | None":
+        """Return a task with the same inputs and outputs on other kernels, for when its own fail."""
+        return None
+
     def host_grid(self, largest: Grid) -> Grid:
         """Choose the grid on `cpu`, where a thread runs many cores in turn, so repeated work costs time."""
         return largest
@@ -73,6 +77,8 @@ class AnyTask(Protocol):
     def design(self, unit: Any, grid: Grid) -> Design: ...
 
     def without(self, unused: frozenset[int]) -> Any: ...
+
+    def plain(self) -> Any: ...
 
     def host_grid(self, largest: Grid) -> Grid: ...
 
@@ -147,6 +153,13 @@ class CoreStep:
     @property
     def label(self) -> str:
         return self.origin.label if self.origin else ""
+
+    @property
+    def grid(self) -> Grid:
+        """This is the size that its unit has in its placement."""
+        sized = self.placement.unit_for(self.task) if self.placement else None
+        assert sized is not None
+        return sized.grid
 
 
 Step = CoreStep | HostStep

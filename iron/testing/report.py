@@ -9,9 +9,9 @@ from typing import Any, TextIO
 from iron.backends import get_backend
 from iron.backends.host import get_num_threads
 from iron.backends.host.build import find_compiler
-from iron.backends.npu import build
+from iron.backends.npu import build, hardware
 from iron.backends.npu.backend import require_device
-from iron.backends.npu.toolchain import Toolchain, ask, find_toolchain
+from iron.backends.npu.toolchain import ask
 from iron.bench.measured import machine
 from iron.testing.point import Result
 from iron.version import __version__
@@ -31,10 +31,9 @@ def describe(backend: str | None, target: str) -> Machine:
     """Describe where a back end runs. This opens the NPU, and raises if "npu" cannot be used."""
     name = get_backend(backend, target).name
     if name == "npu":
-        tools = find_toolchain()
-        used = [tools.identity] if isinstance(tools, Toolchain) else build.imported_identities()
-        device, driver, firmware = require_device(target).fingerprint
-        return Machine(name, device, f"amdxdna {driver}", firmware, "; ".join(used) or "none")
+        npu, used = hardware.find_npu(), "; ".join(build.usable_identities()) or "none"
+        driver = f"amdxdna {hardware.driver_version()}"
+        return Machine(name, require_device(target).name, driver, npu.firmware if npu else "", used)
     compiler = str(ask([*find_compiler().compiler, "--version"])).splitlines()[0]
     device = f"{machine()['cpu']}, threads: {get_num_threads()}"
     return Machine(name, device, f"Linux {platform.release()}", "", compiler)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 
+from iron.backends import npu_backend
 from iron.backends.cache import stop_compilers
 from iron.backends.npu import MissingBuildError
-from iron.backends.npu.build import is_built
 from iron.backends.parallel import build_all
 from iron.bench.child import ChildError, ChildProcess, describe_error
 from iron.dataflow import Image, image_mlir, kernel_sources
@@ -36,7 +36,7 @@ def count_builds(points: Sequence[Point], backend: str) -> BuildCount:
     kernels = len({source for image in images for source in kernel_sources(image)})
     if backend != "npu":
         return BuildCount(len(points), len(images), kernels, builds=kernels, cached=None)
-    cached = len([image for image in images if is_built(image)])
+    cached = len([image for image in images if npu_backend().find_build(image)])
     return BuildCount(len(points), len(images), kernels, builds=len(images) - cached, cached=cached)
 
 

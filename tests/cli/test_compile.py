@@ -26,7 +26,9 @@ SMALL = ("unpack_int", "--target", "npu1", "--num-aie-columns", 1)
 def built(monkeypatch):
     """The designs that would have been built for the NPU."""
     designs = []
-    monkeypatch.setattr(compile_module, "design_entries", lambda design: designs.append(design) or [])
+    monkeypatch.setattr(
+        compile_module, "_build_for_npu", lambda _, needed, jobs: (designs.extend(needed()) or [], [], None)
+    )
     return designs
 
 

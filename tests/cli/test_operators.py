@@ -42,7 +42,9 @@ def test_a_new_operator_needs_no_code_here(iron, monkeypatch):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_command_in_an_error_builds_what_the_call_needs(iron, monkeypatch, name):
     built = []
-    monkeypatch.setattr(compile_module, "design_entries", lambda design: built.append(design) or [])
+    monkeypatch.setattr(
+        compile_module, "_build_for_npu", lambda _, needed, jobs: (built.extend(needed()) or [], [], None)
+    )
     for case in OPERATORS[name].cases:
         op = OPERATORS[name](**case.options, target="npu1", num_aie_columns=2)
         inputs = op.example((200, 1152), **case.variant)

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from iron.backends.npu.probe import probe
 from support.designs import X, Y, one_core
 from support.fake_jobs import is_right, sums
 from support.host_designs import KERNELS, OBJECT
@@ -14,7 +15,6 @@ from support.host_designs import KERNELS, OBJECT
 from iron.backends import cache, get_builder
 from iron.backends.npu import MissingBuildError
 from iron.backends.npu.build import build_image, design_entries
-from iron.backends.npu.inspection import probe
 from iron.dataflow import Acquire, Call, Kernel, KernelSource, Release, to_mlir
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid
@@ -97,6 +97,22 @@ def test_peano_flags_go_last_and_are_part_of_the_key(machine, tools):
 def test_unified_is_passed_where_aiecc_has_it(tools, has_it):
     tools.sabotage("" if has_it else "no --unified")
     assert ("--unified" in (design_entries(sums())[1] / "build.log").read_text()) == has_it
+
+
+def test_an_aiecc_that_wants_ports_gets_them_and_its_bundle_serves_any_machine(machine, chip):
+    machine.tools.sabotage("new spelling")
+    entries = design_entries(sums())
+    text = (entries[1] / "design.mlir").read_text()
+    assert "prod_port = #aie.end_port<DMA : 1>" in text and "cons_ports = [#aie.end_port<DMA : 0>]" in text
+    machine.remove_toolchain()
+    assert is_right(sums())
+
+
+@pytest.mark.parametrize("device", ["npu1", "npu2"])
+def test_only_npu1_gets_the_flag_against_its_misread(tools, device):
+    design_entries(sums(target=device))
+    (made,) = (entry.path / "kernel.o" for entry in cache.entries() if entry.kind == "npu-object")
+    assert ("-aie-disable-fold-imm" in json.loads(made.read_text())["words"]) == (device == "npu1")
 
 
 def test_an_edited_header_is_never_served_stale(machine, tools, tmp_path):

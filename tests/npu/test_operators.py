@@ -43,10 +43,12 @@ def test_results_are_right_after_a_trial(machine, tools, operator, device):
 def test_a_wrong_image_returns_no_data(chip, operator):
     op, inputs = default_case(operator, backend="npu")
     chip.miscompiled = {design.image.name for design in op.designs(*inputs)}
+    runs = []
     for _ in range(2):
         with pytest.raises(WrongImageError, match="differs from its reference"):
             op(*inputs)
-    assert chip.counts["runs"] == len(op.designs(*op.trial_inputs(*inputs)))
+        runs.append(chip.counts["runs"])
+    assert runs[0] == runs[1]
 
 
 @each_operator

@@ -9,8 +9,14 @@ from support.registry import each_operator
 from iron.backends import get_backend
 from iron.backends.npu import build, hardware
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.toolchain import find_mlir_aie, find_toolchain
-from iron.dataflow import COLUMNS, TARGETS, check, to_mlir
+from iron.backends.npu.toolchain import (
+    aiecc_command,
+    find_mlir_aie,
+    find_toolchain,
+    spelling_test,
+    wants_ports,
+)
+from iron.dataflow import COLUMNS, TARGETS, check, encode, to_mlir
 from iron.errors import IronValueError
 
 MLIR_AIE = find_mlir_aie()
@@ -68,7 +74,7 @@ def tiling_for(name, operator, case, device):
 @pytest.mark.parametrize("tiling", ["default", "smallest", "largest"])
 def test_aiecc_accepts_every_case(operator, device, tiling, tmp_path):
     labels = {
-        to_mlir(design): case.label
+        to_mlir(design, wants_ports(MLIR_AIE.root, MLIR_AIE.root)): case.label
         for case in operator.cases
         for design in extreme_designs(
             operator, case, target=device, **tiling_for(tiling, operator, case, device)
@@ -79,18 +85,26 @@ def test_aiecc_accepts_every_case(operator, device, tiling, tmp_path):
         folder.mkdir()
         (folder / "design.mlir").write_text(text)
         # Instructions alone need no Peano, so any folder will do for it.
-        command = build.aiecc_command(MLIR_AIE.root, folder, build.INSTRUCTION_FLAGS)
+        command = aiecc_command(MLIR_AIE.root, folder, build.INSTRUCTION_FLAGS)
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, f"{label}, in {folder}: {done.stderr[-2000:]}"
         assert (folder / build.INSTRUCTIONS).stat().st_size > 0
 
 
+@needs_aiecc
+def test_aiecc_takes_the_small_module_in_one_spelling(tmp_path):
+    (tmp_path / "design.mlir").write_text(to_mlir(spelling_test(), wants_ports(MLIR_AIE.root, tmp_path)))
+    subprocess.run(aiecc_command(MLIR_AIE.root, tmp_path, build.INSTRUCTION_FLAGS), cwd=tmp_path, check=True)
+    assert (tmp_path / build.INSTRUCTIONS).read_bytes() == encode(spelling_test())
+
+
 @needs_toolchain
 @each_device
 def test_the_toolchain_builds_one_xclbin_for_two_shapes(device):
-    (_, image, short), (_, same, long) = (build.design_entries(sums(rounds, device)) for rounds in (1, 2))
-    assert image == same and (image / build.XCLBIN).read_bytes().startswith(b"xclbin2\0")
-    assert (short / build.INSTRUCTIONS).read_bytes() != (long / build.INSTRUCTIONS).read_bytes()
+    short, long = (build.design_entries(sums(rounds, device)) for rounds in (1, 2))
+    assert short == long and (short[1] / build.XCLBIN).read_bytes().startswith(b"xclbin2\0")
+    cores = build.build_image(sums(1, device).image).sizes
+    assert cores and all(core["program"] > 0 and core["stack"] is not None for core in cores)
 
 
 @needs_npu

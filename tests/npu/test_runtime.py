@@ -2,6 +2,9 @@
 
 import gc
 import os
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,11 +16,12 @@ from support.host_designs import WORDS, run_design, words
 
 from iron import linux
 from iron.backends import Resident, cache, get_backend
-from iron.backends.npu import DispatchError, contexts
+from iron.backends.npu import DispatchError, contexts, runtime
 from iron.dataflow import Design
 from iron.errors import DeviceError, IronWarning
 
 
+@pytest.mark.xrt
 @pytest.mark.parametrize("device", ["npu1", "npu2"])
 def test_results_are_right_and_everything_is_reused(machine, tools, device):
     chip = machine.plug_in(device)
@@ -102,7 +106,46 @@ def test_a_failed_run_returns_nothing_and_the_next_starts_afresh(chip, outcome, 
     assert (chip.counts["runs"], chip.counts["refusals"]) == (3, 0)
 
 
-def test_a_run_that_never_ends_is_kept_with_its_buffers(chip):
+@pytest.mark.xrt
+def test_signals_do_not_disturb_a_run(chip):
+    assert is_right(sums())
+    chip.outcomes.append("slow")
+    caught = []
+    previous = signal.signal(signal.SIGALRM, lambda *_: caught.append(chip.counts["runs"]))
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+        assert is_right(sums())
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert 2 in caught and (chip.counts["runs"], chip.counts["contexts"]) == (2, 1)
+
+
+@pytest.mark.xrt
+def test_other_threads_run_during_a_dispatch(chip):
+    """The run never ends, so only a thread that runs meanwhile can interrupt it before the deadline."""
+    assert is_right(sums())
+    chip.outcomes.append("hang")
+    device = runtime.require_device(None)
+
+    def give_up():
+        while chip.counts["runs"] < 2:
+            time.sleep(0.001)
+        for _ in range(10):
+            time.sleep(0.001)
+        seen.append(device._in_flight)
+        device._deadline = 0
+
+    seen, thread = [], threading.Thread(target=give_up)
+    thread.start()
+    with pytest.raises(DispatchError, match="timed out"):
+        is_right(sums())
+    thread.join()
+    assert seen == [True]
+
+
+def test_a_run_that_never_ends_is_kept_with_its_buffers(chip, monkeypatch):
+    monkeypatch.setattr(runtime, "TIMEOUT_MS", 20)
     chip.outcomes.append("hang")
     with pytest.raises(DispatchError, match="timed out"):
         is_right(sums())
@@ -120,6 +163,7 @@ def test_an_interrupt_waits_for_the_run(chip):
     assert is_right(sums())
 
 
+@pytest.mark.xrt
 def test_a_refused_start_is_tried_once_more(chip):
     chip.outcomes.append("refuse")
     assert is_right(sums())
@@ -140,6 +184,7 @@ def test_more_images_than_contexts(machine, tools, device, count, left):
     assert is_right(designs[0]) and chip.counts["refusals"] == 0
 
 
+@pytest.mark.xrt
 def test_contexts_that_other_programs_hold(chip):
     designs = distinct_images(2, "npu2")
     chip.foreign_contexts = CONTEXTS["npu2"] - 1

@@ -13,7 +13,7 @@ def pins(text):
     """Each shim fifo's [column, from the host, channel]."""
     found = {}
     for name, source, sink, rest in re.findall(r"objectfifo @(\w+)\(%tile_(\d+)_\d, {%tile_(\d+)(.*)", text):
-        if match := re.search(r"(prod|cons)_dma_channels? = (?:array<i32: )?(\d)", rest):
+        if match := re.search(r"(prod|cons)_(?:dma_channel|port)s? = (?:array<i32: |.*DMA : )?(\d)", rest):
             sends = match[1] == "prod"
             found[name] = [int(source if sends else sink), int(sends), int(match[2])]
     return found

@@ -84,7 +84,12 @@ class Machine:
         hosts = {name: made for name, made in iron.backends._instances.items() if name != "npu"}
         self.patch.setattr(iron.backends, "_instances", hosts)
         self.patch.setattr(iron.backends, "_warned", threading.Lock())
-        for memo in (iron.backends._choose, iron.backends.default_target, toolchain.find_toolchain):
+        for memo in (
+            iron.backends._choose,
+            iron.backends.default_target,
+            toolchain.find_toolchain,
+            toolchain.wants_ports,
+        ):
             memo.cache_clear()
 
     def use_cache(self, name):

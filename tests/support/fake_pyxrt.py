@@ -56,10 +56,12 @@ class Chip:
         self.foreign_contexts = 0
         self.memlock = float("inf")
         # What becomes of the next runs: a state's name, "refuse", "hang", "slow", "interrupt", or "spoil",
-        # which completes with wrong results. After those, `fault` may choose one from each run's design.
+        # which completes with wrong results, or "late ERROR", which writes its results first. After those,
+        # `fault` may choose one from each run's design.
         self.outcomes = deque()
         self.fault = lambda design: None
         self.miscompiled = set()  # names of images
+        self.flags = {}  # For the image of the latest run, this has the unusual flags of each object file.
         self.ignored_sync = None  # a Direction
 
     def used(self, flags):
@@ -77,6 +79,7 @@ class Chip:
         """Return the design that these instructions run on this image."""
         image = self.images[xclbin["mlir"]]
         assert image.device.target == self.target, "an image for another NPU"
+        self.flags = xclbin["flags"]
         steps = tuple(_steps(image, instructions.view("<u4").tolist(), xclbin["pins"]))
         design = Design(image, RuntimeSequence(tuple(array.size for array in arrays), steps))
         assert all(each.end <= arrays[each.argument].size for each in transfers(design.sequence)), (
@@ -90,7 +93,7 @@ class Chip:
         return "spoil" if outcome == "COMPLETED" and design.image.name in self.miscompiled else outcome
 
     def compute(self, design, arrays, outcome):
-        if outcome in _COMPLETING:
+        if outcome in (*_COMPLETING, "late ERROR"):
             SIM.simulate(design, arrays)
         if outcome == "spoil":
             written = [np.zeros(array.size, bool) for array in arrays]
@@ -243,6 +246,7 @@ class Run:
             raise RuntimeError("DRM_IOCTL_AMDXDNA_EXEC_CMD IOCTL failed (err=2): No such file or directory")
         self.ends_at = time.monotonic() + {"slow": SLOW_MS / 1000, "hang": float("inf")}.get(self.outcome, 0)
         if self.outcome == "interrupt":
+            del stream  # The traceback keeps this frame, which the real one has not.
             raise KeyboardInterrupt
 
     def state(self):
@@ -267,7 +271,8 @@ class Run:
 
     def _end(self):
         if self.outcome not in _COMPLETING:
-            self.status, self.context.broken = State[f"ERT_CMD_STATE_{self.outcome}"], True
+            self.chip.compute(self.design, [bo.device for bo in self._buffers()], self.outcome)
+            self.status, self.context.broken = State[f"ERT_CMD_STATE_{self.outcome.split()[-1]}"], True
             return
         self.status, buffers = State.ERT_CMD_STATE_COMPLETED, self._buffers()
         self.chip.compute(self.design, [bo.device for bo in buffers], self.outcome)

@@ -23,11 +23,12 @@ class SumAndDifference(Operator):
 
     name = "sum_and_difference"
     trial_shape = (32, 32)
+    file = "patterns.cc"
 
     def _plan(self, plan, a, b):
         a, b = operand(a, "a", (U32,)), operand(b, "b", (U32,))
         results = plan.outputs((a.shape, U32), (a.shape, U32))
-        tiling = Tiled(Stream(kernel("sum_and_difference"), (OBJECT,) * 2, (OBJECT,) * 2), WORDS)
+        tiling = Tiled(Stream(kernel("sum_and_difference", self.file), (OBJECT,) * 2, (OBJECT,) * 2), WORDS)
         stream(plan, self, tiling, a.size, a, b, *results)
         return tuple(results)
 

@@ -90,6 +90,8 @@ _KEPT_FAILURES = 16
 _QUOTED_LINES = 12
 _ERROR = re.compile(r"\berror\b|undefined", re.IGNORECASE)
 _NO_SPACE = re.compile(r"No space left on device|NoSpaceLeft|Disk quota exceeded|DiskQuota")
+# It was killed, as for a lack of memory, or the loader could not start it.
+_STOPPED = (-signal.SIGKILL, -signal.SIGTERM, 126, 127)
 
 # A child forked while a compiler is being started would keep its pipes open, and the build would never end.
 _starting = threading.RLock()
@@ -98,6 +100,10 @@ os.register_at_fork(
 )
 _running: set[subprocess.Popen[bytes]] = set()
 os.register_at_fork(after_in_child=_running.clear)
+
+
+class CompilerStoppedError(BuildError):
+    """A compiler could not do its work, which says nothing about what it was given."""
 
 
 def stop_compilers() -> None:
@@ -126,7 +132,7 @@ def run_compiler(
                 process_group=0,
             )
     except OSError as error:
-        raise BuildError(f"cannot run the compiler {words[0]}: {error.strerror}") from error
+        raise CompilerStoppedError(f"cannot run the compiler {words[0]}: {error.strerror}") from error
     with process:
         try:
             _running.add(process)
@@ -148,7 +154,8 @@ def run_compiler(
         raise unusable(cache_dir(), os.strerror(errno.ENOSPC))
     lines = output.splitlines()
     quoted = [line for line in lines if _ERROR.search(line)][:_QUOTED_LINES] or lines[-_QUOTED_LINES:]
-    raise BuildError(
+    kind = CompilerStoppedError if process.returncode in _STOPPED else BuildError
+    raise kind(
         "\n".join(
             [
                 f"{Path(words[0]).name} failed with exit status {process.returncode}:",

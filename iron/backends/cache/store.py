@@ -217,6 +217,17 @@ def entries() -> list[Entry]:
     return [describe(folder) for folder in entry_folders(cache_dir())]
 
 
+def sound_entries(kind: str, having: str = MANIFEST) -> list[Path]:
+    """List the folders of one kind that have this file, and whose checksums hold."""
+    folders = (path.parent for path in sorted(cache_dir().glob(f"iron-{kind}-*/{having}")))
+    return [folder for folder in folders if damage(folder, folder.name) is None]
+
+
+def discard(entry: Path) -> None:
+    with _locked(entry), _writing(entry.parent):
+        _remove(entry)
+
+
 def verify() -> dict[Entry, str]:
     """Say what is wrong with each damaged entry. They are rebuilt when next needed."""
     return {entry: problem for entry in entries() if (problem := damage(entry.path, entry.path.name))}

@@ -1,4 +1,4 @@
-"""The NPU back end: Peano and aiecc build, and XRT runs.
+"""The NPU back end: Peano and aiecc build, XRT runs, and a ladder of fallbacks catches their faults.
 
 Only its errors are here, since every process imports `hardware` to find its default target.
 """
@@ -14,5 +14,11 @@ class DispatchError(DeviceError):
     """A dispatch could not start or did not complete. That says nothing about the image's arithmetic."""
 
 
+class RunError(DispatchError):
+    """The NPU had the image and the buffers, and then refused the dispatch, failed it or timed out."""
+
+    dispatch: int | None = None  # This is its index among the dispatches and host steps of its call.
+
+
 class WrongImageError(DeviceError):
-    """An image ran to completion on its trial, and disagreed with the reference."""
+    """An image ran to completion, and its results were wrong."""

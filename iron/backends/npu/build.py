@@ -5,20 +5,25 @@ identity has a small entry of its own, which travels in bundles, so a machine wi
 xclbin by trying each identity that it has imported.
 """
 
+import json
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from iron.backends import cache
-from iron.backends.cache.compiler import LOG
+from iron.backends.cache.compiler import CompilerStoppedError
 from iron.backends.npu import MissingBuildError
+from iron.backends.npu.concessions import INCLUDES, Recipe, Recipes, digest
+from iron.backends.npu.footprints import measure_cores
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.inspection import check_cores, compare, probe
-from iron.backends.npu.toolchain import Toolchain, find_toolchain, has_flag
+from iron.backends.npu.probe import compare, probe
+from iron.backends.npu.toolchain import MLIR, SCRATCH, Toolchain, aiecc_command, find_toolchain, wants_ports
+from iron.backends.parallel import build_all, reporter
 from iron.dataflow import (
     ARCHITECTURES,
     Design,
@@ -31,7 +36,6 @@ from iron.dataflow import (
     to_mlir,
 )
 from iron.errors import BuildError
-from iron.paths import KERNELS
 
 XCLBIN = "image.xclbin"
 INSTRUCTIONS = "insts.bin"
@@ -51,35 +55,86 @@ PEANO_FLAGS = (
     "-fdata-sections",
     "-fstack-size-section",
 )
+# npu1 is reported to misread half of a fresh broadcast without this (llvm-aie #1038).
+_TARGET_FLAGS = {"npu1": ("-mllvm", "-aie-disable-fold-imm"), "npu2": ()}
+# -O1 is reported to avoid a miscompile (mlir-aie #3792). -Os is no rung, since it makes our kernels larger.
+_RECIPE_FLAGS = {Recipe.USUAL: (), Recipe.OTHER_FLAGS: ("-O1",), Recipe.PLAIN: ("-DIRON_PLAIN",)}
 
-_INCLUDES = (KERNELS / "include",)
 _OBJECT = "kernel.o"
 _IDENTITY = "identity.txt"
-_MLIR = "design.mlir"
-_SCRATCH = "prj"
+_RECIPES = "recipes.json"  # Only an xclbin with a kernel that is not compiled as usual has this file.
+_SIZES = "sizes.json"
 _PROGRESS = re.compile(r"\(\d+/\d+\)")
 
 
-@dataclass(frozen=True)
-class ImageBuild:
-    """An xclbin's entry, and the toolchain that built it."""
+class KernelError(BuildError):
+    """Peano does not compile some of an image's kernels."""
+
+    def __init__(self, kernels: dict[KernelSource, BuildError]) -> None:
+        super().__init__(next(iter(kernels.values())))
+        self.kernels = kernels
+
+
+class LayoutError(BuildError):
+    """aiecc cannot place, route or link an image."""
+
+
+class ImageBuild(NamedTuple):
+    """An xclbin's entry, the toolchain that built it, and the sizes of each core that could be measured."""
 
     folder: Path
     identity: str
+    sizes: list[dict[str, Any]]
+
+    @staticmethod
+    def read(folder: Path, identity: str) -> "ImageBuild":
+        sizes = folder / _SIZES
+        return ImageBuild(folder, identity, json.loads(sizes.read_bytes()) if sizes.exists() else [])
 
 
-def design_entries(design: Design) -> list[Path]:
+class _Object(NamedTuple):
+    source: KernelSource
+    target: str
+    recipe: Recipe
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return *PEANO_FLAGS, *_TARGET_FLAGS[self.target], *_RECIPE_FLAGS[self.recipe]
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return cache.source_digest(self.source, INCLUDES), ARCHITECTURES[self.target], self.flags
+
+
+def design_entries(design: Design, recipes: Recipes | None = None) -> list[Path]:
     """Check the design, and build its image. Returns the entries that it needs, for `cache.export`."""
     check_step(design)
-    image = build_image(design.image)
+    image = build_image(design.image, recipes)
     return [_identity_entry(image.identity), image.folder]
 
 
-def is_built(image: Image) -> bool:
-    """Say whether `build_image` would find its xclbin in the cache."""
-    toolchain, portable = find_toolchain(), _portable_key(image, image_mlir(image))
-    identities = imported_identities() if isinstance(toolchain, Obstacle) else [toolchain.identity]
-    return any(cache.lookup("npu-xclbin", (*portable, identity)) for identity in identities)
+def find_build(image: Image, recipes: Recipes | None = None) -> ImageBuild | None:
+    """Find the xclbin that `build_image` would return, if it is in the cache."""
+    portable = _portable_key(image, recipes or {})
+    found = [
+        ImageBuild.read(folder, identity)
+        for identity in usable_identities()
+        if (folder := cache.lookup("npu-xclbin", (*portable, identity)))
+    ]
+    if found:
+        return max(found, key=lambda build: build.folder.stat().st_mtime_ns)  # the last to be imported
+    return _plainer_build(image, recipes or {}) if isinstance(find_toolchain(), Obstacle) else None
+
+
+def can_build(image: Image, recipes: Recipes) -> bool:
+    return not isinstance(find_toolchain(), Obstacle) or find_build(image, recipes) is not None
+
+
+def usable_identities() -> list[str]:
+    """Name this machine's toolchain, or without one, those of the imported bundles."""
+    return (
+        imported_identities() if isinstance(toolchain := find_toolchain(), Obstacle) else [toolchain.identity]
+    )
 
 
 def imported_identities() -> list[str]:
@@ -91,25 +146,60 @@ def imported_identities() -> list[str]:
     return identities
 
 
-def build_image(image: Image) -> ImageBuild:
-    text, toolchain = image_mlir(image), find_toolchain()
-    portable = _portable_key(image, text)
+def build_image(image: Image, recipes: Recipes | None = None) -> ImageBuild:
+    toolchain, wanted = find_toolchain(), recipes or {}
     if isinstance(toolchain, Obstacle):
-        imported = [
-            ImageBuild(folder, identity)
-            for identity in imported_identities()
-            if (folder := cache.lookup("npu-xclbin", (*portable, identity)))
-        ]
-        if not imported:
-            raise _missing(f"xclbin for {_label(image)}", toolchain)
-        return max(imported, key=lambda build: build.folder.stat().st_mtime_ns)  # the last to be imported
-
-    def build(folder: Path) -> None:
-        _aiecc(toolchain, probe(image), folder)
-
-    folder = cache.get_or_build("npu-xclbin", (*portable, toolchain.identity), build, _label(image))
+        if found := find_build(image, wanted):
+            return found
+        raise _missing(f"xclbin for {_label(image)}", toolchain)
+    key = (*_portable_key(image, wanted), toolchain.identity)
+    folder = cache.get_or_build("npu-xclbin", key, partial(_aiecc, toolchain, image, wanted), _label(image))
     _identity_entry(toolchain.identity)
-    return ImageBuild(folder, toolchain.identity)
+    return ImageBuild.read(folder, toolchain.identity)
+
+
+def build_images(images: dict[Image, Recipes], jobs: int | None = None) -> dict[Image, BuildError]:
+    """Build in parallel all the missing kernels, and then the images. Return the fault of each that fails."""
+    missing = {image: recipes for image, recipes in images.items() if not find_build(image, recipes)}
+    faults: dict[Image, BuildError] = {}
+    if missing and not isinstance(toolchain := find_toolchain(), Obstacle):
+        objects = {image: _objects(image, recipes) for image, recipes in missing.items()}
+        distinct = list(dict.fromkeys(each for own in objects.values() for each in own))
+        failed = _failures(partial(_compile, toolchain), distinct, "Compiling kernels for the NPU", jobs)
+        for image, own in objects.items():
+            if errors := {each.source: failed[each] for each in own if each in failed}:
+                stopped = [error for error in errors.values() if isinstance(error, CompilerStoppedError)]
+                faults[image] = stopped[0] if stopped else KernelError(errors)
+    ready = [image for image in missing if image not in faults]
+    return faults | _failures(
+        lambda i: build_image(i, missing[i]), ready, "Building images for the NPU", jobs
+    )
+
+
+def _failures(
+    build: Callable[[Any], object], items: Sequence[Any], what: str, jobs: int | None
+) -> dict[Any, BuildError]:
+    def attempt(item: Any) -> BuildError | None:
+        try:
+            build(item)
+        except BuildError as error:
+            return error
+        return None
+
+    errors = build_all(attempt, items, reporter(what), jobs) if items else []
+    return {item: error for item, error in zip(items, errors, strict=True) if error}
+
+
+def _plainer_build(image: Image, recipes: Recipes) -> ImageBuild | None:
+    """Find the imported xclbin of this image that gives up least, of those that give up enough."""
+    usual = digest(_portable_key(image, {}))
+    found = []
+    for folder in cache.sound_entries("npu-xclbin", having=_RECIPES):
+        made = json.loads((folder / _RECIPES).read_bytes())
+        levels = made["recipes"]
+        if made["usual"] == usual and all(levels.get(object_name(s), 0) >= r for s, r in recipes.items()):
+            found.append((sum(levels.values()), folder, made["identity"]))
+    return ImageBuild.read(*min(found)[1:]) if found else None
 
 
 def _label(image: Image) -> str:
@@ -130,66 +220,84 @@ def _identity_entry(identity: str) -> Path:
     return cache.get_or_build("npu-toolchain", (identity,), build, identity)
 
 
-def _portable_key(image: Image, text: str) -> tuple[object, ...]:
-    objects = [(object_name(source), _object_key(source, image)) for source in kernel_sources(image)]
-    return text, objects, XCLBIN_FLAGS
+def _objects(image: Image, recipes: Recipes) -> list[_Object]:
+    target = image.device.target
+    return [_Object(source, target, recipes.get(source, Recipe.USUAL)) for source in kernel_sources(image)]
 
 
-def _object_key(source: KernelSource, image: Image) -> tuple[object, ...]:
-    return cache.source_digest(source, _INCLUDES), ARCHITECTURES[image.device.target], PEANO_FLAGS
+def _portable_key(image: Image, recipes: Recipes) -> tuple[object, ...]:
+    objects = [(object_name(each.source), each.key) for each in _objects(image, recipes)]
+    return image_mlir(image), objects, XCLBIN_FLAGS
 
 
-def _object(toolchain: Toolchain, source: KernelSource, image: Image) -> Path:
+def _compile(toolchain: Toolchain, wanted: _Object) -> Path:
+    source, label = wanted.source, f"{wanted.source.path.name} on {wanted.target}"
+
     def build(folder: Path) -> None:
         command: list[str | Path] = [
             toolchain.peano.root / "bin/clang++",
-            f"--target={ARCHITECTURES[image.device.target]}-none-unknown-elf",
-            *PEANO_FLAGS,
-            *(f"-I{include}" for include in (*_INCLUDES, toolchain.mlir_aie.root / "include")),
+            f"--target={ARCHITECTURES[wanted.target]}-none-unknown-elf",
+            *wanted.flags,
+            *(f"-I{include}" for include in (*INCLUDES, toolchain.mlir_aie.root / "include")),
             *cache.define_flags(source),
             *toolchain.user_flags,
             *("-c", str(source.path.absolute()), "-o", _OBJECT),
         ]
-        _make(command, folder / _OBJECT)
-        cache.copy_sources(source, _INCLUDES, folder / "source")
+        try:
+            _make(command, folder / _OBJECT)
+        except BuildError:  # Only a failure that repeats counts.
+            try:
+                _make(command, folder / _OBJECT)
+            except BuildError as error:
+                raise type(error)(f"Peano cannot compile {label}: {error}") from None
+        cache.copy_sources(source, INCLUDES, folder / "source")
 
-    key = (*_object_key(source, image), toolchain.identity)
-    label = f"{source.path.name} on {image.device.target}"
-    return cache.get_or_build("npu-object", key, build, label) / _OBJECT
-
-
-def aiecc_command(mlir_aie: Path, peano: Path, flags: Sequence[str]) -> list[str | Path]:
-    """Without --peano, aiecc would take the host's `opt` from PATH."""
-    aiecc = mlir_aie / "bin/aiecc"
-    unified = ["--unified"] if has_flag(aiecc, "--unified") else []  # lowers the cores once, not one by one
-    return [aiecc, *flags, *unified, f"--peano={peano}", f"--tmpdir={_SCRATCH}", _MLIR]
+    return cache.get_or_build("npu-object", (*wanted.key, toolchain.identity), build, label) / _OBJECT
 
 
-def _aiecc(toolchain: Toolchain, design: Design, folder: Path) -> None:
-    image = design.image
-    (folder / _MLIR).write_text(to_mlir(design), "utf-8")
-    objects = {folder / object_name(s): _object(toolchain, s, image) for s in kernel_sources(image)}
-    for copy, original in objects.items():
-        shutil.copyfile(original, copy)
-    command = aiecc_command(toolchain.mlir_aie.root, toolchain.peano.root, XCLBIN_FLAGS + INSTRUCTION_FLAGS)
+def _aiecc(toolchain: Toolchain, image: Image, recipes: Recipes, folder: Path) -> None:
+    design, scratch = probe(image), folder / SCRATCH
+    objects = {each.source: _compile(toolchain, each) for each in _objects(image, recipes)}
+    for source, original in objects.items():
+        shutil.copyfile(original, folder / object_name(source))
+    flags = (*XCLBIN_FLAGS, *INSTRUCTION_FLAGS)
+    command = aiecc_command(toolchain.mlir_aie.root, toolchain.peano.root, flags)
+
+    def run(with_ports: bool) -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        (folder / MLIR).write_text(to_mlir(design, with_ports), "utf-8")
+        try:
+            _make(command, folder / XCLBIN, {"AIE_XCLBINUTIL": str(toolchain.xclbinutil)})
+        except BuildError as error:
+            measure_cores(image, scratch, objects)  # This says more than aiecc does.
+            kind = CompilerStoppedError if isinstance(error, CompilerStoppedError) else LayoutError
+            raise kind(f"cannot build {_label(image)}: {error}") from None
+
     try:
-        _make(command, folder / XCLBIN, {"AIE_XCLBINUTIL": str(toolchain.xclbinutil)})
-    except BuildError as error:
-        check_cores(image, folder / _SCRATCH)  # which says more than aiecc does
-        raise BuildError(f"cannot build {_label(image)}: {error}") from None
-    with (folder / LOG).open("a", encoding="utf-8") as log:
-        log.write(check_cores(image, folder / _SCRATCH))
+        run(with_ports=False)
+    except LayoutError:  # A newer aiecc refuses that spelling, and only a failure that repeats counts.
+        run(with_ports=wants_ports(toolchain.mlir_aie.root, toolchain.peano.root))
+    cores = measure_cores(image, scratch, objects)
     theirs = folder / INSTRUCTIONS
     compare(design, theirs.read_bytes() if theirs.is_file() else b"", toolchain.identity)
-    shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
-    for copy in objects:
-        copy.unlink()
+
+    if cores:
+        (folder / _SIZES).write_text(json.dumps([core.sizes() for core in cores], indent=1), "utf-8")
+    if recipes:
+        levels = {object_name(source): recipe for source, recipe in recipes.items()}
+        made = {"usual": digest(_portable_key(image, {})), "recipes": levels, "identity": toolchain.identity}
+        (folder / _RECIPES).write_text(json.dumps(made, indent=1), "utf-8")
+    shutil.rmtree(scratch, ignore_errors=True)
+    for source in objects:
+        (folder / object_name(source)).unlink()
 
 
 def _make(command: Sequence[str | Path], output: Path, env: dict[str, str] | None = None) -> None:
     said = cache.run_compiler(command, output.parent, env)
     if not output.is_file() or not output.stat().st_size:
-        # As aiecc does when xclbinutil is broken.
+        # aiecc does this when xclbinutil is broken.
         lines = [f"  {line}" for line in said.splitlines() if line.strip() and not _PROGRESS.match(line)]
         summary = f"{Path(command[0]).name} reported success, but wrote no {output.name}. Run `iron doctor`."
-        raise BuildError("\n".join([summary, *lines[-12:], f"Command: {shlex.join(map(str, command))}"]))
+        raise CompilerStoppedError(
+            "\n".join([summary, *lines[-12:], f"Command: {shlex.join(map(str, command))}"])
+        )

@@ -13,6 +13,8 @@ from types import ModuleType
 
 from iron import linux
 
+DRIVER_HEAP = 64 << 20  # So many bytes are locked as soon as the device is opened.
+
 _AMD = "0x1022"
 # The PCI ids of amdxdna. Those without a target are of a later architecture.
 _TARGETS: dict[str, str | None] = {
@@ -57,6 +59,29 @@ def driver_version() -> str:
     return linux.module_version("amdxdna")
 
 
+def xrt_version() -> str:
+    """Read XRT's version from the name of its library: the one that is loaded, or else the newest."""
+    pattern = "libxrt_coreutil.so.*.*"
+    installed = [
+        *(f for p in _prefixes() for f in p.glob(f"lib*/{pattern}")),
+        *linux.system_libraries(pattern),
+    ]
+    libraries = [path for path in linux.loaded_libraries() if path.match(pattern)] or installed
+    versions = (path.name.partition(".so.")[2] for path in libraries)
+    return max(versions, key=release, default="unknown")
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def fingerprint() -> tuple[str, ...]:
+    """Name all beside the toolchain that decides whether an image runs rightly here."""
+    npu = find_npu()
+    device = (npu.device_id, npu.pci.attribute("revision"), npu.firmware) if npu else ()
+    return *device, driver_version(), xrt_version()
+
+
 @dataclass(frozen=True)
 class Obstacle:
     """Something that keeps us from the NPU."""
@@ -77,7 +102,7 @@ def driver_obstacle(npu: InstalledNpu) -> Obstacle | None:
         )
     return Obstacle(
         "the amdxdna driver has not taken the NPU",
-        "install amdxdna-dkms from ppa:amd-team/xrt and reboot; if it is installed, "
+        "boot Linux 6.17 or later, and on Ubuntu 24.04 install amdxdna-dkms from ppa:amd-team/xrt; if so, "
         "`sudo dmesg | grep -i xdna` says why it did not load (Secure Boot, firmware)",
     )
 
@@ -97,9 +122,14 @@ def permission_obstacle(npu: InstalledNpu) -> Obstacle | None:
     return None
 
 
-INSTALL_XRT = (
-    "install libxrt2 libxrt-npu2 libxrt-dev libxrt-utils libxrt-utils-npu python3-xrt from ppa:amd-team/xrt"
-)
+def install_xrt(packages: str = "libxrt2 libxrt-npu2 libxrt-utils libxrt-utils-npu python3-xrt") -> str:
+    """Say how to get XRT's packages on this distribution."""
+    system = linux.os_release()
+    if system.get("ID") != "debian":
+        return f"install {packages} from ppa:amd-team/xrt"
+    if system.get("VERSION_ID") == "13":  # Its own python3-xrt is an X-ray tracer.
+        return f"enable trixie-backports, and run `sudo apt install -t trixie-backports {packages}`"
+    return f"install {packages}, which Debian has from trixie-backports on"
 
 
 def _prefixes() -> list[Path]:
@@ -145,5 +175,5 @@ def import_pyxrt() -> ModuleType | Obstacle:
         )
     return Obstacle(
         "pyxrt, the Python binding of XRT, is not installed",
-        f"{INSTALL_XRT} (pyxrt is in python3-xrt); if it is in an unusual folder, add that to PYTHONPATH",
+        f"{install_xrt()} (pyxrt is in python3-xrt); if it is in an unusual folder, add that to PYTHONPATH",
     )

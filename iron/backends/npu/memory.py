@@ -150,11 +150,15 @@ class Residency:
             variable.device = None
             self._allocations.pop(id(variable), None)
 
-    def close(self) -> None:
+    def evict_arrays(self) -> None:
         for allocation in list(self._allocations.values()):
             if isinstance(tenant := allocation.tenant(), Variable):
                 tenant.take_back()
-        self._allocations.clear()
+
+    def close(self) -> None:
+        self.evict_arrays()
+        while self._allocations:
+            self._allocations.popitem()[1].buffer.close()
 
     def _living_in(self, buffers: set[SharedBuffer]) -> Iterator[Tenant]:
         tenants = (

@@ -1,6 +1,10 @@
 """Running dispatches on the NPU: what goes in which buffer, and what is synced when."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +12,7 @@ import numpy as np
 from iron.backends.base import Dispatch, Dispatches, HostStep
 from iron.backends.buffers import HostBuffer, Role, Store, Variable, View
 from iron.backends.layout import aligned, check_fit, store_sizes
+from iron.backends.npu import RunError
 from iron.backends.npu.contexts import INSTRUCTION_BYTES, Binary
 from iron.backends.npu.memory import SharedBuffer
 from iron.backends.npu.runtime import Runtime, require_device
@@ -17,6 +22,19 @@ from iron.limits import check_limit
 from iron.tensors import as_bytes
 
 _SENT, _FILLED = range(2)  # A call has two buffers: the host fills one, and the cores the other.
+
+_seconds: ContextVar[list[float] | None] = ContextVar("seconds", default=None)
+
+
+@contextmanager
+def timing_dispatches() -> Iterator[list[float]]:
+    """Collect the seconds of each dispatch that this thread makes."""
+    seconds: list[float] = []
+    token = _seconds.set(seconds)
+    try:
+        yield seconds
+    finally:
+        _seconds.reset(token)
 
 
 class _ReadyDispatch(NamedTuple):
@@ -28,19 +46,19 @@ class _ReadyDispatch(NamedTuple):
     stores: tuple[Store, ...]
 
 
-def _encoded(dispatch: Dispatch, xclbin: Callable[[Image], Binary]) -> _ReadyDispatch:
+def _encoded(dispatch: Dispatch, xclbins: Mapping[Image, Binary]) -> _ReadyDispatch:
     image = dispatch.design.image
     stream = InstructionTemplate(dispatch.design)
     check_limit(f"the size of the instructions for {image.name}", stream.nbytes, INSTRUCTION_BYTES)
-    return _ReadyDispatch(image.name, xclbin(image), stream, tuple(view.store for view in dispatch.views))
+    return _ReadyDispatch(image.name, xclbins[image], stream, tuple(view.store for view in dispatch.views))
 
 
 class NpuRun:
     def __init__(
-        self, arguments: Sequence[Store], dispatches: Dispatches, xclbin: Callable[[Image], Binary]
+        self, arguments: Sequence[Store], dispatches: Dispatches, xclbins: Mapping[Image, Binary]
     ) -> None:
         self._arguments = arguments
-        self._steps = [_encoded(each, xclbin) if isinstance(each, Dispatch) else each for each in dispatches]
+        self._steps = [_encoded(each, xclbins) if isinstance(each, Dispatch) else each for each in dispatches]
         images = [each.design.image for each in dispatches if isinstance(each, Dispatch)]
         self._target = images[-1].device.target if images else None
         self._name = images[-1].name if images else "a program"
@@ -59,6 +77,14 @@ class NpuRun:
                 self._places[store] = kind, self._totals[kind]
                 self._totals[kind] += aligned(nbytes)
 
+    def digest(self) -> str:
+        """Name the binaries and the instructions that it runs."""
+        hashed = hashlib.sha256()
+        for step in self._steps:
+            if isinstance(step, _ReadyDispatch):
+                hashed.update(step.xclbin.digest.encode() + step.stream.blank_words.tobytes())
+        return hashed.hexdigest()
+
     def __call__(self, buffers: Sequence[HostBuffer], values: Sequence[int]) -> None:
         """NumPy results are written only after the last dispatch has completed."""
         runtime = require_device(self._target)
@@ -66,11 +92,15 @@ class NpuRun:
         needs = [{s.buffer or given[s]: n for s, n in group.items()} for group in self._lasting]
         with runtime.call(self._name, self._totals, needs) as frames:
             self._send(frames, given)
-            for step in self._steps:
+            for number, step in enumerate(self._steps):
                 if isinstance(step, HostStep):
                     self._on_host(step, frames, given, values)
-                else:
+                    continue
+                try:
                     self._dispatch(step, runtime, frames, given, values)
+                except RunError as error:
+                    error.dispatch = number
+                    raise
             with runtime.turn(f"fetch the results of {self._name}"):
                 for store, (kind, offset) in self._places.items():
                     if store in given and store in self._written:
@@ -103,9 +133,10 @@ class NpuRun:
                 places.append((numbers.setdefault(home.buffer, len(numbers)), home.offset))
             else:
                 places.append(self._places[store])
-        runtime.dispatch(
-            step.name, step.xclbin, step.stream, step.stream.words(places, values), list(numbers)
-        )
+        words, start = step.stream.words(places, values), time.perf_counter()
+        runtime.dispatch(step.name, step.xclbin, step.stream, words, list(numbers))
+        if (seconds := _seconds.get()) is not None:
+            seconds.append(time.perf_counter() - start)
 
     def _on_host(
         self, step: HostStep, frames: list[SharedBuffer], given: dict[Store, Any], values: Sequence[int]

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from iron import linux
-from iron.backends.npu import DispatchError, hardware
+from iron.backends.npu import DispatchError, RunError, hardware
 from iron.backends.npu.contexts import DRIVER_CONTEXTS, Binary, Contexts
-from iron.backends.npu.hardware import INSTALL_XRT, Obstacle, import_pyxrt
+from iron.backends.npu.hardware import DRIVER_HEAP, Obstacle, import_pyxrt, install_xrt
 from iron.backends.npu.memory import BufferPool, Residency, SharedBuffer, TenantSizes
 from iron.dataflow.device import MAX_HOST_BUFFERS
 from iron.errors import IronError
 
-# The driver resets a job that has made no progress for 2 s. This only catches a driver that does not.
+# The driver resets a job after 2 s, or an older one after 60 s. This only catches a driver that has not.
 TIMEOUT_MS = 10_000
 
-_SETTLE_MS = 2_000
+_WAIT_MS = 5  # This is Python's own interval between switches of threads.
+_MOST_FAILURES = 8
 _OPCODE = 3  # run an instruction stream
 _FINAL_STATES = ("COMPLETED", "ERROR", "ABORT", "TIMEOUT", "NORESPONSE", "SKERROR", "SKCRASHED")
 # What pybind11 makes of C++ exceptions, and OSError for our temporary file.
@@ -38,13 +40,13 @@ def _never_free(thing: object) -> None:
 
 
 @contextmanager
-def _attempt(what: str, advice: str) -> Iterator[None]:
+def _attempt(what: str, advice: str, kind: type[DispatchError] = DispatchError) -> Iterator[None]:
     try:
         yield
     except IronError:
         raise
     except _XRT_ERRORS as error:
-        raise DispatchError(f"XRT could not {what}: {error}. {advice}") from error
+        raise kind(f"XRT could not {what}: {error}. {advice}") from error
 
 
 class Runtime:
@@ -52,8 +54,8 @@ class Runtime:
 
     def __init__(self, pyxrt: Any, device: Any, name: str, target: str) -> None:
         self.name, self.target = name, target
-        npu = hardware.find_npu()
-        self.fingerprint = (name, hardware.driver_version(), npu.firmware if npu else "")
+        self.fingerprint = (name, *hardware.fingerprint())
+        self._failures = 0  # So many dispatches have failed since the last one that completed.
         self.pid = os.getpid()
         self._pyxrt = pyxrt
         self._final = [getattr(pyxrt.ert_cmd_state, f"ERT_CMD_STATE_{state}") for state in _FINAL_STATES]
@@ -65,6 +67,7 @@ class Runtime:
         self._run: Any = None
         self._arguments: list[Any] = []
         self._in_flight = False
+        self._deadline = 0.0
 
     @contextmanager
     def turn(self, what: str) -> Iterator[None]:
@@ -111,9 +114,21 @@ class Runtime:
         try:
             self._twice(lambda: self._start(name, xclbin, stream, words, buffers), [])
             self._wait(name)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, RunError):
+                self._failures += 1
             self._recover()
             raise
+        self._failures = 0
+
+    @property
+    def is_working(self) -> bool:
+        return not self._failures
+
+    @property
+    def seems_dead(self) -> bool:
+        """Say whether so many dispatches in a row have failed that no one kernel can be the cause."""
+        return self._failures >= _MOST_FAILURES
 
     def close(self) -> None:
         if os.getpid() == self.pid:
@@ -144,13 +159,14 @@ class Runtime:
             instructions = self._contexts.instructions(xclbin, stream, words)
         except _XRT_ERRORS as error:
             raise DispatchError(self._out_of_memory(name, words.nbytes, error)) from error
-        with _attempt(f"start {name}", "`sudo dmesg | grep -i xdna` has the driver's side."):
+        with _attempt(f"start {name}", "`sudo dmesg | grep -i xdna` has the driver's side.", RunError):
             self._run = self._pyxrt.run(self._contexts.kernel(xclbin))
             self._arguments = [_OPCODE, instructions.bo, words.nbytes, *(buffer.bo for buffer in buffers)]
             for index in range(len(self._arguments)):
                 self._run.set_arg(index, self._arguments[index])
             try:
                 self._in_flight = True
+                self._deadline = time.monotonic() + TIMEOUT_MS / 1000
                 self._run.start()
             except _XRT_ERRORS:
                 self._in_flight = False
@@ -158,27 +174,41 @@ class Runtime:
 
     def _wait(self, name: str) -> None:
         advice = "No result was returned. `sudo dmesg | grep -i xdna` has the driver's side."
-        with _attempt(f"wait for {name}", advice):
-            state = self._run.wait(TIMEOUT_MS)
+        with _attempt(f"wait for {name}", advice, RunError):
+            state = self._final_state()
+        if state is None:
+            self._failures += 2  # Such a run keeps its context for ever, so few can be afforded.
+            raise RunError(f"{name} timed out on {self.name}: the driver never ended it. {advice}")
         states = self._pyxrt.ert_cmd_state
         if state != states.ERT_CMD_STATE_COMPLETED:
             outcome = "timed out" if state == states.ERT_CMD_STATE_TIMEOUT else "failed"
-            raise DispatchError(f"{name} {outcome} on {self.name}, in state {state}. {advice}")
+            raise RunError(f"{name} {outcome} on {self.name}, in state {state.name}. {advice}")
         self._in_flight, self._run, self._arguments = False, None, []
+
+    def _final_state(self) -> Any:
+        """Wait for the run to end, and return its state, or None if it has not ended by its deadline."""
+        while True:
+            # XRT raises, in the same words, when a signal comes and when its time runs out. The run goes on.
+            with suppress(RuntimeError):
+                self._run.wait(_WAIT_MS)
+            if (state := self._run.state()) in self._final:
+                return state
+            if time.monotonic() > self._deadline:
+                return None
+            time.sleep(0)  # pyxrt holds the GIL while it waits, so other threads get their turn here.
 
     def _recover(self) -> None:
         """Start afresh, since a core that stopped in mid-round would spoil the next run. Weights stay."""
         if self._in_flight and not self._settles():
-            _never_free((self._run, self._arguments))  # the NPU may yet write to these buffers
+            _never_free((self._run, self._arguments))  # The NPU may yet write to these buffers,
+            self.homes.evict_arrays()  # so no Array may stay in them.
         self._in_flight, self._run, self._arguments = False, None, []
         self._contexts.close()
         self._pool.close()
 
     def _settles(self) -> bool:
         with suppress(*_XRT_ERRORS):
-            # `wait` says TIMEOUT both when it gives up and when the driver did. Only `state` tells which.
-            self._run.wait(_SETTLE_MS)
-            return self._run.state() in self._final
+            return self._final_state() is not None
         return False
 
     def _out_of_memory(self, name: str, nbytes: int, error: Exception) -> str:
@@ -204,6 +234,12 @@ def open_runtime() -> Runtime | Obstacle:
                 return opened
             _runtime = opened
         return _runtime if _runtime.pid == os.getpid() else _FORKED
+
+
+def release_device() -> None:
+    """Give back all contexts and locked memory. Arrays return to the host."""
+    if _runtime is not None:
+        _runtime.close()
 
 
 def require_device(target: str | None) -> Runtime:
@@ -237,14 +273,15 @@ def _open_with_xrt() -> Runtime | Obstacle:
     if isinstance(pyxrt := import_pyxrt(), Obstacle):
         return pyxrt
     if not hasattr(pyxrt, "hw_context"):
-        return Obstacle("this pyxrt is too old for an NPU: it has no hw_context", INSTALL_XRT)
+        return Obstacle("this pyxrt is too old for an NPU: it has no hw_context", install_xrt())
     try:
         device = pyxrt.device(0)
         name = device.get_info(pyxrt.xrt_info_device.name)
     except _XRT_ERRORS as error:
-        fix = f"see that `xrt-smi examine` lists the NPU; if it does not, {INSTALL_XRT}"
-        if linux.memlock_limit() is not None:  # opening locks the driver's 64 MiB heap
-            fix += f". Also {linux.MEMLOCK_FIX}"
+        fix = f"see that `xrt-smi examine` lists the NPU; if it does not, {install_xrt()}"
+        if (limit := linux.memlock_limit()) is not None and limit <= DRIVER_HEAP:
+            cause = f"XRT cannot open the device ({error}), as the memlock limit is only {limit >> 20} MiB"
+            return Obstacle(cause, linux.MEMLOCK_FIX)
         return Obstacle(f"XRT cannot open the device ({error})", fix)
     if (target := hardware.target_named(name)) is None:
         return Obstacle(f"the device {name!r} is neither an npu1 nor an npu2", "use the cpu back end")
@@ -258,10 +295,5 @@ def _after_fork() -> None:
     _never_free(_runtime)
 
 
-@atexit.register
-def _close() -> None:
-    if _runtime is not None:
-        _runtime.close()
-
-
+atexit.register(release_device)
 os.register_at_fork(after_in_child=_after_fork)

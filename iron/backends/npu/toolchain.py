@@ -13,11 +13,15 @@ from functools import cache
 from pathlib import Path
 
 from iron.backends.cache import run_compiler
-from iron.backends.npu.hardware import Obstacle, find_program
+from iron.backends.npu.hardware import Obstacle, find_program, install_xrt
+from iron.dataflow import Design, Image, Link, ObjectFifo, RuntimeSequence, Transfer, Wait, to_mlir
+from iron.dataflow.device import Device, Tile
+from iron.errors import BuildError
 from iron.paths import KERNELS
 
 # Earlier releases spell `aie.objectfifo.acquire` differently, and most of them aiecc's flags too.
 OLDEST_MLIR_AIE = (1, 4, 3)
+PINNED_MLIR_AIE = (1, 4, 4)
 # requirements-toolchain.txt, for those who have only the wheel.
 PINS = (
     "--find-links https://github.com/Xilinx/mlir-aie/releases/expanded_assets/v1.4.4",
@@ -27,7 +31,8 @@ PINS = (
 )
 _IN_CHECKOUT = "`make toolchain`, or " if (KERNELS.parent / "requirements-toolchain.txt").is_file() else ""
 INSTALL = f"run {_IN_CHECKOUT}`pip install {' '.join(PINS)}`"
-INSTALL_XCLBINUTIL = "install libxrt-utils from ppa:amd-team/xrt"
+
+MLIR, SCRATCH = "design.mlir", "prj"  # aiecc reads this file, and works in this folder.
 
 _RELEASE = re.compile(r"(\d+)\.(\d+)\.(\d+)")
 _RETIRED_FLAGS = ("--aie-generate-xclbin", "--no-xchesscc")
@@ -124,6 +129,11 @@ def find_mlir_aie() -> Installation | Obstacle:
     return banner if isinstance(banner, Obstacle) else Installation(root, " ".join(banner.split()))
 
 
+def is_newer_than_pinned(mlir_aie: Installation) -> bool:
+    release = _RELEASE.match(mlir_aie.version)
+    return release is not None and tuple(map(int, release.groups())) > PINNED_MLIR_AIE
+
+
 def find_peano() -> Installation | Obstacle:
     def holds(root: Path) -> bool:
         # The AIE libraries tell it from the host's clang.
@@ -145,7 +155,7 @@ def find_xclbinutil(mlir_aie: Installation | Obstacle) -> Path | Obstacle:
         return program
     if isinstance(mlir_aie, Installation) and (bundled := mlir_aie.root / "bin/xclbinutil").is_file():
         return bundled
-    return Absent("xclbinutil is not installed", INSTALL_XCLBINUTIL)
+    return Absent("xclbinutil is not installed", install_xrt("libxrt-utils"))
 
 
 def find_peano_flags() -> tuple[str, ...] | Obstacle:
@@ -160,6 +170,39 @@ def find_peano_flags() -> tuple[str, ...] | Obstacle:
 def has_flag(aiecc: Path, flag: str) -> bool:
     with tempfile.TemporaryDirectory() as folder:  # as a compiler, so that Ctrl-C stops it in any thread
         return flag in run_compiler([aiecc, "--help"], Path(folder)).split()
+
+
+def aiecc_command(mlir_aie: Path, peano: Path, flags: Sequence[str]) -> list[str | Path]:
+    """Without --peano, aiecc would take the host's `opt` from PATH."""
+    aiecc = mlir_aie / "bin/aiecc"
+    unified = ["--unified"] if has_flag(aiecc, "--unified") else []  # lowers the cores once, not one by one
+    return [aiecc, *flags, *unified, f"--peano={peano}", f"--tmpdir={SCRATCH}", MLIR]
+
+
+def spelling_test() -> Design:
+    """Make the smallest design that pins a channel each way. It has no core, so it needs no Peano."""
+    shim, memory = Tile.shim(0), Tile.memory(0)
+    there, back = ObjectFifo("there", shim, (memory,), 64), ObjectFifo("back", memory, (shim,), 64)
+    image = Image("spelling", Device("npu2", 1), (there, back), (Link((there,), (back,)),), (), ())
+    steps = Transfer(there, 0, 0, 64, 0), Transfer(back, 1, 0, 64, 1, token=True), Wait(back)
+    return Design(image, RuntimeSequence((64, 64), steps))
+
+
+@cache
+def wants_ports(mlir_aie: Path, peano: Path) -> bool:
+    """Say whether aiecc takes only the newer spelling of a fifo's channel. Its version does not tell."""
+    command = aiecc_command(mlir_aie, peano, ["--get-npu-insts", "--npu-insts-name=insts.bin"])
+
+    def takes(with_ports: bool) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, MLIR).write_text(to_mlir(spelling_test(), with_ports), "utf-8")
+            try:
+                run_compiler(command, Path(folder))
+            except BuildError:
+                return False
+        return True
+
+    return not takes(with_ports=False) and takes(with_ports=True)
 
 
 @cache

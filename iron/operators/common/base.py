@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from iron.backends import backend_name, default_target, get_builder
+from iron.backends import backend_name, default_target, get_builder, npu_backend
 from iron.dataflow import COLUMNS, TARGETS, Design
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import IronTypeError, IronValueError
@@ -199,7 +199,12 @@ class Operator(ABC):
     @property
     def backend(self) -> str:
         """Name where calls run: "npu", "cpu" or "sim", and never "auto"."""
-        return get_builder(self._backend_name, self.target).name
+        name = get_builder(self._backend_name, self.target).name
+        if (self._backend_name, name) != ("auto", "npu"):
+            return name
+        plans = vars(self).get(calls.CACHE)
+        has_left = npu_backend().ladder(self.target).has_left or (plans and plans.has_left_npu)
+        return "cpu" if has_left else "npu"
 
     @property
     def grids(self) -> tuple[Grid, ...]:

@@ -18,6 +18,7 @@ from iron.program.compile import PlanCache
 from iron.program.optimize import optimize
 from iron.program.parameters import as_computed, librarys_turn, pinned, sample, unwrap
 from iron.program.plan import current_plan
+from iron.program.retry import NpuExecutable
 from iron.program.run import Executable
 from iron.program.steps import TrialCall
 from iron.program.trace import split, stands_for_array, trace
@@ -64,21 +65,21 @@ def call(op: Any, inputs: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -
     writes_arrays = out is not None and any(isinstance(each, Array) for each in listed(out))
     arguments = split(operands + listed(out) if writes_arrays else operands)
     key = arguments.signature, names, type(out) if writes_arrays else None
+    replan = partial(_trace, op, inputs, keywords, operands, names, out if writes_arrays else None)
     try:
         executable = vars(op)[CACHE].executables[key]
     except (KeyError, TypeError):
-        origin = OperatorCall(op, inputs, keywords)
-        executable = _compile(origin, key, _trace(origin, operands, names, out if writes_arrays else None))
+        executable = _compile(OperatorCall(op, inputs, keywords), key, replan())
 
     if out is None:
-        results = executable(arguments.buffers, arguments.values)
+        results = executable(arguments.buffers, arguments.values, None, replan)
         result = tuple(results) if executable.structure else results[0]
         return result if arguments.has_arrays else like((*inputs, *keywords.values()), result)
     if writes_arrays:
-        executable(arguments.buffers, arguments.values)
+        executable(arguments.buffers, arguments.values, None, replan)
     else:
         targets = NumpyOut(out, [(view.shape, view.dtype) for view in executable.results], operands)
-        targets.deliver(executable(arguments.buffers, arguments.values, targets.arrays))
+        targets.deliver(executable(arguments.buffers, arguments.values, targets.arrays, replan))
     return tuple(out) if executable.structure else out
 
 
@@ -100,7 +101,7 @@ def _each(
 def plan_of(op: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Plan:
     """Trace and optimize a call. This raises for inputs that are not valid."""
     operands, names = _operands(op, inputs, keywords)
-    return _trace(OperatorCall(op, inputs, keywords), operands, names, None)
+    return _trace(op, inputs, keywords, operands, names, None)
 
 
 def _operands(
@@ -132,7 +133,16 @@ def _holds_values(kind: type) -> bool:
     return stands_for_array(kind) or (issubclass(kind, Sequence) and not issubclass(kind, tuple))
 
 
-def _trace(origin: OperatorCall, operands: list[Any], names: tuple[str, ...], out: Any) -> Plan:
+def _trace(
+    op: Any,
+    inputs: tuple[Any, ...],
+    keywords: dict[str, Any],
+    operands: list[Any],
+    names: tuple[str, ...],
+    out: Any,
+) -> Plan:
+    origin = OperatorCall(op, inputs, keywords)
+
     def function(plan: Plan, placeholders: list[Any]) -> Any:
         own, outs = placeholders[: len(operands)], placeholders[len(operands) :]
         return _declare(origin, plan, own, names, outs[0] if isinstance(out, Array) else outs or None)
@@ -140,7 +150,7 @@ def _trace(origin: OperatorCall, operands: list[Any], names: tuple[str, ...], ou
     return optimize(trace(function, split(operands if out is None else operands + listed(out))))
 
 
-def _compile(origin: OperatorCall, key: Any, plan: Plan) -> Executable:
+def _compile(origin: OperatorCall, key: Any, plan: Plan) -> Executable | NpuExecutable:
     plans: PlanCache = vars(origin.op).setdefault(CACHE, PlanCache(_MAX_PLANS))
     try:
         hash(key)
@@ -167,7 +177,7 @@ def _declare(
     count = len(operands) - len(names)
     positional = operands[:count]
     named = dict(zip(names, operands[count:], strict=True))
-    plan.run_on(op.backend, op.target, origin.label)
+    plan.run_on(op._backend_name, op.target, origin.label)
     try:
         with plan.operator_call(origin, [each for each in operands if isinstance(each, Array)], outs):
             result = op._plan(plan, *positional, **named)
