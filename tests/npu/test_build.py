@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from iron.backends.npu.probe import probe
 from support.designs import X, Y, one_core
 from support.fake_jobs import is_right, sums
 from support.host_designs import KERNELS, OBJECT
@@ -15,6 +14,7 @@ from support.host_designs import KERNELS, OBJECT
 from iron.backends import cache, get_builder
 from iron.backends.npu import MissingBuildError
 from iron.backends.npu.build import build_image, design_entries
+from iron.backends.npu.probe import probe
 from iron.dataflow import Acquire, Call, Kernel, KernelSource, Release, to_mlir
 from iron.dataflow.patterns.stream import Stream, stream_design
 from iron.dataflow.patterns.wiring import Grid

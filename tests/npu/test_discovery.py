@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import shutil
 import sys
 import warnings
 
@@ -150,7 +149,7 @@ def test_with_an_npu(machine, tools):
 
 
 def test_an_npu_that_sysfs_hides_is_still_usable(machine, chip):
-    shutil.rmtree(machine.pci)
+    machine.pci.unlink()
     assert get_backend("npu").name == "npu"
 
 

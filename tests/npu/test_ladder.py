@@ -107,9 +107,7 @@ def test_a_kernel_that_does_not_compile(machine, chip, unless, loss, images):
 
 
 @pytest.mark.parametrize("outcome", ["spoil", "TIMEOUT"])
-@pytest.mark.parametrize(
-    ("unless", "loss"), [("-O1", "other flags"), (None, "running Add on cpu")]
-)
+@pytest.mark.parametrize(("unless", "loss"), [("-O1", "other flags"), (None, "running Add on cpu")])
 def test_a_kernel_that_fails_its_trial(chip, outcome, unless, loss):
     def fault(design):
         is_mended = [unless] in chip.flags.values()

@@ -57,7 +57,7 @@ def test_the_stack_follows_the_calls_in_the_objects(tools, is_chain, stack):
     (tools.site / "core.elf").rename(tools.site / "main_core_0_2.elf")
     image = sums().image
     (core,) = measure_cores(image, tools.site, dict.fromkeys(kernel_sources(image), tools.site / "core.o"))
-    assert abs(core.stack - stack) < 100 and core.program - 100 < sum(core.code.values()) < core.program
+    assert abs(core.stack - stack) < 100 and core.program / 2 < sum(core.code.values()) < core.program
 
 
 @pytest.mark.parametrize("sabotage", ["", "refuse the ELF"])

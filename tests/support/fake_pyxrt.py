@@ -241,12 +241,12 @@ class Run:
             chip.outcomes.appendleft("refuse")
         arrays = [bo.device for bo in self._buffers()]
         self.design = chip.decode(self.context.xclbin.content, stream.device[: self.arguments[2]], arrays)
+        del stream  # A traceback would keep this frame, which the real one has not.
         self.outcome = chip.next_outcome(self.design)
         if self.outcome == "refuse":
             raise RuntimeError("DRM_IOCTL_AMDXDNA_EXEC_CMD IOCTL failed (err=2): No such file or directory")
         self.ends_at = time.monotonic() + {"slow": SLOW_MS / 1000, "hang": float("inf")}.get(self.outcome, 0)
         if self.outcome == "interrupt":
-            del stream  # The traceback keeps this frame, which the real one has not.
             raise KeyboardInterrupt
 
     def state(self):

@@ -156,9 +156,11 @@ class Residency:
                 tenant.take_back()
 
     def close(self) -> None:
+        buffers = [allocation.buffer for allocation in list(self._allocations.values())]
         self.evict_arrays()
-        while self._allocations:
-            self._allocations.popitem()[1].buffer.close()
+        self._allocations.clear()
+        for buffer in buffers:
+            buffer.close()
 
     def _living_in(self, buffers: set[SharedBuffer]) -> Iterator[Tenant]:
         tenants = (
