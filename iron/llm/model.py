@@ -110,7 +110,7 @@ class Model:
         """Time on the NPU each step of each pass over so many tokens, beside its modelled time."""
         if not 1 <= integer(tokens, "tokens") <= self.context:
             raise IronValueError(f"tokens must be from 1 to the context of {self.context}, but is {tokens}")
-        return [forward.program.measure(*forward.inputs) for forward in self._npu_passes(tokens, 0)]
+        return [each.program.measure(*each.inputs) for each in self._npu_passes(tokens, 0, "prompt")]
 
     def cache_nbytes(self, tokens: int) -> int:
         """Give the size of a state's cache on the NPU, once it holds so many tokens."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iron.backends import default_target, get_builder
+from iron.backends import backend_name, default_target
 from iron.backends.buffers import HostBuffer, Resident, Role, Store, Variable, View
 from iron.dataflow.expression import Expression, parameter
 from iron.dataflow.query import WORD
@@ -85,7 +85,7 @@ def trace(
 def run_on_default(plan: Plan, backend: str | None = None, target: str | None = None) -> None:
     """Settle where a plan runs. What is not given follows its operators, or else is chosen as for one."""
     target = target or plan.target or default_target()
-    plan.run_on(get_builder(backend or plan.backend or None, target).name, target, "the program")
+    plan.run_on(backend_name(backend or plan.backend or None), target, "the program")
 
 
 def split(leaves: Sequence[Any], numbers_vary: bool = False) -> Arguments:
