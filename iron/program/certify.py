@@ -121,7 +121,7 @@ def _origins(plan: Plan) -> dict[Placement, dict[str, Origin]]:
     found: dict[Placement, dict[str, Origin]] = {}
     for step in plan.core_steps:
         if step.placement and step.origin:
-            found.setdefault(step.placement, {})[str(step.origin.kind())] = step.origin
+            found.setdefault(step.placement, {})[step.origin.trials_name()] = step.origin
     return found
 
 

@@ -1,7 +1,7 @@
 """Steps that the NPU cannot run become their plain version, or else run on cpu, as steps of the host."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,12 +11,11 @@ from iron.backends import get_backend
 from iron.backends.base import Run
 from iron.backends.buffers import Role, Store, View
 from iron.backends.npu.concessions import Concession, Concessions, Rung, image_id
-from iron.dataflow import Design
 from iron.dataflow.patterns.wiring import Grid
 from iron.program.dispatch import keep_steps_apart
 from iron.program.lower import lower
 from iron.program.plan import Plan
-from iron.program.steps import AnyTask, CoreStep, HostStep, Step, Unit
+from iron.program.steps import CoreStep, HostStep, Step, Unit
 
 _INT64 = np.dtype(np.int64)
 
@@ -82,33 +81,14 @@ def values_view(plan: Plan) -> View:
     return View(store, 0, (count,), (_INT64.itemsize,), _INT64)
 
 
-@dataclass(frozen=True, eq=False)
-class _TaskOnGrid:
-    """A task at the size at which it was placed, which may decide how its results are laid out."""
-
-    task: AnyTask
-    grids: tuple[Grid, ...]
-
-    @property
-    def unit(self) -> Unit:
-        return self.task.unit
-
-    def design(self, unit: Any, grid: Grid) -> Design:
-        return self.task.design(unit, grid)
-
-    def host_grid(self, largest: Grid) -> Grid:
-        return largest
-
-
 class CpuStep:
     """One step of the cores as a function of the parameters, its inputs and its outputs, which `cpu` runs."""
 
     def __init__(self, step: CoreStep, plan: Plan) -> None:
         self.__name__ = step.label
-        task: Any = _TaskOnGrid(step.task, (step.grid,)) if step.placement else step.task
         inputs = tuple(_alone(view, Role.INPUT) for view in step.inputs)
         outputs = tuple(_alone(view, Role.OUTPUT) for view in step.outputs)
-        self._plan = Plan(plan.values).with_steps([CoreStep(task, inputs, outputs, None)])
+        self._plan = Plan(plan.values).with_steps([CoreStep(step.task, inputs, outputs, None)])
         self._stores = [view.store for view in (*inputs, *outputs)]
         self._run: Run | None = None
 

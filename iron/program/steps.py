@@ -126,7 +126,10 @@ class Origin(Protocol):
     def label(self) -> str: ...
 
     def kind(self) -> Hashable:
-        """Return a key that is equal for calls that have the same trials."""
+        """Return a key that is equal for calls whose kernels cost the same."""
+
+    def trials_name(self) -> str:
+        """Return a name that is equal, in any process, for calls that have the same trials."""
 
     def trials(self) -> list[TrialCall]:
         """List calls that between them reach all the kernels that this one does."""

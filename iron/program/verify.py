@@ -5,9 +5,9 @@ look, in which both run each step on the same inputs.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from iron.backends.buffers import BYTE, HostBuffer, Role, Store, View
 from iron.backends.npu import RunError, WrongImageError, verdicts
 from iron.backends.npu.runtime import require_device
 from iron.backends.parallel import reporter
+from iron.dataflow import Design
 from iron.program.array import Array
 from iron.program.blame import step_suspects
 from iron.program.certify import SuspectsError
@@ -27,7 +28,7 @@ from iron.program.plan import Plan, with_derived
 from iron.program.retry import Linked, NpuExecutable, WrongDispatchError
 from iron.program.run import Executable
 from iron.program.snapshots import Snapshot, written_state
-from iron.program.steps import CoreStep, HostStep, Step
+from iron.program.steps import AnyTask, CoreStep, HostStep, Step
 
 # Each limits the distance between two arrays, as `distance` measures it.
 WHOLE_LIMIT = 2.0**-6  # Beyond this, cpu's call and the NPU's get the closer look.
@@ -124,13 +125,23 @@ def _by_steps(call: RepeatedCall, executable: Executable) -> list[np.ndarray]:
         raise
 
 
+@dataclass(frozen=True, eq=False)
+class _AsPlaced:
+    """Stands for a task on cpu with the NPU's own design, since its size may decide a result's layout."""
+
+    step: CoreStep
+
+    def host_design(self) -> Design:
+        return self.step.task.design(self.step.task.unit, self.step.grid)
+
+
 class _Twin:
     """A step of the host that repeats the step before it on cpu, and compares their numbers."""
 
     def __init__(self, index: int, step: CoreStep, plan: Plan, exact_inputs: bool) -> None:
         self.__name__ = self._label = step.label
         self.index, self.distance = index, 0.0
-        self._on_cpu = CpuStep(step, plan)
+        self._on_cpu = CpuStep(replace(step, task=cast("AnyTask", _AsPlaced(step))), plan)
         self._inputs = len(step.inputs)
         self._is_packed = [view.dtype == BYTE for view in step.outputs]
         self._exact_inputs = exact_inputs

@@ -40,6 +40,9 @@ class OperatorCall(NamedTuple):
         return type(self.op).__name__
 
     def kind(self) -> Hashable:
+        return self.trials_name()
+
+    def trials_name(self) -> str:
         return f"{type(self.op).__module__}.{self.op!r} {self.op._variant(self.inputs, self.keywords)}"
 
     def trials(self) -> list[TrialCall]:

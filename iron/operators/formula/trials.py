@@ -54,6 +54,9 @@ class FormulaOrigin:
     def kind(self) -> Hashable:
         return self._small_task()
 
+    def trials_name(self) -> str:
+        return "formulas"
+
     def trials(self) -> list[TrialCall]:
         return interpreter_trials(self.backend, self.target)
 
