@@ -25,6 +25,7 @@ _COMMANDS = {
     "compile": _Subcommand("compile_", "Build operators ahead of time; needs no NPU."),
     "completion": _Subcommand("completion", "Print a shell's completion script."),
     "doctor": _Subcommand("doctor", "Check this machine's set-up."),
+    "embed": _Subcommand("embed", "Turn texts into vectors."),
     "generate": _Subcommand("generate", "Generate text with a model."),
     "list": _Subcommand("list_", "List the operators."),
     "mlir": _Subcommand("mlir", "Print an operator's design as MLIR."),

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from iron.llm.encoders import Encoder, load_encoder
     from iron.llm.model import Model, load
     from iron.llm.outlines import Outline, outline
     from iron.llm.state import State
 
-__all__ = ["Model", "Outline", "State", "load", "outline"]
+__all__ = ["Encoder", "Model", "Outline", "State", "load", "load_encoder", "outline"]
 
-_MODULES = {"Outline": "outlines", "outline": "outlines"}
+_MODULES = {"Encoder": "encoders", "load_encoder": "encoders", "Outline": "outlines", "outline": "outlines"}
 
 
 def __getattr__(name: str) -> Any:
