@@ -140,6 +140,8 @@ def for_torch(options: dict[str, Any]) -> dict[str, Any]:
     for name, default in _OURS_ALONE.items():
         if options[name] != default:
             raise click.UsageError(f"--{name} is not for the torch engine.")
+    if options["quantize"] == "bf16":  # Unless it is to quantize, this engine leaves a model dense anyway.
+        options = options | {"quantize": None, "lm_head": False, "dtype": options["dtype"] or "bf16"}
     return {name: value for name, value in options.items() if name not in (*_OURS_ALONE, "context")}
 
 
@@ -150,16 +152,38 @@ def model_designs(
 
     With `both`, and no engine asked for, add those that `iron.nn.load_model` would run.
     """
+    from iron.llm.encoders import load_encoder
     from iron.nn import plan
 
     checkpoint, designs = load_weights(source, revision=revision), []
-    if choose(engine, checkpoint, options) == "iron":
+    if engine != "torch" and _is_our_encoder(checkpoint):
+        encoder = load_encoder(
+            checkpoint, options["quantize"], "npu", target, group_size=options["group_size"]
+        )
+        designs = encoder.designs()
+        if not (both and engine == "auto" and _has_torch_layers(checkpoint, options)):
+            return designs
+    elif choose(engine, checkpoint, options) == "iron":
         model = llm.load(checkpoint, needs_device=False, backend="npu", target=target, **for_iron(options))
         designs = model.designs()
-        has_layers = _has_torch() if options["quantize"] else bool(checkpoint)
+        has_layers = _has_torch_layers(checkpoint, options)
         if not (both and engine == "auto" and has_layers and not _needs_ours(checkpoint, options)):
             return designs
     return designs + plan.model_designs(source, target, revision=revision, **for_torch(options))
+
+
+def _is_our_encoder(checkpoint: Checkpoint) -> bool:
+    from iron.llm.encoders.loading import is_encoder, read_encoder
+
+    try:
+        return is_encoder(checkpoint) and bool(read_encoder(checkpoint))
+    except UnsupportedModelError:
+        return False
+
+
+def _has_torch_layers(checkpoint: Checkpoint, options: dict[str, Any]) -> bool:
+    """Tell whether `iron.nn.load_model` would run any layer on the operators."""
+    return _has_torch() if options["quantize"] not in (None, "bf16") else bool(checkpoint)
 
 
 def _needs_ours(checkpoint: Checkpoint, options: dict[str, Any]) -> bool:

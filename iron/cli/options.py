@@ -46,12 +46,18 @@ ENGINE_OPTION = click.Option(
     default="auto",
     help="iron needs no torch. [default: iron for the families that it knows]",
 )
+_HOLDINGS = click.Choice([*SCHEMES, "bf16"])
 QUANTIZE_OPTION = click.Option(
-    ["--quantize"], type=click.Choice(SCHEMES), help="Quantize a dense model to this scheme."
+    ["--quantize"], type=_HOLDINGS, help="Quantize a dense model to this scheme; bf16 keeps it dense."
 )
+_GROUP_SIZE_OPTION = click.Option(
+    ["--group-size"], default=32, show_default=True, help="For --quantize int4."
+)
+_REVISION_OPTION = click.Option(["--revision"], help="A branch, tag or commit on the Hub.")
+ENCODER_OPTIONS = (QUANTIZE_OPTION, _GROUP_SIZE_OPTION, _REVISION_OPTION)
 # The further keywords of `iron.llm.load`.
 DECODER_OPTIONS = (
-    click.Option(["--head"], type=click.Choice(SCHEMES), help="Quantize the output head to this scheme."),
+    click.Option(["--head"], type=_HOLDINGS, help="Quantize the output head to this scheme."),
     click.Option(
         ["--kv"],
         type=_Dtype(["bf16", "fp8"]),
@@ -64,12 +70,12 @@ DECODER_OPTIONS = (
         type=click.IntRange(min=1),
         help="The most tokens, prompt and answer together. [default: the model's]",
     ),
-    click.Option(["--revision"], help="A branch, tag or commit on the Hub."),
+    _REVISION_OPTION,
 )
 # The keywords of `load_model` that decide which kernels a model runs.
 MODEL_OPTIONS = (
     QUANTIZE_OPTION,
-    click.Option(["--group-size"], default=32, show_default=True, help="For --quantize int4."),
+    _GROUP_SIZE_OPTION,
     click.Option(["--lm-head"], is_flag=True, help="With --quantize, quantize the output head too."),
     click.Option(
         ["--activations"], type=click.Choice(["int8"]), help="Quantize the input of a model's layers too."

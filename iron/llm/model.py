@@ -13,11 +13,10 @@ from iron.checkpoints import Checkpoint, load_weights
 from iron.checkpoints.files import brief
 from iron.dataflow import TARGETS, Design
 from iron.errors import IronTypeError, IronValueError
-from iron.formats import SCHEMES
 from iron.formats.checks import integer, one_of
 from iron.llm.decoder import Decoder
 from iron.llm.families import read_config, read_family
-from iron.llm.packing import GROUP, Packer
+from iron.llm.packing import DENSE, GROUP, HOLDINGS, Packer
 from iron.llm.passes import Feed
 from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
@@ -153,9 +152,10 @@ def load(
     """Load a model from anything that `iron.load_weights` opens. Quantized weights stay as they are.
 
     `quantize` is the scheme for the layers of a dense model, and `head` for the output head of any. Dense
-    weights are otherwise held as int8 in groups of 32. `kv` is "bf16" or "fp8". `context` is the most tokens
-    of a state, by default the model's limit. `chat_template` is a file, or a name such as "chatml", that
-    replaces the model's own. `progress` is told (done, total) as layers are packed.
+    weights are otherwise held as int8 in groups of 32, and "bf16" keeps them dense.
+    `kv` is "bf16" or "fp8". `context` is the most tokens of a state, by default the model's limit.
+    `chat_template` is a file, or a name such as "chatml", that replaces the model's own. `progress` is told
+    (done, total) as layers are packed.
     """
     options = LoadOptions.checked(quantize, head, kv, backend, target, group_size)
     if not isinstance(source, Checkpoint):
@@ -191,10 +191,11 @@ class LoadOptions(NamedTuple):
         group_size: int,
     ) -> Self:
         for name, scheme in (("quantize", quantize), ("head", head)):
-            one_of(scheme, name, (None, *SCHEMES))
+            one_of(scheme, name, (None, *HOLDINGS))
         kv_type = KV_TYPES[one_of(kv, "kv", KV_TYPES)]
         if group_size != GROUP and not (quantize or head):
             raise IronValueError("group_size goes with a scheme to quantize to, but none was given")
+        head = head or (DENSE if quantize == DENSE else None)
         target = default_target() if target is None else one_of(target, "target", TARGETS)
         # "auto" stays as it is, since only that may fall back to the CPU.
         return cls(quantize, head, kv_type, group_size, {"backend": backend_name(backend), "target": target})

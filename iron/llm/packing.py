@@ -9,12 +9,16 @@ import numpy as np
 from iron.checkpoints import Checkpoint
 from iron.checkpoints.files import blaming
 from iron.errors import IronValueError
-from iron.formats import SCHEME_TABLE, QuantizedWeight
+from iron.formats import SCHEME_TABLE, SCHEMES, QuantizedWeight
+from iron.formats.dtypes import BF16
+from iron.formats.packing import row_chunks
 from iron.formats.quantize import quantize_int8_groups
 from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
 from iron.program import Array
 
 GROUP = 32  # of the activations, and of a dense matrix that is held as int8
+DENSE = "bf16"  # In place of a scheme, this keeps dense weights dense.
+HOLDINGS = (*SCHEMES, DENSE)
 
 Matrix = QuantizedWeight | np.ndarray  # [out, in]; a dense one keeps its stored dtype
 
@@ -72,7 +76,7 @@ class Packer:
             raise IronValueError(f"{checkpoint.path} is quantized already, so leave out `quantize`")
         # Weights that are floats multiply bf16. The others then do too, so that one unit serves them all.
         schemes = [quantize] if quantize else [checkpoint.describe(name).scheme for name in checkpoint]
-        floats = [scheme for scheme in schemes if SCHEME_TABLE[scheme].kind == "float"]
+        floats = [scheme for scheme in schemes if scheme == DENSE or SCHEME_TABLE[scheme].kind == "float"]
         return cls(quantize, group_size, len(floats) > len(schemes) / 2, **place)
 
     def linear(self, parts: Sequence[LinearWeights], out_dtype: str | None = None) -> PackedLinear:
@@ -83,16 +87,23 @@ class Packer:
         """Pack the output head. With `scheme`, even a matrix that is quantized is quantized anew."""
         matrix = head.weight
         if scheme and isinstance(matrix, QuantizedWeight):
-            rows, step = matrix.shape[0], 4096  # so that it is never all dense
+            rows, step = matrix.shape[0], 4096  # so that it is never all in f32
             parts = (matrix.take_rows(slice(at, at + step)).dequantize("f32") for at in range(0, rows, step))
             with blaming(head.source):
-                matrix = QuantizedWeight.concatenate([self._quantized(part, scheme) for part in parts])
+                matrix = _concatenate([self._held(part, scheme) for part in parts])
         # In bf16 the two best logits would tie at one position in fifty.
         return self._linear([head._replace(weight=matrix)], scheme, "f32")
 
-    def _quantized(self, matrix: Matrix, scheme: str | None) -> QuantizedWeight:
+    def _held(self, matrix: Matrix, scheme: str | None) -> Matrix:
         if isinstance(matrix, QuantizedWeight):
             return matrix
+        if scheme == DENSE:
+            dense = matrix.astype(BF16, copy=False)
+            for rows in row_chunks(*dense.shape):
+                if not (is_finite := np.isfinite(dense[rows])).all():
+                    row, column = np.argwhere(~is_finite)[0] + (rows.start, 0)
+                    raise IronValueError(f"it must be finite, but [{row}, {column}] is {dense[row, column]}")
+            return dense
         if scheme:
             return QuantizedWeight.quantize(matrix, scheme, self._group_size)
         return QuantizedWeight.from_int8(*quantize_int8_groups(matrix, GROUP), group_size=GROUP)
@@ -100,31 +111,56 @@ class Packer:
     def _linear(
         self, parts: Sequence[LinearWeights], scheme: str | None, out_dtype: str | None
     ) -> PackedLinear:
-        runs: list[list[tuple[QuantizedWeight, np.ndarray | None]]] = []
-        for matrix, bias, source in parts:
-            with blaming(source):
-                weight = self._quantized(matrix, scheme)
-            if not runs or not runs[-1][0][0].can_concatenate(weight):
+        products = []
+        for run in self._runs(parts, scheme):
+            op: DynamicInt8Matmul | WeightOnlyMatmul
+            if self._takes_int8(run[0].weight):
+                op = DynamicInt8Matmul(GROUP, out_dtype, **self._place)
+            else:
+                op = WeightOnlyMatmul(out_dtype, **self._place)
+            with blaming(run[0].source):
+                products.append(_PackedProduct(op, op.repack(*_joined(run)), _widths(run)))
+        return PackedLinear(products)
+
+    def _runs(self, parts: Sequence[LinearWeights], scheme: str | None) -> list[list[LinearWeights]]:
+        """Quantize what is dense, and group the neighbours that can be one product."""
+        runs: list[list[LinearWeights]] = []
+        for part in parts:
+            with blaming(part.source):
+                weight = self._held(part.weight, scheme)
+            if not runs or not _are_alike(runs[-1][0].weight, weight):
                 runs.append([])
-            runs[-1].append((weight, bias))
-        with blaming(parts[0].source):
-            return PackedLinear([self._product(run, out_dtype) for run in runs])
+            runs[-1].append(part._replace(weight=weight))
+        return runs
 
-    def _matmul(self, weight: QuantizedWeight, out_dtype: str | None) -> DynamicInt8Matmul | WeightOnlyMatmul:
-        if self._floats or not DynamicInt8Matmul.accepts(weight):
-            return WeightOnlyMatmul(out_dtype, **self._place)
-        return DynamicInt8Matmul(GROUP, out_dtype, **self._place)
+    def _takes_int8(self, weight: Matrix) -> bool:
+        return not self._floats and isinstance(weight, QuantizedWeight) and DynamicInt8Matmul.accepts(weight)
 
-    def _product(
-        self, run: list[tuple[QuantizedWeight, np.ndarray | None]], out_dtype: str | None
-    ) -> _PackedProduct:
-        matrices, biases = [each for each, _ in run], [bias for _, bias in run]
-        widths = [each.shape[0] for each in matrices]
-        op = self._matmul(matrices[0], out_dtype)
-        if all(width % 64 == 0 for width in widths):  # `repack` stacks these with no copy
-            return _PackedProduct(op, op.repack(matrices, biases), widths)
-        bias = np.concatenate([np.zeros(w.shape[0], np.float32) if b is None else b for w, b in run])
-        has_bias = any(own is not None for own in biases)
-        return _PackedProduct(
-            op, op.repack(QuantizedWeight.concatenate(matrices), bias if has_bias else None), widths
-        )
+
+def _are_alike(a: Matrix, b: Matrix) -> bool:
+    if isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight):
+        return a.can_concatenate(b)
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+
+
+def _concatenate(matrices: Sequence[Any]) -> Matrix:
+    return (
+        np.concatenate(matrices)
+        if isinstance(matrices[0], np.ndarray)
+        else QuantizedWeight.concatenate(matrices)
+    )
+
+
+def _widths(run: Sequence[LinearWeights]) -> list[int]:
+    return [part.weight.shape[0] for part in run]
+
+
+def _joined(run: Sequence[LinearWeights]) -> tuple[Any, Any]:
+    """Give the weight and the bias of one product, as `repack` takes them."""
+    matrices, biases = [part.weight for part in run], [part.bias for part in run]
+    if len(run) == 1 or all(width % 64 == 0 for width in _widths(run)):  # `repack` stacks these with no copy.
+        return matrices, biases
+    if all(bias is None for bias in biases):
+        return _concatenate(matrices), None
+    filled = [np.zeros(w.shape[0], np.float32) if b is None else b for w, b, _ in run]
+    return _concatenate(matrices), np.concatenate(filled)

@@ -19,7 +19,7 @@ from iron.errors import CheckpointError
 from iron.formats.dtypes import NAMES
 from iron.formats.minifloat import WIDE_FLOATS
 from iron.formats.weight import QuantizedWeight
-from iron.llm.packing import GROUP, LinearWeights, Matrix, PackedLinear, Packer
+from iron.llm.packing import DENSE, GROUP, LinearWeights, Matrix, PackedLinear, Packer
 
 _T = TypeVar("_T")
 Shape = tuple[int, ...]
@@ -142,9 +142,11 @@ class Tensors:
         if self.checkpoint:
             schemes = Counter(self.checkpoint.describe(name).scheme for name in self.checkpoint)
             description = " + ".join(scheme for scheme, _ in schemes.most_common())
-            return f"{description}, with the head quantized to {head} on loading" if head else description
+            held = "as bf16" if head == DENSE else f"quantized to {head} on loading"
+            return f"{description}, with the head {held}" if head else description
         layers, stored = self._packer.scheme or "int8", self._dense_types.most_common(1)[0][0]
-        description = f"{layers}, quantized from {stored} on loading"
+        verb = "rounded" if layers == DENSE else "quantized"
+        description = "bf16, as stored" if layers == stored else f"{layers}, {verb} from {stored} on loading"
         return description if head in (None, layers) else f"{description}, with the head as {head}"
 
     def refuse_unused(self, family: str, harmless: str) -> None:

@@ -75,7 +75,7 @@ def test_a_table_closes_its_file(files):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("quantize", [None, "int4", "bf16"])
 @pytest.mark.parametrize("layer", ["model.layers.1.mlp.up_proj", "lm_head"])
 def test_a_weight_that_is_not_finite_is_named(tmp_path, layer, quantize):
     folder, _ = decoders.random_model("qwen2", tmp_path)

@@ -123,6 +123,7 @@ def test_a_long_prompt_goes_in_blocks_and_the_cache_grows(monkeypatch):
         ({"head": "int4"}, 0.15),
         ({"quantize": "int8"}, 0.07),
         ({"quantize": "fp8"}, 0.15),
+        ({"quantize": "bf16"}, 0.015),
     ],
 )
 def test_options_change_the_logits_a_little(options, most, tmp_path):
@@ -138,7 +139,8 @@ def test_options_change_the_logits_a_little(options, most, tmp_path):
 
 @pytest.mark.extensive
 def test_a_quantized_head_can_be_quantized_anew():
-    plain, coarse, fine = (load(head=head).logits(IDS) for head in (None, "int4", "int8"))
+    plain, coarse, fine, dense = (load(head=head).logits(IDS) for head in (None, "int4", "int8", "bf16"))
+    assert 0 < np.linalg.norm(dense - plain) < 0.02 * np.linalg.norm(plain)
     assert 0 < np.linalg.norm(fine - plain) < np.linalg.norm(coarse - plain) < 0.15 * np.linalg.norm(plain)
 
 

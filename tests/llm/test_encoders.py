@@ -229,6 +229,17 @@ def test_the_command(bert, tmp_path):
     assert "not UTF-8" in embed(text="café".encode("latin-1")).stderr
 
 
+@pytest.mark.parametrize("name", ["bert-cls", "embeddinggemma"])
+@pytest.mark.first(1)
+def test_all_batches_run_on_the_images_that_compile_builds(name, target):
+    encoder = iron.llm.load_encoder(ROOT / name, target=target)
+    images = {design.image for design in encoder.designs()}
+    for texts in ([[5]], [[5] * 60] * 8):
+        assert {design.image for design in encoder._program.designs(*encoder._inputs(texts))} <= images
+    done = CliRunner().invoke(main, ["compile", "--model", str(ROOT / name), "--target", target, "--dry-run"])
+    assert done.exit_code == 0 and all(image.name in done.stdout for image in images)
+
+
 def published(name):
     from huggingface_hub import snapshot_download
 

@@ -110,6 +110,7 @@ def test_a_model_says_what_its_weights_are(model, tmp_path):
     assert iron.llm.load(decoders.locate(MODEL), head="int8").weights.endswith("to int8 on loading")
     folder, _ = decoders.random_model("qwen2", tmp_path)
     assert "int8, quantized from f32 on loading" in repr(iron.llm.load(folder))
+    assert iron.llm.load(folder, quantize="bf16").weights == "bf16, rounded from f32 on loading"
     coarse = iron.llm.load(folder, quantize="int4")
     assert coarse.weights == "int4, quantized from f32 on loading, with the head as int8"
 

@@ -81,7 +81,7 @@ class Encoder:
         return self._reader.prompt_tokens(prompt_name)
 
     def embed_ids(self, texts: Iterable[Sequence[int]], prompt_tokens: int = 0) -> np.ndarray:
-        """Embed lists of tokens, as they are. Some models leave the first `prompt_tokens` out of the pooling."""
+        """Embed lists of tokens. Some models leave the first `prompt_tokens` out of the pooling."""
         checked, pooling = [self._checked(ids) for ids in texts], self._pipeline.pooling
         vectors = np.empty((len(checked), self.config.hidden * len(pooling.modes)), F32)
         for batch in batches([len(ids) for ids in checked]):

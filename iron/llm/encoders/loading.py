@@ -77,6 +77,7 @@ def read_encoder(checkpoint: Checkpoint) -> tuple[Family | bert.BertConfig, Pipe
     except UnsupportedModelError:
         known = either([*bert.MODEL_TYPES, "qwen3", "gemma3_text"])
         raise UnsupportedModelError(
-            f"{settings.file}: model_type is {brief(settings.get('model_type'))}, but an encoder must be {known}"
+            f"{settings.file}: model_type is {brief(settings.get('model_type'))}, "
+            f"but an encoder must be {known}"
         ) from None
     return family, read_pipeline(checkpoint, family.config.hidden, family.config.context)

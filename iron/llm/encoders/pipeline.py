@@ -1,4 +1,4 @@
-"""What a sentence-transformers folder does around its transformer: prompts, a limit, pooling and what follows."""
+"""What a sentence-transformers folder does around its transformer, such as prompts and pooling."""
 
 import os
 from collections.abc import Callable
@@ -18,7 +18,8 @@ def _weighted_mean(rows: np.ndarray, first: int) -> np.ndarray:
     return np.average(rows, axis=0, weights=np.arange(1, len(rows) + 1) + first)
 
 
-# Each has its flag in older folders, and takes a text's rows from position `first` on. Results join in this order.
+# Each has its flag in older folders, and takes a text's rows from position `first` on.
+# The results of several flags join in this order.
 _POOLINGS: dict[str, tuple[str, Callable[[np.ndarray, int], np.ndarray]]] = {
     "cls": ("cls_token", lambda rows, first: rows[0]),
     "max": ("max_tokens", lambda rows, first: rows.max(axis=0)),
@@ -71,9 +72,9 @@ def read_pipeline(checkpoint: Checkpoint, hidden: int, context: int) -> Pipeline
     max_tokens = min(size(transformer, "max_seq_length", usual), context)
     lowercases = transformer.flag("do_lower_case", False)
     neutral = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
-    empty = dict.fromkeys(
-        ("processing_kwargs", "model_args", "tokenizer_args", "config_args"), dict[str, str]()
-    )
+    empty: dict[str, object] = {
+        key: {} for key in ("processing_kwargs", "model_args", "tokenizer_args", "config_args")
+    }
     refuse_unread(transformer, "unpad_inputs", neutral | empty)
 
     model = side_files.side_file(checkpoint, "config_sentence_transformers.json")
@@ -132,7 +133,7 @@ def _read_modules(checkpoint: Checkpoint) -> tuple[Pooling, list[DenseStep | Nor
 
 
 def _kind(module: Settings) -> str:
-    """Releases move their classes about, so only the last word counts. Another package's class stays whole."""
+    """Releases move their classes about, so only the last word counts, unless it is another package's."""
     name = str(module.get("type"))
     return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
 

@@ -37,8 +37,8 @@ class TextReader:
             result.append([*tokenizer.prefix, *ids, *tokenizer.suffix])
         if cut:
             warn(
-                f"{len(cut)} of {len(texts)} texts had more than the model's {self._pipeline.max_tokens} tokens, "
-                f"and were cut; the first begins {brief(texts[cut[0]][:40])}"
+                f"{len(cut)} of {len(texts)} texts had more than the model's {self._pipeline.max_tokens} "
+                f"tokens, and were cut; the first begins {brief(texts[cut[0]][:40])}"
             )
         return result
 
@@ -69,7 +69,7 @@ class TextReader:
 
 
 def batches(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Group texts by their indices. The longest that are left go first, and the shortest fill what remains."""
+    """Group texts by their indices. The longest go first, and the shortest fill what room is left."""
     left = deque(sorted(range(len(lengths)), key=lengths.__getitem__))
     while left:
         batch = [left.pop()]
