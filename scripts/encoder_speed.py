@@ -1,7 +1,6 @@
-"""Time an encoder on `cpu` beside torch in f32 and ONNX Runtime, on the sentences of a text.
+"""Time an encoder on `cpu` beside torch in f32 and ONNX Runtime, on real sentences.
 
-    python scripts/encoder_speed.py TEXT_FILE [--threads N]
-
+They come from the Python language reference (PSF licence), as the standard library ships it for `help()`.
 ONNX Runtime is timed if it is installed. Each peer gets batches of 32, sorted by length, as
 sentence-transformers makes them. The times include tokenizing and pooling.
 """
@@ -11,7 +10,7 @@ import importlib.util
 import re
 import time
 from collections.abc import Callable
-from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,11 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-import iron
 import iron.llm
+from iron.backends.host import set_num_threads
 
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+TOPICS = ("objects", "execmodel", "import", "exceptions", "function", "class")
 Embedder = Callable[[list[str]], np.ndarray]
 
 
@@ -44,7 +44,7 @@ def pooled(states: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Embedder:
 
 def contestants(threads: int) -> dict[str, Embedder]:
     torch.set_num_threads(threads)
-    iron.set_num_threads(threads)
+    set_num_threads(threads)
     model = transformers.AutoModel.from_pretrained(MODEL, dtype=torch.float32)
 
     @torch.inference_mode()
@@ -65,11 +65,10 @@ def contestants(threads: int) -> dict[str, Embedder]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("text", type=Path)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--sentences", type=int, default=256)
     arguments = parser.parse_args()
-    words = " ".join(arguments.text.read_text().split())
+    words = " ".join(" ".join(topics[name] for name in TOPICS).split())
     texts = [each for each in re.split(r"(?<=[.?!]) ", words) if len(each) > 20][: arguments.sentences]
     # With one thread, the processor's time is the same figure, and other programs disturb it less.
     clock = time.process_time if arguments.threads == 1 else time.perf_counter
