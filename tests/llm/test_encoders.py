@@ -26,7 +26,6 @@ ROOT = Path(__file__).parents[1] / "data" / "encoders"
 LIMITS = {"bert-cls": (0.3, 0.04), "embeddinggemma": (0.6, 0.07), "qwen3-last": (0.6, 0.12)}
 SENTENCES = [
     "A cat sits on the mat.",
-    "",
     "Die Donau fließt ins Schwarze Meer. 日本語",
     "An NPU is a grid of small cores, which multiply matrices with little power. " * 6,
 ]

@@ -106,8 +106,8 @@ class _Layer:
     def __call__(self, h: Array, lengths: Array) -> Array:
         q, k, v = (each.reshape(len(h), self.heads, -1) for each in self.qkv(h))
         mixed = self.attention(q, k, v, lengths=lengths).reshape(h.shape)
-        h = self.attention_norm(*self.o(mixed), h)
-        return self.mlp_norm(*self.down(self.gelu(*self.up(h))), h)
+        h = self.attention_norm(self.o(mixed)[0], h)
+        return self.mlp_norm(self.down(self.gelu(*self.up(h)))[0], h)
 
 
 class Bert:
