@@ -12,9 +12,18 @@ from support.manual import snippets
 from support.numerics import BF16, assert_identical, normal
 from support.places import anywhere as anywhere
 
-from iron import Array, Program
+from iron import Array, Program, QuantizedWeight
 from iron.errors import DeviceError, IronError, IronTypeError, IronValueError
-from iron.operators import GELU, Add, LayerNorm, QuantizeI8, RMSNorm, Softmax
+from iron.operators import (
+    GELU,
+    Add,
+    DynamicInt8Matmul,
+    LayerNorm,
+    QuantizeI8,
+    RMSNorm,
+    Softmax,
+    WeightOnlyMatmul,
+)
 from iron.operators.formula import trials
 from iron.operators.rows.interpreter import Opcode
 from iron.program import Profile, deferred
@@ -257,6 +266,35 @@ def test_formulas_share_the_rows_units_inputs(anywhere):
         assert_identical(result, alone)
     cost = Program(function).cost(x)
     assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("operator", [WeightOnlyMatmul, DynamicInt8Matmul])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.first(1)
+def test_a_formula_a_matmul_and_a_lora_are_one_dispatch(place, operator, dtype):
+    weight = QuantizedWeight.quantize(values(256, 512) / 20, "int4", group_size=32)
+    matmul = operator(**place) if operator is WeightOnlyMatmul else operator(32, **place)
+    packed, dense = matmul.repack(weight), weight.dequantize().astype(np.float64)
+    a, b, gamma = values(512, 16) / 20, values(16, 256) / 4, values(256)
+
+    def block(x, product):
+        h = product(x) + 0.5 * ((x @ a) @ b)
+        h = 30 * np.tanh(h / 30)
+        return h / np.sqrt((h * h).mean(-1, keepdims=True) + 1e-6) * gamma
+
+    program = Program(lambda x: block(x, lambda x: matmul(x, packed)))
+    for rows in (1, 5, 70):
+        x = values(rows, 512, dtype=dtype)
+        assert_close(program(x), block(wide(x), lambda x: x @ dense.T), share=0.01)
+        cost = program.cost(x)
+        assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1, 0, 0)
+
+
+def test_a_product_of_any_width_alone_and_outside_a_program(place):
+    for x, w in [(values(3, 4, 64), values(64, 37)), (values(64, dtype=BF16), values(64, 128))]:
+        result = check(lambda x, w=w: (x + 1) @ w, x, share=2**-7, **place)
+        assert result.dtype == x.dtype
+    assert_close((Array(x) @ w).numpy(), wide(x) @ w, 2**-7)
 
 
 def test_a_new_formula_needs_no_new_image_and_no_compiler(monkeypatch):

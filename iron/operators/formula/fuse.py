@@ -88,13 +88,22 @@ class _Fuser:
     def _take(self, step: CoreStep, operation: Operation) -> None:
         (out,) = step.outputs
         if operation.name == "matmul":
-            self._prepare_for(step.inputs, step.outputs)
-            dense_product(self.plan, *map(Array.of, step.views))
+            self._multiply(step)
             return
         node = self._node(operation, step.inputs, out)
         pending = self.pending[out.store] = _Pending(node, out, getattr(step.origin, "op", None))
         if len(node.walk()) > _MOST_NODES:
             self._store(node, pending.caller)
+
+    def _multiply(self, step: CoreStep) -> None:
+        x, w, out = step.views
+        stored = self.pending[x.store].node.stored if x.store in self.pending and is_whole(x) else None
+        if stored is None or (stored.shape, stored.dtype) != (x.shape, x.dtype):
+            self._settle(x.store)
+            stored = Array.of(x)
+        result = dense_product(self.plan, stored, Array.of(w), Array.of(out), self.steps)
+        if result.where.store is not out.store:
+            self.pending[out.store] = _Pending(self._read(result.where), out, None)
 
     def _node(self, operation: Operation, inputs: tuple[View, ...], out: View) -> Any:
         name, numbers = operation.name, operation.numbers
