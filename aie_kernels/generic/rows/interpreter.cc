@@ -5,7 +5,6 @@
 // tile of values, or on a table with a value for each row. Tiles run on from row to row.
 #include <iron/encode.h>
 #include <iron/opcodes.h>
-#include <iron/unaligned.h>
 
 using namespace iron;
 using namespace iron::formula;
@@ -24,7 +23,6 @@ enum Opcode : uint32_t {
   kWiden,
   kNarrow,
   kAdd,
-  kSubtract,
   kMultiplyAdd,
   kCloseMultiplyAdd,
   kReciprocal,
@@ -36,7 +34,6 @@ enum Opcode : uint32_t {
   kSignBits,
   kExtreme,
   kLess,
-  kEqual,
   kSelect,
   kColumns,
   kSpread,
@@ -122,10 +119,8 @@ IRON_INLINE Words compute(const uint8_t *first, const uint8_t *second, const uin
   const Words a = load<int32_t>(first);
   const auto b = [=]() IRON_ALWAYS { return load<int32_t>(second); };
   const auto c = [=]() IRON_ALWAYS { return load<int32_t>(third); };
-  if constexpr (Op == kAdd)
-    return as_words(aie::add(as_sum(a), as_sum(b())));
-  else if constexpr (Op == kSubtract)
-    return as_words(aie::sub(as_sum(a), as_sum(b())));
+  if constexpr (Op == kAdd) // c is the sign bit for a difference, and else zero.
+    return as_words(aie::add(as_sum(a), as_sum(aie::add(b(), c()))));
   else if constexpr (Op == kMultiplyAdd)
     return multiply_add<2>(a, b(), c());
   else if constexpr (Op == kCloseMultiplyAdd)
@@ -148,112 +143,117 @@ IRON_INLINE Words compute(const uint8_t *first, const uint8_t *second, const uin
     return extreme(a, b(), c());
   else if constexpr (Op == kLess)
     return less(a, b(), c());
-  else if constexpr (Op == kEqual)
-    return equal(a, b());
   else
     return aie::select(b(), c(), aie::lt(size_of(a), 1));
 }
 
-template <Opcode Op>
-IRON_OUT_OF_LINE void map(Input a, Input b, Input c, Output out, const Strides strides, unsigned turns) {
-  IRON_PIPELINE_AT_LEAST (kLeastTurns, i, turns) {
-    store(out, compute<Op>(a, b, c));
-    a += strides.a, b += strides.b, c += strides.c, out += kVectorBytes;
+// Each opcode has a loop of its own. They share one function, since a call site for each would not fit.
+template <Opcode Op = kAdd>
+IRON_INLINE void loop_of(uint32_t opcode, const uint8_t *a, const uint8_t *b, const uint8_t *c, uint8_t *out,
+                         const Strides strides, unsigned turns) {
+  if (opcode == Op) {
+    IRON_PIPELINE_AT_LEAST (kLeastTurns, i, turns) {
+      store(out, compute<Op>(a, b, c));
+      a += strides.a, b += strides.b, c += strides.c, out += kVectorBytes;
+    }
+  } else if constexpr (Op != kSelect) {
+    loop_of<Opcode(Op + 1)>(opcode, a, b, c, out, strides, turns);
   }
 }
 
-// The part of one row that is in this tile, as whole vectors. The masks have its lanes in the first and last.
+IRON_OUT_OF_LINE void map(uint32_t opcode, Input a, Input b, Input c, Output out, const Strides strides,
+                          unsigned turns) {
+  loop_of(opcode, a, b, c, out, strides, turns);
+}
+
+// The part of one row that is in this tile, as whole vectors. It has these lanes of the first and the last.
 struct Segment {
-  unsigned offset, vectors, skipped;
-  aie::mask<kLanes> first, last;
+  unsigned vectors;
+  uint32_t first, last;
 };
 
-// Visits each segment of rows of `op.c` values. `visit` is told if the row ends there.
-template <class Visit> IRON_INLINE void for_each_segment(Instruction &op, unsigned count, Visit visit) {
+// Copies to a segment from any place. What it writes after the end, the next segment writes over.
+IRON_OUT_OF_LINE void copy_to(Output out, const Segment s, Input aligned, unsigned lanes) {
+  const Words before = load<int32_t>(out);
+  IRON_PIPELINE_REPEATING (i, s.vectors) {
+    const uint8_t *from = aligned + i * kVectorBytes;
+    const auto low = load<int32_t, 16>(from), middle = load<int32_t, 16>(from + 64);
+    const auto high = load<int32_t, 16>(from + 128);
+    store(out + i * kVectorBytes, aie::concat(aie::shuffle_down_fill(low, middle, lanes),
+                                              aie::shuffle_down_fill(middle, high, lanes)));
+  }
+  store(out, aie::select(before, load<int32_t>(out), aie::mask<kLanes>::from_uint32(s.first)));
+}
+
+IRON_INLINE void fill(uint8_t *out, const Segment s, const Words &value) {
+  const Words first = aie::select(load<int32_t>(out), value, aie::mask<kLanes>::from_uint32(s.first));
+  IRON_PIPELINE_REPEATING (i, s.vectors)
+    store(out + i * kVectorBytes, value);
+  store(out, first);
+}
+
+// Folds the lanes of a segment. Where it has too few vectors for the loop, the rest have no lanes.
+template <class Fold> IRON_INLINE void for_each_vector(const uint8_t *x, const Segment s, Fold fold) {
+  uint32_t lanes = s.first;
+  IRON_PIPELINE_AT_LEAST (kLeastTurns, i, at_least(s.vectors, kLeastTurns)) {
+    const bool is_last = i + 1 >= s.vectors;
+    fold(load<int32_t>(x + i * kVectorBytes),
+         aie::mask<kLanes>::from_uint32(is_last ? lanes & s.last : lanes));
+    lanes = is_last ? 0 : ~0u;
+  }
+}
+
+// These two keep what they know of a row at `carry`, and return it as one word. For a peak, the vector after
+// that says which: it holds the sign bit for a minimum.
+
+IRON_INLINE uint32_t sum(const uint8_t *x, const Segment s, uint8_t *carry, bool goes_on) {
+  Sum total = aie::zeros<accfloat, kLanes>();
+  for_each_vector(x, s, [&](const Words &v, const auto &lanes) IRON_ALWAYS {
+    total = aie::add(total, as_sum(aie::select(0, v, lanes)));
+  });
+  if (goes_on)
+    total = aie::add(total, as_sum(load<int32_t>(carry)));
+  store(carry, as_words(total));
+  return bits(aie::reduce_add(total.to_vector<float>()));
+}
+
+IRON_INLINE uint32_t peak(const uint8_t *x, const Segment s, uint8_t *carry, bool goes_on) {
+  const uint32_t flip = *reinterpret_cast<uint32_t *>(carry + kVectorBytes);
+  Words most = goes_on ? load<int32_t>(carry) : everywhere(INT32_MIN);
+  for_each_vector(x, s, [&](const Words &v, const auto &lanes) IRON_ALWAYS {
+    most = aie::max(most, aie::select(INT32_MIN, rank(v, everywhere(flip)), lanes));
+  });
+  store(carry, most);
+  const int32_t best = aie::reduce_max(most);
+  return uint32_t(best < 0 ? kSignBit - best : best) + flip;
+}
+
+// Runs an instruction that knows of rows of `op.c` values, on each segment of the tile in turn.
+//   kColumns repeats the values at `op.a`, and reads a little to either side of them.
+//   kSpread gives each row its value from the table at `op.a`.
+//   kSum and kPeak fold each row of `op.a` into the table at `op.out`.
+IRON_OUT_OF_LINE void run_by_rows(Instruction &op, uint8_t *work, unsigned count) {
   IRON_NO_UNROLL
   for (unsigned start = 0; start < count;) {
     const unsigned length = at_most(op.c - op.position, count - start), last = start + length - 1;
-    const Segment segment{start / kLanes * kVectorBytes, last / kLanes - start / kLanes + 1, start % kLanes,
-                          aie::mask<kLanes>::from_uint32(~0u << start % kLanes),
-                          first_lanes(last % kLanes + 1)};
+    const unsigned offset = start / kLanes * kVectorBytes, skipped = start % kLanes;
+    const Segment s{last / kLanes - start / kLanes + 1, ~0u << skipped, ~0u >> (kLanes - 1 - last % kLanes)};
     const bool ends_row = op.position + length == op.c;
-    visit(segment, ends_row);
+    if (op.opcode == kColumns) {
+      const unsigned from = op.a + 4 * op.position - 4 * skipped;
+      copy_to(work + op.out + offset, s, work + from / 64 * 64, from % 64 / 4);
+    } else if (op.opcode == kSpread) {
+      fill(work + op.out + offset, s, everywhere(*reinterpret_cast<const int32_t *>(work + op.a)));
+      op.a += ends_row ? 4 : 0;
+    } else {
+      const uint8_t *x = work + op.a + offset;
+      *reinterpret_cast<uint32_t *>(work + op.out) =
+          op.opcode == kSum ? sum(x, s, work + op.b, op.position) : peak(x, s, work + op.b, op.position);
+      op.out += ends_row ? 4 : 0;
+    }
     op.position = ends_row ? 0 : op.position + length;
     start += length;
   }
-}
-
-// What these two write after the end of a segment, the next one writes over.
-
-IRON_INLINE Words load_anywhere(const uint8_t *aligned, unsigned lanes) {
-  const auto low = load<int32_t, 16>(aligned), middle = load<int32_t, 16>(aligned + 64);
-  const auto high = load<int32_t, 16>(aligned + 128);
-  return aie::concat(aie::shuffle_down_fill(low, middle, lanes), aie::shuffle_down_fill(middle, high, lanes));
-}
-
-IRON_OUT_OF_LINE void copy_from_anywhere(Input aligned, unsigned lanes, Output out, unsigned vectors) {
-  IRON_PIPELINE_REPEATING (i, vectors)
-    store(out + i * kVectorBytes, load_anywhere(aligned + i * kVectorBytes, lanes));
-}
-
-// Repeats the `op.c` values at `op.a`, which has a vector's room on either side.
-IRON_OUT_OF_LINE void columns(Instruction &op, uint8_t *work, unsigned count) {
-  for_each_segment(op, count, [&](const Segment &s, bool) IRON_ALWAYS {
-    uint8_t *out = work + op.out + s.offset;
-    const Words before = load<int32_t>(out);
-    const unsigned from = op.a + 4 * op.position - 4 * s.skipped;
-    copy_from_anywhere(work + from / 64 * 64, from % 64 / 4, out, s.vectors);
-    store(out, aie::select(before, load<int32_t>(out), s.first));
-  });
-}
-
-// Gives each row its value from the table at `op.a`.
-IRON_OUT_OF_LINE void spread(Instruction &op, uint8_t *work, unsigned count) {
-  for_each_segment(op, count, [&](const Segment &s, bool ends_row) IRON_ALWAYS {
-    uint8_t *out = work + op.out + s.offset;
-    const Words value = everywhere(*reinterpret_cast<const int32_t *>(work + op.a));
-    const Words first = aie::select(load<int32_t>(out), value, s.first);
-    IRON_PIPELINE_REPEATING (i, s.vectors)
-      store(out + i * kVectorBytes, value);
-    store(out, first);
-    op.a += ends_row ? 4 : 0;
-  });
-}
-
-// Folds each row into the table at `op.out`. A row that goes on in the next tile is carried at `op.b`. For a
-// peak, the vector after that says which: it holds the sign bit for a minimum.
-template <Opcode Op> IRON_OUT_OF_LINE void reduce(Instruction &op, uint8_t *work, unsigned count) {
-  constexpr int32_t kNothing = Op == kSum ? 0 : INT32_MIN;
-  const Words flip = Op == kSum ? everywhere(0) : load<int32_t>(work + op.b + kVectorBytes);
-  const auto both = [](const Words &a, const Words &b) IRON_ALWAYS {
-    return Op == kSum ? as_words(aie::add(as_sum(a), as_sum(b))) : aie::max(a, b);
-  };
-  for_each_segment(op, count, [&](const Segment &s, bool ends_row) IRON_ALWAYS {
-    const uint8_t *x = work + op.a + s.offset;
-    const auto vector = [&](unsigned i) IRON_ALWAYS {
-      const Words v = load<int32_t>(x + i * kVectorBytes);
-      return Op == kSum ? v : rank(v, flip);
-    };
-    Words total = aie::select(kNothing, vector(0), s.vectors == 1 ? s.first & s.last : s.first);
-    if (s.vectors > 1) {
-      for_any_turns(s.vectors - 2, [&](unsigned i) IRON_ALWAYS { total = both(total, vector(i + 1)); });
-      total = both(total, aie::select(kNothing, vector(s.vectors - 1), s.last));
-    }
-    if (op.position)
-      total = both(total, load<int32_t>(work + op.b));
-    if (!ends_row)
-      return store(work + op.b, total);
-    uint32_t word;
-    if constexpr (Op == kSum) {
-      word = bits(aie::reduce_add(total.cast_to<float>()));
-    } else {
-      const int32_t peak = aie::reduce_max(total);
-      word = uint32_t(peak < 0 ? kSignBit - peak : peak) +
-             *reinterpret_cast<uint32_t *>(work + op.b + kVectorBytes);
-    }
-    *reinterpret_cast<uint32_t *>(work + op.out) = word;
-    op.out += 4;
-  });
 }
 
 IRON_OUT_OF_LINE void run(Instruction *op, unsigned instructions, uint8_t *work, unsigned constants_end,
@@ -263,49 +263,18 @@ IRON_OUT_OF_LINE void run(Instruction *op, unsigned instructions, uint8_t *work,
   const auto stride = [=](uint32_t place) IRON_ALWAYS { return place < constants_end ? 0 : kVectorBytes; };
   IRON_NO_UNROLL
   for (Instruction *end = op + instructions; op != end; ++op) {
-    uint8_t *out = work + op->out;
-    switch (op->opcode) {
-#define IRON_MAP(OPCODE)                                                                                     \
-  case OPCODE:                                                                                               \
-    map<OPCODE>(work + op->a, work + op->b, work + op->c, out,                                               \
-                {stride(op->a), stride(op->b), stride(op->c)}, turns);                                       \
-    break;
-      IRON_MAP(kAdd)
-      IRON_MAP(kSubtract)
-      IRON_MAP(kMultiplyAdd)
-      IRON_MAP(kCloseMultiplyAdd)
-      IRON_MAP(kReciprocal)
-      IRON_MAP(kRsqrt)
-      IRON_MAP(kExp2)
-      IRON_MAP(kLog2)
-      IRON_MAP(kDecay)
-      IRON_MAP(kTanh)
-      IRON_MAP(kSignBits)
-      IRON_MAP(kExtreme)
-      IRON_MAP(kLess)
-      IRON_MAP(kEqual)
-      IRON_MAP(kSelect)
-    case kFill: // It takes the word at `a`, or without one the word `c` itself.
-      store(out, everywhere(op->a ? *reinterpret_cast<const int32_t *>(work + op->a) : int32_t(op->c)));
-      break;
-    case kWiden:
-      widen(work + op->a, out, op->c, turns);
-      break;
-    case kNarrow:
-      narrow(work + op->a, out, op->c, turns);
-      break;
-    case kColumns:
-      columns(*op, work, count);
-      break;
-    case kSpread:
-      spread(*op, work, count);
-      break;
-    case kSum:
-      reduce<kSum>(*op, work, count);
-      break;
-    default:
-      reduce<kPeak>(*op, work, count);
-    }
+    uint8_t *out = work + op->out, *a = work + op->a;
+    if (op->opcode == kFill) // It takes the word at `a`, or without one the word `c` itself.
+      store(out, everywhere(op->a ? *reinterpret_cast<const int32_t *>(a) : int32_t(op->c)));
+    else if (op->opcode == kWiden)
+      widen(a, out, op->c, turns);
+    else if (op->opcode == kNarrow)
+      narrow(a, out, op->c, turns);
+    else if (op->opcode <= kSelect)
+      map(op->opcode, a, work + op->b, work + op->c, out, {stride(op->a), stride(op->b), stride(op->c)},
+          turns);
+    else
+      run_by_rows(*op, work, count);
   }
 }
 

@@ -154,8 +154,4 @@ IRON_INLINE Words less(const Words &a, const Words &b, const Words &if_equal) {
   return aie::select(truth, 0, aie::lt(kInfinite, aie::max(size_of(a), size_of(b))));
 }
 
-IRON_INLINE Words equal(const Words &a, const Words &b) {
-  return aie::select(0, everywhere(kUnit), aie::eq(ordered(a), ordered(b)) & ~is_undefined(a));
-}
-
 } // namespace iron::formula

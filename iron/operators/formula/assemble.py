@@ -37,7 +37,7 @@ from iron.program.parameters import Computed
 _REGISTER = 4 * TILE
 _LEAST_VALUES = 128  # No instruction works on fewer.
 _TABLE_ROWS = (1024, 512, 256, 128)
-_ROOM = WORK - 2 * VECTOR  # COLUMNS reads a little beyond what is held.
+_ROOM = WORK - 4 * VECTOR  # The instructions that know of rows read a little beyond their values.
 
 
 class StoreFirstError(Exception):

@@ -101,7 +101,15 @@ def _add(a: Value, b: Value) -> Node:
             x, y, addend = product.operands
             if addend == ZERO:
                 return _node(Opcode.MULTIPLY_ADD, x, y, other)
-    return _node(Opcode.ADD, a, b)
+    return _node(Opcode.ADD, a, b, 0)
+
+
+def _subtract(a: Value, b: Value) -> Node:
+    return _node(Opcode.ADD, a, b, SIGN)
+
+
+def _equal(a: Value, b: Value) -> Node:
+    return _node(Opcode.SELECT, _node(Opcode.LESS, a, b, ONE), _node(Opcode.LESS, b, a, ONE), ZERO)
 
 
 def _multiply(a: Value, b: Value) -> Node:
@@ -132,7 +140,7 @@ def _sqrt(x: Value) -> Node:
 
 
 def _not(x: Value) -> Node:
-    return _node(Opcode.SUBTRACT, ONE, x)
+    return _subtract(ONE, x)
 
 
 def _maximum(a: Value, b: Value) -> Node:
@@ -174,7 +182,7 @@ def reduced(name: str, x: Node, length: int) -> Node:
 # These have the names of NumPy's functions. A truth is the number 1 or 0.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": _add,
-    "subtract": lambda a, b: _node(Opcode.SUBTRACT, a, b),
+    "subtract": _subtract,
     "multiply": _multiply,
     "divide": _divide,
     "negative": lambda x: _node(Opcode.SIGN_BITS, x, -1, SIGN),
@@ -194,8 +202,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "less_equal": lambda a, b: _node(Opcode.LESS, a, b, ONE),
     "greater": lambda a, b: _node(Opcode.LESS, b, a, ZERO),
     "greater_equal": lambda a, b: _node(Opcode.LESS, b, a, ONE),
-    "equal": lambda a, b: _node(Opcode.EQUAL, a, b),
-    "not_equal": lambda a, b: _not(_node(Opcode.EQUAL, a, b)),
+    "equal": _equal,
+    "not_equal": lambda a, b: _not(_equal(a, b)),
     "logical_and": _minimum,
     "logical_or": _maximum,
     "logical_not": _not,

@@ -53,24 +53,22 @@ class Opcode(IntEnum):
     WIDEN = 1
     NARROW = 2
     ADD = 3
-    SUBTRACT = 4
-    MULTIPLY_ADD = 5
-    CLOSE_MULTIPLY_ADD = 6
-    RECIPROCAL = 7
-    RSQRT = 8
-    EXP2 = 9
-    LOG2 = 10
-    DECAY = 11
-    TANH = 12
-    SIGN_BITS = 13
-    EXTREME = 14
-    LESS = 15
-    EQUAL = 16
-    SELECT = 17
-    COLUMNS = 18
-    SPREAD = 19
-    SUM = 20
-    PEAK = 21
+    MULTIPLY_ADD = 4
+    CLOSE_MULTIPLY_ADD = 5
+    RECIPROCAL = 6
+    RSQRT = 7
+    EXP2 = 8
+    LOG2 = 9
+    DECAY = 10
+    TANH = 11
+    SIGN_BITS = 12
+    EXTREME = 13
+    LESS = 14
+    SELECT = 15
+    COLUMNS = 16
+    SPREAD = 17
+    SUM = 18
+    PEAK = 19
 
 
 class Bytecode(NamedTuple):
