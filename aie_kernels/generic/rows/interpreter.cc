@@ -122,13 +122,13 @@ IRON_INLINE Words compute(const uint8_t *first, const uint8_t *second, const uin
   if constexpr (Op == kAdd) // c is the sign bit for a difference, and else zero.
     return as_words(aie::add(as_sum(a), as_sum(aie::add(b(), c()))));
   else if constexpr (Op == kMultiplyAdd)
-    return multiply_add<2>(a, b(), c());
+    return wide::multiply_add<2>(a, b(), c());
   else if constexpr (Op == kCloseMultiplyAdd)
-    return multiply_add<3>(a, b(), c());
+    return wide::multiply_add<3>(a, b(), c());
   else if constexpr (Op == kReciprocal)
-    return formula::reciprocal(a);
+    return wide::reciprocal(a);
   else if constexpr (Op == kRsqrt)
-    return formula::rsqrt(a);
+    return wide::rsqrt(a);
   else if constexpr (Op == kExp2)
     return formula::exp2(a);
   else if constexpr (Op == kLog2)

@@ -15,3 +15,4 @@
 #include "reduce.hpp"
 #include "shuffle.hpp"
 #include "vector.hpp"
+#include "wide.hpp"

@@ -1,16 +1,14 @@
 // For a kernel of your own that shares the rows unit's cores. docs/adding-an-operator.md has an example.
 #pragma once
 
-#include "elementary.h"
 #include "encode.h"
 #include "rows.h"
+#include "wide.h"
 
 namespace iron {
 
 // This f32 in every lane.
-IRON_INLINE Sum sum_of(float value) {
-  return Sum(aie::broadcast<int32_t, kLanes>(__builtin_bit_cast(int32_t, value)).cast_to<float>());
-}
+IRON_INLINE Sum sum_of(float value) { return as_sum(everywhere(bits(value))); }
 
 // a * b + c. The product is good to 2^-15, for finite values from 2^-100 to 2^100.
 IRON_INLINE Sum multiply_add(const Sum &a, const Sum &b, const Sum &c) {
