@@ -10,6 +10,7 @@ from iron.backends.host.size import PROGRAM_BYTES, estimated_bytes, operations, 
 from iron.dataflow import TARGETS, KernelSource
 from iron.dataflow.patterns.wiring import Grid
 from iron.operators import DynamicInt8Matmul, WeightOnlyMatmul
+from iron.operators.rows.unit import RowsUnit
 
 LOOPS = KernelSource(Path(__file__).parent / "kernels" / "calibration.cc")
 
@@ -51,6 +52,24 @@ def test_the_matmuls_table_agrees_with_the_estimate(options, scheme, npu, rows):
     unit = iron.Program(lambda x: op(x, packed)).plan(x).core_steps[-1].task.unit
     estimate = program_bytes(unit.image(Grid(npu, 1, 2)).workers[0], npu)
     assert 0.97 * estimate < unit.program_bytes < 1.25 * estimate
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("name", ["rms_norm", "glu", "rope", "cast", "quantize_i8"])
+def test_the_row_routines_table_agrees_with_the_estimate(name):
+    case = iron.operators.OPERATORS[name].cases[1]
+    op = iron.operators.OPERATORS[name](**case.options, target="npu1")
+    inputs = op.example((4, 256), **case.variant)
+    unit = iron.Program(lambda: op(*inputs)).plan().core_steps[-1].task.unit
+    estimate = program_bytes(unit.image(Grid("npu1", 1, 1)).workers[0], "npu1")
+    assert 0.97 * estimate < unit.program_bytes < 1.25 * estimate
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("npu", TARGETS)
+def test_the_interpreter_fits_with_room_for_its_loops(npu):
+    worker = RowsUnit(frozenset(), formulas=True).image(Grid(npu, 1, 1)).workers[1]
+    assert program_bytes(worker, npu) + 20 * 200 <= PROGRAM_BYTES
 
 
 @pytest.mark.extensive

@@ -12,11 +12,13 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from iron.backends.host import size
 from iron.dataflow import COLUMNS, Call, Device, Image, Int, Kernel, KernelSource, Loop, ObjectFifo, Rtp, Tile
 from iron.dataflow.model import Statement
 from iron.dataflow.patterns.wiring import Grid, Wiring, apply, commanded, wired_once
 from iron.errors import DesignError
 from iron.operators.common.kernels import source
+from iron.operators.common.lazy import cached_property
 from iron.operators.rows.interpreter import (
     FOLLOWED_WORDS,
     RESULT_OBJECT,
@@ -34,26 +36,25 @@ WORK = 46848  # what the stack, the fifos, the command and 1 KB of globals leave
 JOB_WORDS = 64
 CONSTANTS = 5
 
-_PROGRAM = 16 << 10
-
 # These are the kernels, in the order in which those of one stage run. The numbers are the operations of each
-# on AIE2, with bf16, f32 and f16 inputs. docs/kernels.md has the method.
+# on AIE2, the longer of the two, with bf16, f32 and f16 inputs. tests/bench/test_size.py holds them true.
 OPERATIONS = {
-    "hold": (21, 34, 62),
-    "add": (31, 33, 89),
-    "trim": (30, 30, 30),
-    "squares": (145, 178, 158),
-    "peaks": (186, 188, 199),
-    "roots": (69, 69, 69),
-    "normalize": (118, 151, 132),
-    "glu": (181, 228, 312),
-    "rope": (136, 179, 264),
-    "convert": (75, 110, 115),
-    "own": (150, 150, 250),  # a guess
-    "groups": (203, 272, 281),
-    "codes": (148, 166, 127),
+    "hold": (20, 36, 54),
+    "add": (34, 38, 80),
+    "trim": (33, 38, 33),
+    "squares": (174, 216, 217),
+    "peaks": (85, 88, 107),
+    "roots": (58, 58, 58),
+    "normalize": (96, 122, 102),
+    "glu": (174, 221, 277),
+    "rope": (125, 174, 224),
+    "convert": (51, 79, 86),
+    "own": (0, 0, 0),  # A user's kernel is compiled to count them.
+    "groups": (214, 273, 273),
+    "codes": (131, 152, 95),
 }
-_UNALIGNED = 300  # an allowance for RoPE's runs that begin anywhere: up to 10 loads of 18, and 3 stores of 40
+_UNALIGNED = 141  # RoPE takes so many more for runs that begin anywhere.
+_OWN_OPERATIONS, _OWN_FUNCTIONS = 144, 6  # of the kernels that take the command and copy the objects
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class RowRoutine:
 
     @property
     def operations(self) -> int:
+        if self.path:
+            return sum(size.operations(self.kernel.source, "npu1").values())
         with_bf16, with_f32, with_f16 = OPERATIONS[self.kind]
         inputs = {value for name, value in self.options if name != "y"}
         count = with_bf16
@@ -212,11 +215,13 @@ class RowsUnit(Unit):
         """Only a unit that quantizes takes a second output channel."""
         return any(call.routine.kind in ("groups", "codes") for call in self.calls)
 
-    @property
+    @cached_property
     def program_bytes(self) -> int:
-        """Estimate it at 8 bytes an operation. The loop nest and the copies have 255, and each call 6."""
+        """Estimate the program of a core with the routines. The interpreter's is always the same."""
         routines = {call.routine for call in self.calls}
-        return 8 * (255 + 6 * len(self.calls) + sum(routine.operations for routine in routines))
+        nest = size.nest_operations(self.image(Grid("npu1", 1, 1)).workers[0])
+        operations = nest + _OWN_OPERATIONS + sum(routine.operations for routine in routines)
+        return size.estimated_bytes(operations, _OWN_FUNCTIONS + len(routines))
 
     def share_among(self, units: Sequence[Unit]) -> float:
         """In prefill it has about a seventh of the matmuls' work."""
@@ -231,7 +236,7 @@ class RowsUnit(Unit):
         both = RowsUnit(
             self.calls | other.calls, self.formulas or other.formulas, self.has_routines or other.has_routines
         )
-        return both if both.program_bytes <= _PROGRAM else None
+        return both if both in (self, other) or both.program_bytes <= size.PROGRAM_BYTES else None
 
 
 class RowFifos(NamedTuple):
