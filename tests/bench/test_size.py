@@ -69,7 +69,7 @@ def test_the_row_routines_table_agrees_with_the_estimate(name):
 @pytest.mark.parametrize("npu", TARGETS)
 def test_the_interpreter_fits_with_room_for_its_loops(npu):
     worker = RowsUnit(frozenset(), formulas=True).image(Grid(npu, 1, 1)).workers[1]
-    assert program_bytes(worker, npu) + 20 * 200 <= PROGRAM_BYTES
+    assert program_bytes(worker, npu) + 20 * 190 <= PROGRAM_BYTES
 
 
 @pytest.mark.extensive

@@ -92,8 +92,8 @@ class _Fuser:
             return
         node = self._node(operation, step.inputs, out)
         pending = self.pending[out.store] = _Pending(node, out, getattr(step.origin, "op", None))
-        if len(node.walk()) > _MOST_NODES:
-            self._store(node, pending.caller)
+        if len(node.walk()) > _MOST_NODES and (part := self._part_to_store(node, None)):
+            self._store(part, pending.caller)
 
     def _multiply(self, step: CoreStep) -> None:
         x, w, out = step.views
@@ -231,10 +231,10 @@ class _Fuser:
             self._store(part, caller)
 
     def _part_to_store(self, root: Node, work: FormulaWork | None) -> Node | None:
-        """Choose the largest part that fits a step of its own, if the whole does not, or would be slow."""
+        """If the whole does not fit a step, or would be slow, choose the part that leaves least to do."""
         if work and not _is_slow(work):
             return None
-        parts = sorted(root.walk()[:-1], key=lambda node: -len(node.walk()))
+        parts = sorted(root.walk()[:-1], key=lambda part: len(root.walk(without=part)))
         for part in parts:
             if part.stored is None and part.opcode not in BROADCASTING:
                 own = self._work_alone(part)
@@ -243,6 +243,7 @@ class _Fuser:
         if work:
             return None
         # One operation is left, on inputs that are awkward to hold. Plain f32 values always fit.
+        parts.sort(key=lambda part: part.stored is not None)
         return next(part for part in parts if not _is_plain(part))
 
     def _work_alone(self, node: Node) -> FormulaWork | None:

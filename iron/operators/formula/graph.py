@@ -38,9 +38,12 @@ class Node:
         """List the nodes that it is computed from."""
         return [] if self.stored is not None else [each for each in self.operands if isinstance(each, Node)]
 
-    def walk(self) -> list["Node"]:
-        """List it and all that it is computed from, each once and after its operands."""
-        found: dict[Node, None] = {}
+    def walk(self, without: "Node | None" = None) -> list["Node"]:
+        """List it and all that it is computed from, each once and after its operands.
+
+        `without` counts as known, so what only that one needs is left out.
+        """
+        found: dict[Node, None] = {without: None} if without else {}
         self._add_to(found)
         return list(found)
 
