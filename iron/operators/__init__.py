@@ -8,6 +8,8 @@ from iron.errors import IronWarning
 from iron.operators.add.op import Add
 from iron.operators.attention.op import Attention
 from iron.operators.cast.op import Cast
+from iron.operators.causal_conv1d.op import CausalConv1d
+from iron.operators.combine.op import Combine
 from iron.operators.combine_backward_mx.op import CombineBackwardMX
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.base import Case, Operator
@@ -18,6 +20,7 @@ from iron.operators.dequant_mx_bf16.op import DequantMX
 from iron.operators.dequant_weight_bf16.op import DequantWeight
 from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
 from iron.operators.formula import fuse as fuse  # Importing it adds the pass.
+from iron.operators.gated_delta_rule.op import GatedDeltaRule
 from iron.operators.gelu.op import GELU
 from iron.operators.gemm_i8.op import GemmI8
 from iron.operators.glu.op import GLU
@@ -30,6 +33,7 @@ from iron.operators.rope.op import RoPE
 from iron.operators.rows.elementwise import elementwise
 from iron.operators.rows.task import RowsOperator
 from iron.operators.softmax.op import Softmax
+from iron.operators.top_k.op import TopK
 from iron.operators.unpack_int.op import UnpackInt
 from iron.operators.weight_only_matmul.op import WeightOnlyMatmul
 
@@ -40,12 +44,16 @@ _REGISTERED: tuple[type[Operator], ...] = (
     QuantizeMX,
     DequantMX,
     ConvertFP8,
+    Combine,
     CombineBackwardMX,
     QuantizeI8,
     GemmI8,
     WeightOnlyMatmul,
     DynamicInt8Matmul,
     Attention,
+    GatedDeltaRule,
+    CausalConv1d,
+    TopK,
     RMSNorm,
     GLU,
     RoPE,
@@ -105,12 +113,15 @@ __all__ = [
     "Attention",
     "Case",
     "Cast",
+    "CausalConv1d",
+    "Combine",
     "CombineBackwardMX",
     "ConvertFP8",
     "DequantI32",
     "DequantMX",
     "DequantWeight",
     "DynamicInt8Matmul",
+    "GatedDeltaRule",
     "GemmI8",
     "LayerNorm",
     "Operator",
@@ -121,6 +132,7 @@ __all__ = [
     "RoPE",
     "RowsOperator",
     "Softmax",
+    "TopK",
     "Trial",
     "UnpackInt",
     "Verdict",

@@ -43,7 +43,7 @@ class _OpenCall:
 
     origin: Origin | None = None
     inputs: Sequence[Array] = ()
-    out: Sequence[Array] = ()
+    out: Sequence[Array | None] = ()
     crops: list[tuple[Array, Array]] = field(default_factory=list)
 
 
@@ -139,8 +139,9 @@ class Plan:
         call = self._calls[-1]
         results = []
         for index, (shape, dtype) in enumerate(specs):
-            if index < len(call.out) and _can_write(call.out[index], (shape, dtype), call.inputs):
-                results.append(call.out[index])
+            out = call.out[index] if index < len(call.out) else None
+            if out is not None and _can_write(out, (shape, dtype), call.inputs):
+                results.append(out)
             else:
                 check_limit("the size of the result", math.prod(shape), MAX_ELEMENTS)
                 results.append(self.scratch(shape, dtype))
@@ -359,9 +360,11 @@ class Plan:
             self.backend = backend
 
     @contextmanager
-    def operator_call(self, origin: Origin, inputs: Sequence[Array], out: Sequence[Array]) -> Iterator[None]:
+    def operator_call(
+        self, origin: Origin, inputs: Sequence[Array], out: Sequence[Array | None]
+    ) -> Iterator[None]:
         """Within this, steps belong to one call of an operator."""
-        call = _OpenCall(origin, inputs, [self.constant(each) for each in out])
+        call = _OpenCall(origin, inputs, [None if each is None else self.constant(each) for each in out])
         self._calls.append(call)
         try:
             yield

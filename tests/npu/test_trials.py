@@ -19,6 +19,8 @@ NEVER_CALLED = {"dynamic_int8_matmul": {"rows_give"}}  # it is in the image, but
 STEERING = (
     "command_",
     "attention_begin",
+    "delta_begin",
+    "top_k_begin",
     "rows_begin",
     "rows_next",
     "matmul_begin",

@@ -24,6 +24,10 @@ def test_attention():
     assert np.array_equal(names["attend"](normal(1, 32, 64), 0), values.repeat(4, axis=1))
 
 
+def test_recurrent_layers():
+    run(*snippets("docs/recurrent.md"))
+
+
 def test_a_users_sweep():
     test = run(*snippets("docs/cli.md"))["test_point"]
     points = test.pytestmark[0].args[1]

@@ -17,6 +17,12 @@ template <unsigned N> struct mask {
         __builtin_convertvector(__builtin_bit_cast(Flags, bits), host::lanes<int8, 32>) & 1, 0)};
   }
 
+  AIE_INLINE unsigned to_uint32() const
+    requires(N == 32)
+  {
+    return __builtin_bit_cast(unsigned, __builtin_convertvector(lanes_ < 0, host::lanes<bool, 32>));
+  }
+
   AIE_INLINE mask operator&(const mask &other) const { return {lanes_ & other.lanes_}; }
   AIE_INLINE mask operator|(const mask &other) const { return {lanes_ | other.lanes_}; }
   AIE_INLINE mask operator~() const { return {~lanes_}; }

@@ -50,6 +50,7 @@ class Operator(ABC):
     default_channels: ClassVar[int] = 2
     max_channels: ClassVar[int] = 2
     any_length: ClassVar[bool] = False  # It takes slices whose length is a program's int argument.
+    ints_vary: ClassVar[bool] = False  # It takes a program's int argument itself, as an Expression.
     floats_vary: ClassVar[bool] = False  # It takes a program's float argument as a Computed value.
     # If this is a method, it turns each call's arguments into arrays and hashable values for `_plan`.
     _prepare: ClassVar[Any] = None

@@ -66,6 +66,8 @@ def call(op: Any, inputs: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -
     operands, names = _operands(op, inputs, keywords)
     # Arrays to write are arguments of the plan, but NumPy arrays are filled from its results.
     writes_arrays = out is not None and any(isinstance(each, Array) for each in listed(out))
+    if writes_arrays and any(each is None for each in listed(out)):
+        raise IronTypeError("only in a program may `out` have None for a result")
     arguments = split(operands + listed(out) if writes_arrays else operands)
     key = arguments.signature, names, type(out) if writes_arrays else None
     replan = partial(_trace, op, inputs, keywords, operands, names, out if writes_arrays else None)
@@ -175,7 +177,7 @@ def _declare(
     op = origin.op
     _refuse_parameters(origin, operands)
     outs = [] if out is None else listed(out)
-    if not all(isinstance(each, Array) for each in outs):
+    if not all(isinstance(each, Array) or each is None for each in outs):
         raise IronTypeError("in a program, or beside an iron.Array, `out` must be of iron.Arrays")
     count = len(operands) - len(names)
     positional = operands[:count]
@@ -190,6 +192,8 @@ def _declare(
     if out is None:
         return result
     results = as_tuple(result)
+    if len(outs) == len(results) > 1:  # None leaves a result where the operator has put it.
+        out = outs = [result if to is None else to for to, result in zip(outs, results, strict=True)]
     check_out(out, [(each.shape, each.dtype) for each in results])
     for to, source in zip(outs, results, strict=True):
         plan.copy(to, source)
@@ -198,6 +202,8 @@ def _declare(
 
 def _refuse_parameters(origin: OperatorCall, operands: Sequence[Any]) -> None:
     for each in operands:
+        if origin.op.ints_vary and isinstance(each, Expression):
+            continue
         sizes = each.where.shape if isinstance(each, Array) and not origin.op.any_length else (each,)
         if any(isinstance(size, Expression) for size in sizes):
             raise IronTypeError(
