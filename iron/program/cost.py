@@ -1,25 +1,19 @@
 """What a call costs on the NPU: its counts are exact, and its time is modelled."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from functools import cached_property
+from typing import NamedTuple
 
-from iron.backends import get_backend
-from iron.backends.host import profile
-from iron.dataflow import Design, ObjectFifo, Transfer
+from iron.dataflow import Design, ObjectFifo, Tile, Transfer
 from iron.dataflow.query import bind, known
-from iron.dataflow.rounds import activity
-from iron.program.certify import plan_on, run_once
 from iron.program.compile import for_npu
+from iron.program.cycles import core_cycles
 from iron.program.dispatch import designs, prefetches
 from iron.program.plan import Plan
-from iron.program.steps import CoreStep, HostStep, Placement
+from iron.program.steps import CoreStep, HostStep
 from iron.program.timing import COMPUTE_FACTOR, NPUS, gap_seconds, moving_seconds, shim_bytes
-
-# For each placement and kind of operator call, this has the cycles of one call of each kernel.
-_kernel_cycles: WeakKeyDictionary[Placement, dict[Hashable, dict[str, float]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,12 @@ class _CostedCall(NamedTuple):
     designs: list[Design]
 
 
+class _TimedStep(NamedTuple):
+    step: CoreStep
+    design: Design  # Its parameters are bound.
+    cycles: dict[Tile, float]
+
+
 def cost_of(plan: Plan, values: Sequence[int]) -> "Cost":
     """Cost one call of an optimized plan, with these values of its parameters."""
     plan = for_npu(plan)
@@ -52,7 +52,6 @@ class Cost:
     def __init__(self, calls: Sequence[_CostedCall], target: str) -> None:
         self.target = target
         self._calls = calls
-        self._steps: list[StepCost] | None = None
         dispatched = [design for call in calls for design in call.designs]
         images = [design.image for design in dispatched]
         self.dispatches = len(dispatched)
@@ -65,17 +64,37 @@ class Cost:
         """Cost one call and then the other."""
         return Cost([*self._calls, *other._calls], self.target)
 
-    @property
+    @cached_property
     def steps(self) -> list[StepCost]:
-        if self._steps is None:
-            self._steps = list(self._model_steps())
-        return self._steps
+        return list(self._model_steps(COMPUTE_FACTOR))
 
     @property
     def seconds(self) -> float:
-        npu = NPUS[self.target]
-        fixed = self.dispatches * npu.dispatch_seconds + self.image_switches * npu.switch_seconds
-        return fixed + sum(step.seconds for step in self.steps)
+        return self._dispatch_seconds + self._switch_seconds + sum(step.seconds for step in self.steps)
+
+    def seconds_at(self, compute_factor: float) -> float:
+        """Model the time if cores take so many times their bound, where `seconds` takes 2."""
+        steps = self._model_steps(compute_factor)
+        return self._dispatch_seconds + self._switch_seconds + sum(step.seconds for step in steps)
+
+    @property
+    def core_cycles(self) -> list[Counter[Tile]]:
+        """For each dispatch, give the bound on each core's cycles, which `sim` would count in a run."""
+        totals: list[Counter[Tile]] = []
+        for steps in self._timed:
+            if not isinstance(steps, HostStep):
+                totals.append(Counter())
+                for step in steps:
+                    totals[-1].update({tile: round(cycles) for tile, cycles in step.cycles.items()})
+        return totals
+
+    @property
+    def _dispatch_seconds(self) -> float:
+        return self.dispatches * NPUS[self.target].dispatch_seconds
+
+    @property
+    def _switch_seconds(self) -> float:
+        return self.image_switches * NPUS[self.target].switch_seconds
 
     def __repr__(self) -> str:
         counts = ("dispatches", "image_switches", "host_steps", "dram_bytes")
@@ -86,30 +105,47 @@ class Cost:
         alike: dict[Hashable, list[StepCost]] = defaultdict(list)
         for step in self.steps:
             alike[step.operator, step.unit, step.dram_bytes, step.limit].append(step)
-        total_time = _microseconds(self.seconds)
         rows = [
-            ("Operator", "Runs on", "Steps", "DRAM bytes", "Modelled µs", "Limit"),
+            ("Operator", "Runs on", "Count", "DRAM bytes", "Modelled µs", "Limit"),
             *map(_row, alike.values()),
-            ("Total", "", str(len(self.steps)), f"{self.dram_bytes:,}", total_time, ""),
+            ("Dispatches", "", str(self.dispatches), "", _microseconds(self._dispatch_seconds), ""),
+            ("Image switches", "", str(self.image_switches), "", _microseconds(self._switch_seconds), ""),
+            ("Total", "", "", f"{self.dram_bytes:,}", _microseconds(self.seconds), ""),
         ]
-        notes = (
-            f"Dispatches: {self.dispatches}. Image switches: {self.image_switches}. "
-            f"Host steps: {self.host_steps}.",
-            f"Modelled for {self.target}. The total has the dispatches and switches, but no host time.",
-        )
-        return "\n".join([*_table(rows, sides="<<>>><"), *notes])
+        note = f"Modelled for {self.target}, without the host's time. Host steps: {self.host_steps}."
+        return "\n".join([*_table(rows, sides="<<>>><"), note])
 
-    def _model_steps(self) -> Iterator[StepCost]:
-        number = 0
+    @cached_property
+    def _timed(self) -> list[HostStep | list[_TimedStep]]:
+        """List each host step, and the steps of each dispatch. Layers share their designs, and this work."""
+        found: list[HostStep | list[_TimedStep]] = []
         for call in self._calls:
+            seen: dict[Design, _TimedStep] = {}
             for indices in call.plan.ranges:
                 steps = [call.plan.steps[i] for i in indices]
                 if isinstance(steps[0], HostStep):
-                    yield StepCost(steps[0].label, "the host", None)
+                    found.append(steps[0])
                 else:
-                    number += 1
-                    on_cores = [step for step in steps if isinstance(step, CoreStep)]
-                    yield from _model_dispatch(on_cores, call.values, number, self.target)
+                    found.append([_timed(s, call.values, seen) for s in steps if isinstance(s, CoreStep)])
+        return found
+
+    def _model_steps(self, compute_factor: float) -> Iterator[StepCost]:
+        number = 0
+        for steps in self._timed:
+            if isinstance(steps, HostStep):
+                yield StepCost(steps.label, "the host", None)
+            else:
+                number += 1
+                yield from _model_dispatch(steps, number, self.target, compute_factor)
+
+
+def _timed(step: CoreStep, values: Sequence[int], seen: dict[Design, _TimedStep]) -> _TimedStep:
+    assert step.lowered is not None
+    design = step.lowered.design
+    if design not in seen:
+        bound = bind(design, values)
+        seen[design] = _TimedStep(step, bound, core_cycles(step, bound))
+    return seen[design]._replace(step=step)
 
 
 def _row(steps: list[StepCost]) -> tuple[str, ...]:
@@ -133,17 +169,16 @@ def _table(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
 
 
 def _model_dispatch(
-    steps: list[CoreStep], values: Sequence[int], number: int, target: str
+    steps: list[_TimedStep], number: int, target: str, compute_factor: float
 ) -> Iterator[StepCost]:
     """Within a step the cores, the channels and DRAM overlap fully. Steps overlap only by prefetching."""
     npu = NPUS[target]
-    lowered = [step.lowered for step in steps if step.lowered]
-    bound = [bind(each.design, values) for each in lowered]
+    lowered = [each.step.lowered for each in steps if each.step.lowered]
     prefetched = defaultdict(list)
     for prefetch in prefetches(lowered):
         prefetched[prefetch.step].append(prefetch)
     idle: list[float] = []  # This is how long DRAM is idle in each step and the gap before it.
-    for index, (step, design) in enumerate(zip(steps, bound, strict=True)):
+    for index, (step, design, cycles) in enumerate(steps):
         gap = gap_seconds(design, npu) if index else 0.0
         early: Counter[ObjectFifo] = Counter()
         for prefetch in prefetched[index]:
@@ -153,7 +188,7 @@ def _model_dispatch(
             room = transfer.fifo.depth * transfer.fifo.nbytes
             early[transfer.fifo] = min(known(transfer.nbytes), room, int(seconds * npu.dram_bytes_per_second))
         parts = moving_seconds(design, npu, early)
-        parts["compute"] = COMPUTE_FACTOR * _busiest_core(step, design) / npu.clock_hz
+        parts["compute"] = compute_factor * max(cycles.values()) / npu.clock_hz
         limit = max(parts, key=parts.__getitem__)
         nbytes = shim_bytes(design).total()
         idle.append(max(gap + parts[limit] - nbytes / npu.dram_bytes_per_second, 0))
@@ -166,41 +201,3 @@ def _describe_unit(step: CoreStep) -> str:
     image = unit.image(grid)
     cores = "1 core" if len(image.workers) == 1 else f"{len(image.workers)} cores"
     return f"{image.name}, {cores}"
-
-
-def _busiest_core(step: CoreStep, design: Design) -> float:
-    """Bound the cycles of a step of any size by its issue slots, without simulating it.
-
-    The design says how often each kernel is called, and a small call on the same image what each costs.
-    """
-    origin, placement = step.origin, step.placement
-    if not (origin and placement):
-        return 0
-    calls_by_core = [
-        {name: count for name, count in events.items() if isinstance(name, str) and count}
-        for events in activity(design).values()
-    ]
-    called = {name for calls in calls_by_core for name in calls}
-    by_kind = _kernel_cycles.setdefault(placement, {})
-    kind = origin.kind()
-    if kind not in by_kind:
-        by_kind[kind] = _measure(origin.sample(), placement)
-    if not called <= by_kind[kind].keys():  # The sample skips a branch, which a trial will reach.
-        for trial in origin.trials():
-            by_kind[kind] = _measure(trial.call, placement) | by_kind[kind]
-        by_kind[kind] = dict.fromkeys(called, 0.0) | by_kind[kind]
-    cycles = by_kind[kind]
-    return max(sum(cycles[name] * count for name, count in calls.items()) for calls in calls_by_core)
-
-
-def _measure(call: Callable[[], Any], placement: Placement) -> dict[str, float]:
-    """Run a call on `sim`, and return the mean cycles of each kernel on the core that calls it most.
-
-    Other cores may have had only padding.
-    """
-    with profile() as runs:
-        if plan := plan_on(placement, call):
-            run_once(plan, get_backend("sim", placement.image.device.target))
-    cores = [core for run in runs if run.design.image is placement.image for core in run.cores.values()]
-    tallies = [(k.calls, k.cycles, name) for core in cores for name, k in core.kernels.items() if k.calls]
-    return {name: cycles / calls for calls, cycles, name in sorted(tallies)}
