@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from iron.dataflow import Design, ObjectFifo, Tile, Transfer
@@ -52,6 +51,7 @@ class Cost:
     def __init__(self, calls: Sequence[_CostedCall], target: str) -> None:
         self.target = target
         self._calls = calls
+        self._steps: list[StepCost] | None = None
         dispatched = [design for call in calls for design in call.designs]
         images = [design.image for design in dispatched]
         self.dispatches = len(dispatched)
@@ -64,9 +64,11 @@ class Cost:
         """Cost one call and then the other."""
         return Cost([*self._calls, *other._calls], self.target)
 
-    @cached_property
+    @property
     def steps(self) -> list[StepCost]:
-        return list(self._model_steps(COMPUTE_FACTOR))
+        if self._steps is None:
+            self._steps = list(self._model_steps(COMPUTE_FACTOR))
+        return self._steps
 
     @property
     def seconds(self) -> float:
@@ -81,7 +83,7 @@ class Cost:
     def core_cycles(self) -> list[Counter[Tile]]:
         """For each dispatch, give the bound on each core's cycles, which `sim` would count in a run."""
         totals: list[Counter[Tile]] = []
-        for steps in self._timed:
+        for steps in self._timed():
             if not isinstance(steps, HostStep):
                 totals.append(Counter())
                 for step in steps:
@@ -112,10 +114,13 @@ class Cost:
             ("Image switches", "", str(self.image_switches), "", _microseconds(self._switch_seconds), ""),
             ("Total", "", "", f"{self.dram_bytes:,}", _microseconds(self.seconds), ""),
         ]
-        note = f"Modelled for {self.target}, without the host's time. Host steps: {self.host_steps}."
-        return "\n".join([*_table(rows, sides="<<>>><"), note])
+        notes = (
+            f"Dispatches: {self.dispatches}. Image switches: {self.image_switches}. "
+            f"Host steps: {self.host_steps}.",
+            f"Modelled for {self.target}, without the host's time.",
+        )
+        return "\n".join([*_table(rows, sides="<<>>><"), *notes])
 
-    @cached_property
     def _timed(self) -> list[HostStep | list[_TimedStep]]:
         """List each host step, and the steps of each dispatch. Layers share their designs, and this work."""
         found: list[HostStep | list[_TimedStep]] = []
@@ -131,7 +136,7 @@ class Cost:
 
     def _model_steps(self, compute_factor: float) -> Iterator[StepCost]:
         number = 0
-        for steps in self._timed:
+        for steps in self._timed():
             if isinstance(steps, HostStep):
                 yield StepCost(steps.label, "the host", None)
             else:
@@ -144,7 +149,7 @@ def _timed(step: CoreStep, values: Sequence[int], seen: dict[Design, _TimedStep]
     design = step.lowered.design
     if design not in seen:
         bound = bind(design, values)
-        seen[design] = _TimedStep(step, bound, core_cycles(step, bound))
+        seen[design] = _TimedStep(step, bound, core_cycles(step, bound, values))
     return seen[design]._replace(step=step)
 
 

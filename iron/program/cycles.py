@@ -1,60 +1,92 @@
 """How many cycles a step's cores need, at any size, without simulating it.
 
-The design says how often each core calls each kernel, and a small call on the same image says what each costs.
+The design says how often each core calls each kernel, and a small run on the same image says what each costs.
+That is the task's own sample, or else a trial call of its operator.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from iron.backends import get_backend
-from iron.backends.host import profile
+from iron.backends.host import RunCounts, SimBackend, profile
 from iron.dataflow import Design, Tile
+from iron.dataflow.query import WORD, bind, command_words, known
 from iron.dataflow.rounds import activity
 from iron.errors import DesignError
 from iron.program.certify import plan_on, run_once
-from iron.program.steps import CoreStep, Placement
+from iron.program.steps import CoreStep, Origin, Placement
 
-# For each placement and sample, this has the cycles of one call of each kernel.
-_measured: WeakKeyDictionary[Placement, dict[Hashable, dict[str, float]]] = WeakKeyDictionary()
+KernelCycles = dict[str, float]  # of one call of each kernel
+
+_measured: WeakKeyDictionary[Placement, dict[Hashable, KernelCycles]] = WeakKeyDictionary()
 
 
-def core_cycles(step: CoreStep, design: Design) -> dict[Tile, float]:
-    """Bound each core's cycles by its issue slots. `design` is the step's, with its parameters bound."""
+def core_cycles(step: CoreStep, design: Design, values: Sequence[int]) -> dict[Tile, float]:
+    """Bound each core's cycles by its issue slots. `design` is the step's, bound to these parameters."""
     calls = {
         tile: {name: count for name, count in events.items() if isinstance(name, str) and count}
         for tile, events in activity(design).items()
     }
-    each = _kernel_cycles(step, {name for own in calls.values() for name in own})
+    names = {name for own in calls.values() for name in own}
+    each = _of_task(step, values)
+    if not names <= each.keys() and step.origin and step.placement:
+        each = _of_operator(step.origin, step.placement, names - each.keys()) | each
+    if missing := names - each.keys():
+        raise DesignError(
+            f"the time of {step.label} cannot be modelled, since none of its trials calls "
+            f"{', '.join(sorted(missing))}; make the operator's `example` or `trials` need the same kernels"
+        )
     return {tile: sum(each[name] * count for name, count in own.items()) for tile, own in calls.items()}
 
 
-def _kernel_cycles(step: CoreStep, names: set[str]) -> dict[str, float]:
-    origin, placement = step.origin, step.placement
-    if not (origin and placement):
-        raise DesignError("a step that no operator declared has no sample, so its time cannot be modelled")
-    sample, known = origin.sample(), _measured.setdefault(placement, {})
-    if sample.key not in known:
-        known[sample.key] = _measure(sample.call, placement)
-    if not names <= known[sample.key].keys():  # The sample skips a branch, which a trial should reach.
+def _of_task(step: CoreStep, values: Sequence[int]) -> KernelCycles:
+    sample = step.task.sample(values)
+    if sample is None or step.placement is None:
+        return {}
+    design = bind(step.placement.design(sample), values)
+    words = {offset: known(word) for offset, word in command_words(design).items()}
+    key, measured = (sample, tuple(words.values())), _measured.setdefault(step.placement, {})
+    if key not in measured:
+        buffers = [_ordinary_values(known(nbytes)) for nbytes in design.sequence.arguments]
+        if words:
+            buffers[-1].fill(0)
+            buffers[-1].view(np.int32)[[offset // WORD for offset in words]] = list(words.values())
+        sim = get_backend("sim", design.image.device.target)
+        assert isinstance(sim, SimBackend)
+        with profile() as runs:
+            sim.simulate(design, buffers)
+        measured[key] = _means(runs)
+    return measured[key]
+
+
+def _ordinary_values(nbytes: int) -> np.ndarray:
+    """Make bytes that are finite, and neither tiny nor huge, as bf16, f16, f32 or e4m3."""
+    halves = np.random.default_rng(0).integers(0, 1 << 16, nbytes // 2 + 1, np.uint16)
+    return (halves & 0x81BF | 0x3E00).view(np.uint8)[:nbytes]
+
+
+def _of_operator(origin: Origin, placement: Placement, names: set[str]) -> KernelCycles:
+    key, measured = origin.kind(), _measured.setdefault(placement, {})
+    if key not in measured:
+        measured[key] = _of_call(origin.sample(), placement)
+    if not names <= measured[key].keys():  # The sample skips a branch, which a trial should reach.
         for trial in origin.trials():
-            known[sample.key] = _measure(trial.call, placement) | known[sample.key]
-    if missing := names - known[sample.key].keys():
-        raise DesignError(
-            f"the time of {origin.label} cannot be modelled, since none of its trials calls "
-            f"{', '.join(sorted(missing))}; make the operator's `example` or `trials` need the same kernels"
-        )
-    return known[sample.key]
+            measured[key] = _of_call(trial.call, placement) | measured[key]
+    return measured[key]
 
 
-def _measure(call: Callable[[], Any], placement: Placement) -> dict[str, float]:
-    """Run a call on `sim`, and return the mean cycles of each kernel on the core that calls it most.
-
-    Other cores may have had only padding.
-    """
+def _of_call(call: Callable[[], Any], placement: Placement) -> KernelCycles:
     with profile() as runs:
         if plan := plan_on(placement, call):
             run_once(plan, get_backend("sim", placement.image.device.target))
-    cores = [core for run in runs if run.design.image is placement.image for core in run.cores.values()]
-    tallies = [(k.calls, k.cycles, name) for core in cores for name, k in core.kernels.items() if k.calls]
-    return {name: cycles / calls for calls, cycles, name in sorted(tallies)}
+    return _means([run for run in runs if run.design.image is placement.image])
+
+
+def _means(runs: list[RunCounts]) -> KernelCycles:
+    """Take each kernel's mean on the core that gives it the most work. Others may have had only padding."""
+    cores = [core for run in runs for core in run.cores.values()]
+    tallies = [(k.cycles, k.calls, name) for core in cores for name, k in core.kernels.items() if k.calls]
+    return {name: cycles / calls for cycles, calls, name in sorted(tallies)}

@@ -56,6 +56,14 @@ class Task(ABC):
         """Return a task with the same inputs and outputs on other kernels, for when its own fail."""
         return None
 
+    def sample(self, values: Sequence[int]) -> "Task | None":
+        """Return a task that `sim` runs in a moment, on any ordinary values, for the cost model.
+
+        A call of each kernel should cost there what it does here, with these values of the parameters.
+        With None, the model takes a trial call of the operator.
+        """
+        return None
+
     def host_grid(self, largest: Grid) -> Grid:
         """Choose the grid on `cpu`, where a thread runs many cores in turn, so repeated work costs time."""
         return largest
@@ -79,6 +87,8 @@ class AnyTask(Protocol):
     def without(self, unused: frozenset[int]) -> Any: ...
 
     def plain(self) -> Any: ...
+
+    def sample(self, values: Sequence[int]) -> Any: ...
 
     def host_grid(self, largest: Grid) -> Grid: ...
 

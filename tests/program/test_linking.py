@@ -116,10 +116,12 @@ def test_a_long_program_is_cut_before_the_watchdog_would_end_it(anywhere, monkey
 def test_the_cost_is_a_table_of_the_steps():
     quantize, narrow, x = QuantizeMX(), ConvertFP8("e5m2"), normal((512, 2048), BF16)
     cost = Program(lambda x: (quantize(x), narrow(x), narrow(x, 2.0))).cost(x)
-    header, first, second, total, counts, note = str(cost).splitlines()
+    header, first, second, dispatches, switches, total, counts, note = str(cost).splitlines()
     assert "Modelled" in header and "Modelled for npu2" in note
     assert first.split()[:2] == ["QuantizeMX", "quantize_mx,"] and " 2  " in second
     assert f"{cost.dram_bytes:,}" in total and counts == "Dispatches: 1. Image switches: 0. Host steps: 0."
+    assert dispatches.split() == ["Dispatches", "1", "110.0"]
+    assert switches.split() == ["Image", "switches", "0", "0.0"]
     assert 9 * x.size <= cost.dram_bytes < 9.1 * x.size
     assert cost.seconds > 110e-6 + cost.dram_bytes / 55e9
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from iron.dataflow import Design, ObjectFifo, RuntimeSequence
 from iron.dataflow.device import MAX_STRIDE, QUEUE_DEPTH
-from iron.dataflow.expression import Int, maximum, minimum
+from iron.dataflow.expression import Int, evaluate, maximum, minimum
 from iron.dataflow.patterns.script import Dims, Script
 from iron.dataflow.patterns.wiring import Grid
 from iron.dataflow.query import WORD
@@ -28,6 +28,7 @@ from iron.operators.attention.unit import AttentionUnit, Team, wired
 from iron.program import Array, Plan, Task, Unit
 
 NO_WINDOW = 1 << 30
+_SAMPLE_TOKENS, _SAMPLE_POSITIONS = 128, 2048
 
 _Q, _K, _V = range(3)  # the first arguments of a step that attends
 _PARTS = 0  # and of one that merges. In both the extras come next, and then the outputs
@@ -67,6 +68,21 @@ class AttentionTask(Task):
 
     def design(self, unit: Unit, grid: Grid) -> Design:
         return _design(self, grid)
+
+    def sample(self, values: Sequence[int]) -> "AttentionTask | None":
+        """Take the middle queries of one head of the cache. They see as many keys as the mean query does."""
+        own = self.problem
+        if Extra.BOUNDS in own.extras:  # Not any values will do for those.
+            return None
+        tokens, positions = min(own.tokens, _SAMPLE_TOKENS), evaluate(own.positions, values)
+        if own.causal:
+            positions -= (own.tokens - tokens) // 2
+        if positions > _SAMPLE_POSITIONS:  # The last object stays as full as it is.
+            positions = _SAMPLE_POSITIONS + positions % (_SAMPLE_POSITIONS // 2)
+        small = replace(own, tokens=tokens, positions=positions, most_positions=positions)
+        if not self.unit.decodes:
+            small = replace(small, heads=own.heads // own.kv_heads, kv_heads=1)
+        return replace(self, problem=small)
 
     def host_grid(self, largest: Grid) -> Grid:
         """Lone cores give a pass the bits of a block. Their queries are neighbours too, so skip more keys."""

@@ -202,7 +202,7 @@ class _Fuser:
         work, inputs = self._assemble(root, out.dtype, caller)
         task = FormulaTask(_grids(caller, self.plan.target), work)
         label = type(caller).__name__ if caller else "Formula"
-        origin = FormulaOrigin(label, task, self.plan.backend, self.plan.target)
+        origin = FormulaOrigin(label, self.plan.backend, self.plan.target)
         reads = tuple(_spanned(each.where) for each in inputs)
         self.plan.keep(CoreStep(task, reads, (out.where, self.plan.scratch((0,), U8).where), origin))
 

@@ -1,8 +1,8 @@
 """A formula's step on the rows unit: how its values are shared out, and its commands and transfers."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import zip_longest
 
@@ -38,6 +38,11 @@ class FormulaTask(Task):
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, RowsUnit)
         return _design(self.work, unit, grid)
+
+    def sample(self, values: Sequence[int]) -> "FormulaTask":
+        """Take a whole wave of jobs, since the last tile of each is short."""
+        size = min(self.work.size, round_up(self.grids[0].columns * _REREAD_VALUES, self.work.granule))
+        return replace(self, work=replace(self.work, size=size))
 
 
 @lru_cache(maxsize=1024)

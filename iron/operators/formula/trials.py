@@ -1,26 +1,19 @@
-"""What an image must get right before it is trusted with any formula, and a sample to time one on."""
+"""What an image must get right before it is trusted with any formula."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from iron.dataflow import Expression
 from iron.errors import DeviceError
-from iron.formats.dtypes import BF16, F16, F32, U8
+from iron.formats.dtypes import BF16, F16, F32
 from iron.formats.minifloat import round_to, to_float64
-from iron.formats.packing import round_up
-from iron.operators.formula.assemble import Trip, Use
-from iron.operators.formula.task import FormulaTask, values_of_a_job
-from iron.operators.rows.interpreter import TILE
-from iron.program import Array
 from iron.program.plan import current_plan
 from iron.program.steps import TrialCall
 
 _SHAPE = 160, 203  # Each of 8 cores gets several tiles, and rows begin and end anywhere in a vector.
-_SAMPLE_VALUES = 8 * TILE
 
 # Each has the error that it may have, as a share of its result. They take x in f32, y in bf16 and z in f16,
 # which hold infinities and NaN too, a mask, and a row of columns.
@@ -47,12 +40,11 @@ class FormulaOrigin:
     """Stands for the operator call, in the step of a formula. All formulas have the same trials."""
 
     label: str
-    task: FormulaTask
     backend: str
     target: str
 
     def kind(self) -> Hashable:
-        return self._small_task()
+        return FormulaOrigin
 
     def trials_name(self) -> str:
         return "formulas"
@@ -61,34 +53,7 @@ class FormulaOrigin:
         return interpreter_trials(self.backend, self.target)
 
     def sample(self) -> Callable[[], Any]:
-        return self._declare_sample
-
-    def _small_task(self) -> FormulaTask:
-        """Return the same instructions, on as few values as show what a tile costs."""
-        work = self.task.work
-        size = min(values_of_a_job(work, 1), round_up(_SAMPLE_VALUES, work.granule), work.size)
-        return replace(self.task, work=replace(work, size=size, trips=tuple(map(_with_ones, work.trips))))
-
-    def _declare_sample(self) -> Array:
-        plan, task = current_plan(), self._small_task()
-        assert plan is not None
-        plan.run_on(self.backend, self.target, self.label)
-        work = task.work
-        sizes = {Use.VALUES: work.size, Use.ROWS: work.size // (work.width or 1)}
-        inputs = []
-        for each in work.operands:
-            count = sizes.get(each.use, each.size)
-            nbytes = count // each.run * each.pitch if each.run else count * each.dtype.itemsize
-            inputs.append(np.zeros(nbytes, U8))
-        result = plan.output((sizes[Use.ROWS if work.gives_rows else Use.VALUES],), work.dtype)
-        plan.step(task, inputs, [result, plan.scratch((0,), U8)])
-        return result
-
-
-def _with_ones(trip: Trip) -> Trip:
-    """Put 1.0 in place of the numbers that depend on a program's arguments."""
-    first = (each._replace(c=0x3F800000) if isinstance(each.c, Expression) else each for each in trip.first)
-    return trip._replace(first=tuple(first))
+        return self.trials()[0].call
 
 
 @cache

@@ -1,7 +1,7 @@
 """The steps of one product. A GEMV takes a few rows, and a GEMM more."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -17,6 +17,8 @@ from iron.operators.matmul.layout import SLICE, SLICES, STRIP, WeightInfo
 from iron.operators.matmul.unit import Activations, MatmulFormat, MatmulUnit, host_spec, spec
 from iron.operators.rows.forms import MOST_ROWS
 from iron.program import Array, Plan, Task, Unit
+
+_SAMPLE_VALUES = 1 << 16  # of x
 
 
 def gemv_rows(activations: Activations) -> int:
@@ -126,6 +128,19 @@ class MatmulTask(Task):
         assert isinstance(unit, MatmulUnit)
         matmul = spec(unit)
         return matmul_design(matmul, grid, matmul.routines[unit.ordered.index(self.format)], self.product)
+
+    def sample(self, values: Sequence[int]) -> "MatmulTask":
+        """Take one strip, with all its records. The longer it is, the less its start and its end count."""
+        own = self.product
+        rows = min(own.rows, round_up(_SAMPLE_VALUES // (2 * own.pairs + 1) + 1, 2 * BAND_ROWS))
+        pitch, records_apart = own.x_strides
+        if records_apart > pitch:  # Quantized rows lie record by record.
+            records_apart = rows * pitch
+        y_pitch = min(own.y_pitch, STRIP * 4)
+        small = replace(
+            own, rows=rows, strips=1, x_strides=(pitch, records_apart), y_offset=0, y_pitch=y_pitch
+        )
+        return replace(self, product=small)
 
     def host_design(self) -> Design:
         rows = self.product.rows

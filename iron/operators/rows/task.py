@@ -1,6 +1,7 @@
 """A step on the rows unit: how an operator declares one, and how it becomes commands and transfers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -34,6 +35,7 @@ from iron.operators.rows.work import GROUP, ColumnBlock, Held, RowStream, RowWor
 from iron.program import Array, Plan, Task, Unit
 
 _CORE_VALUES = 1 << 14  # fewer are not worth a further core
+_SAMPLE_VALUES = 1 << 17  # so many show the cost model what a tile costs
 _SCAN_BYTES = 1 << 19  # what is read twice should stay in a CPU's cache meanwhile
 
 
@@ -119,6 +121,11 @@ class RowsTask(Task):
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, RowsUnit)
         return _design(self.work, unit, grid)
+
+    def sample(self, values: Sequence[int]) -> "RowsTask":
+        """Keep the lines as they are, since a tile's cost depends on where its rows end."""
+        lines = min(self.work.lines, round_up(ceil_div(_SAMPLE_VALUES, self.work.line), self.work.period))
+        return replace(self, work=replace(self.work, lines=lines))
 
     def without(self, unused: frozenset[int]) -> "RowsTask":
         outputs = tuple(None if i in unused else kind for i, kind in enumerate(self.work.outputs))
