@@ -54,6 +54,7 @@ class Cost:
         self._steps: list[StepCost] | None = None
         dispatched = [design for call in calls for design in call.designs]
         images = [design.image for design in dispatched]
+        self.calls = len(calls)
         self.dispatches = len(dispatched)
         # When calls repeat, the switch from the last image back to the first counts too.
         self.image_switches = len([i for i, image in enumerate(images) if image is not images[i - 1]])

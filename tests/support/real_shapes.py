@@ -34,7 +34,8 @@ def write_zeros(path, architecture, metadata, tensors):
     return path
 
 
-def shaped(name, path, layers=2, vocabulary=1024):
+def shaped(name, path, layers=2, vocabulary=1024, layer_type=None):
+    """With `layer_type`, such as "Q4_0", every matrix but the head has that type."""
     family, hidden, width, heads, kv_heads, size, types = MODELS[name]
     metadata = {
         "block_count": layers,
@@ -53,6 +54,8 @@ def shaped(name, path, layers=2, vocabulary=1024):
         norms |= {"post_attention_norm": hidden, "post_ffw_norm": hidden}
         metadata |= {"attention.sliding_window": 512, "attention.sliding_window_pattern": 2}
     tensors = {"token_embd.weight": (types[1], vocabulary, hidden), "output_norm.weight": ("F32", hidden)}
+    if layer_type:
+        types = layer_type, layer_type
     for layer in range(layers):
         own = {part: ("F32", length) for part, length in norms.items()} | {
             "attn_q": (types[0], heads * size, hidden),

@@ -27,7 +27,7 @@ from iron.llm.model import Model
 from iron.llm.outlines import Outline
 from iron.llm.passes import BLOCKS
 from iron.program import Profile
-from iron.program.timing import NPUS
+from iron.program.timing import HOST_SECONDS, NPUS, SLOW_COMPUTE_FACTOR
 
 RATE = "tokens/s"
 PREFILLS, DEPTHS = (256, 2048), (0, 4096)
@@ -234,6 +234,8 @@ def modelled(
         ]
         steps.sort(key=lambda step: step["seconds"], reverse=True)
         rate = {"tokens": scenario.tokens, "tokens_per_second": scenario.tokens / cost.seconds}
+        slow_seconds = cost.seconds_at(SLOW_COMPUTE_FACTOR) + cost.calls * HOST_SECONDS
+        rate["slow_tokens_per_second"] = scenario.tokens / slow_seconds
         cache = {"cache_bytes": model.cache_nbytes(scenario.context)}
         results.append({"name": scenario.label, **rate, **summary(cost), **cache, "steps": steps})
     npu = asdict(NPUS[model.target])

@@ -5,7 +5,7 @@ from pathlib import Path
 from iron.bench.llm.scenarios import DECODE, OURS, PEER
 from iron.bench.tables import BenchReport, Table, figure, machine_text
 from iron.llm.packing import GROUP
-from iron.program.timing import COMPUTE_FACTOR
+from iron.program.timing import COMPUTE_FACTOR, HOST_SECONDS, SLOW_COMPUTE_FACTOR
 
 _DEFAULT_OPTIONS = {"quantize": None, "head": None, "group_size": GROUP, "kv": "bf16"}
 
@@ -56,6 +56,7 @@ def _profile_table(result: BenchReport, heading: str = "") -> Table:
 def modelled_tables(report: BenchReport, with_steps: bool) -> list[Table]:
     numeric = (
         "Modelled tokens/s",
+        "If slow",
         "Modelled ms",
         "DRAM, MB",
         "Dispatches",
@@ -72,11 +73,14 @@ def modelled_tables(report: BenchReport, with_steps: bool) -> list[Table]:
         figures = figure(1e3 * result["seconds"]), figure(result["dram_bytes"] / 1e6)
         counts = (str(result[name]) for name in ("dispatches", "image_switches", "host_steps"))
         memory = figure(report["weight_bytes"] / 1e6), figure(result["cache_bytes"] / 1e6)
-        rows.append([result["name"], rate, *figures, *counts, *memory])
+        rows.append(
+            [result["name"], rate, figure(result["slow_tokens_per_second"]), *figures, *counts, *memory]
+        )
     caption = (
         f"{_model(report)}, modelled for {report['target']}, not measured: DRAM at "
         f"{report['npu']['dram_bytes_per_second'] / 1e9:g} GB/s, compute at {COMPUTE_FACTOR} times its slot "
-        "bound, and no time for the host."
+        f"bound, and no time for the host. If slow, compute is at {SLOW_COMPUTE_FACTOR} times, and the host "
+        f"takes {1e3 * HOST_SECONDS:g} ms a pass."
     )
     tables = [Table(caption, ("Measure", *numeric), rows, numeric)]
     if with_steps:
