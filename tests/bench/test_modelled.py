@@ -66,7 +66,7 @@ def test_so_it_has_for_calls_far_larger_than_their_samples(operator, inputs):
 @pytest.mark.extensive
 @pytest.mark.parametrize("tokens", [1, 5, 200])
 def test_so_it_has_for_a_decoder(tokens):
-    state = iron.llm.load(golden.model("llama"), backend="sim", target="npu1").new_state()
+    state = iron.llm.load(golden.root() / "models" / "llama", backend="sim", target="npu1").new_state()
     state.feed([1] * 20)
     for forward in state.passes([2] * tokens, 20):
         assert_agrees_with_sim(forward.program.cost(*forward.inputs), lambda f=forward: f.program(*f.inputs))
@@ -90,7 +90,7 @@ def test_a_kernel_that_no_sample_reaches_is_an_error(monkeypatch):
 
 @pytest.mark.extensive
 @pytest.mark.parametrize(
-    ("layer_type", "target", "most_ms"),
+    ("layer_type", "npu", "most_ms"),
     [
         ("Q4_0", "npu2", {1: 15.7, 4: 17.5, 8: 20.5, 1024: 460}),
         (None, "npu2", {1: 16.4, 1024: 520}),
@@ -98,10 +98,10 @@ def test_a_kernel_that_no_sample_reaches_is_an_error(monkeypatch):
     ],
     ids=["Q4_0 on npu2", "Q4_K_M on npu2", "Q4_0 on npu1"],
 )
-def test_llama_1b_keeps_its_published_times(layer_type, target, most_ms, tmp_path):
+def test_llama_1b_keeps_its_published_times(layer_type, npu, most_ms, tmp_path):
     """A time that falls far below fails too, since the manual is then out of date, or the model is wrong."""
     path = shaped("Llama 3.2 1B", tmp_path / "model.gguf", 16, 128256, layer_type)
-    model = iron.llm.outline(path, target=target)
+    model = iron.llm.outline(path, target=npu)
     for tokens, most in most_ms.items():
         cost = model.cost(tokens, position=1024 if tokens <= 8 else 0)
         assert 0.94 * most < 1e3 * cost.seconds <= most, str(cost)
