@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from support import golden
+from support import decoders
 from support.real_shapes import shaped
 from support.registry import each_leading_case, example
 
@@ -40,6 +40,8 @@ def assert_agrees_with_sim(cost, call):
 @pytest.mark.first(2)
 def test_the_model_has_the_cycles_that_sim_counts(operator, case):
     op, inputs = example(operator, (192, 576), case, backend="sim", target="npu1")
+    if case.variant.get("sequences"):  # Their lengths are data, so the model takes one long sequence.
+        inputs = op.trial_inputs(*inputs)
     assert_agrees_with_sim(op.cost(*inputs), lambda: op(*inputs))
 
 
@@ -66,7 +68,7 @@ def test_so_it_has_for_calls_far_larger_than_their_samples(operator, inputs):
 @pytest.mark.extensive
 @pytest.mark.parametrize("tokens", [1, 5, 200])
 def test_so_it_has_for_a_decoder(tokens):
-    state = iron.llm.load(golden.root() / "models" / "llama", backend="sim", target="npu1").new_state()
+    state = iron.llm.load(decoders.locate(decoders.GGUFS[0]), backend="sim", target="npu1").new_state()
     state.feed([1] * 20)
     for forward in state.passes([2] * tokens, 20):
         assert_agrees_with_sim(forward.program.cost(*forward.inputs), lambda f=forward: f.program(*f.inputs))
@@ -82,8 +84,8 @@ def test_a_step_that_waits_for_its_cores_takes_twice_the_busiest_ones_bound():
 
 
 def test_a_kernel_that_no_sample_reaches_is_an_error(monkeypatch):
-    monkeypatch.setattr(cycles, "_measured", {})
-    monkeypatch.setattr(cycles, "_means", lambda runs: {})
+    monkeypatch.setattr(cycles, "_operator_means", {})
+    monkeypatch.setattr(cycles, "_means", lambda cores: {})
     with pytest.raises(DesignError, match="none of its trials calls unpack_int"):
         print(UnpackInt(target="npu1").cost(np.zeros(4096, np.uint8)))
 

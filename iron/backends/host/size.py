@@ -35,9 +35,15 @@ def estimated_bytes(operations: int, functions: int) -> int:
 
 
 def program_bytes(worker: Worker, target: str) -> int:
-    """Estimate one core's whole program: its loop nest, and every function of its kernels' files."""
-    sources = {each.kernel.source for each in statements(worker.body) if isinstance(each, Call)}
-    functions = [count for source in sources for count in operations(source, target).values()]
+    """Estimate one core's whole program: its loop nest, its kernels, and the helpers in their files."""
+    kernels = {each.kernel for each in statements(worker.body) if isinstance(each, Call)}
+    called = {kernel.name for kernel in kernels}
+    functions = [
+        count
+        for source in {kernel.source for kernel in kernels}
+        for name, count in operations(source, target).items()
+        if name in called or name.startswith("_Z")  # The linker drops a kernel that nobody calls.
+    ]
     return estimated_bytes(nest_operations(worker) + sum(functions), len(functions))
 
 

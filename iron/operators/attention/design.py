@@ -28,7 +28,7 @@ from iron.operators.attention.unit import AttentionUnit, Team, wired
 from iron.program import Array, Plan, Task, Unit
 
 NO_WINDOW = 1 << 30
-_SAMPLE_TOKENS, _SAMPLE_POSITIONS = 128, 2048
+_SAMPLE_TOKENS, _SAMPLE_POSITIONS = 256, 2048
 
 _Q, _K, _V = range(3)  # the first arguments of a step that attends
 _PARTS = 0  # and of one that merges. In both the extras come next, and then the outputs
