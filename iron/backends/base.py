@@ -15,7 +15,7 @@ from iron.dataflow.query import written_arguments
 class Dispatch(NamedTuple):
     """Steps on one image, as one design, with a contiguous view for each argument of its sequence.
 
-    An argument may be longer than its view. The rest is padding.
+    Transfers count from the start of a view. An argument may be longer than its view: the rest is padding.
     """
 
     design: Design
@@ -23,11 +23,11 @@ class Dispatch(NamedTuple):
 
     @property
     def outputs(self) -> tuple[View, ...]:
-        return tuple(self.views[i] for i in sorted(written_arguments(self.design.sequence)))
+        return tuple(self.views[i] for i in sorted(written_arguments(self.design)))
 
     @property
     def inputs(self) -> tuple[View, ...]:
-        written = written_arguments(self.design.sequence)
+        written = written_arguments(self.design)
         return tuple(view for i, view in enumerate(self.views) if i not in written)
 
 

@@ -1,16 +1,15 @@
 """A dispatch may use any number of stores, but the NPU takes five buffers. This packs the stores in them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from iron.backends.base import Dispatch, Dispatches
 from iron.backends.buffers import Role, Store
-from iron.dataflow import Design, Image, RuntimeSequence, Transfer
+from iron.dataflow import Design, Image, RuntimeSequence
 from iron.dataflow.device import MAX_HOST_BUFFERS
-from iron.dataflow.query import bind, known
+from iron.dataflow.query import bind, known, relocated
 from iron.errors import DesignError
 
 BUFFER_BYTES = 1 << 32  # An instruction holds an offset in one word.
@@ -66,7 +65,7 @@ class StoreSizes(NamedTuple):
 
 
 def store_sizes(dispatches: Dispatches) -> StoreSizes:
-    """Size the stores that the cores use. The views of a joined dispatch are whole stores."""
+    """Size the stores that the cores use. A joined dispatch gives the sizes of whole stores."""
     on_cores = [each for each in dispatches if isinstance(each, Dispatch)]
     written = {view.store for dispatch in on_cores for view in dispatch.outputs}
     sizes = StoreSizes({}, {}, {}, {})
@@ -96,13 +95,8 @@ def check_fit(sizes: StoreSizes) -> None:
 def flatten(dispatch: Dispatch, values: Sequence[int]) -> tuple[Design, Packing[Store]]:
     """Return the design that the NPU would get if none of these stores had a place there yet."""
     packing = pack(*store_sizes([dispatch]))
-    places = [packing.places[view.store] for view in dispatch.views]
-    operations = []
-    for operation in bind(dispatch.design, values).sequence.steps:
-        if isinstance(operation, Transfer):
-            buffer, offset = places[operation.argument]
-            operation = replace(operation, argument=buffer, offset=offset + operation.offset)
-        operations.append(operation)
+    places = [(packing.places[v.store][0], packing.places[v.store][1] + v.offset) for v in dispatch.views]
+    operations = relocated(bind(dispatch.design, values).sequence.steps, places)
     sequence = RuntimeSequence(tuple(packing.sizes), tuple(operations))
     return _interned(dispatch.design.image, sequence), packing
 

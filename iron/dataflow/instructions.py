@@ -4,22 +4,20 @@ docs/instructions.md has the format. The encoder encodes what it is given, so `c
 """
 
 import struct
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from iron.dataflow.device import Device, Tile
-from iron.dataflow.expression import Slots
+from iron.dataflow.expression import Expression, Slots
 from iron.dataflow.model import Design, Image, Instruction, Transfer, Wait
 from iron.dataflow.query import (
     WORD,
     Channel,
     Sizes,
     bind_step,
-    is_fixed,
     is_linear,
     known,
     pattern,
@@ -29,6 +27,7 @@ from iron.dataflow.sequence_checks import check_shape
 
 _HEADER_WORDS = 4
 _DESCRIPTOR_WORD, _ARGUMENT_WORD, _OFFSET_WORD = 4, 20, 22  # of a transfer
+_BLANK = (1, 1, 1, 1), (0, 0, 0, 1)  # These sizes and strides stand for those that each run patches.
 
 _GENERATIONS = {"npu1": 0x06030100, "npu2": 0x06040100}
 _BURSTS = {"npu1": 2, "npu2": 3}  # 256 and 512 bytes
@@ -125,20 +124,31 @@ class InstructionTemplate:
 
     def __init__(self, design: Design) -> None:
         self._target, self._slots = design.image.device.target, Slots()
-        steps = design.sequence.steps
-        encoded = list(_encode_each(design.image, [s if is_fixed(s) else _blank(s) for s in steps]))
-        self._words = np.frombuffer(stream(design.image.device, encoded), "<u4")
+        channels = shim_channels(design.image)
+        encoded: list[Encoded] = []
+        known_words: dict[Hashable, Encoded] = {}  # Most transfers differ from another only in their offset.
         transfers = []
-        shapes: dict[Transfer, list[tuple[int, int]]] = defaultdict(list)
+        shapes: dict[Hashable, tuple[Transfer, list[tuple[int, int]]]] = {}
         first = _HEADER_WORDS
-        for step, (_, words) in zip(steps, encoded, strict=True):
-            if isinstance(step, Transfer):
+        for step in design.sequence.steps:
+            channel = channels[step.fifo.name]
+            if isinstance(step, Wait):
+                encoded.append(sync(channel))
+            else:
+                shape = step.length, step.repeat, step.dims, step.stride
+                varies = Expression in map(type, (step.length, step.repeat, *(n for n, _ in step.dims)))
+                if (key := (channel, step.bd, step.token, None if varies else shape)) not in known_words:
+                    sizes = _BLANK if varies else pattern(step)
+                    known_words[key] = transfer(self._target, channel, step.bd, 0, 0, sizes, step.token)
+                encoded.append(known_words[key])
                 transfers.append((first, step.argument, *self._slots.add(step.offset)))
-                if not is_fixed(shape := replace(step, argument=0, offset=0, bd=0, command=())):
-                    shapes[shape].append((first + _DESCRIPTOR_WORD, first + len(words) - 2))
-            first += len(words)
+                if varies:
+                    _, places = shapes.setdefault(shape, (replace(step, offset=0, command=()), []))
+                    places.append((first + _DESCRIPTOR_WORD, first + len(encoded[-1].words) - 2))
+            first += len(encoded[-1].words)
+        self._words = np.frombuffer(stream(design.image.device, encoded), "<u4")
         self._transfers = np.array(transfers, np.int64).reshape(-1, 4).T
-        self._shapes = {shape: np.array(places).T for shape, places in shapes.items()}
+        self._shapes = [(step, *np.array(places).T) for step, places in shapes.values()]
 
     @property
     def nbytes(self) -> int:
@@ -149,14 +159,14 @@ class InstructionTemplate:
         """These are the words before any run has patched them."""
         return self._words
 
-    def words(self, places: Sequence[tuple[int, int]], values: Sequence[int]) -> np.ndarray:
+    def words(self, places: Sequence[tuple[int, int]] | np.ndarray, values: Sequence[int]) -> np.ndarray:
         """Return the words for one run. `places` has the buffer and the offset of each argument."""
         words, table = self._words.copy(), np.array(self._slots.table(values))
         firsts, arguments, offsets, slots = self._transfers
-        buffers, starts = np.array(places)[arguments].T
+        buffers, starts = np.asarray(places).take(arguments, axis=0).T
         words[firsts + _ARGUMENT_WORD] = buffers
         words[firsts + _OFFSET_WORD] = starts + offsets + table[slots]
-        for shape, (descriptors, pushes) in self._shapes.items():
+        for shape, descriptors, pushes in self._shapes:
             bound = bind_step(shape, values)
             assert isinstance(bound, Transfer)
             check_shape(bound)
@@ -164,10 +174,3 @@ class InstructionTemplate:
             words[descriptors[:, None] + np.arange(8)] = _descriptor(self._target, sizes, strides)
             words[pushes] |= _repeat_bits(sizes)
         return words
-
-
-def _blank(step: Instruction) -> Transfer:
-    """Return the transfer with placeholders in the words that are patched."""
-    assert isinstance(step, Transfer)
-    placed = replace(step, offset=0, command=())
-    return placed if is_fixed(placed) else replace(placed, length=4, repeat=1, dims=())

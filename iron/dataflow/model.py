@@ -153,6 +153,11 @@ class Transfer:
     stride: int = 0
     command: tuple[tuple[Int, ...], ...] = ()
 
+    def placed(self, argument: int, offset: Int, bd: int) -> "Transfer":
+        """Return the same transfer from another place. Linking makes thousands, so this avoids `replace`."""
+        shape = self.repeat, self.token, self.dims, self.stride
+        return Transfer(self.fifo, argument, offset, self.length, bd, *shape, self.command)
+
     @property
     def is_output(self) -> bool:
         return self.fifo.producer.kind != "shim"

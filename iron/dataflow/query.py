@@ -4,8 +4,9 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from iron.dataflow.device import WORD, Tile
 from iron.dataflow.expression import Expression, Int, evaluate
@@ -121,8 +122,13 @@ def transfers(sequence: RuntimeSequence) -> Iterator[Transfer]:
     return (step for step in sequence.steps if isinstance(step, Transfer))
 
 
-def written_arguments(sequence: RuntimeSequence) -> set[int]:
-    return {transfer.argument for transfer in transfers(sequence) if transfer.is_output}
+_written: WeakKeyDictionary[Design, frozenset[int]] = WeakKeyDictionary()
+
+
+def written_arguments(design: Design) -> frozenset[int]:
+    if design not in _written:
+        _written[design] = frozenset(each.argument for each in transfers(design.sequence) if each.is_output)
+    return _written[design]
 
 
 def known(value: Int) -> int:
@@ -145,8 +151,8 @@ def is_linear(sizes: Sizes, strides: Sizes) -> bool:
 def is_fixed(step: Instruction) -> bool:
     """Say whether the instruction is the same for all values of the parameters."""
     if isinstance(step, Transfer):
-        counts = (step.offset, step.length, step.repeat, *(count for count, _ in step.dims))
-        return not any(isinstance(value, Expression) for part in (counts, *step.command) for value in part)
+        values = [step.offset, step.length, step.repeat, *chain(*step.dims, *step.command)]
+        return Expression not in map(type, values)
     return True
 
 
@@ -154,14 +160,23 @@ def bind_step(step: Instruction, values: Sequence[int]) -> Instruction:
     if is_fixed(step):
         return step
     assert isinstance(step, Transfer)
-    return replace(
-        step,
-        offset=evaluate(step.offset, values),
-        length=evaluate(step.length, values),
-        repeat=evaluate(step.repeat, values),
-        dims=tuple((evaluate(count, values), stride) for count, stride in step.dims),
-        command=tuple(tuple(evaluate(word, values) for word in words) for words in step.command),
+    offset, length, repeat = (evaluate(each, values) for each in (step.offset, step.length, step.repeat))
+    dims = tuple([(evaluate(count, values), stride) for count, stride in step.dims])
+    command = tuple([tuple([evaluate(word, values) for word in words]) for words in step.command])
+    return Transfer(
+        step.fifo, step.argument, offset, length, step.bd, repeat, step.token, dims, step.stride, command
     )
+
+
+def relocated(steps: Sequence[Instruction], places: Sequence[tuple[int, Int]]) -> list[Instruction]:
+    """Move each argument's transfers to its place, which is another argument and an offset in that."""
+    moved: list[Instruction] = []
+    for step in steps:
+        if isinstance(step, Transfer):
+            argument, start = places[step.argument]
+            step = step.placed(argument, start + step.offset, step.bd)
+        moved.append(step)
+    return moved
 
 
 def command_words(design: Design) -> dict[int, Int]:

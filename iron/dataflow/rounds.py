@@ -206,7 +206,7 @@ class Timeline:
         port = core.ports[core.first_port]
         if len(transfer.command) not in (1, port.parts):
             raise fifo_error(port.shim, f"a command has {len(transfer.command)} parts, not 1 or {port.parts}")
-        words = [known(word) for word in transfer.command[port.part % len(transfer.command)]]
+        words = transfer.command[port.part % len(transfer.command)]
         if WORD * len(words) > room or known(transfer.nbytes) != port.shim.nbytes or port.batch > 1:
             raise fifo_error(port.shim, f"a command must be one object, with at most {room} bytes set")
         if sent != (expected := self._total[core.first_port] * port.shim.nbytes):
@@ -214,9 +214,9 @@ class Timeline:
                 f"{core.tile}: a command follows {sent:,} bytes of fifo {port.shim.name}, but the core takes "
                 f"{expected:,} before it looks for one; change the transfers or the last command's counts"
             )
-        values = tuple(words[rtp.index] if rtp.index < len(words) else 0 for rtp in core.rtps)
+        values = tuple(known(words[rtp.index]) if rtp.index < len(words) else 0 for rtp in core.rtps)
         if min(values, default=0) < 0:
-            raise fifo_error(port.shim, f"a command has a negative count: {words}")
+            raise fifo_error(port.shim, f"a command has a negative count: {list(words)}")
         self._add(values, 1)
 
     def catch_up(self, sent: Counter[str]) -> None:

@@ -4,6 +4,7 @@ aiecc accepts nearly all that is refused here. The hardware then hangs, or gives
 """
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -19,6 +20,7 @@ from iron.dataflow.device import (
     WORD,
     Tile,
 )
+from iron.dataflow.expression import Int
 from iron.dataflow.model import Design, ObjectFifo, RuntimeSequence, Transfer, Wait
 from iron.dataflow.query import is_linear, known, pattern, shim_of
 from iron.dataflow.rounds import CoreFlow, Flow, Timeline, fifo_error, flow_of, timelines
@@ -36,27 +38,22 @@ def check_step(design: Design) -> None:
 
 def check(design: Design) -> None:
     """Raise DesignError unless the design fits the NPU and its runtime sequence can finish."""
-    check_arguments(design.sequence)
+    check_arguments(design.sequence.arguments)
     check_step(design)
 
 
 _SHIM = LIMITS["shim"]
 
 
-def check_arguments(sequence: RuntimeSequence) -> None:
-    if (count := len(sequence.arguments)) > MAX_HOST_BUFFERS:
+def check_arguments(sizes: Sequence[Int]) -> None:
+    if (count := len(sizes)) > MAX_HOST_BUFFERS:
         raise DesignError(
             f"the runtime sequence has {count} host buffers, but the limit is {MAX_HOST_BUFFERS}; "
             "pack two into one"
         )
-    for number, nbytes in enumerate(map(known, sequence.arguments)):
+    for number, nbytes in enumerate(map(known, sizes)):
         if nbytes <= 0:
             raise DesignError(f"host buffer {number} has {nbytes} bytes, which XRT refuses; remove it")
-
-
-def check_transfer(transfer: Transfer, arguments: tuple[int, ...]) -> None:
-    if fault := _shape_fault(transfer) or _place_fault(transfer, arguments):
-        raise fifo_error(transfer.fifo, fault)
 
 
 def check_shape(transfer: Transfer) -> None:
@@ -153,13 +150,18 @@ class _ShimQueue:
 
 def check_sequence(sequence: RuntimeSequence, flow: Flow) -> None:
     arguments = tuple(map(known, sequence.arguments))
+    shapes = set()  # Most transfers differ from another only in their place.
     for step in sequence.steps:
         if (own := flow.shim_fifos.get(step.fifo.name)) is not step.fifo and own != step.fifo:
             raise DesignError(
                 f"the image has no such fifo as {step.fifo.name} on a shim tile; use one it has"
             )
         if isinstance(step, Transfer):
-            check_transfer(step, arguments)
+            if (shape := (step.length, step.repeat, step.dims, step.stride, step.command)) not in shapes:
+                check_shape(step)
+                shapes.add(shape)
+            if fault := _place_fault(step, arguments):
+                raise fifo_error(step.fifo, fault)
     lines = timelines(sequence, flow)
     descriptors: dict[Tile, dict[int, str]] = defaultdict(dict)
     channels = {name: _ShimQueue(fifo, descriptors[shim_of(fifo)]) for name, fifo in flow.shim_fifos.items()}

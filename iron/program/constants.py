@@ -50,5 +50,7 @@ def _is_same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     if isinstance(a, Resident) and isinstance(b, Resident):
-        return a.data.shape == b.data.shape and np.array_equal(as_bytes(a.data), as_bytes(b.data))
+        if a.data.shape != b.data.shape:  # Zeros that follow the shape are common, and need no second trace.
+            return not as_bytes(a.data).any() and not as_bytes(b.data).any()
+        return np.array_equal(as_bytes(a.data), as_bytes(b.data))
     return np.isscalar(a) and repr(a) == repr(b)

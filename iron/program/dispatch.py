@@ -1,43 +1,50 @@
 """The last stage: joining neighbouring steps on one image into a dispatch."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Sequence
 from statistics import mode
 from typing import NamedTuple
 
 from iron.backends.base import Dispatch
 from iron.backends.buffers import Role, Store, View
-from iron.backends.layout import BUFFER_BYTES, LASTING_BUFFERS, check_fit, flatten, pack, store_sizes
+from iron.backends.layout import (
+    ALIGNMENT,
+    BUFFER_BYTES,
+    LASTING_BUFFERS,
+    check_fit,
+    flatten,
+    pack,
+    store_sizes,
+)
 from iron.backends.npu.concessions import Concessions, Cut
-from iron.dataflow import Design, Instruction, RuntimeSequence, Transfer, Wait, check
+from iron.dataflow import Design, Expression, Instruction, Int, RuntimeSequence, Transfer, Wait
 from iron.dataflow.device import QUEUE_DEPTH
 from iron.dataflow.patterns.script import numbered
-from iron.dataflow.query import bind, transfers
+from iron.dataflow.query import relocated, transfers
+from iron.dataflow.sequence_checks import check_arguments
 from iron.program.lower import extents
 from iron.program.plan import Plan
-from iron.program.steps import HostStep, lowered
-from iron.program.timing import NPUS, moving_seconds
+from iron.program.steps import CoreStep, HostStep, Step, lowered
+from iron.program.watchdog import MAX_SECONDS, Watchdog
 
-MAX_SECONDS = 1.0  # This is the modelled time of moving the data. The driver resets a job after 2 s.
 MAX_INSTRUCTIONS = 20_000  # They take about 2 MB of the 16 that we keep for them.
 
 
 def join_steps(plan: Plan, concessions: Concessions | None = None, every_step: bool = False) -> Plan:
-    """Make as few dispatches as the NPU's limits allow, and check each one."""
+    """Make as few dispatches as the NPU's limits allow."""
+    watchdog = Watchdog(plan)
+    plan = plan.with_steps([piece for step in plan.steps for piece in watchdog.shortened(step)])
     steps = [lowered(step) for step in plan.steps]
-    plan = plan.with_steps(plan.steps)
     cuts = _cuts(steps, concessions) if concessions else []
     if every_step:
         cuts = list(range(len(steps)))
-    plan.ranges = list(_ranges(steps, plan.values, cuts))
+    plan.ranges = list(_ranges(plan.steps, watchdog, cuts))
     plan.dispatches = []
+    joined: dict[Hashable, Design] = {}
     for indices in plan.ranges:
         on_cores = [step for i in indices if isinstance(step := steps[i], Dispatch)]
-        plan.dispatches.append(_joined(on_cores) if on_cores else steps[indices.start])
+        plan.dispatches.append(_joined(on_cores, joined) if on_cores else steps[indices.start])
     check_fit(store_sizes(plan.dispatches))
-    for design in designs(plan, plan.values):
-        check(design)
     return plan
 
 
@@ -71,25 +78,29 @@ def _cuts(steps: Sequence[Dispatch | HostStep], concessions: Concessions) -> lis
     return sorted(cuts)
 
 
-def _ranges(steps: Sequence[Dispatch | HostStep], values: Sequence[int], cuts: list[int]) -> Iterator[range]:
+def _ranges(steps: Sequence[Step], watchdog: Watchdog, cuts: list[int]) -> Iterator[range]:
     """Yield the indices of the steps of each dispatch, or of one host step."""
     first = 0
     for end in (*cuts, len(steps)):
         while first < end:
-            count = max(_joinable(steps[first:end], values), 1)
+            count = max(_joinable(steps[first:end], watchdog), 1)
             yield range(first, first + count)
             first += count
 
 
-def _joinable(steps: Sequence[Dispatch | HostStep], values: Sequence[int]) -> int:
+def _joinable(steps: Sequence[Step], watchdog: Watchdog) -> int:
     """Count the steps at the front that are on one image, and together within the limits."""
     load = _Load()
     image = None
     for count, step in enumerate(steps):
-        if isinstance(step, HostStep) or image not in (None, step.design.image):
+        if (
+            not isinstance(step, CoreStep)
+            or not step.lowered
+            or image not in (None, step.lowered.design.image)
+        ):
             return count
-        image = step.design.image
-        load.add(step, values)
+        image = step.lowered.design.image
+        load.add(step.lowered, watchdog.seconds(step))
         if not load.fits:
             return count
     return len(steps)
@@ -104,10 +115,9 @@ class _Load:
         self._lasting_bytes = 0
         self._lasting: dict[Role, dict[Store, int]] = {Role.STATE: {}, Role.CONSTANT: {}}
 
-    def add(self, step: Dispatch, values: Sequence[int]) -> None:
-        design = bind(step.design, values)
-        self._seconds += max(moving_seconds(design, NPUS[design.image.device.target]).values())
-        self._instructions += len(design.sequence.steps)
+    def add(self, step: Dispatch, seconds: float) -> None:
+        self._seconds += seconds
+        self._instructions += len(step.design.sequence.steps)
         for store, nbytes in extents(step):
             if store.role in self._lasting:
                 sizes = self._lasting[store.role]
@@ -152,15 +162,44 @@ def prefetches(steps: Sequence[Dispatch]) -> Iterator[Prefetch]:
         last_count |= counts
 
 
-def _joined(steps: Sequence[Dispatch]) -> Dispatch:
-    """Make one sequence of the steps' own. Its arguments are whole stores."""
-    sizes: dict[Store, int] = {}
-    for step in steps:
-        for store, nbytes in extents(step):
-            sizes[store] = max(sizes.get(store, store.nbytes), nbytes)
-    numbers = {store: number for number, store in enumerate(sizes)}
-    parts = [_on_whole_stores(step, numbers) for step in steps]
+def _joined(steps: Sequence[Dispatch], known: dict[Hashable, Design]) -> Dispatch:
+    """Make one dispatch of the steps. Its arguments are whole stores.
 
+    A model's layers differ only in their weights, and in where their part of an Array begins. That start goes
+    in the view, and not in the transfers, so all layers share one design, which is written once.
+    """
+    sizes: dict[Store, int] = {}
+    starts: dict[Store, int] = {}
+    for step in steps:
+        for view, (store, nbytes) in zip(step.views, extents(step), strict=True):
+            sizes[store] = max(sizes.get(store, store.nbytes), nbytes)
+            if store.role is Role.STATE:
+                start = view.offset.constant if isinstance(view.offset, Expression) else view.offset
+                starts[store] = min(starts.get(store, store.nbytes), max(start - start % ALIGNMENT, 0))
+    numbers = {store: number for number, store in enumerate(sizes)}
+    places = tuple(
+        tuple((numbers[view.store], view.offset - starts.get(view.store, 0)) for view in step.views)
+        for step in steps
+    )
+    views = tuple(
+        View.of(store, starts.get(store, 0), store.nbytes - starts.get(store, 0)) for store in sizes
+    )
+    key = (*(step.design for step in steps), places, *((store.role, size) for store, size in sizes.items()))
+    if key not in known:
+        sequence = RuntimeSequence(tuple(sizes.values()), _instructions(steps, places))
+        known[key] = Design(steps[0].design.image, sequence)
+        # Each step has been checked, and leaves the cores as it found them. So only the buffers are left.
+        check_arguments(pack(*store_sizes([Dispatch(known[key], views)])).sizes)
+    return Dispatch(known[key], views)
+
+
+_Places = Sequence[
+    tuple[int, Int]
+]  # For each of a step's views, these are its argument and its offset there.
+
+
+def _instructions(steps: Sequence[Dispatch], places: Sequence[_Places]) -> tuple[Instruction, ...]:
+    parts = [relocated(step.design.sequence.steps, own) for step, own in zip(steps, places, strict=True)]
     early: list[list[Instruction]] = [[] for _ in steps]
     moved: set[tuple[int, int]] = set()
     for prefetch in prefetches(steps):
@@ -174,17 +213,4 @@ def _joined(steps: Sequence[Dispatch]) -> Dispatch:
         while last_waits and isinstance(own[last_waits - 1], Wait):
             last_waits -= 1
         operations += [*own[:last_waits], *early[number], *own[last_waits:]]
-    sequence = RuntimeSequence(tuple(sizes.values()), tuple(numbered(operations)))
-    return Dispatch(Design(steps[0].design.image, sequence), tuple(map(View.of, sizes)))
-
-
-def _on_whole_stores(step: Dispatch, numbers: dict[Store, int]) -> list[Instruction]:
-    operations = []
-    for operation in step.design.sequence.steps:
-        if isinstance(operation, Transfer):
-            view = step.views[operation.argument]
-            operation = replace(
-                operation, argument=numbers[view.store], offset=view.offset + operation.offset
-            )
-        operations.append(operation)
-    return operations
+    return tuple(numbered(operations))

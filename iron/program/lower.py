@@ -151,7 +151,7 @@ def _protected(step: CoreStep, values: Sequence[int]) -> list[Step]:
     assert dispatch is not None
     before: list[Step] = []
     after: list[Step] = []
-    written = written_arguments(dispatch.design.sequence)
+    written = written_arguments(dispatch.design)
     arguments = list(enumerate(zip(dispatch.views, dispatch.design.sequence.arguments, strict=True)))
     reads = [View.of(view.store, view.offset, nbytes) for i, (view, nbytes) in arguments if i not in written]
     for i, (view, nbytes) in arguments:

@@ -21,7 +21,6 @@ from iron.dataflow import Design
 from iron.errors import DeviceError, IronWarning
 
 
-@pytest.mark.xrt
 @pytest.mark.parametrize("device", ["npu1", "npu2"])
 def test_results_are_right_and_everything_is_reused(machine, tools, device):
     chip = machine.plug_in(device)
@@ -172,6 +171,7 @@ def test_a_refused_start_is_tried_once_more(chip):
         is_right(sums())
 
 
+@pytest.mark.xrt
 @pytest.mark.parametrize(("device", "count", "left"), [("npu1", 7, 2), ("npu2", 16, 15)])
 def test_more_images_than_contexts(machine, tools, device, count, left):
     chip = machine.plug_in(device)

@@ -34,12 +34,12 @@ def write_zeros(path, architecture, metadata, tensors):
     return path
 
 
-def shaped(name, path, layers=2, vocabulary=1024, layer_type=None):
+def shaped(name, path, layers=2, vocabulary=1024, layer_type=None, context=8192):
     """With `layer_type`, such as "Q4_0", every matrix but the head has that type."""
     family, hidden, width, heads, kv_heads, size, types = MODELS[name]
     metadata = {
         "block_count": layers,
-        "context_length": 8192,
+        "context_length": context,
         "embedding_length": hidden,
         "feed_forward_length": width,
         "attention.head_count": heads,

@@ -228,7 +228,7 @@ class _TableWriter:
 
     def _core_plans(self, design: Design) -> Any:
         """Cores run in any order, each from start to end, so none may read what another writes."""
-        written = written_arguments(design.sequence)
+        written = written_arguments(design)
         by_fifo: dict[str, list[Any]] = defaultdict(list)
         for transfer in transfers(design.sequence):
             if not transfer.is_output and transfer.argument in written:

@@ -66,7 +66,7 @@ class Network:
 
     def sequence(self, design: Design) -> tables.SimSequenceStruct:
         steps = span(tables.StepStruct, [self._step(step) for step in design.sequence.steps])
-        written = written_arguments(design.sequence)
+        written = written_arguments(design)
         arguments = span(
             tables.ArgumentStruct, [(i in written,) for i in range(len(design.sequence.arguments))]
         )

@@ -53,8 +53,9 @@ class _Instructions:
         buffer.write(0, words.view(np.uint8))
 
     def update(self, words: np.ndarray) -> None:
-        if (changed := np.flatnonzero(words != self._words)).size:
-            first, last = int(changed[0]), int(changed[-1])
+        changed = (words != self._words).tobytes()
+        if (first := changed.find(1)) >= 0:
+            last = changed.rfind(1)
             self.buffer.write(words.itemsize * first, words[first : last + 1].view(np.uint8))
             self._words = words
 

@@ -105,6 +105,7 @@ class Residency:
         self._pool, self._turn = pool, turn
         self._allocations: dict[int, Allocation] = {}
         self._pid = os.getpid()
+        self.version = object()  # It is replaced whenever a tenant comes, moves or goes.
 
     def __getitem__(self, tenant: Tenant) -> Allocation:
         return self._allocations[id(tenant)]
@@ -148,7 +149,7 @@ class Residency:
     def release(self, variable: Variable) -> None:
         with self._turn("free an Array"):
             variable.device = None
-            self._allocations.pop(id(variable), None)
+            self._forget(id(variable))
 
     def evict_arrays(self) -> None:
         for allocation in list(self._allocations.values()):
@@ -159,6 +160,7 @@ class Residency:
         buffers = [allocation.buffer for allocation in list(self._allocations.values())]
         self.evict_arrays()
         self._allocations.clear()
+        self.version = object()
         for buffer in buffers:
             buffer.close()
 
@@ -179,6 +181,7 @@ class Residency:
             buffers[number].write(offset, data, nbytes)
             watch = weakref.ref(tenant, lambda _, key=key: self._forget(key))  # type: ignore[misc]
             self._allocations[key] = Allocation(buffers[number], offset, nbytes, watch)
+            self.version = object()
             if isinstance(tenant, Variable):
                 tenant.device = self
 
@@ -186,3 +189,4 @@ class Residency:
         # The collector may call this at any moment, so it takes no lock. A forked child frees nothing.
         if os.getpid() == self._pid:
             self._allocations.pop(key, None)
+            self.version = object()

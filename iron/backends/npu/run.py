@@ -2,9 +2,11 @@
 
 import hashlib
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +16,9 @@ from iron.backends.buffers import HostBuffer, Role, Store, Variable, View
 from iron.backends.layout import aligned, check_fit, store_sizes
 from iron.backends.npu import RunError
 from iron.backends.npu.contexts import INSTRUCTION_BYTES, Binary
-from iron.backends.npu.memory import SharedBuffer
+from iron.backends.npu.memory import SharedBuffer, TenantSizes
 from iron.backends.npu.runtime import Runtime, require_device
-from iron.dataflow import Image
+from iron.dataflow import Design, Image
 from iron.dataflow.instructions import InstructionTemplate
 from iron.limits import check_limit
 from iron.tensors import as_bytes
@@ -43,14 +45,20 @@ class _ReadyDispatch(NamedTuple):
     name: str
     xclbin: Binary
     stream: InstructionTemplate
-    stores: tuple[Store, ...]
+    views: tuple[View, ...]
 
 
-def _encoded(dispatch: Dispatch, xclbins: Mapping[Image, Binary]) -> _ReadyDispatch:
-    image = dispatch.design.image
-    stream = InstructionTemplate(dispatch.design)
-    check_limit(f"the size of the instructions for {image.name}", stream.nbytes, INSTRUCTION_BYTES)
-    return _ReadyDispatch(image.name, xclbins[image], stream, tuple(view.store for view in dispatch.views))
+class _Homes(NamedTuple):
+    """Where a dispatch finds its arguments. It keeps no buffer alive."""
+
+    places: np.ndarray  # Each row has the number of a buffer, and an offset in it.
+    lasting: list["weakref.ref[SharedBuffer]"]  # These follow the call's own two buffers.
+
+
+def _template(design: Design) -> InstructionTemplate:
+    stream = InstructionTemplate(design)
+    check_limit(f"the size of the instructions for {design.image.name}", stream.nbytes, INSTRUCTION_BYTES)
+    return stream
 
 
 class NpuRun:
@@ -58,7 +66,19 @@ class NpuRun:
         self, arguments: Sequence[Store], dispatches: Dispatches, xclbins: Mapping[Image, Binary]
     ) -> None:
         self._arguments = arguments
-        self._steps = [_encoded(each, xclbins) if isinstance(each, Dispatch) else each for each in dispatches]
+        template = cache(_template)  # A model's layers share designs.
+        self._steps: list[_ReadyDispatch | HostStep] = []
+        for each in dispatches:
+            if isinstance(each, Dispatch):
+                image = each.design.image
+                self._steps.append(
+                    _ReadyDispatch(image.name, xclbins[image], template(each.design), each.views)
+                )
+            else:
+                self._steps.append(each)
+        # Nothing has to be looked up again while a call brings the same Arrays, and none has moved.
+        self._settled: object = None
+        self._homes: dict[int, _Homes] = {}
         images = [each.design.image for each in dispatches if isinstance(each, Dispatch)]
         self._target = images[-1].device.target if images else None
         self._name = images[-1].name if images else "a program"
@@ -70,6 +90,7 @@ class NpuRun:
         brought = {store: nbytes for store, nbytes in sizes.constants.items() if not store.buffer}
         own = {store: nbytes for store, nbytes in sizes.constants.items() if store.buffer}
         self._lasting = sizes.state, brought, own
+        self._brought = [store for group in self._lasting for store in group if not store.buffer]
         self._places: dict[Store, tuple[int, int]] = {}
         self._totals = [0, 0]
         for kind, group in ((_SENT, sizes.sent), (_FILLED, sizes.filled)):
@@ -89,15 +110,14 @@ class NpuRun:
         """NumPy results are written only after the last dispatch has completed."""
         runtime = require_device(self._target)
         given: dict[Store, Any] = dict(zip(self._arguments, buffers, strict=True))
-        needs = [{s.buffer or given[s]: n for s, n in group.items()} for group in self._lasting]
-        with runtime.call(self._name, self._totals, needs) as frames:
+        with runtime.call(self._name, self._totals, lambda: self._needs(runtime, given)) as frames:
             self._send(frames, given)
             for number, step in enumerate(self._steps):
                 if isinstance(step, HostStep):
                     self._on_host(step, frames, given, values)
                     continue
                 try:
-                    self._dispatch(step, runtime, frames, given, values)
+                    self._dispatch(number, step, runtime, frames, given, values)
                 except RunError as error:
                     error.dispatch = number
                     raise
@@ -105,6 +125,15 @@ class NpuRun:
                 for store, (kind, offset) in self._places.items():
                     if store in given and store in self._written:
                         frames[kind].read(offset, as_bytes(given[store]))
+
+    def _state(self, runtime: Runtime, given: dict[Store, Any]) -> object:
+        return runtime.homes.version, [id(given[store]) for store in self._brought]
+
+    def _needs(self, runtime: Runtime, given: dict[Store, Any]) -> list[TenantSizes]:
+        """List the weights and Arrays that may have to be sent."""
+        if self._settled == self._state(runtime, given):
+            return []
+        return [{s.buffer or given[s]: nbytes for s, nbytes in group.items()} for group in self._lasting]
 
     def _send(self, frames: list[SharedBuffer], given: dict[Store, Any]) -> None:
         with require_device(self._target).turn(f"send the inputs of {self._name}"):
@@ -116,27 +145,43 @@ class NpuRun:
 
     def _dispatch(
         self,
+        number: int,
         step: _ReadyDispatch,
         runtime: Runtime,
         frames: list[SharedBuffer],
         given: dict[Store, Any],
         values: Sequence[int],
     ) -> None:
-        tenants = {s: s.buffer or given[s] for s in step.stores if s not in self._places}
-        with runtime.turn(f"gather the weights and Arrays of {step.name}"):
-            runtime.homes.gather(list(tenants.values()))
-        numbers = {frames[_SENT]: _SENT, frames[_FILLED]: _FILLED}
-        places = []
-        for store in step.stores:
-            if store in tenants:
-                home = runtime.homes[tenants[store]]
-                places.append((numbers.setdefault(home.buffer, len(numbers)), home.offset))
-            else:
-                places.append(self._places[store])
+        if self._settled != self._state(runtime, given) or number not in self._homes:
+            homes = self._find_homes(step, runtime, given)
+            if self._settled != (state := self._state(runtime, given)):
+                self._settled, self._homes = state, {}
+            self._homes[number] = homes
+        places, lasting = self._homes[number]
+        buffers = [*frames, *filter(None, (buffer() for buffer in lasting))]
         words, start = step.stream.words(places, values), time.perf_counter()
-        runtime.dispatch(step.name, step.xclbin, step.stream, words, list(numbers))
+        runtime.dispatch(step.name, step.xclbin, step.stream, words, buffers)
         if (seconds := _seconds.get()) is not None:
             seconds.append(time.perf_counter() - start)
+
+    def _find_homes(self, step: _ReadyDispatch, runtime: Runtime, given: dict[Store, Any]) -> _Homes:
+        stores = [view.store for view in step.views]
+        tenants = {store: store.buffer or given[store] for store in stores if store not in self._places}
+        with runtime.turn(f"gather the weights and Arrays of {step.name}"):
+            runtime.homes.gather(list(tenants.values()))
+        numbers: dict[SharedBuffer, int] = {}
+        places = []
+        for view in step.views:
+            if view.store in tenants:
+                home = runtime.homes[tenants[view.store]]
+                buffer, offset = (
+                    numbers.setdefault(home.buffer, len(self._totals) + len(numbers)),
+                    home.offset,
+                )
+            else:
+                buffer, offset = self._places[view.store]
+            places.append((buffer, offset + view.offset))
+        return _Homes(np.array(places), [*map(weakref.ref, numbers)])
 
     def _on_host(
         self, step: HostStep, frames: list[SharedBuffer], given: dict[Store, Any], values: Sequence[int]

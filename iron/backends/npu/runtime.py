@@ -79,12 +79,13 @@ class Runtime:
 
     @contextmanager
     def call(
-        self, name: str, sizes: Sequence[int], needs: Sequence[TenantSizes]
+        self, name: str, sizes: Sequence[int], find_needs: Callable[[], Sequence[TenantSizes]]
     ) -> Iterator[list[SharedBuffer]]:
         """Lend buffers of these sizes to one call, and put its weights and Arrays on the device."""
         frames: list[SharedBuffer] = []
 
         def allocate() -> None:
+            needs = find_needs()
             try:
                 frames.extend(self._pool.borrow(kind, nbytes) for kind, nbytes in enumerate(sizes))
                 self.homes.admit(*needs)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from iron.dataflow.device import MAX_COUNT, QUEUE_DEPTH, WORD
 from iron.dataflow.expression import Int, maximum, same
@@ -59,7 +58,7 @@ class Script:
         """Finish the sequence by awaiting all outputs. Commands, if any, are one further argument."""
         self.wait()
         steps = [
-            replace(s, argument=argument_count) if isinstance(s, Transfer) and s.command else s
+            s.placed(argument_count, s.offset, s.bd) if isinstance(s, Transfer) and s.command else s
             for s in self._steps
         ]
         ends: list[list[Int]] = [[] for _ in range(argument_count + 1 if self._commands else argument_count)]
@@ -84,7 +83,7 @@ def numbered(steps: Iterable[Instruction]) -> Iterator[Instruction]:
                 channels[column] += 1
             bd = firsts[fifo.name] + sent[fifo.name] % QUEUE_DEPTH
             sent[fifo.name] += 1
-            step = step if step.bd == bd else replace(step, bd=bd)
+            step = step if step.bd == bd else step.placed(step.argument, step.offset, bd)
         yield step
 
 

@@ -66,6 +66,12 @@ class AttentionTask(Task):
     problem: AttentionProblem
     merges: bool = False
 
+    has_waves = True
+
+    @property
+    def slowdown(self) -> float:
+        return 6 if self.problem.tokens == 1 else 32
+
     def design(self, unit: Unit, grid: Grid) -> Design:
         return _design(self, grid)
 

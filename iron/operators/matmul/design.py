@@ -124,6 +124,10 @@ class MatmulTask(Task):
     format: MatmulFormat
     product: Product
 
+    @property
+    def slowdown(self) -> float:
+        return 2 if self.product.rows == 1 else 8
+
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, MatmulUnit)
         matmul = spec(unit)
