@@ -12,7 +12,7 @@ from support.numerics import BF16, F32
 from support.patterns import gemm, gemv, stream
 
 from iron.backends.npu.hardware import Obstacle
-from iron.backends.npu.inspection import probe
+from iron.backends.npu.probe import probe
 from iron.backends.npu.toolchain import find_mlir_aie
 from iron.dataflow import COLUMNS, Buffer, Design, RuntimeSequence, Wait, check, encode, to_mlir
 from iron.dataflow.merge import Merged

@@ -9,7 +9,7 @@ from support import fake_firmware
 from support.commanded import folds
 from support.patterns import gemv
 
-from iron.backends.npu.inspection import probe
+from iron.backends.npu.probe import probe
 from iron.dataflow import Device, Tile, encode, instructions, to_mlir
 from iron.dataflow.patterns.wiring import Grid
 from iron.dataflow.query import Channel

@@ -158,6 +158,15 @@ def test_a_core_that_is_too_large(machine, chip, plain, loss):
     assert dispatched(chip, network) == (WHOLE if plain == 1000 else [])
 
 
+@pytest.mark.parametrize(("plain", "loss"), [(500, "its plain version"), (9000, "on cpu")])
+def test_a_stack_that_is_too_deep(machine, chip, plain, loss):
+    machine.tools.size_kernels(100, 100, frames=(9000, plain))
+    network = Network()
+    (warning,) = network.check()
+    assert loss in warning and "9,000 bytes of stack" in warning
+    assert dispatched(chip, network) == (WHOLE if plain == 500 else [])
+
+
 @pytest.mark.xrt
 @pytest.mark.parametrize("outcomes", [["TIMEOUT"], ["ERROR"], ["refuse"] * 2, ["hang"]], ids=str)
 def test_one_failed_dispatch_is_run_again_and_costs_nothing(chip, monkeypatch, outcomes):

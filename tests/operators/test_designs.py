@@ -55,7 +55,7 @@ def test_a_trial_runs_on_the_same_image(operator, case):
 def test_designs_lists_what_a_call_runs(operator, monkeypatch):
     op, inputs = example(operator, (700, 512), backend="sim", num_aie_columns=1, num_channels=1)
     ran = []
-    monkeypatch.setattr(get_backend("sim"), "run", lambda design, _: ran.append(design))
+    monkeypatch.setattr(get_backend("sim"), "simulate", lambda design, _: ran.append(design))
     op(*inputs)
     assert ran == op.designs(*inputs)
     assert set(ran) <= set(op.all_designs(*inputs))

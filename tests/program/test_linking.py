@@ -110,7 +110,7 @@ def test_a_long_program_is_cut_before_the_watchdog_would_end_it(anywhere, monkey
     monkeypatch.undo()
     large = np.broadcast_to(np.uint32(0), (1 << 26,))
     cost = chain(SumAndDifference(target="npu1"), 40).cost(large)
-    assert cost.dispatches == 3 and cost.dram_bytes / 15.4e9 / cost.dispatches < 1
+    assert cost.dram_bytes / 15.4e9 > 2 and cost.dram_bytes / 15.4e9 / cost.dispatches < 1
 
 
 def test_the_cost_is_a_table_of_the_steps():

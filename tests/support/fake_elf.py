@@ -4,12 +4,12 @@ import struct
 
 
 def linked(functions):
-    """Each of `functions` has its size in bytes, and a frame of 64."""
+    """Each of `functions` has its size and that of its frame, which is below 2^14."""
     names, symbols, frames, address = b"\0", bytes(16), b"", 0
-    for name, size in functions.items():
+    for name, (size, frame) in functions.items():
         symbols += struct.pack("<IIIBBH", len(names), address, size, 0x12, 0, 1)
         names += f"{name}\0".encode()
-        frames += struct.pack("<IB", address, 64)
+        frames += struct.pack("<IBB", address, frame & 127 | 128, frame >> 7)
         address += size
     # Each section has a name, a type, flags, a linked section, the size of an entry, and its bytes.
     sections = [

@@ -59,9 +59,10 @@ class FakeToolchain:
         """aiecc cannot route an image of more units."""
         (self.site / "units").write_text(str(most))
 
-    def size_kernels(self, usual, plain):
-        """Each core links to an ELF in which every kernel has so many bytes."""
-        (self.site / "sizes.json").write_text(json.dumps({"usual": usual, "plain": plain}))
+    def size_kernels(self, usual, plain, frames=(64, 64)):
+        """Each core links to an ELF in which every kernel has so many bytes, of program and of stack."""
+        sizes = {"usual": (usual, frames[0]), "plain": (plain, frames[1])}
+        (self.site / "sizes.json").write_text(json.dumps(sizes))
 
     def builds(self):
         """What was built since the last call: "object" or "xclbin" for each."""

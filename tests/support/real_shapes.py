@@ -1,6 +1,8 @@
 """GGUF files with the shapes and types of published models. Their weights are zeros, and take no disk."""
 
 import math
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -70,3 +72,9 @@ def shaped(name, path, layers=2, vocabulary=1024, layer_type=None, context=8192)
         if family == "qwen2":
             tensors |= {f"blk.{layer}.attn_{p}.bias": ("F32", own[f"attn_{p}"][1]) for p in "qkv"}
     return write_zeros(path, family, metadata, tensors)
+
+
+if __name__ == "__main__":  # The toolchain workflow writes them all into a folder.
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
+    for name in MODELS:
+        shaped(name, Path(sys.argv[1], f"{name}.gguf"))

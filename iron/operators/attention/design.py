@@ -70,7 +70,9 @@ class AttentionTask(Task):
 
     @property
     def slowdown(self) -> float:
-        return 6 if self.problem.tokens == 1 else 32
+        if not self.unit.decodes:
+            return 64
+        return 8 if self.problem.tokens == 1 else 16
 
     def design(self, unit: Unit, grid: Grid) -> Design:
         return _design(self, grid)

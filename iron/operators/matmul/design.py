@@ -126,7 +126,7 @@ class MatmulTask(Task):
 
     @property
     def slowdown(self) -> float:
-        return 2 if self.product.rows == 1 else 8
+        return 8 if self.unit.takes_blocks else min(2 * self.product.rows, 4)
 
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, MatmulUnit)
