@@ -148,7 +148,7 @@ class InstructionTemplate:
             first += len(encoded[-1].words)
         self._words = np.frombuffer(stream(design.image.device, encoded), "<u4")
         self._transfers = np.array(transfers, np.int64).reshape(-1, 4).T
-        self._shapes = [(step, *np.array(places).T) for step, places in shapes.values()]
+        self._shapes = [(step, np.array(places).T) for step, places in shapes.values()]
 
     @property
     def nbytes(self) -> int:
@@ -166,7 +166,7 @@ class InstructionTemplate:
         buffers, starts = np.asarray(places).take(arguments, axis=0).T
         words[firsts + _ARGUMENT_WORD] = buffers
         words[firsts + _OFFSET_WORD] = starts + offsets + table[slots]
-        for shape, descriptors, pushes in self._shapes:
+        for shape, (descriptors, pushes) in self._shapes:
             bound = bind_step(shape, values)
             assert isinstance(bound, Transfer)
             check_shape(bound)

@@ -3,7 +3,7 @@
 The printer, the checks and the host executor read these same objects.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from iron.dataflow.device import Device, Tile
@@ -180,9 +180,13 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Wait:
-    """Wait for the oldest token of `fifo` that has not been awaited."""
+    """Wait for the oldest token of `fifo` that has not been awaited.
+
+    With `ends_wave`, the cores keep nothing from before it, so a new dispatch may take over after it.
+    """
 
     fifo: ObjectFifo
+    ends_wave: bool = field(default=False, compare=False)
 
 
 Instruction = Transfer | Wait

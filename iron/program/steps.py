@@ -41,9 +41,6 @@ class Task(ABC):
     `unit` is what it runs on, and `grids` are the sizes which that may have, largest first.
     """
 
-    # If so, the cores keep nothing across a wait for all outputs, and a step that is too long is cut there.
-    has_waves: ClassVar[bool] = False
-
     @property
     def slowdown(self) -> float:
         """Bound the step's time, as a multiple of the time for moving its data. It keeps dispatches short."""
@@ -89,9 +86,6 @@ class AnyTask(Protocol):
 
     @property
     def grids(self) -> tuple[Grid, ...]: ...
-
-    @property
-    def has_waves(self) -> bool: ...
 
     @property
     def slowdown(self) -> float: ...

@@ -37,8 +37,8 @@ class Watchdog:
         return self._seconds[design]
 
     def shortened(self, step: Step) -> list[Step]:
-        """Cut a step that may be too long into several, if its task allows that."""
-        if not isinstance(step, CoreStep) or not step.task.has_waves or self.seconds(step) <= MAX_SECONDS:
+        """Cut a step that may be too long into several, between the waves that its design marks."""
+        if not isinstance(step, CoreStep) or self.seconds(step) <= MAX_SECONDS:
             return [step]
         assert step.lowered is not None
         design = step.lowered.design
@@ -75,7 +75,7 @@ def _part(design: Design, instructions: Iterable[Instruction]) -> Design:
 
 
 def _waves(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
-    """Split after each wait that ends with all outputs awaited."""
+    """Split after each wait that ends a wave. Clipping an output may have doubled that wait."""
     wave: list[Instruction] = []
     tokens = 0
     for each in instructions:
@@ -84,7 +84,7 @@ def _waves(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
             tokens += 1 if each.token else 0
             continue
         tokens -= 1
-        if not tokens and each.fifo.producer.kind != "shim":
+        if each.ends_wave and not tokens:
             yield wave
             wave = []
     if wave:

@@ -1,6 +1,7 @@
 """No dispatch is modelled at over 1 s, since the driver resets one after 2 s."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,6 +30,19 @@ def test_long_attention_is_cut_between_its_waves_by_the_size_of_its_cache(monkey
     small, large = attend(64), attend(1 << 16)
     assert small.cost(q, 64).dispatches == 1 < large.cost(q, 64).dispatches
     assert_identical(large(q, 64), small(q, 64))
+
+
+@pytest.mark.parametrize("name", ["RMSNorm", "Softmax", "LayerNorm"])
+@pytest.mark.first(1)
+def test_rows_are_cut_only_where_the_cores_keep_nothing(name, monkeypatch):
+    """`sim` starts each dispatch on junk. Rows this wide take several waits, with a scan before them."""
+    make = partial(getattr(iron.operators, name), backend="sim", target="npu1", num_aie_columns=1)
+    inputs = make().example((40, 20_000))
+    whole = make()(*inputs)
+    for module in (watchdog, dispatch):
+        monkeypatch.setattr(module, "MAX_SECONDS", 0)
+    assert len(make().designs(*inputs)) > 1
+    assert_identical(make()(*inputs), whole)
 
 
 @pytest.mark.extensive

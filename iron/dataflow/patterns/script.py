@@ -54,6 +54,12 @@ class Script:
             self._steps += [Wait(fifo) for fifo, count in self._tokens.items() if count >= left]
         self._tokens = Counter({fifo: min(count, keep) for fifo, count in self._tokens.items()})
 
+    def end_wave(self) -> None:
+        """Await all outputs, where the cores keep nothing for later. A long step may be cut here."""
+        self.wait()
+        if self._steps and isinstance(last := self._steps[-1], Wait):
+            self._steps[-1] = Wait(last.fifo, ends_wave=True)
+
     def sequence(self, argument_count: int) -> RuntimeSequence:
         """Finish the sequence by awaiting all outputs. Commands, if any, are one further argument."""
         self.wait()

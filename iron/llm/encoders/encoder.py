@@ -24,6 +24,8 @@ from iron.program import Array, Cost, Program
 
 _DENSE_ROWS = 16  # Embeddings go through a Dense step so many at a time.
 
+_SAMPLE_TOKENS = 16
+
 
 class EncoderNetwork(Protocol):
     """This takes texts that lie end to end."""
@@ -48,13 +50,14 @@ class Encoder:
         self.max_tokens, self.prompts = pipeline.max_tokens, pipeline.prompts
         self._network, self._pipeline, self._program = network, pipeline, Program(network.__call__)
         self._placed = tensors.operator(Attention)
+        self._is_verified = False
         self._steps = [
             _Dense(step, place) if isinstance(step, DenseStep) else _normalize for step in pipeline.steps
         ]
 
     @property
     def backend(self) -> str:
-        return self._placed.backend
+        return "cpu" if self._program.has_left_npu else self._placed.backend
 
     @property
     def target(self) -> str:
@@ -130,6 +133,10 @@ class Encoder:
         return [_padded(each, rows) for each in self._network.inputs(texts)], _padded(lengths, BATCH_TEXTS)
 
     def _run(self, texts: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        if not self._is_verified and self.backend == "npu":  # A first run checks a short text against cpu.
+            spread = np.linspace(0, self.vocabulary - 1, min(_SAMPLE_TOKENS, self.config.context), dtype=int)
+            self._program.verify(*self._inputs([spread.tolist()]))
+            self._is_verified = self.backend == "npu"
         inputs, lengths = self._inputs(texts)
         states = self._program(inputs, lengths).astype(F32)
         return np.split(states, np.cumsum(lengths[: len(texts)]))[:-1]

@@ -66,8 +66,6 @@ class AttentionTask(Task):
     problem: AttentionProblem
     merges: bool = False
 
-    has_waves = True
-
     @property
     def slowdown(self) -> float:
         if not self.unit.decodes:
@@ -221,7 +219,7 @@ class _Writer:
                     self.script.wait(keep=QUEUE_DEPTH - 1)
                 for result in filter(None, results):
                     self.script.receive(*result)
-            self.script.wait()
+            self.script.end_wave()
 
     # The two kinds of job.
 

@@ -60,6 +60,7 @@ def _design(work: FormulaWork, unit: RowsUnit, grid: Grid) -> Design:
         ]
         for _ in zip_longest(*jobs):
             script.wait()
+        script.end_wave()
     return Design(image, script.sequence(len(work.operands) + 2))
 
 

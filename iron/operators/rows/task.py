@@ -149,6 +149,7 @@ def _design(given: RowWork, unit: RowsUnit, grid: Grid) -> Design:
                 count = min(lines, work.lines - first)
                 _JobWriter(script, work, values, cores[core], core, first, count).write(unit, block)
             script.wait()
+        script.end_wave()
     return Design(image, script.sequence(work.input_count + len(work.outputs)))
 
 
