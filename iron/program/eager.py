@@ -15,7 +15,7 @@ from iron.program.views import contiguous
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _ChainShape:
     """A chain of NumPy calls, without its values. Chains with the same recipe and shapes share a plan.
 
     Each call has its name, its dtype and its operands. An operand is the number of an input, or that of an
@@ -25,7 +25,7 @@ class _Recipe:
     calls: tuple[tuple[str, np.dtype, tuple[int | tuple[int, tuple[int, ...]], ...]], ...]
 
 
-def _replay(recipe: _Recipe, inputs: list[Any], out: Array) -> None:
+def _replay(recipe: _ChainShape, inputs: list[Any], out: Array) -> None:
     results: list[Array] = []
     for name, dtype, operands in recipe.calls:
         values = [inputs[x] if isinstance(x, int) else results[x[0]].reshape(x[1]) for x in operands]
@@ -67,7 +67,7 @@ def _compute(result: Variable) -> None:
     calls, inputs = chain.calls, chain.inputs
     dtype = deferred.waiting[result].dtype
     out = Array.of(contiguous(store_of(result), 0, [result.data.nbytes // dtype.itemsize], dtype))
-    recipe = _Recipe(tuple(calls))
+    recipe = _ChainShape(tuple(calls))
     if any(name == "matmul" for name, _, _ in calls):  # Weights must be constants, so this plan is not kept.
         Program(lambda out: _replay(recipe, inputs, out))(out)
     else:

@@ -66,7 +66,7 @@ class Operand(NamedTuple):
     pitch: int = 0
 
 
-class Loaded(NamedTuple):
+class Arrival(NamedTuple):
     """The operand with this number goes to this place in the work area."""
 
     operand: int
@@ -74,7 +74,7 @@ class Loaded(NamedTuple):
 
 
 class Trip(NamedTuple):
-    streams: tuple[Loaded, ...]
+    streams: tuple[Arrival, ...]
     first: tuple[Bytecode, ...]
     each_tile: tuple[Bytecode, ...]
 
@@ -89,7 +89,7 @@ class FormulaWork:
     size: int
     width: int
     operands: tuple[Operand, ...]
-    held: tuple[Loaded, ...]
+    held: tuple[Arrival, ...]
     trips: tuple[Trip, ...]
     constants_end: int
     out: int
@@ -287,14 +287,16 @@ class _Assembler:
             )
 
         trips = tuple(
-            Trip(tuple(Loaded(n, address(p)) for n, p in streams.items()), encoded(first), encoded(each_tile))
+            Trip(
+                tuple(Arrival(n, address(p)) for n, p in streams.items()), encoded(first), encoded(each_tile)
+            )
             for streams, first, each_tile in self.trips
         )
         return FormulaWork(
             survey.size,
             survey.width,
             self.operands,
-            tuple(Loaded(number, held_places[number]) for number in held),
+            tuple(Arrival(number, held_places[number]) for number in held),
             trips,
             starts[_Area.TABLES],
             address(self.out),

@@ -50,7 +50,7 @@ def _is_fusible(step: Step) -> bool:
     return isinstance(step, CoreStep) and isinstance(step.task, Operation) and step.task.name != "matmul"
 
 
-class _Pending(NamedTuple):
+class _Unwritten(NamedTuple):
     """`view` is all of a store, and should hold the values of `node`. `caller` is the operator, if any."""
 
     node: Node
@@ -61,7 +61,7 @@ class _Pending(NamedTuple):
 class _Fuser:
     def __init__(self, plan: Plan, steps: list[Step]) -> None:
         self.plan, self.steps = plan, steps
-        self.pending: dict[Store, _Pending] = {}
+        self.pending: dict[Store, _Unwritten] = {}
         self.leaves: dict[Store, dict[Any, Node]] = {}
         self.words: dict[Computed, Int] = {}
         self.last_use = {view.store: i for i, step in enumerate(steps) for view in step.views}
@@ -91,7 +91,7 @@ class _Fuser:
             self._multiply(step)
             return
         node = self._node(operation, step.inputs, out)
-        pending = self.pending[out.store] = _Pending(node, out, getattr(step.origin, "op", None))
+        pending = self.pending[out.store] = _Unwritten(node, out, getattr(step.origin, "op", None))
         if len(node.walk()) > _MOST_NODES and (part := self._part_to_store(node, None)):
             self._store(part, pending.caller)
 
@@ -103,7 +103,7 @@ class _Fuser:
             stored = Array.of(x)
         result = dense_product(self.plan, stored, Array.of(w), Array.of(out), self.steps)
         if result.where.store is not out.store:
-            self.pending[out.store] = _Pending(self._read(result.where), out, None)
+            self.pending[out.store] = _Unwritten(self._read(result.where), out, None)
 
     def _node(self, operation: Operation, inputs: tuple[View, ...], out: View) -> Any:
         name, numbers = operation.name, operation.numbers

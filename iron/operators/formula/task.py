@@ -11,7 +11,7 @@ from iron.dataflow.device import QUEUE_DEPTH, WORD
 from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.packing import ceil_div, round_up
-from iron.operators.formula.assemble import FormulaWork, Loaded, Operand, Trip, Use
+from iron.operators.formula.assemble import FormulaWork, Arrival, Operand, Trip, Use
 from iron.operators.rows.interpreter import (
     RESULT_OBJECT,
     STORAGES,
@@ -117,7 +117,7 @@ class _FormulaJob:
     def _rows(self) -> int:
         return self.count // self.work.width if self.work.width else 0
 
-    def _command(self, trip: Trip, held: tuple[Loaded, ...], is_last: bool) -> FormulaCommand:
+    def _command(self, trip: Trip, held: tuple[Arrival, ...], is_last: bool) -> FormulaCommand:
         work = self.work
         gives_table = is_last and work.gives_rows
         objects = [TILE * work.operands[each.operand].dtype.itemsize // OBJECT for each in trip.streams]
@@ -137,7 +137,7 @@ class _FormulaJob:
             each_tile=trip.each_tile,
         )
 
-    def _transit(self, loaded: Loaded, values: int) -> Transit:
+    def _transit(self, loaded: Arrival, values: int) -> Transit:
         return Transit(STORAGES[self.work.operands[loaded.operand].dtype.name], loaded.place, values)
 
     def _held_values(self, operand: Operand) -> tuple[int, int]:
@@ -148,16 +148,16 @@ class _FormulaJob:
             return self.first // self.work.width, self._rows
         return 0, operand.size
 
-    def _held_span(self, loaded: Loaded) -> tuple[int, int]:
+    def _held_span(self, loaded: Arrival) -> tuple[int, int]:
         operand = self.work.operands[loaded.operand]
         first, count = self._held_values(operand)
         return first * operand.dtype.itemsize, round_up(count * operand.dtype.itemsize, OBJECT)
 
-    def _held(self, loaded: Loaded) -> _Send:
+    def _held(self, loaded: Arrival) -> _Send:
         offset, nbytes = self._held_span(loaded)
         return partial(self.script.send, argument=loaded.operand, offset=offset, length=nbytes)
 
-    def _stream(self, loaded: Loaded) -> list[_Send]:
+    def _stream(self, loaded: Arrival) -> list[_Send]:
         """List the transfers of a stream. Junk fills its last tile."""
         operand = self.work.operands[loaded.operand]
         itemsize, send = operand.dtype.itemsize, partial(self.script.send, argument=loaded.operand)
