@@ -1,0 +1,141 @@
+"""Before placing: whether some steps are better off in an image of their own.
+
+Units that share an image take cores from each other, and a further image costs two switches. So a few small
+steps beside many large matmuls should go apart, but only if the shapes are large. The ways to go apart depend
+on no shape, and are few, so that a bundle can hold them all. The cost model chooses among them.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from itertools import groupby
+from weakref import WeakKeyDictionary
+
+from iron.dataflow.query import bind
+from iron.errors import BuildError, DesignError
+from iron.program.cycles import core_cycles
+from iron.program.place import join_units, place
+from iron.program.plan import Plan
+from iron.program.steps import AnyTask, CoreStep, Placement
+from iron.program.timing import COMPUTE_FACTOR, NPUS, gap_seconds, moving_seconds
+
+_MOST_VISITS = 3  # A unit that the steps come back to more often would switch too often.
+_LEAST_GAIN = 0.02  # For less, one image is simpler.
+
+Parts = tuple[int, ...]  # This has a number for each step of the cores. Unequal ones never share an image.
+
+_chosen: WeakKeyDictionary[Plan, Parts | None] = WeakKeyDictionary()
+
+
+def separate(plan: Plan) -> Plan:
+    """Return the plan, in the parts that the model finds fastest."""
+    if plan not in _chosen:
+        _chosen[plan] = _fastest(plan)
+    parts = _chosen[plan]
+    return plan if parts is None else _in_parts(plan, parts)
+
+
+def other_separations(plan: Plan) -> list[Plan]:
+    """Return the plan in each further way that some shape might choose."""
+    ways = _ways(plan.core_steps)
+    units = [step.task.unit for step in plan.core_steps]
+    if any(unit.share > 1 for unit in units) and not any(unit.takes_blocks for unit in units):
+        ways = [parts for parts in ways if _may_gain(plan, parts)]  # A GEMV's rows are few at any shape.
+    whole = _placements(plan)
+    options = [plan, *(_in_parts(plan, parts) for parts in ways)]
+    larger = [each for each in options[1:] if _grows(plan.core_steps, whole, _placements(each))]
+    return [plan, *larger] if larger else []
+
+
+def _ways(steps: Sequence[CoreStep]) -> list[Parts]:
+    """List the ways to part the steps. The steps of one operator call stay together."""
+    _, units = join_units([step.task for step in steps])
+    if len(set(units)) < 2:
+        return []
+    heaviest = max(step.task.unit.share for step in steps)
+    main = [index for index, step in enumerate(steps) if step.task.unit.share == heaviest]
+    ways = dict.fromkeys([*_without_visitors(units, main), *_halves(units, main)])
+    origins = [id(step.origin) for step in steps]
+    return [parts for parts in ways if len(set(zip(origins, parts, strict=True))) == len(set(origins))]
+
+
+def _without_visitors(units: list[int], main: list[int]) -> Iterator[Parts]:
+    """Set apart the units that seldom come between the main steps, those that do so least first."""
+    main_units = {units[index] for index in main}
+    visits = {}
+    for unit in set(units) - main_units:
+        turns = groupby(each for each in units if each == unit or each in main_units)
+        visits[unit] = [each for each, _ in turns].count(unit)
+    for most in sorted({count for count in visits.values() if count <= _MOST_VISITS}):
+        yield tuple(int(unit in visits and visits[unit] <= most) for unit in units)
+
+
+def _halves(units: list[int], main: list[int]) -> Iterator[Parts]:
+    """Cut where a unit is first or last used, if a third of the main steps can then do without it."""
+    for unit in dict.fromkeys(units):
+        first, end = units.index(unit), len(units) - units[::-1].index(unit)
+        before, after = [i for i in main if i < first], [i for i in main if i >= end]
+        for cut, freed in ((first, before), (end, after)):
+            if 3 * len(freed) >= len(main):
+                yield tuple(int(index >= cut) for index in range(len(units)))
+
+
+def _in_parts(plan: Plan, parts: Parts) -> Plan:
+    numbers = iter(parts)
+    return plan.with_steps([replace(s, part=next(numbers)) if isinstance(s, CoreStep) else s for s in plan.steps])
+
+
+def _fastest(plan: Plan) -> Parts | None:
+    best = None
+    if ways := [parts for parts in _ways(plan.core_steps) if _may_gain(plan, parts)]:
+        with suppress(BuildError, DesignError):  # The model needs the host's compiler, and each unit's trials.
+            seconds = {parts: _modelled_seconds(_in_parts(plan, parts)) for parts in ways}
+            fastest = min(seconds, key=seconds.__getitem__)
+            best = fastest if seconds[fastest] < (1 - _LEAST_GAIN) * _modelled_seconds(plan) else None
+    return best
+
+
+def _may_gain(plan: Plan, parts: Parts) -> bool:
+    """Bound the gain generously, since the model itself first runs samples on `sim`, which takes a while."""
+    npu, whole, apart = NPUS[plan.target], _placements(plan), _placements(_in_parts(plan, parts))
+    cycles = 0.0
+    for step, before, after in zip(plan.core_steps, whole, apart, strict=True):
+        nbytes = sum(view.store.nbytes if not isinstance(view.nbytes, int) else view.nbytes for view in step.views)
+        cycles += step.task.most_cycles(nbytes) * max(1 / _cores(step, before) - 1 / _cores(step, after), 0)
+    return cycles / npu.clock_hz > (_switches(apart) - _switches(whole)) * npu.switch_seconds and cycles > 0
+
+
+def _modelled_seconds(plan: Plan) -> float:
+    """Add up what the cost model does, but for prefetching, which is much the same either way."""
+    npu, steps = NPUS[plan.target], place(plan).core_steps
+    alike = {(step.task, step.placement): step for step in steps}
+
+    @cache
+    def seconds(task: AnyTask, placement: Placement) -> float:
+        design = bind(placement.design(task), plan.values)
+        cycles = max(core_cycles(alike[task, placement], design, plan.values).values())
+        limits = [*moving_seconds(design, npu).values(), COMPUTE_FACTOR * cycles / npu.clock_hz]
+        return gap_seconds(design, npu) + max(limits)
+
+    switches = _switches(_placements(plan)) * (npu.switch_seconds + npu.dispatch_seconds)
+    return switches + sum(seconds(step.task, step.placement) for step in steps)
+
+
+def _placements(plan: Plan) -> list[Placement]:
+    return [step.placement for step in place(plan).core_steps if step.placement]
+
+
+def _switches(placements: list[Placement]) -> int:
+    """When calls repeat, the switch from the last image back to the first counts too."""
+    return len([i for i, each in enumerate(placements) if each is not placements[i - 1]])
+
+
+def _cores(step: CoreStep, placement: Placement) -> int:
+    sized = placement.unit_for(step.task)
+    assert sized is not None
+    return sized.grid.cores
+
+
+def _grows(steps: Sequence[CoreStep], whole: list[Placement], apart: list[Placement]) -> bool:
+    return any(_cores(step, b) > _cores(step, a) for step, a, b in zip(steps, whole, apart, strict=True))
