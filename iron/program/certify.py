@@ -16,7 +16,7 @@ from iron.errors import DeviceError, IronWarning
 from iron.program.array import Array
 from iron.program.blame import Called, called_by, suspects
 from iron.program.dispatch import designs, join_steps
-from iron.program.link import arrange
+from iron.program.fallback import place_despite_faults
 from iron.program.lower import lower
 from iron.program.optimize import optimize
 from iron.program.plan import Plan
@@ -94,7 +94,9 @@ def plan_on(
         # The image has no code for some form, so nobody here asks for it.
         plan = optimize(trace(lambda plan, _: (call(), [])))
     # What only a trial gives up is no loss to its program, so it is noted in a copy.
-    plan = arrange(plan, Concessions(concessions.made if concessions else ()), preferred=placement)
+    plan = place_despite_faults(
+        plan, Concessions(concessions.made if concessions else ()), preferred=placement
+    )
     if not any(step.placement is placement for step in plan.core_steps):
         return None
     return join_steps(lower(plan))

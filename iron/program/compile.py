@@ -19,6 +19,7 @@ from iron.program.lower import lower
 from iron.program.plan import Plan
 from iron.program.retry import NpuExecutable
 from iron.program.run import Executable
+from iron.program.separate import separations
 
 _Value = TypeVar("_Value")
 _lowered_for_npu: WeakKeyDictionary[Plan, Plan] = WeakKeyDictionary()
@@ -81,8 +82,11 @@ def npu_designs(plan: Plan, values: Sequence[int]) -> list[Design]:
 def all_npu_designs(plan: Plan, values: Sequence[int]) -> list[Design]:
     """Return the dispatches of the call and of its trials. Their images are all that a bundle needs."""
     concessions = npu_backend().ladder(plan.target).concessions()
-    linked = link(plan, concessions) if concessions else for_npu(plan)
-    return list(dict.fromkeys([*designs(linked, values), *trial_designs(linked, concessions)]))
+    found: list[Design] = []
+    for each in [plan] if plan.dispatches else dict.fromkeys([plan, *separations(plan)]):
+        linked = link(each, concessions) if concessions else for_npu(each)
+        found += [*designs(linked, values), *trial_designs(linked, concessions)]
+    return list(dict.fromkeys(found))
 
 
 def mlir_texts(plan: Plan, values: Sequence[int]) -> list[str]:

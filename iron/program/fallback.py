@@ -14,10 +14,18 @@ from iron.backends.npu.concessions import Concession, Concessions, Rung, image_i
 from iron.dataflow.patterns.wiring import Grid
 from iron.program.dispatch import keep_steps_apart
 from iron.program.lower import lower
+from iron.program.place import place
 from iron.program.plan import Plan
-from iron.program.steps import CoreStep, HostStep, Step, Unit
+from iron.program.steps import CoreStep, HostStep, Placement, Step, Unit
 
 _INT64 = np.dtype(np.int64)
+
+
+def place_despite_faults(plan: Plan, concessions: Concessions, preferred: Placement | None = None) -> Plan:
+    """Place each step in an image, or on cpu if the concessions leave no other way."""
+    plan = avoid_unbuildable(plan, concessions)
+    plan = place(plan, preferred, concessions)
+    return avoid_untrusted(plan, concessions)
 
 
 def avoid_unbuildable(plan: Plan, concessions: Concessions) -> Plan:

@@ -1,6 +1,6 @@
 """The third stage: which units share an image, and how many cores each gets.
 
-No shape has a say, so a few images serve them all.
+No shape has a say, so a few images serve them all. Only separate.py, which comes first, looks at shapes.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,9 @@ def place(plan: Plan, preferred: Placement | None = None, concessions: Concessio
     if preferred:
         placements = {step: preferred for step in plan.core_steps if preferred.unit_for(step.task)}
     others = [step for step in plan.core_steps if step not in placements]
-    placements.update(zip(others, _place_tasks([step.task for step in others], concessions), strict=True))
+    for part in dict.fromkeys(step.part for step in others):
+        steps = [step for step in others if step.part == part]
+        placements.update(zip(steps, _place_tasks([step.task for step in steps], concessions), strict=True))
     return plan.with_steps(
         [replace(s, placement=placements[s]) if isinstance(s, CoreStep) else s for s in plan.steps]
     )
@@ -37,7 +39,7 @@ def place(plan: Plan, preferred: Placement | None = None, concessions: Concessio
 
 def _place_tasks(tasks: Sequence[AnyTask], concessions: Concessions) -> list[Placement]:
     """Let neighbours share an image for as long as it has room."""
-    requests, numbers = _join_units(tasks, concessions)
+    requests, numbers = join_units(tasks, concessions)
     images: list[set[int]] = []  # Each holds the numbers of its requests.
     image_of_task = []
     for number in numbers:
@@ -53,7 +55,7 @@ def _place_tasks(tasks: Sequence[AnyTask], concessions: Concessions) -> list[Pla
     return [placements[index] for index in image_of_task]
 
 
-def _join_units(tasks: Sequence[AnyTask], concessions: Concessions) -> tuple[list[_Request], list[int]]:
+def join_units(tasks: Sequence[AnyTask], concessions: Concessions) -> tuple[list[_Request], list[int]]:
     """Return as few units as will do, and the number of each task's."""
     requests: list[_Request] = []
     numbers: dict[_Request, int] = {}

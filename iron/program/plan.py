@@ -74,6 +74,8 @@ class Plan:
         # The host fills each of these stores for each call, from the values of its parameters.
         self.computed: dict[Store, Callable[[Sequence[int]], np.ndarray]] = {}
 
+        self.is_separated = False  # Each step's `part` is settled.
+
         # The last stage sets these. Each dispatch is made of the steps in its range.
         self.dispatches: list[Dispatch | HostStep] = []
         self.ranges: list[range] = []

@@ -5,6 +5,7 @@ steps beside many large matmuls should go apart, but only if the shapes are larg
 on no shape, and are few, so that a bundle can hold them all. The cost model chooses among them.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from functools import cache
 from itertools import groupby
 from weakref import WeakKeyDictionary
 
+from iron.backends.npu.concessions import Concessions
 from iron.dataflow.query import bind
 from iron.errors import BuildError, DesignError
 from iron.program.cycles import core_cycles
@@ -30,34 +32,49 @@ _chosen: WeakKeyDictionary[Plan, Parts | None] = WeakKeyDictionary()
 
 def separate(plan: Plan) -> Plan:
     """Return the plan, in the parts that the model finds fastest."""
+    if plan.is_separated:
+        return plan
     if plan not in _chosen:
         _chosen[plan] = _fastest(plan)
     parts = _chosen[plan]
     return plan if parts is None else _in_parts(plan, parts)
 
 
-def other_separations(plan: Plan) -> list[Plan]:
-    """Return the plan in each further way that some shape might choose."""
-    ways = _ways(plan.core_steps)
+def separations(plan: Plan) -> list[Plan]:
+    """Return the plan in each way that some shape might choose."""
+    ways = _ways(plan)
     units = [step.task.unit for step in plan.core_steps]
     if any(unit.share > 1 for unit in units) and not any(unit.takes_blocks for unit in units):
         ways = [parts for parts in ways if _may_gain(plan, parts)]  # A GEMV's rows are few at any shape.
+    if not ways:
+        return [plan]
     whole = _placements(plan)
-    options = [plan, *(_in_parts(plan, parts) for parts in ways)]
-    larger = [each for each in options[1:] if _grows(plan.core_steps, whole, _placements(each))]
-    return [plan, *larger] if larger else []
+    options = [_in_parts(plan, parts) for parts in ways]
+    larger = [each for each in options if _grows(plan.core_steps, whole, _placements(each))]
+    return [_in_parts(plan, (0,) * len(units)), *larger] if larger else [plan]
 
 
-def _ways(steps: Sequence[CoreStep]) -> list[Parts]:
+def _ways(plan: Plan) -> list[Parts]:
     """List the ways to part the steps. The steps of one operator call stay together."""
-    _, units = join_units([step.task for step in steps])
+    steps = plan.core_steps
+    _, units = join_units([step.task for step in steps], Concessions())
     if len(set(units)) < 2:
         return []
     heaviest = max(step.task.unit.share for step in steps)
     main = [index for index, step in enumerate(steps) if step.task.unit.share == heaviest]
     ways = dict.fromkeys([*_without_visitors(units, main), *_halves(units, main)])
     origins = [id(step.origin) for step in steps]
-    return [parts for parts in ways if len(set(zip(origins, parts, strict=True))) == len(set(origins))]
+    scores = {}
+    for parts in ways:
+        if len(set(zip(origins, parts, strict=True))) == len(set(origins)):
+            placements = _placements(_in_parts(plan, parts))
+            scores[parts] = [-_switches(placements), *(_cores(steps[i], placements[i]) for i in main)]
+    # Leave out each way that another beats, with no more switches and no fewer cores for any main step.
+    return [
+        parts
+        for parts, own in scores.items()
+        if not any(other != own and all(map(operator.ge, other, own)) for other in scores.values())
+    ]
 
 
 def _without_visitors(units: list[int], main: list[int]) -> Iterator[Parts]:
@@ -83,13 +100,19 @@ def _halves(units: list[int], main: list[int]) -> Iterator[Parts]:
 
 def _in_parts(plan: Plan, parts: Parts) -> Plan:
     numbers = iter(parts)
-    return plan.with_steps([replace(s, part=next(numbers)) if isinstance(s, CoreStep) else s for s in plan.steps])
+    plan = plan.with_steps(
+        [replace(s, part=next(numbers)) if isinstance(s, CoreStep) else s for s in plan.steps]
+    )
+    plan.is_separated = True
+    return plan
 
 
 def _fastest(plan: Plan) -> Parts | None:
     best = None
-    if ways := [parts for parts in _ways(plan.core_steps) if _may_gain(plan, parts)]:
-        with suppress(BuildError, DesignError):  # The model needs the host's compiler, and each unit's trials.
+    if ways := [parts for parts in _ways(plan) if _may_gain(plan, parts)]:
+        with suppress(
+            BuildError, DesignError
+        ):  # The model needs the host's compiler, and each unit's trials.
             seconds = {parts: _modelled_seconds(_in_parts(plan, parts)) for parts in ways}
             fastest = min(seconds, key=seconds.__getitem__)
             best = fastest if seconds[fastest] < (1 - _LEAST_GAIN) * _modelled_seconds(plan) else None
@@ -101,7 +124,9 @@ def _may_gain(plan: Plan, parts: Parts) -> bool:
     npu, whole, apart = NPUS[plan.target], _placements(plan), _placements(_in_parts(plan, parts))
     cycles = 0.0
     for step, before, after in zip(plan.core_steps, whole, apart, strict=True):
-        nbytes = sum(view.store.nbytes if not isinstance(view.nbytes, int) else view.nbytes for view in step.views)
+        nbytes = sum(
+            view.store.nbytes if not isinstance(view.nbytes, int) else view.nbytes for view in step.views
+        )
         cycles += step.task.most_cycles(nbytes) * max(1 / _cores(step, before) - 1 / _cores(step, after), 0)
     return cycles / npu.clock_hz > (_switches(apart) - _switches(whole)) * npu.switch_seconds and cycles > 0
 

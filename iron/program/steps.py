@@ -69,6 +69,10 @@ class Task(ABC):
         """
         return None
 
+    def most_cycles(self, nbytes: int) -> float:
+        """Bound generously the cycles of all its cores together, given the bytes of its inputs and outputs."""
+        return 4 * nbytes
+
     def host_grid(self, largest: Grid) -> Grid:
         """Choose the grid on `cpu`, where a thread runs many cores in turn, so repeated work costs time."""
         return largest
@@ -97,6 +101,8 @@ class AnyTask(Protocol):
     def plain(self) -> Any: ...
 
     def sample(self, values: Sequence[int]) -> Any: ...
+
+    def most_cycles(self, nbytes: int) -> float: ...
 
     def host_grid(self, largest: Grid) -> Grid: ...
 
@@ -166,6 +172,7 @@ class CoreStep:
     origin: Origin | None
     placement: Placement | None = None  # `place` sets this. On `cpu` it stays None.
     lowered: Dispatch | None = None  # `lower` sets this to the step as a dispatch of its own.
+    part: int = 0  # Steps of different parts are placed as if they were different programs.
 
     @property
     def views(self) -> tuple[View, ...]:

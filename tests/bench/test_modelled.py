@@ -14,6 +14,7 @@ from iron.bench.modelled import summary
 from iron.dataflow import Call
 from iron.dataflow.query import statements
 from iron.errors import DesignError
+from iron.llm.layers import MLP
 from iron.operators import GLU, Attention, DynamicInt8Matmul, LayerNorm, QuantizeMX, RMSNorm, UnpackInt
 from iron.operators.attention.op import random_inputs
 from iron.program import cycles
@@ -88,6 +89,20 @@ def test_a_kernel_that_no_sample_reaches_is_an_error(monkeypatch):
     monkeypatch.setattr(cycles, "_means", lambda cores: {})
     with pytest.raises(DesignError, match="none of its trials calls unpack_int"):
         print(UnpackInt(target="npu1").cost(np.zeros(4096, np.uint8)))
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("npu", ["npu1", "npu2"])
+def test_a_formula_and_a_lora_in_each_block_cost_little(npu, tmp_path, monkeypatch):
+    path = shaped("Llama 3.2 1B", tmp_path / "model.gguf", 16, 128256, "Q4_0")
+    plain = iron.llm.outline(path, target=npu).cost(position=1024)
+    a, b, mlp = np.ones((2048, 16), np.float32), np.ones((16, 2048), np.float32), MLP.__call__
+    monkeypatch.setattr(
+        MLP, "__call__", lambda self, h: 30 * np.tanh((mlp(self, h) + 0.5 * (h @ a @ b)) / 30)
+    )
+    cost = iron.llm.outline(path, target=npu).cost(position=1024)
+    assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1, 0, 0)
+    assert plain.seconds < cost.seconds < 1.12 * plain.seconds
 
 
 @pytest.mark.extensive

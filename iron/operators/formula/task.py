@@ -11,7 +11,7 @@ from iron.dataflow.device import QUEUE_DEPTH, WORD
 from iron.dataflow.patterns.script import Script
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.packing import ceil_div, round_up
-from iron.operators.formula.assemble import FormulaWork, Arrival, Operand, Trip, Use
+from iron.operators.formula.assemble import Arrival, FormulaWork, Operand, Trip, Use
 from iron.operators.rows.interpreter import (
     RESULT_OBJECT,
     STORAGES,
@@ -38,6 +38,9 @@ class FormulaTask(Task):
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, RowsUnit)
         return _design(self.work, unit, grid)
+
+    def most_cycles(self, nbytes: int) -> float:
+        return nbytes + self.work.size * sum(len(trip.each_tile) for trip in self.work.trips)
 
     def sample(self, values: Sequence[int]) -> "FormulaTask":
         """Take a whole wave of jobs, since the last tile of each is short."""

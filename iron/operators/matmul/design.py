@@ -133,6 +133,11 @@ class MatmulTask(Task):
         matmul = spec(unit)
         return matmul_design(matmul, grid, matmul.routines[unit.ordered.index(self.format)], self.product)
 
+    def most_cycles(self, nbytes: int) -> float:
+        own = self.product
+        multiply_adds = own.rows * own.strips * STRIP * 2 * own.pairs
+        return nbytes + multiply_adds / (32 if self.unit.gemm else 8)
+
     def sample(self, values: Sequence[int]) -> "MatmulTask":
         """Take one strip, with all its records. The longer it is, the less its start and its end count."""
         own = self.product
