@@ -70,7 +70,7 @@ class Task(ABC):
         return None
 
     def most_cycles(self, nbytes: int) -> float:
-        """Bound generously the cycles of all its cores together, given the bytes of its inputs and outputs."""
+        """Bound generously the cycles of all its cores together, given the bytes that it moves."""
         return 4 * nbytes
 
     def host_grid(self, largest: Grid) -> Grid:

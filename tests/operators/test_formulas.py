@@ -77,6 +77,14 @@ def test_a_chain_with_reductions_is_one_step(place, shape, dtype):
     assert check(layer_norm, x, gamma, beta, steps=1, **place).dtype == dtype
 
 
+@pytest.mark.parametrize("width", [37, 576, 3001])
+def test_a_rows_bits_do_not_depend_on_the_rows_beside_it(place, width):
+    program, x = Program(lambda x: layer_norm(x, 1, 0), **place), values(45, width)
+    together = program(x)
+    for rows in (slice(7, 8), slice(30, 38)):
+        assert_identical(program(x[rows]), together[rows])
+
+
 @pytest.mark.parametrize("width", [8192, 20001])
 def test_columns_too_wide_to_hold_are_streamed(place, width):
     check(layer_norm, values(3, width, dtype=BF16), values(width, dtype=BF16), values(width, seed=1), **place)

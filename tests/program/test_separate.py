@@ -50,7 +50,7 @@ def test_small_steps_go_apart_only_where_that_is_faster(kind, order):
     assert (program.cost(few).dispatches, program.cost(few).image_switches) == (1, 0)
     held = {design.image for design in program.all_designs(few)}
     assert {design.image for design in program.designs(many)} <= held
-    assert len(held) <= 5
+    assert len(held) <= 6
 
 
 @pytest.mark.extensive

@@ -15,8 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_operator_snippet():
     names = run(snippets("README.md", "python")[0])
     expected = np.tile(names["weight"].dequantize().sum(axis=1), (8, 1))
-    for name in "yz":  # the norm of ones is ones
-        assert np.linalg.norm(names[name] - expected) < 0.005 * np.linalg.norm(expected)
+    for name, exact in {"y": expected, "z": 30 * np.tanh(expected / 30)}.items():  # The norm of ones is ones.
+        assert np.linalg.norm(names[name] - exact) < 0.005 * np.linalg.norm(exact)
     assert names["layer"].cost(names["x"]).dispatches == 1
 
 

@@ -207,12 +207,11 @@ template <class Fold> IRON_INLINE void for_each_vector(const uint8_t *x, const S
 // that says which: it holds the sign bit for a minimum.
 
 IRON_INLINE uint32_t sum(const uint8_t *x, const Segment s, uint8_t *carry, bool goes_on) {
-  Sum total = aie::zeros<accfloat, kLanes>();
+  // Each lane adds its values in order, so a row's bits do not depend on where the tiles cut it.
+  Sum total = as_sum(goes_on ? load<int32_t>(carry) : everywhere(0));
   for_each_vector(x, s, [&](const Words &v, const auto &lanes) IRON_ALWAYS {
     total = aie::add(total, as_sum(aie::select(0, v, lanes)));
   });
-  if (goes_on)
-    total = aie::add(total, as_sum(load<int32_t>(carry)));
   store(carry, as_words(total));
   return bits(aie::reduce_add(total.to_vector<float>()));
 }
