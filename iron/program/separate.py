@@ -9,7 +9,6 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from itertools import groupby
 from weakref import WeakKeyDictionary
 
@@ -19,7 +18,7 @@ from iron.errors import BuildError, DesignError
 from iron.program.cycles import core_cycles
 from iron.program.place import join_units, place
 from iron.program.plan import Plan
-from iron.program.steps import AnyTask, CoreStep, Placement
+from iron.program.steps import CoreStep, Placement
 from iron.program.timing import COMPUTE_FACTOR, NPUS, gap_seconds, moving_seconds
 
 _MOST_VISITS = 3  # A unit that the steps come back to more often would switch too often.
@@ -134,17 +133,15 @@ def _may_gain(plan: Plan, parts: Parts) -> bool:
 def _modelled_seconds(plan: Plan) -> float:
     """Add up what the cost model does, but for prefetching, which is much the same either way."""
     npu, steps = NPUS[plan.target], place(plan).core_steps
-    alike = {(step.task, step.placement): step for step in steps}
-
-    @cache
-    def seconds(task: AnyTask, placement: Placement) -> float:
-        design = bind(placement.design(task), plan.values)
-        cycles = max(core_cycles(alike[task, placement], design, plan.values).values())
-        limits = [*moving_seconds(design, npu).values(), COMPUTE_FACTOR * cycles / npu.clock_hz]
-        return gap_seconds(design, npu) + max(limits)
-
+    seconds: dict[object, float] = {}  # Steps that are alike are timed once.
+    for step in steps:
+        if step.placement and (step.task, step.placement) not in seconds:
+            design = bind(step.placement.design(step.task), plan.values)
+            cycles = max(core_cycles(step, design, plan.values).values(), default=0)
+            limits = [*moving_seconds(design, npu).values(), COMPUTE_FACTOR * cycles / npu.clock_hz]
+            seconds[step.task, step.placement] = gap_seconds(design, npu) + max(limits)
     switches = _switches(_placements(plan)) * (npu.switch_seconds + npu.dispatch_seconds)
-    return switches + sum(seconds(step.task, step.placement) for step in steps)
+    return switches + sum(seconds[step.task, step.placement] for step in steps)
 
 
 def _placements(plan: Plan) -> list[Placement]:
