@@ -10,33 +10,22 @@ namespace {
 static_assert(kShort);
 
 constexpr unsigned kPitch = 320; // the rows were gathered from whole objects
-constexpr unsigned kSpanTiles = kSpan / 8;
-
-// The products of one span of x with a tile that is the same for all its k, on top of the magic number.
-IRON_INLINE IntTile times_flat(const Tiles &x, unsigned half, const CodeTile &tile) {
-  Band c(magic<64>().cast_to<acc32>());
-  IRON_UNROLL
-  for (unsigned s = 0; s < kSpanTiles; ++s)
-    c.mac(x.tile[half * kSpanTiles + s], tile);
-  return c.to_accum();
-}
 
 IRON_INLINE void add_slice(const Tiles &x, const WideBf16 &x_scales, const Record &record, unsigned slice,
                            uint8_t *sums) {
   alignas(64) uint8_t factors[kSpansPerSlice][kGroupBytes], zero_points[kTilesPerBand][64];
   const IntTile start = magic<64>().cast_to<acc32>();
   IntTile zeros[kSpansPerSlice];
-  WideBf16 scaled_sums[kSpansPerSlice];
+  WideBf16 x_sums[kSpansPerSlice];
   IRON_UNROLL
   for (unsigned half = 0; half < kSpansPerSlice; ++half) {
     if constexpr (kHasGroupScales)
       store_factors(factors[half], record, (slice * kSlice + half * kSpan) / IRON_GROUP);
     zeros[half] = start;
     if constexpr (kMidpoint != 0 && !IRON_ZEROS)
-      zeros[half] = times_flat(x, half, aie::broadcast<Code, 64>(kMidpoint));
+      zeros[half] = times_midpoint(x, half);
     if constexpr (IRON_OFFSETS)
-      scaled_sums[half] =
-          aie::mul(difference(zeros[half], start).to_vector<bfloat16>(), x_scales).to_vector<bfloat16>();
+      x_sums[half] = scaled_sums(zeros[half], x_scales);
   }
   if constexpr (IRON_ZEROS) {
     const Tiles points = spread(record.zeros(slice * kSlice / IRON_GROUP));
@@ -52,12 +41,14 @@ IRON_INLINE void add_slice(const Tiles &x, const WideBf16 &x_scales, const Recor
       c[0].mac(x.tile[s], aie::transpose(first.cast_to<Code>(), 8, 8));
       c[kSpansPerSlice - 1].mac(x.tile[s + 2], aie::transpose(second.cast_to<Code>(), 8, 8));
     }
+    WideSum total(load<float, 64>(sums + 256 * j));
     IRON_UNROLL
     for (unsigned half = 0; half < kSpansPerSlice; ++half) {
       const IntTile zero = IRON_ZEROS ? times_flat(x, half, load<Code, 64>(zero_points[j])) : zeros[half];
-      add_short(difference(c[half].to_accum(), zero), x_scales, scaled_sums[half], factors[half] + 16 * j,
-                sums + 256 * j);
+      total = add_short(total, difference(c[half].to_accum(), zero), x_scales, x_sums[half],
+                        factors[half] + 16 * j);
     }
+    store(sums + 256 * j, total.to_vector<float>());
   }
 }
 

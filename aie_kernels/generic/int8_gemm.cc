@@ -6,27 +6,34 @@ using namespace iron;
 
 namespace {
 
-// Codes stay unsigned, which a CPU multiplies faster, and their zero point gets a product of its own. Groups'
-// own zero points are first moved to 16, but int8 has no room for that.
-constexpr int kCentre = IRON_ZEROS ? 16 : kMidpoint, kCodeMask = (IRON_ZEROS ? 32 : 1 << IRON_BITS) - 1;
-constexpr bool kSeparateZeros = IRON_ZEROS && IRON_BITS == 8;
+constexpr bool kSeparateZeros = IRON_ZEROS && IRON_BITS == 8; // int8 has no room to subtract them
+
+// With short spans, codes are expanded less their zero point. With long ones they stay unsigned, which a CPU
+// multiplies faster, and the zero point gets a product of its own. Groups' own ones are then moved to 16.
+constexpr bool kIsCentred = kShort && !kSeparateZeros;
+constexpr int kCentre = kIsCentred ? 0 : IRON_ZEROS ? 16 : kMidpoint;
+constexpr int kCodeMask = (IRON_ZEROS ? 32 : 1 << IRON_BITS) - 1;
 constexpr unsigned kPitch = kActivations == Activations::kPlain ? kSlices * kSlice : kQuantizedBytes;
 
 struct Work {
   uint8_t weights[kSlices][4][kTilesPerBand][64]; // tiles [k][channel]
   uint8_t factors[2 * kSlices][kGroupBytes];
-  uint8_t x[kSlices][4][64];                // tiles [row][k]
-  uint8_t x_scales[kSlices][kBandRows * 2]; // bf16
+  uint8_t x[kSlices][4][64];             // tiles [row][k]
+  uint8_t x_scales[kSlices][128];        // bf16 tiles, with each row's own in all of it
+  uint8_t scaled_sums[2 * kSlices][128]; // the same, of a span's codes times kMidpoint and that scale
 };
 
-static_assert(sizeof(Work) == 14464);
+static_assert(sizeof(Work) == 17408);
 
 IRON_INLINE void expand_codes(const Record &record, Work &work) {
   IRON_LOOP (slice, record.slices) {
     const Tiles zeros = spread(aie::sub(record.zeros(slice * kSlice / IRON_GROUP), int8_t(kCentre)));
     const auto tile = [&](const Codes &codes, unsigned j) IRON_ALWAYS {
       const Tile turned = aie::transpose(codes.cast_to<int8_t>(), 8, 8);
-      return IRON_ZEROS && !kSeparateZeros ? aie::sub(turned, zeros.tile[j]) : turned;
+      if constexpr (IRON_ZEROS && !kSeparateZeros)
+        return aie::sub(turned, zeros.tile[j]);
+      else
+        return kCentre == kMidpoint || kSeparateZeros ? turned : aie::sub(turned, int8_t(kMidpoint));
     };
     IRON_UNROLL
     for (unsigned pair = 0; pair < 8; ++pair) {
@@ -42,20 +49,31 @@ IRON_INLINE void expand_factors(const Record &record, Work &work) {
   IRON_LOOP (group, (record.slices * kSlice + IRON_GROUP - 1) / IRON_GROUP) {
     uint8_t *to = work.factors[group];
     store_factors(to, record, group);
-    if constexpr (kSeparateZeros)
-      store(to + kOffsetsAt, record.zeros(group));
+    if constexpr (kSeparateZeros) { // each tile's eight stand there twice, as no load takes fewer than 16
+      const auto [left, right] = aie::interleave_zip(record.zeros(group), record.zeros(group), 8);
+      store(to + kOffsetsAt, aie::concat(left, right));
+    }
   }
 }
 
 IRON_INLINE void take_band(const uint8_t *x, unsigned slices, Work &work) {
+  alignas(64) uint8_t scales[kSlices][kBandRows * 2];
+  if constexpr (kShort)
+    store(scales[0], scales_by_slice(x, kPitch));
   IRON_PIPELINE_AT_LEAST (kLeastTurns, slice, at_least(slices, kLeastTurns)) { // x is whole records
     const Tiles tiles = load_rows(x + slice * kSlice, kPitch);
     IRON_UNROLL
     for (unsigned s = 0; s < 4; ++s)
       store(work.x[slice][s], tiles.tile[s]);
+    if constexpr (kShort) {
+      const WideBf16 x_scales = along_rows(scales[slice]);
+      store(work.x_scales[slice], x_scales);
+      IRON_UNROLL
+      for (unsigned half = 0; half < (IRON_OFFSETS ? kSpansPerSlice : 0); ++half)
+        store(work.scaled_sums[slice * kSpansPerSlice + half],
+              scaled_sums(times_midpoint(tiles, half), x_scales));
+    }
   }
-  if constexpr (kShort)
-    store(work.x_scales[0], scales_by_slice(x, kPitch));
 }
 
 // A band's activations for Count tiles of K.
@@ -133,7 +151,7 @@ IRON_INLINE void add_exact(const WideSum &values, const WideSum &x_sums, const u
 
 IRON_INLINE CodeTile zero_points(const uint8_t *factors, unsigned j) {
   if constexpr (kSeparateZeros)
-    return spread(load<int8_t>(factors + kOffsetsAt)).tile[j].cast_to<Code>();
+    return load<Code, 16>(factors + kOffsetsAt + 16 * j).template grow_replicate<64>();
   else
     return aie::broadcast<Code, 64>(kCentre);
 }
@@ -163,33 +181,51 @@ IRON_INLINE void add_groups(const Work &work, unsigned slices, uint8_t *sums) {
   }
 }
 
+// For spans of a slice or less, and a scale for each row of x.
 IRON_INLINE void add_spans(const Work &work, unsigned slices, uint8_t *sums) {
-  constexpr unsigned kTiles = kSpan / 8;
   IRON_LOOP (span, slices * kSpansPerSlice) {
-    const unsigned first = span * kTiles;
+    const unsigned first = span * kSpanTiles;
     const uint8_t *factors = work.factors[8 * first / IRON_GROUP];
-    const Rows<kTiles> rows(work, first);
+    const Rows<kSpanTiles> rows(work, first);
     const IntTile start = magic<64>().cast_to<acc32>();
     IntTile zeros = start;
     if constexpr (kCentre != 0 && !kSeparateZeros)
       zeros = rows.times(flat(zero_points(factors, 0)), start);
     const WideSum x_sums = IRON_OFFSETS ? difference(zeros, start) : aie::zeros<accfloat, 64>();
-    WideBf16 x_scales = aie::zeros<bfloat16, 64>(), scaled_sums = x_scales;
-    if constexpr (kShort) {
-      x_scales = along_rows(work.x_scales[first / 4]);
-      if constexpr (IRON_OFFSETS)
-        scaled_sums = aie::mul(x_sums.to_vector<bfloat16>(), x_scales).to_vector<bfloat16>();
-    }
     IRON_UNROLL
     for (unsigned j = 0; j < kTilesPerBand; ++j) {
       if constexpr (kSeparateZeros)
         zeros = rows.times(flat(zero_points(factors, j)), start);
-      const WideSum values = difference(rows.times(weights(work, j), start), zeros);
-      if constexpr (kShort)
-        add_short(values, x_scales, scaled_sums, factors + 16 * j, sums + 256 * j);
-      else
-        add_exact(values, x_sums, factors + 16 * j, sums + 256 * j);
+      add_exact(difference(rows.times(weights(work, j), start), zeros), x_sums, factors + 16 * j,
+                sums + 256 * j);
     }
+  }
+}
+
+// For a scale for each slice of x. A tile of sums stays in its register through the record.
+IRON_INLINE void add_short_spans(const Work &work, unsigned slices, uint8_t *sums) {
+  using SignedBand = aie::mmul<kBandRows, 8, 8, int8_t, int8_t>;
+  const IntTile start = magic<64>().cast_to<acc32>();
+  IRON_NO_UNROLL
+  for (unsigned j = 0; j < kTilesPerBand; ++j) {
+    WideSum total(load<float, 64>(sums + 256 * j));
+    for_any_turns(slices * kSpansPerSlice, [&](unsigned span) IRON_ALWAYS {
+      const uint8_t *factors = work.factors[span * kSpan / IRON_GROUP];
+      SignedBand products(start), zeros(start);
+      IRON_UNROLL
+      for (unsigned s = 0; s < kSpanTiles; ++s) {
+        const uintptr_t k = span * kSpanTiles + s;
+        const Tile x = load<int8_t, 64>(work.x[0][0] + 64 * k);
+        products.mac(x, load<int8_t, 64>(work.weights[0][0][j] + 64 * kTilesPerBand * k));
+        if constexpr (kSeparateZeros)
+          zeros.mac(x, zero_points(factors, j).cast_to<int8_t>());
+      }
+      const auto x_scales = load<bfloat16, 64>(work.x_scales[span / kSpansPerSlice]);
+      const auto x_sums = IRON_OFFSETS ? load<bfloat16, 64>(work.scaled_sums[span]) : x_scales;
+      total = add_short(total, difference(products.to_accum(), zeros.to_accum()), x_scales, x_sums,
+                        factors + 16 * j);
+    });
+    store(sums + 256 * j, total.to_vector<float>());
   }
 }
 
@@ -231,6 +267,8 @@ extern "C" void IRON_TAGGED(int8_gemm)(Input x, Output work_bytes, Output sums, 
   take_band(x, slices, work);
   if constexpr (kIntegerSums)
     add_integers(work, slices, sums);
+  else if constexpr (kShort)
+    add_short_spans(work, slices, sums);
   else if constexpr (kSlicesPerSpan > 1)
     add_groups(work, slices, sums);
   else

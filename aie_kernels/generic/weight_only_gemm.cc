@@ -1,4 +1,4 @@
-// Bands of bf16 activations times one record of weights, which is first dequantized to tiles.
+// Bands of bf16 activations times one record of weights, which is first dequantized.
 #include <iron/bf16_tiles.h>
 #include <iron/weight_only.h>
 
@@ -28,7 +28,7 @@ public:
 
 } // namespace
 
-extern "C" void IRON_TAGGED(weight_only_expand)(Input w, Output tiles, Output state_bytes) {
+extern "C" void IRON_TAGGED(weight_only_expand)(Input w, Output expanded, Output state_bytes) {
   const Modes modes;
   Record::Room room;
   const Record record(w, State::at(state_bytes), room);
@@ -41,18 +41,16 @@ extern "C" void IRON_TAGGED(weight_only_expand)(Input w, Output tiles, Output st
       const unsigned pair = 2 * quad;
       const LevelPair upper = decode(record.codes(slice), pair),
                       lower = decode(record.codes(slice), pair + 1);
-      store_quad(tiles, slice * kSlice + 2 * pair, upper.first, lower.first, first);
-      store_quad(tiles, slice * kSlice + 2 * pair + 16, upper.second, lower.second, second);
+      store_quad<false>(expanded, slice * kSlice + 2 * pair, upper.first, lower.first, first);
+      store_quad<false>(expanded, slice * kSlice + 2 * pair + 16, upper.second, lower.second, second);
     }
   }
 }
 
-extern "C" void IRON_TAGGED(weight_only_gemm)(Input x, Input tiles, Output sums, Output state_bytes) {
+extern "C" void IRON_TAGGED(weight_only_gemm)(Input x, Input expanded, Output sums, Output state_bytes) {
+  const Modes modes;
   State &state = State::at(state_bytes);
-  if (state.slices() > 0) { // else the record holds only the bias
-    add_band<4>(sums + state.part * kBandSumsBytes, tiles, 4 * state.slices(),
-                [=](unsigned k, unsigned first_row)
-                    IRON_ALWAYS { return load_tile(x + 16 * k + first_row * kPitch, kPitch); });
-  }
+  if (state.slices() > 0) // else the record holds only the bias
+    add_band<false>(sums + state.part * kBandSumsBytes, x, kPitch, expanded, state.slices() * kSlice / 2);
   state.next_part();
 }

@@ -24,7 +24,6 @@ struct DenseRecord {
                           w + 2 * slices * kSlicePairs * kPairBytes + state.command.half * kRowSumsBytes);
   }
 
-private:
   IRON_INLINE static unsigned pairs_of(const State &state) {
     const unsigned done = (state.command.slices - state.slices_left) * kSlicePairs;
     return at_most(at_least(state.command.pairs, done) - done, kRecordPairs);

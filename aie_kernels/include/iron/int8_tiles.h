@@ -12,6 +12,7 @@ using IntTile = aie::accum<acc32, 64>;
 using WideBf16 = aie::vector<bfloat16, 64>;
 using WideSum = aie::accum<accfloat, 64>;
 
+constexpr unsigned kSpanTiles = at_most(kSpan, kSlice) / 8; // of K, within a slice
 constexpr unsigned kLimbs = kShort ? 1 : kScaleLimbs, kOffsetLimbs = kShort ? 1 : 2;
 
 // A group's factors are its scale's limbs, and then its offset's or its separate zero points, 64 bytes each.
@@ -72,17 +73,33 @@ IRON_INLINE WideSum difference(const IntTile &biased, const IntTile &other) {
   return aie::sub(biased.cast_to<accfloat>(), other.cast_to<accfloat>());
 }
 
-// One span's share of a tile of sums, where x has a scale for each slice.
-IRON_INLINE void add_short(const WideSum &values, const WideBf16 &x_scales, const WideBf16 &scaled_sums,
-                           const uint8_t *factors, uint8_t *sums) {
+// The products of one span of x with a tile that is the same for all its k, on top of the magic number.
+IRON_INLINE IntTile times_flat(const Tiles &x, unsigned half, const CodeTile &tile) {
+  Band c(magic<64>().cast_to<acc32>());
+  IRON_UNROLL
+  for (unsigned s = 0; s < kSpanTiles; ++s)
+    c.mac(x.tile[half * kSpanTiles + s], tile);
+  return c.to_accum();
+}
+
+IRON_INLINE IntTile times_midpoint(const Tiles &x, unsigned half) {
+  return times_flat(x, half, aie::broadcast<Code, 64>(kMidpoint));
+}
+
+// What the offsets multiply, given the result of `times_midpoint`.
+IRON_INLINE WideBf16 scaled_sums(const IntTile &midpoints, const WideBf16 &x_scales) {
+  return aie::mul(from_biased(midpoints).to_vector<bfloat16>(), x_scales).to_vector<bfloat16>();
+}
+
+// Adds one span's share to a tile of sums, where x has a scale for each slice.
+IRON_INLINE WideSum add_short(WideSum total, const WideSum &values, const WideBf16 &x_scales,
+                              const WideBf16 &scaled_sums, const uint8_t *factors) {
   const auto channels = [](const uint8_t *from)
                             IRON_ALWAYS { return load<bfloat16, 8>(from).grow_replicate<64>(); };
   const WideBf16 scales =
       kHasGroupScales ? aie::mul(channels(factors), x_scales).to_vector<bfloat16>() : x_scales;
-  WideSum total = aie::mac(WideSum(load<float, 64>(sums)), values.to_vector<bfloat16>(), scales);
-  if constexpr (IRON_OFFSETS)
-    total = aie::mac(total, channels(factors + kOffsetsAt), scaled_sums);
-  store(sums, total.to_vector<float>());
+  total = aie::mac(total, values.to_vector<bfloat16>(), scales);
+  return IRON_OFFSETS ? aie::mac(total, channels(factors + kOffsetsAt), scaled_sums) : total;
 }
 
 } // namespace

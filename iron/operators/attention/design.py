@@ -28,7 +28,7 @@ from iron.operators.attention.unit import AttentionUnit, Team, wired
 from iron.program import Array, Plan, Task, Unit
 
 NO_WINDOW = 1 << 30
-_SAMPLE_TOKENS, _SAMPLE_POSITIONS = 256, 2048
+_SAMPLE_TOKENS, _SAMPLE_POSITIONS, _SAMPLE_SCORES = 256, 2048, 1 << 20
 
 _Q, _K, _V = range(3)  # the first arguments of a step that attends
 _PARTS = 0  # and of one that merges. In both the extras come next, and then the outputs
@@ -86,7 +86,7 @@ class AttentionTask(Task):
         if positions > _SAMPLE_POSITIONS:  # The last object stays as full as it is.
             positions = _SAMPLE_POSITIONS + positions % (_SAMPLE_POSITIONS // 2)
         small = replace(own, tokens=tokens, positions=positions, most_positions=positions)
-        if not self.unit.decodes:
+        if not self.unit.decodes and own.heads * tokens * positions > _SAMPLE_SCORES:
             small = replace(small, heads=own.heads // own.kv_heads, kv_heads=1)
         return replace(self, problem=small)
 

@@ -23,7 +23,7 @@ Kind = Literal["gemm", "row", "band"]
 
 _SMALL_RECORD = 9216  # a record of Q4_0
 _SIMILAR = 1.14  # records whose sizes are within this ratio share the larger object
-_WORK_BYTES = {"int8": 14464, "weight_only": 2 * CHANNELS * DEPTH, "dense": 4224}  # of each GEMM's kernel
+_WORK_BYTES = {"int8": 17408, "weight_only": 2 * CHANNELS * DEPTH, "dense": 8192}  # of each GEMM's kernel
 _HOST_ROWS = 32  # in an object of x
 
 
