@@ -22,8 +22,8 @@ module {
     func.func private @rows_give_records(memref<46848xi8>, memref<1152xi8>, i32) attributes {link_with = "move_e3b0c44298fc.o"}
     func.func private @command_2304_256(memref<2304xi8>, memref<64xi32>) attributes {link_with = "command_3c477e48eae3.o"}
     func.func private @matmul_begin(memref<64xi32>, memref<16384xi8>, memref<896xi8>, i32) attributes {link_with = "matmul_ends_0c9198d3344e.o"}
-    func.func private @int8_expand_int8_g256_channel_row(memref<16640xi8>, memref<14464xi8>, memref<896xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
-    func.func private @int8_gemm_int8_g256_channel_row(memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<896xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
+    func.func private @int8_expand_int8_g256_channel_row(memref<16640xi8>, memref<17408xi8>, memref<896xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
+    func.func private @int8_gemm_int8_g256_channel_row(memref<2304xi8>, memref<17408xi8>, memref<16384xi8>, memref<896xi8>) attributes {link_with = "int8_gemm_e223b25f468a.o"}
     func.func private @matmul_finish(memref<16384xi8>, memref<896xi8>, memref<64xi8>) attributes {link_with = "matmul_ends_0c9198d3344e.o"}
     aie.objectfifo @u0_a_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<2048xi8>>
     aie.objectfifo @u0_b_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<2048xi8>>
@@ -57,7 +57,7 @@ module {
     %buffer_u1_command_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_command_0_2"} : memref<64xi32>
     %buffer_u1_state_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_state_0_2"} : memref<896xi8>
     %buffer_u1_sums_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_sums_0_2"} : memref<16384xi8>
-    %buffer_u1_work_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_work_0_2"} : memref<14464xi8>
+    %buffer_u1_work_0_2 = aie.buffer(%tile_4_2) {sym_name = "u1_work_0_2"} : memref<17408xi8>
     aie.core(%tile_0_2) {
       %c0 = arith.constant 0 : index
       %c1 = arith.constant 1 : index
@@ -536,13 +536,13 @@ module {
           %6 = arith.index_cast %5 : i32 to index
           scf.for %7 = %c0 to %6 step %c1 {
             %8 = aie.objectfifo.acquire @u1_w_0_cores(Consume, 1) : memref<16640xi8>
-            func.call @int8_expand_int8_g256_channel_row(%8, %buffer_u1_work_0_2, %buffer_u1_state_0_2) : (memref<16640xi8>, memref<14464xi8>, memref<896xi8>) -> ()
+            func.call @int8_expand_int8_g256_channel_row(%8, %buffer_u1_work_0_2, %buffer_u1_state_0_2) : (memref<16640xi8>, memref<17408xi8>, memref<896xi8>) -> ()
             aie.objectfifo.release @u1_w_0_cores(Consume, 1)
             %9 = memref.load %buffer_u1_command_0_2[%c20] : memref<64xi32>
             %10 = arith.index_cast %9 : i32 to index
             scf.for %11 = %c0 to %10 step %c1 {
               %12 = aie.objectfifo.acquire @u1_x_0(Consume, 1) : memref<2304xi8>
-              func.call @int8_gemm_int8_g256_channel_row(%12, %buffer_u1_work_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2) : (memref<2304xi8>, memref<14464xi8>, memref<16384xi8>, memref<896xi8>) -> ()
+              func.call @int8_gemm_int8_g256_channel_row(%12, %buffer_u1_work_0_2, %buffer_u1_sums_0_2, %buffer_u1_state_0_2) : (memref<2304xi8>, memref<17408xi8>, memref<16384xi8>, memref<896xi8>) -> ()
               aie.objectfifo.release @u1_x_0(Consume, 1)
             }
           }
