@@ -51,7 +51,7 @@ def test_the_matmuls_table_agrees_with_the_estimate(options, scheme, npu, rows):
     x, packed = op.example((64, 256), scheme=scheme, rows=rows)
     unit = iron.Program(lambda x: op(x, packed)).plan(x).core_steps[-1].task.unit
     estimate = program_bytes(unit.image(Grid(npu, 1, 2)).workers[0], npu)
-    assert 0.97 * estimate < unit.program_bytes < 1.25 * estimate
+    assert 0.97 * estimate < unit.program_bytes < 1.35 * estimate  # It counts on staging and gathering.
 
 
 @pytest.mark.extensive

@@ -24,15 +24,16 @@ class _Operations(NamedTuple):
 _KERNELS = {
     ("int8", "row"): _Operations(240, 40, 35, 130, 110, 130, 60),
     ("int8", "band"): _Operations(330, 20, 35, 100, 175, 20),
-    ("int8", "gemm"): _Operations(670, 75, 40, 40, 220, -80, 175),
+    ("int8", "gemm"): _Operations(515, 65, 35, 50, 240, -50, 330),
     ("weight_only", "row"): _Operations(255, two_levels=35, offsets=150),
     ("weight_only", "band"): _Operations(415, offsets=125),
     ("weight_only", "gemm"): _Operations(555, offsets=120),
     ("dense", "row"): _Operations(145),
-    ("dense", "gemm"): _Operations(330),
+    ("dense", "gemm"): _Operations(340),
 }
 # AIE2P needs so many for each of AIE2's, since its loads and its sums are twice as wide.
-_ON_AIE2P = {"row": 0.9, "band": 0.88, "gemm": 0.8}
+_ON_AIE2P = {"row": 0.9, "band": 0.88, "gemm": 0.82}
+_BF16_GEMM_ON_AIE2P = 0.67  # It has other code there.
 
 # The loop nest, the command's copy and matmul_ends.cc have so many, and each call of a kernel so many more.
 SHARED_OPERATIONS = {"npu1": 400, "npu2": 340}
@@ -50,4 +51,5 @@ def kernel_operations(family: str, kind: str, layout: Layout, has_row_scales: bo
         (counts.row_scales, has_row_scales),
     )
     total = counts.plain + sum(count for count, is_present in features if is_present)
-    return round(total * _ON_AIE2P[kind]) if target == "npu2" else total
+    share = _BF16_GEMM_ON_AIE2P if kind == "gemm" and family != "int8" else _ON_AIE2P[kind]
+    return round(total * share) if target == "npu2" else total
