@@ -179,7 +179,7 @@ def end_tokens(
         keys = [*(f"tokenizer.ggml.{name}_token_id" for name in _GGUF_ENDS), "tokenizer.ggml.eos_token_ids"]
         ids = [token for key in keys for token in config.integers(key)]
         texts = [*TURN_ENDS, *TEXT_ENDS]
-        if _is_slash_s_an_end(config, token_id("</s>")):
+        if _is_slash_s_an_end(config, token_id("</s>")) and token_id("<|tool_response>") is None:
             texts.append("</s>")
     else:
         owners = (generation_settings(checkpoint), config, config.section("text_config"))

@@ -1,16 +1,19 @@
 """What a decoder's layers remember of the tokens so far, and how that is cut back.
 
-A layer with a window keeps only its latest positions, which slide to the front when its rows run out. So the
-cache keeps a few snapshots of such layers. To go far back it restores one, and the rest is computed anew.
+A layer with a window keeps only its latest positions, which slide to the front when its rows run out, and a
+recurrent layer keeps only its latest state. So the cache keeps a few snapshots of such layers.
+To go far back it restores one, and the rest is computed anew.
 """
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from iron.formats.dtypes import F32
 from iron.program import Array
 
 PADDING = 64  # A block is padded by fewer rows than this, and those are written too.
@@ -30,6 +33,7 @@ class Track(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     reach: int | None  # A token reads so many positions before its own, or else all.
+    is_history: bool = False  # A convolution reads zeros before the first token.
 
 
 class TrackInput(NamedTuple):
@@ -37,6 +41,20 @@ class TrackInput(NamedTuple):
 
     arrays: list[Array]  # Each holds some layers.
     start: int  # The first token of the pass goes in this row.
+
+
+class CacheInput(NamedTuple):
+    """A program gets all of this."""
+
+    tracks: list[TrackInput]
+    state: Array | None  # This has the recurrent layers' states before the pass.
+    next_state: Array | None  # The pass writes them here, so that one that fails spoils nothing.
+    tokens: int  # The rows after so many are padding.
+
+
+class CacheLayout(NamedTuple):
+    tracks: Mapping[Track, int]  # This counts the layers of each.
+    state: tuple[int, ...] | None  # This is the shape of all recurrent layers' states, in f32.
 
 
 class _Held(NamedTuple):
@@ -52,10 +70,12 @@ class _Snapshot(NamedTuple):
     earliest: int
     length: int
     windows: list[_Held]
+    state: np.ndarray | None
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for held in self.windows for layer in held.layers)
+        rows = sum(layer.nbytes for held in self.windows for layer in held.layers)
+        return rows if self.state is None else rows + self.state.nbytes
 
 
 class _Rows:
@@ -64,10 +84,13 @@ class _Rows:
     def __init__(self, track: Track, layers: int, context: int, block: int) -> None:
         self.track, self._layers = track, layers
         self.arrays: list[Array] = []
-        self.first = self._capacity = 0
-        self._most = (
-            context if track.reach is None else min(context, track.reach + _SPARE + _ALIGNMENT + block)
-        )
+        self._reach = track.reach or 0
+        self._zeros = self._reach if track.is_history else 0  # So many rows come before position 0.
+        self._alignment = 1 if track.is_history else _ALIGNMENT
+        self.first, self._capacity = -self._zeros, 0
+        self._most = context
+        if track.reach is not None:
+            self._most = min(context, track.reach + _SPARE + self._alignment + block)
         self.slides = self._most < context
 
     def layers(self) -> Iterator[Array]:
@@ -78,7 +101,7 @@ class _Rows:
         capacity = min(max(_FIRST_CAPACITY, 1 << (length - 1).bit_length()), self._most)
         if capacity <= self._capacity:
             return
-        shape = (self.track.parts, capacity + PADDING, *self.track.shape)
+        shape = (self.track.parts, self._zeros + capacity + PADDING, *self.track.shape)
         each = max(_ARRAY_BYTES // (math.prod(shape) * self.track.dtype.itemsize), 1)
         counts = [min(each, self._layers - done) for done in range(0, self._layers, each)]
         arrays = [Array.zeros((count, *shape), self.track.dtype) for count in counts]
@@ -87,21 +110,25 @@ class _Rows:
         self.arrays, self._capacity = arrays, capacity
 
     def is_full(self, end: int) -> bool:
-        return end - self.first > self._capacity + PADDING
+        return end - self.first > self._zeros + self._capacity + PADDING
 
     def earliest(self, first: int) -> int:
         """Give the fewest tokens after which rows that begin at position `first` can go on."""
-        return first + (self.track.reach or 0) if first else 0
+        return first + self._reach if first > -self._zeros else 0
 
     def first_needed(self, length: int) -> int:
-        oldest = length - (self.track.reach or 0) - _SPARE
-        return max(oldest - oldest % _ALIGNMENT, self.first)
+        oldest = length - self._reach - _SPARE
+        return max(oldest - oldest % self._alignment, self.first)
 
     def save(self, length: int) -> _Held:
         """Copy what the tokens after `length` others will need."""
         first = self.first_needed(length)
         rows = slice(first - self.first, length - self.first)
         return _Held(first, [np.stack([part[rows].numpy() for part in layer]) for layer in self.layers()])
+
+    def before_any_token(self) -> _Held:
+        zeros = np.zeros((self.track.parts, self._zeros, *self.track.shape), self.track.dtype)
+        return _Held(-self._zeros, [zeros] * self._layers)
 
     def restore(self, held: _Held) -> None:
         self.first = held.first
@@ -112,43 +139,50 @@ class _Rows:
 
 
 class Cache:
-    """It holds `length` tokens. `tracks` counts the layers of each, and no pass has over `block` rows."""
+    """It holds `length` tokens. No pass has over `block` rows."""
 
-    def __init__(self, tracks: Mapping[Track, int], context: int, block: int) -> None:
+    def __init__(self, layout: CacheLayout, context: int, block: int) -> None:
         self.length = 0
-        self._settings = tracks, context, block
-        self._all = [_Rows(track, layers, context, block) for track, layers in tracks.items()]
+        self._settings = layout, context, block
+        self._all = [_Rows(track, layers, context, block) for track, layers in layout.tracks.items()]
         self._windows = [rows for rows in self._all if rows.slides]
         self._snapshots: list[_Snapshot] = []  # The shortest is first.
+        self._states = [Array.zeros(layout.state, F32) for _ in range(2)] if layout.state else []
 
     @property
     def nbytes(self) -> int:
         arrays = sum(array.nbytes for rows in self._all for array in rows.arrays)
-        return arrays + sum(snapshot.nbytes for snapshot in self._snapshots)
+        return arrays + sum(each.nbytes for each in (*self._states, *self._snapshots))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._states)
 
     def reserve(self, length: int) -> None:
         for rows in self._all:
             rows.reserve(length, self.length)
 
-    def inputs(self, position: int, count: int) -> list[TrackInput]:
+    def inputs(self, position: int, count: int, tokens: int) -> CacheInput:
         """Make room for a pass of `count` rows from `position`, which is `length` but for a cost."""
         for rows in self._windows:
             if rows.is_full(position + count):
                 is_real = position == self.length
-                self._restore(
-                    [rows], [rows.save(position) if is_real else _Held(rows.first_needed(position), [])]
-                )
-        return [TrackInput(rows.arrays, position - rows.first) for rows in self._all]
+                held = rows.save(position) if is_real else _Held(rows.first_needed(position), [])
+                with self._emptied_on_failure():
+                    rows.restore(held)
+        state, next_state = self._states or (None, None)
+        tracks = [TrackInput(rows.arrays, position - rows.first) for rows in self._all]
+        return CacheInput(tracks, state, next_state, tokens)
 
     def advance(self, count: int) -> None:
         """Count the tokens of a pass that has succeeded."""
-        self.length += count
+        self.length, self._states = self.length + count, self._states[::-1]
         if self.length % _SNAPSHOT_PERIOD < count:
             self.take_snapshot()
 
     def take_snapshot(self) -> None:
         """Make it cheap to come back to here."""
-        if not (self._windows and self.length):
+        if not (self.length and (self._windows or self._states)):
             return
         kept = [snapshot for snapshot in self._snapshots if snapshot.length < self.length]
         kept.append(self._snapshot_at(self.length))
@@ -184,34 +218,49 @@ class Cache:
         for old, new in zip(self._all, twin._all, strict=True):
             if not old.slides:
                 for old_layer, new_layer in zip(old.layers(), new.layers(), strict=True):
-                    new_layer[:, : source.length] = old_layer[:, : source.length]
+                    new_layer[:, : source.length - old.first] = old_layer[:, : source.length - old.first]
         twin._go_back_to(source)
         return twin
 
     def _can_go_on_after(self, length: int) -> bool:
+        if self._states:
+            return length == self.length
         return all(rows.earliest(rows.first) <= length for rows in self._windows)
 
     def _snapshot_at(self, length: int) -> _Snapshot:
         windows = [rows.save(length) for rows in self._windows]
+        if self._states:
+            return _Snapshot(length, length, windows, self._states[0].numpy())
         firsts = [rows.earliest(held.first) for rows, held in zip(self._windows, windows, strict=True)]
-        return _Snapshot(max(firsts, default=0), length, windows)
+        return _Snapshot(max(firsts, default=0), length, windows, None)
 
     def _snapshots_within(self, length: int) -> list[_Snapshot]:
         usable = [snapshot for snapshot in self._snapshots if snapshot.earliest <= length]
         return [snapshot._replace(length=min(snapshot.length, length)) for snapshot in usable]
 
     def _go_back_to(self, snapshot: _Snapshot | None) -> None:
-        self.length = 0
-        self._restore(self._windows, snapshot.windows if snapshot else [_Held(0, [])] * len(self._windows))
-        self.length = snapshot.length if snapshot else 0
-
-    def _restore(self, windows: list[_Rows], saved: list[_Held]) -> None:
-        """If Ctrl-C leaves rows half moved, the cache is empty, and all its tokens are computed anew."""
-        try:
-            for rows, held in zip(windows, saved, strict=True):
+        with self._emptied_on_failure():
+            if snapshot is None:
+                self._empty()
+                return
+            for rows, held in zip(self._windows, snapshot.windows, strict=True):
                 rows.restore(held)
+            if snapshot.state is not None:
+                self._states[0][...] = snapshot.state
+            self.length = snapshot.length
+
+    def _empty(self) -> None:
+        self.length, self._snapshots = 0, []
+        for rows in self._windows:
+            rows.restore(rows.before_any_token())
+        if self._states:
+            self._states[0][...] = 0.0
+
+    @contextmanager
+    def _emptied_on_failure(self) -> Iterator[None]:
+        """If Ctrl-C leaves rows half moved, all tokens are computed anew."""
+        try:
+            yield
         except BaseException:
-            self.length, self._snapshots = 0, []
-            for rows in self._windows:
-                rows.first = 0
+            self._empty()
             raise

@@ -93,6 +93,9 @@ class ModelSettings(abc.ABC):
     def integer(self, in_json: str | None, in_gguf: str | None, default: int | None = None) -> int:
         return self.stored.integer(self.key(in_json, in_gguf), default)
 
+    def integers(self, in_json: str | None, in_gguf: str | None) -> list[int]:
+        return self.stored.integers(self.key(in_json, in_gguf))
+
     def number(self, in_json: str | None, in_gguf: str | None, default: float | None = None) -> float:
         return self.stored.number(self.key(in_json, in_gguf), default)
 
@@ -118,7 +121,7 @@ class ModelSettings(abc.ABC):
         """Read a list that has an integer or a flag for each layer. One value stands for all."""
         key = self.key(in_json, in_gguf)
         values = self.stored.get(key, list(usual))
-        values = values if isinstance(values, list) else [values] * self.layers
+        values = values if isinstance(values, list) else [values] * len(usual)
         if len(values) != len(usual):
             self.stored.refuse(f"{key} must have {len(usual)} entries, but is {brief(values)}")
         numbers = [int(value) if isinstance(value, bool) else value for value in values]

@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 
 from iron.checkpoints import Checkpoint
 from iron.llm.config import Config, ModelSettings
-from iron.llm.layers import MLP, Block, BlockFunction, Network, SelfAttention
-from iron.llm.names import LLAMA_NAMES, Names, NameTable
-from iron.llm.parts import Parts
+from iron.llm.layers import MLP, Block, SelfAttention
+from iron.llm.names import LLAMA_NAMES, Names
+from iron.llm.network import AnyBlock, Network
+from iron.llm.parts import Memory, Parts
 from iron.llm.weights import HeaderTensors, Tensors
 
 # In turn: towers for images and sound; RoPE's tables, which the Config has; scales for a quantized KV cache.
@@ -23,9 +24,9 @@ class Family:
     model_types: ClassVar[tuple[str, ...]]  # These are config.json's names for it, and the first is ours.
     architectures: ClassVar[tuple[str, ...]] = ()  # These are GGUF's.
     defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' apply where config.json leaves a key out.
-    names: NameTable = LLAMA_NAMES
+    names = LLAMA_NAMES
     harmless_settings: ClassVar[str] = _NOTHING  # This is a verbose regular expression, as is the next.
-    harmless_tensors: ClassVar[str] = _NOTHING
+    harmless_tensors: str = _NOTHING
     norm_offset: ClassVar[float] = 0  # A folder's norm weights lack this, and GGUF's have it.
     gguf_pairs_neighbours: ClassVar[bool] = False  # The converter reorders q and k so, for RoPE.
 
@@ -35,7 +36,7 @@ class Family:
     def configure(self, settings: ModelSettings) -> Config:
         return settings.config()
 
-    def block(self, parts: Parts) -> BlockFunction:
+    def block(self, parts: Parts) -> AnyBlock:
         """Load one layer."""
         return Block(parts, SelfAttention(parts), MLP(parts))
 
@@ -46,7 +47,9 @@ class Family:
         is_gguf = tensors.checkpoint.gguf is not None
         names = Names(tensors.checkpoint, self.names)
         norm_offset = 0 if is_gguf else self.norm_offset
-        parts = Parts(self.config, tensors, names, norm_offset, is_gguf and self.gguf_pairs_neighbours, [])
+        parts = Parts(
+            self.config, tensors, names, norm_offset, is_gguf and self.gguf_pairs_neighbours, Memory()
+        )
         return self.network(parts, has_head)
 
     def check(self, checkpoint: Checkpoint, has_head: bool = True) -> None:

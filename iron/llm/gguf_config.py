@@ -39,6 +39,7 @@ class GGUFSettings(ModelSettings):
         self._checkpoint, self._names = checkpoint, names
         self._prefix = metadata.word("general.architecture") + "."
         self._usual_base = defaults.get("rope_theta", 10000)
+        self._usually_truncates = defaults.get("rope_parameters", {}).get("truncate", True)
         # The keys of "prism.hadamard" ask for rotated activations, in any family.
         own = {
             key: value for key, value in metadata.values.items() if key.startswith((self._prefix, "prism."))
@@ -99,7 +100,7 @@ class GGUFSettings(ModelSettings):
         if kind == "yarn":
             fast = positive(config, scaling + "yarn_beta_fast", 32)
             slow = positive(config, scaling + "yarn_beta_slow", 1)
-            truncate = config.flag(scaling + "yarn_truncate", True)
+            truncate = config.flag(scaling + "yarn_truncate", self._usually_truncates)
             scaled = rope.yarn(base, turned, factor, original, fast, slow, truncate)
             divisor = rope.yarn_scale(factor, max(config.number(scaling + "yarn_log_multiplier", 0), 0))
             scale *= rope.yarn_scale(factor) / divisor

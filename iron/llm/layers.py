@@ -9,23 +9,35 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from iron.formats.dtypes import BF16
-from iron.llm.parts import AttentionSpec, Parts
-from iron.llm.rope import Rope
+from iron.llm.parts import AttentionSpec, DeltaSpec, HistorySpec, Parts
 from iron.llm.weights import StoredMatrix
-from iron.operators import GLU
+from iron.operators import GLU, CausalConv1d
 from iron.program import Array
+
+MAX_TAPS = 16
 
 
 class Context(Protocol):
     """A layer reaches the other tokens through this: a decoder's cache, or an encoder's batch of texts."""
 
-    def attend(self, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        """Apply RoPE, and attend. q is [T, heads, head size], as is the result."""
+    def attend(
+        self, spec: AttentionSpec, q: Array, k: Array | None, v: Array | None, sinks: np.ndarray | None = None
+    ) -> Array:
+        """Apply RoPE, and attend. q and the result are [T, heads, head size]. A shared cache needs no k or v."""
+
+    def with_history(self, spec: HistorySpec, x: Array) -> Array:
+        """Give the rows of x, after those of the tokens before it. Before the first token there are zeros."""
+
+    def recur(self, spec: DeltaSpec, *operands: Any) -> Array:
+        """Run the gated delta rule on the layer's state."""
 
 
 Mixer = Callable[[Array, Context], Array]
 BlockFunction = Callable[[Array, Array, Context], tuple[Array, Array]]
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
 
 
 class MLP:
@@ -44,24 +56,27 @@ class SelfAttention:
 
     def __init__(self, parts: Parts, **differences: Any) -> None:
         self.spec = spec = parts.attention(**differences)
-        hidden, width, kv_width = (
-            parts.config.hidden,
-            spec.heads * spec.head_size,
-            spec.kv_heads * spec.head_size,
-        )
-        q, k, v = parts.matrices(hidden, q=width, k=kv_width, v=kv_width)
-        if parts.pairs_neighbours:
-            q, k = _in_halves(q, spec), _in_halves(k, spec)
-        self.qkv = parts.tensors.pack(q, k, v)
-        self.o = parts.linear(width, o=hidden)
+        self.qkv = parts.tensors.pack(*self.matrices(parts))
+        self.o = parts.linear(spec.heads * spec.head_size, o=parts.config.hidden)
+
+    def matrices(self, parts: Parts) -> list[StoredMatrix]:
+        spec = self.spec
+        width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        q, k, v = parts.matrices(parts.config.hidden, q=width, k=kv_width, v=kv_width)
+        return [_in_halves(q, spec), _in_halves(k, spec), v] if parts.pairs_neighbours else [q, k, v]
+
+    def in_heads(self, rows: Array) -> Array:
+        return rows.reshape(len(rows), -1, self.spec.head_size)
 
     def project(self, h: Array) -> list[Array]:
         """Give q, k and v, each [T, heads, head size]."""
-        return [each.reshape(len(h), -1, self.spec.head_size) for each in self.qkv(h)]
+        return [self.in_heads(each) for each in self.qkv(h)]
+
+    def mix(self, h: Array, context: Context) -> Array:
+        return context.attend(self.spec, *self.project(h))
 
     def __call__(self, h: Array, context: Context) -> Array:
-        mixed = context.attend(self.spec, *self.project(h))
-        return self.o(mixed.reshape(len(h), -1))[0]
+        return self.o(self.mix(h, context).reshape(len(h), -1))[0]
 
 
 def _in_halves(matrix: StoredMatrix, spec: AttentionSpec) -> StoredMatrix:
@@ -83,6 +98,18 @@ class NormedAttention(SelfAttention):
     def project(self, h: Array) -> list[Array]:
         q, k, v = super().project(h)
         return [self.q_norm(q), self.k_norm(k), v]
+
+
+class Convolution:
+    """Each channel is a weighted sum of its own values in the last few tokens."""
+
+    def __init__(self, parts: Parts, channels: int, taps: int, activation: str | None = None) -> None:
+        self.spec = parts.remember(HistorySpec(parts.layer, channels, taps - 1))
+        self.taps = parts.floats("conv", (channels, taps), (channels, 1, taps))
+        self.op = parts.operator(CausalConv1d, activation)
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        return self.op(context.with_history(self.spec, x), self.taps)
 
 
 class Block:
@@ -110,36 +137,3 @@ class SandwichBlock(Block):
         h, x = self.attention_norm(h, x)
         h, x = self.mlp_norm(self.post_attention_norm(self.attention(h, context)), x)
         return self.post_mlp_norm(self.mlp(h)), x
-
-
-class Network:
-    """This is a whole model: its embedding, its blocks, its last norm and, but for an encoder, its head."""
-
-    def __init__(self, parts: Parts, block: Callable[[Parts], BlockFunction], has_head: bool) -> None:
-        config, tensors, names = parts.config, parts.tensors, parts.names
-        only_head = config.tied_head and names.has(names.head) and not names.has(names.embedding)
-        embedding = names.head if only_head else names.embedding
-        tensors.pass_over(f"{names.head}.weight")  # It may be a copy of the embedding.
-        if has_head:  # The largest matrix goes first, while memory is free.
-            head = embedding if config.tied_head else names.head
-            self.head = tensors.pack_head(tensors.matrix(head, config.vocabulary, config.hidden))
-        self.blocks = tensors.layers(config.layers, lambda index: block(parts.of_layer(index)))
-        self.norm = parts.norm("norm")
-        self.embedding = tensors.table(embedding, (config.vocabulary, config.hidden))
-        self.attentions = parts.attentions
-
-    def hidden_states(self, x: Array, context: Context) -> Array:
-        """x has the tokens' embeddings, f32 [T, hidden]."""
-        h: Any = np.zeros(x.shape, BF16)
-        for block in self.blocks:
-            h, x = block(h, x, context)
-        return self.norm(h, x)[0]
-
-    def logits(self, h: Array, out: Array | None = None) -> Array:
-        return self.head(h, out)[0]
-
-    @property
-    def ropes(self) -> list[Rope]:
-        """List each RoPE that some layer uses, once."""
-        used = (rope for spec in self.attentions for rope in (spec.rope, spec.query_rope))
-        return list(dict.fromkeys(filter(None, used)))

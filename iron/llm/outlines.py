@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from iron.checkpoints.checkpoint import load_headers
+from iron.formats import QuantizedWeight
+from iron.formats.minifloat import WIDE_FLOATS
 from iron.formats.dtypes import BF16, F16, F32, NAMES
 from iron.llm.families import read_config
 from iron.llm.model import LoadOptions, Model
-from iron.llm.packing import GROUP, LinearWeights, PackedLinear
-from iron.llm.weights import HeaderTensors, Shape, StoredMatrix
+from iron.llm.packing import GROUP, LinearWeights, PackedExpertLinear, PackedLinear
+from iron.llm.weights import HeaderTensors, PackFunction, Shape, StoredMatrix
 from iron.program import Cost
 
 _SAMPLE_ROWS = 64
@@ -54,31 +56,43 @@ def outline(
 class _BlankTensors(HeaderTensors):
     """A few made-up rows show how a matrix is packed. The whole is memory that nothing ever touches."""
 
-    def expect(self, name: str, *shapes: Shape) -> None:
+    _is_quantized_anew = False  # This holds while a head with a scheme of its own is packed.
+
+    def expect(self, name: str, *shapes: Shape, dtypes: Sequence[np.dtype] = WIDE_FLOATS) -> None:
         if self.checkpoint.tensor_names:  # A config alone has nothing to check.
-            super().expect(name, *shapes)
+            super().expect(name, *shapes, dtypes=dtypes)
 
-    def _pack(self, matrices: Sequence[StoredMatrix]) -> PackedLinear:
-        samples = self._packer.linear([self._sample(matrix) for matrix in matrices])
-        return samples.blank([len(matrix.weight.rows) for matrix in matrices])
+    def pack_head(self, matrix: StoredMatrix) -> PackedLinear:
+        self._is_quantized_anew = bool(self._head_scheme)
+        head, self._is_quantized_anew = super().pack_head(matrix), False
+        return head
 
-    def _pack_head(self, matrix: StoredMatrix) -> PackedLinear:
-        sample = self._sample(matrix)
-        if self._head_scheme and matrix.weight.name in self.checkpoint:
-            sample = sample._replace(weight=_uneven_rows(matrix.columns, F32))
-        return self._packer.head(sample, self._head_scheme).blank([len(matrix.weight.rows)])
+    def _pack(self, pack: PackFunction, matrices: Sequence[StoredMatrix]) -> PackedLinear:
+        return pack([self._sample(matrix) for matrix in matrices]).blank(_rows(matrices))
+
+    def _pack_experts(self, experts: Sequence[Sequence[StoredMatrix]]) -> PackedExpertLinear:
+        sample = self._packer.experts([[self._sample(matrix) for matrix in experts[0]]])
+        return sample.blank(_rows(experts[0]), len(experts))
 
     def _sample(self, matrix: StoredMatrix) -> LinearWeights:
-        name, bias = matrix.weight.name, np.zeros(_SAMPLE_ROWS, F32) if matrix.bias else None
-        if name in self.checkpoint:
-            return LinearWeights(self.checkpoint.blank(name, _SAMPLE_ROWS), bias)
+        bias = np.zeros(_SAMPLE_ROWS, F32) if matrix.bias else None
+        if matrix.weight.form == "mx_blocks":
+            return LinearWeights(QuantizedWeight.quantize(_uneven_rows(matrix.columns, F32), "mxfp4"), bias)
+        if matrix.layer in self.checkpoint:
+            if self._is_quantized_anew:
+                return LinearWeights(_uneven_rows(matrix.columns, F32), bias)
+            return LinearWeights(self.checkpoint.blank(matrix.layer, _SAMPLE_ROWS), bias)
         if self.checkpoint.tensor_names:
-            dtype = self.checkpoint.tensor_dtype(f"{name}.weight")
+            dtype = self.checkpoint.tensor_dtype(matrix.weight.name)
         else:
             config = self.checkpoint.config
             dtype = _STORED_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), BF16)
         self._dense_types[NAMES[dtype]] += 1
         return LinearWeights(_uneven_rows(matrix.columns, dtype), bias)
+
+
+def _rows(matrices: Sequence[StoredMatrix]) -> list[int]:
+    return [len(matrix.weight.rows) for matrix in matrices]
 
 
 def _uneven_rows(columns: int, dtype: np.dtype) -> np.ndarray:

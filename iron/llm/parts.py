@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,35 @@ class AttentionSpec:
     query_rope: Rope | None  # This is `rope`, but for a family that also scales its queries by position.
 
 
+class HistorySpec(NamedTuple):
+    """A layer keeps a row of so many channels for each of the last `tokens`."""
+
+    layer: int
+    channels: int
+    tokens: int
+
+
+class DeltaSpec(NamedTuple):
+    """A layer keeps a square matrix for each value head."""
+
+    layer: int
+    key_heads: int
+    value_heads: int
+    head_size: int
+    in_turn: bool  # Value head h has key head h % key_heads. If not, neighbours share one.
+
+
+_Spec = TypeVar("_Spec", AttentionSpec, HistorySpec, DeltaSpec)
+
+
+class Memory(list[AttentionSpec | HistorySpec | DeltaSpec]):
+    """This lists what the layers keep of earlier tokens."""
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [spec for spec in self if isinstance(spec, AttentionSpec)]
+
+
 class Norm:
     """This is an RMSNorm with its weight. Given a residual, it also returns the sum that it normalized."""
 
@@ -53,8 +82,17 @@ class Parts:
     names: Names
     norm_offset: float  # This is added to the weights of norms.
     pairs_neighbours: bool  # In this file, RoPE pairs neighbouring rows of q and k.
-    attentions: list[AttentionSpec]  # All layers add to this list.
+    memory: Memory  # All layers add to this.
     index: int | None = None
+
+    @property
+    def layer(self) -> int:
+        assert self.index is not None
+        return self.index
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.tensors.checkpoint.gguf is not None
 
     def of_layer(self, index: int) -> Self:
         return replace(self, index=index)
@@ -68,10 +106,19 @@ class Parts:
     def has(self, part: str) -> bool:
         return self.names.has(self.name(part))
 
+    def has_option(self, part: str, says_config: bool) -> bool:
+        """Tell whether there is a part that config.json has a setting for. GGUF has only the tensor."""
+        return self.has(part) if self.is_gguf else says_config
+
+    def pass_over(self, *parts: str) -> None:
+        """Let the file hold these parts, though the layer has no use for them."""
+        self.tensors.pass_over(
+            *(f"{self.name(part)}.{kind}" for part in parts for kind in ("weight", "bias"))
+        )
+
     def floats(self, part: str, *shapes: Shape) -> np.ndarray:
-        """Read a small tensor as f32. Its name may be whole, or lack ".weight"."""
-        name = self.name(part)
-        return self.tensors.floats(name if self.tensors.has(name) else f"{name}.weight", *shapes)
+        """Read a small tensor as f32 of the first shape. It may be stored in any."""
+        return self.tensors.floats(self._whole_name(part), *shapes)
 
     def norm(self, part: str, size: int | None = None) -> Norm:
         weight = self.floats(part, (size or self.config.hidden,)) + np.float32(self.norm_offset)
@@ -86,10 +133,21 @@ class Parts:
         weights = self._find(rows, ".weight", (columns,))
         biased = {part: count for part, count in rows.items() if self._has_bias(part, rows)}
         biases = self._find(biased, ".bias", ())
-        return [
-            StoredMatrix(found._replace(name=found.name.removesuffix(".weight")), columns, biases.get(part))
-            for part, found in weights.items()
-        ]
+        return [StoredMatrix(found, columns, biases.get(part)) for part, found in weights.items()]
+
+    def has_stack(self, part: str) -> bool:
+        return self.tensors.has(self._whole_name(part))
+
+    def stack(self, part: str, count: int, rows: int, columns: int) -> list[StoredMatrix]:
+        """Find a matrix for each of `count` experts. They are one tensor, unless the name has a {}."""
+        if "{}" in (name := self.name(part)):
+            return [self.tensors.matrix(name.format(expert), rows, columns) for expert in range(count)]
+        return self.tensors.stack(self._whole_name(part), count, rows, columns)
+
+    def remember(self, spec: _Spec) -> _Spec:
+        """Declare something that this layer keeps of earlier tokens."""
+        self.memory.append(spec)
+        return spec
 
     def attention(self, **differences: Any) -> AttentionSpec:
         """Declare that this layer attends. The fields that are not among `differences` are the Config's."""
@@ -99,14 +157,18 @@ class Parts:
         usual = AttentionSpec(
             self.index, *sizes, config.attention_scale, config.windows[self.index], rope, rope
         )
-        self.attentions.append(replace(usual, **differences))
-        return self.attentions[-1]
+        return self.remember(replace(usual, **differences))
+
+    def _whole_name(self, part: str) -> str:
+        """Most names end in ".weight", but not all."""
+        name = self.name(part)
+        return next(filter(self.tensors.has, (f"{name}.weight", name, f"{name}.bias")), f"{name}.weight")
 
     def _has_bias(self, part: str, rows: Mapping[str, int]) -> bool:
         """A GGUF file has no setting for biases, so there the tensors decide."""
         if part in self.config.biases:
             return True
-        if not self.tensors.checkpoint.gguf:
+        if not self.is_gguf:
             return False
         return self.tensors.has(f"{self.name(part)}.bias") or bool(self._fused(rows, ".bias"))
 

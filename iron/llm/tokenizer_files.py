@@ -66,7 +66,7 @@ def _from_gguf(checkpoint: Checkpoint) -> StoredTokenizer:
             metadata.refuse(f"{key} must be a list{f' of {count} entries' if count else ''}, but is {given}")
         return value[:count]
 
-    model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama"))
+    model = metadata.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4"))
     tokens = listed("tokens")
     kinds = listed("token_type", [NORMAL] * len(tokens), len(tokens))
     with _reading(metadata.file, "a tokenizer"):
@@ -76,6 +76,11 @@ def _from_gguf(checkpoint: Checkpoint) -> StoredTokenizer:
             pairs = [tuple(merge.split(" ")) for merge in listed("merges")]
             tokenizer = vocabularies.byte_level(vocabularies.numbered(tokens, kinds), pairs, split)
             bos, merges = split.bos, None
+        elif model == "gemma4":
+            # A merge may begin with a space of its own, so the cut is sought from its second character.
+            pairs = [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in listed("merges")]
+            tokenizer = vocabularies.by_characters(vocabularies.numbered(tokens, kinds), pairs)
+            bos, merges = True, None
         else:
             prefix = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
             scores = listed("scores", [0.0] * len(tokens), len(tokens))
@@ -94,7 +99,7 @@ def _from_gguf(checkpoint: Checkpoint) -> StoredTokenizer:
                 for each in added
             ]
         tokenizer.add_tokens(added)
-    bos = metadata.flag("tokenizer.ggml.add_bos_token", bos)
+    bos = metadata.flag("tokenizer.ggml.add_bos_token", bos) or model == "gemma4"  # Its first files say no.
     eos = metadata.flag("tokenizer.ggml.add_eos_token", False)
     before = _added(tokenizer, named.get("bos_token"), bos)
     return StoredTokenizer(tokenizer, named, before, _added(tokenizer, named.get("eos_token"), eos), merges)

@@ -88,6 +88,14 @@ def byte_level(ids: dict[str, int], merges: list[tuple[str, str]], split: Split)
     return tokenizer
 
 
+def by_characters(ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
+    """Gemma 4 merges characters rather than bytes, and does not cut a text into words."""
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.decoder = sentencepiece_decoder(has_prefix=False)
+    return tokenizer
+
+
 def numbered(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
     """Unused tokens only pad a vocabulary, and stand for no text."""
     return {token: index for index, token in enumerate(tokens) if kinds[index] != UNUSED}

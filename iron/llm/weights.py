@@ -7,8 +7,8 @@ long wait. `Tensors` then reads and packs.
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -16,36 +16,54 @@ from iron.checkpoints import Checkpoint
 from iron.checkpoints.files import warn
 from iron.checkpoints.tables import Table
 from iron.errors import CheckpointError
-from iron.formats.dtypes import NAMES
+from iron.formats.dtypes import NAMES, U8
 from iron.formats.minifloat import WIDE_FLOATS
+from iron.formats.mx import BLOCK
+from iron.formats.packing import ceil_div
 from iron.formats.weight import QuantizedWeight
-from iron.llm.packing import DENSE, GROUP, LinearWeights, Matrix, PackedLinear, Packer
+from iron.llm.packing import DENSE, GROUP, LinearWeights, Matrix, PackedExpertLinear, PackedLinear, Packer
 
 _T = TypeVar("_T")
+_Packed = TypeVar("_Packed", PackedLinear, PackedExpertLinear)
 Shape = tuple[int, ...]
+PackFunction = Callable[[Sequence[LinearWeights]], PackedLinear]
+
+
+# A stack of experts may be [E, out, in]; [E, in, out]; or MXFP4, in two tensors that end _blocks and _scales.
+Form = Literal["plain", "transposed", "mx_blocks"]
 
 
 class StoredRows(NamedTuple):
-    """These are some rows of a tensor that has not been read."""
+    """These are some rows of a tensor that has not been read. Those of a stack are counted through."""
 
     name: str
     rows: range | np.ndarray
+    form: Form = "plain"
 
-    def take(self, order: np.ndarray) -> Self:
-        return self._replace(rows=np.asarray(self.rows)[order])
+    def take(self, order: slice | np.ndarray) -> Self:
+        return self._replace(
+            rows=self.rows[order] if isinstance(order, slice) else np.asarray(self.rows)[order]
+        )
 
     def select(self, matrix: Matrix) -> Any:
         rows = self.rows
-        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows  # A slice makes no copy.
+        index = (
+            slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+        )  # It makes no copy.
         return matrix.take_rows(index) if isinstance(matrix, QuantizedWeight) else matrix[index]
 
 
 class StoredMatrix(NamedTuple):
-    weight: StoredRows  # Its name has no ".weight".
+    weight: StoredRows
     columns: int
     bias: StoredRows | None = None
 
-    def take(self, order: np.ndarray) -> Self:
+    @property
+    def layer(self) -> str:
+        """A Checkpoint calls a quantized matrix by this name."""
+        return self.weight.name.removesuffix(".weight")
+
+    def take(self, order: slice | np.ndarray) -> Self:
         """Pick or reorder rows."""
         return self._replace(weight=self.weight.take(order), bias=self.bias and self.bias.take(order))
 
@@ -68,7 +86,7 @@ class Tensors:
         self._used: set[str] = set()
         self._operators: dict[tuple[Any, ...], Any] = {}
         self._dense_types: Counter[str] = Counter()  # These count the matrices that the file has dense.
-        self._has_dense_head = False
+        self._has_dense_head = self._has_mx_experts = False
 
     def operator(self, kind: Callable[..., _T], *settings: Any, **keywords: Any) -> _T:
         """Make an operator on the model's back end. Layers that ask for the same one share it."""
@@ -98,12 +116,12 @@ class Tensors:
             return self.checkpoint.tensor_shape(name)
         return self.checkpoint.describe(name.removesuffix(".weight")).shape
 
-    def expect(self, name: str, *shapes: Shape) -> None:
+    def expect(self, name: str, *shapes: Shape, dtypes: Sequence[np.dtype] = WIDE_FLOATS) -> None:
         """Check that a tensor has one of these shapes, and count it as used."""
         if (stored := self.shape(name)) not in shapes:
             shown = name.removesuffix(".weight")
             raise self._error(f"{shown} has shape {list(stored)}, but the settings imply {list(shapes[0])}")
-        if name in self._dense and (dtype := self.checkpoint.tensor_dtype(name)) not in WIDE_FLOATS:
+        if name in self._dense and (dtype := self.checkpoint.tensor_dtype(name)) not in dtypes:
             raise self._error(f"tensor {name} is {dtype}, but nothing says how it was quantized")
         self._used.add(name)
 
@@ -126,15 +144,49 @@ class Tensors:
         if has_bias:
             self.expect(f"{name}.bias", (rows,))
         bias = StoredRows(f"{name}.bias", range(rows)) if has_bias else None
-        return StoredMatrix(StoredRows(name, range(rows)), columns, bias)
+        return StoredMatrix(StoredRows(f"{name}.weight", range(rows)), columns, bias)
+
+    def stack(
+        self, name: str, count: int, rows: int, columns: int, form: Form = "plain"
+    ) -> list[StoredMatrix]:
+        """Find the matrices of `count` experts in one tensor, by its full name."""
+        if form == "mx_blocks":
+            self.expect(f"{name}_blocks", (count, rows, ceil_div(columns, BLOCK), BLOCK // 2), dtypes=[U8])
+            self.expect(f"{name}_scales", (count, rows, columns // BLOCK), dtypes=[U8])
+        elif form == "transposed":
+            self.expect(name, (count, columns, rows))
+        else:
+            self.expect(name, (count, rows, columns), (count * rows, columns))
+        whole = StoredMatrix(StoredRows(name, range(count * rows), form), columns)
+        return [whole.take(slice(first, first + rows)) for first in range(0, count * rows, rows)]
+
+    def with_biases(self, stack: Sequence[StoredMatrix], name: str) -> list[StoredMatrix]:
+        """Give each expert its row of the tensor `name`."""
+        rows = len(stack[0].weight.rows)
+        self.expect(name, (len(stack), rows))
+        return [
+            each._replace(bias=StoredRows(name, range(at * rows, (at + 1) * rows)))
+            for at, each in enumerate(stack)
+        ]
 
     def pack(self, *matrices: StoredMatrix) -> PackedLinear:
         """Read some matrices that share an input, and pack them for a matmul."""
-        return self._counted(self._pack(matrices))
+        return self._counted(self._pack(self._packer.linear, matrices))
+
+    def pack_wide(self, *matrices: StoredMatrix) -> PackedLinear:
+        """Pack them as bf16, with results in f32. A router needs that, as a near tie decides an expert."""
+        return self._counted(self._pack(self._packer.wide, matrices))
 
     def pack_head(self, matrix: StoredMatrix) -> PackedLinear:
-        self._has_dense_head = matrix.weight.name not in self.checkpoint
-        return self._counted(self._pack_head(matrix))
+        self._has_dense_head = matrix.layer not in self.checkpoint
+        return self._counted(
+            self._pack(lambda parts: self._packer.head(parts[0], self._head_scheme), [matrix])
+        )
+
+    def pack_experts(self, *stacks: Sequence[StoredMatrix]) -> PackedExpertLinear:
+        """Each stack has a matrix for each expert, and those of one expert share an input."""
+        self._has_mx_experts |= stacks[0][0].weight.form == "mx_blocks"
+        return self._counted(self._pack_experts(list(zip(*stacks, strict=True))))
 
     def describe(self) -> str:
         """Say how the weights are held, and above all what is quantized here that the file has dense."""
@@ -147,6 +199,8 @@ class Tensors:
         layers, stored = self._packer.scheme or "int8", self._dense_types.most_common(1)[0][0]
         verb = "rounded" if layers == DENSE else "quantized"
         description = "bf16, as stored" if layers == stored else f"{layers}, {verb} from {stored} on loading"
+        if self._has_mx_experts:
+            description = f"mxfp4 experts, and the rest {description}"
         return description if head in (None, layers) else f"{description}, with the head as {head}"
 
     def refuse_unused(self, family: str, harmless: str) -> None:
@@ -162,33 +216,48 @@ class Tensors:
                     "and leaving it out may change the results"
                 )
 
-    def _pack(self, matrices: Sequence[StoredMatrix]) -> PackedLinear:
-        return self._packer.linear(self._read(matrices))
+    def _pack(self, pack: PackFunction, matrices: Sequence[StoredMatrix]) -> PackedLinear:
+        return pack(next(self._read([matrices])))
 
-    def _pack_head(self, matrix: StoredMatrix) -> PackedLinear:
-        return self._packer.head(self._read([matrix])[0], self._head_scheme)
+    def _pack_experts(self, experts: Sequence[Sequence[StoredMatrix]]) -> PackedExpertLinear:
+        return self._packer.experts(self._read(experts))
 
-    def _counted(self, linear: PackedLinear) -> PackedLinear:
-        self.nbytes += linear.nbytes
-        return linear
+    def _counted(self, packed: _Packed) -> _Packed:
+        self.nbytes += packed.nbytes
+        return packed
 
-    def _read(self, matrices: Sequence[StoredMatrix]) -> list[LinearWeights]:
-        read_once = functools.cache(self._read_matrix)  # Fused parts lie in one tensor.
-        return [
-            LinearWeights(
-                weight.select(read_once(weight.name)),
-                bias and bias.select(self._read_floats(bias.name)),
-                self.checkpoint.where(weight.name),
-            )
-            for weight, _, bias in matrices
-        ]
+    def _read(self, groups: Sequence[Sequence[StoredMatrix]]) -> Iterator[list[LinearWeights]]:
+        """Read one group after another. Fused parts, and the experts of a stack, lie in one tensor."""
+        keeping = functools.lru_cache(len(groups[0]))
+        matrix, floats = keeping(self._read_matrix), keeping(self._read_floats)
+        for group in groups:
+            yield [
+                LinearWeights(
+                    each.weight.select(matrix(each.weight.name, each.weight.form)),
+                    each.bias and each.bias.select(floats(each.bias.name).ravel()),
+                    self._where(each),
+                )
+                for each in group
+            ]
 
-    def _read_matrix(self, name: str) -> Matrix:
-        if name in self.checkpoint:
-            return self.checkpoint[name]
-        dense = self.checkpoint.tensor(f"{name}.weight")
+    def _where(self, matrix: StoredMatrix) -> str:
+        if matrix.weight.name.endswith(".weight"):
+            return self.checkpoint.where(matrix.layer)
+        return f"{self.checkpoint.path}: tensor {matrix.weight.name}"
+
+    def _read_matrix(self, name: str, form: Form) -> Matrix:
+        if form == "mx_blocks":
+            blocks, scales = (self.checkpoint.tensor(f"{name}_{part}") for part in ("blocks", "scales"))
+            rows, groups = scales[..., 0].size, scales.shape[-1]
+            codes, scales = blocks.reshape(rows, -1), scales.reshape(rows, groups)
+            return QuantizedWeight((rows, groups * BLOCK), "mxfp4", codes, scales, None, BLOCK)
+        if name not in self._dense:
+            return self.checkpoint[name.removesuffix(".weight")]
+        dense = self.checkpoint.tensor(name)
         self._dense_types[NAMES[dense.dtype]] += 1
-        return dense
+        if form == "transposed":
+            dense = dense.swapaxes(1, 2)
+        return dense.reshape(-1, dense.shape[-1])
 
     def _read_floats(self, name: str) -> np.ndarray:
         if name in self._dense:
@@ -219,8 +288,8 @@ class HeaderTensors(Tensors):
         self.expect(name, *shapes)
         return np.ones(shapes[0], np.float32)
 
-    def _pack(self, matrices: Sequence[StoredMatrix]) -> PackedLinear:
+    def _pack(self, pack: PackFunction, matrices: Sequence[StoredMatrix]) -> PackedLinear:
         return PackedLinear([])
 
-    def _pack_head(self, matrix: StoredMatrix) -> PackedLinear:
-        return PackedLinear([])
+    def _pack_experts(self, experts: Sequence[Sequence[StoredMatrix]]) -> PackedExpertLinear:
+        return PackedExpertLinear([])

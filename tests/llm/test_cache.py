@@ -64,6 +64,7 @@ def test_snapshots_stay_within_their_memory(model, monkeypatch):
 
 def test_an_interrupted_slide_loses_no_token(model, monkeypatch):
     def interrupt(*_):
+        patch.undo()
         raise KeyboardInterrupt
 
     state = model.new_state()

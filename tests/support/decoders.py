@@ -110,11 +110,15 @@ def random_model(family, parent, drop=(), **changes):
     kind = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
     model = kind.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        spread = parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3
+    has_offset = config.model_type.startswith(("gemma3", "qwen3_5"))  # Their norms add 1 to the weight.
+    buffers = {name: each for name, each in model.named_buffers() if name.endswith(("scalar", "expert_bias"))}
+    tensors = dict(model.named_parameters()) | buffers
+    for name, parameter in tensors.items():
+        spread = parameter.shape[-1] ** -0.5 if parameter.ndim >= 2 else 0.3
         spread *= 0.7 if "qkv" in name else 1  # LongRoPE sharpens attention, which magnifies all rounding
-        parameter.data.normal_(float("norm" in name and family != "gemma3"), spread, generator=generator)
-    save_file({name: each.data for name, each in model.named_parameters()}, folder / "model.safetensors")
+        is_factor = ("norm" in name and (not has_offset or "linear_attn" in name)) or "scal" in name
+        parameter.data.normal_(float(is_factor), spread, generator=generator)
+    save_file({name: each.data for name, each in tensors.items()}, folder / "model.safetensors")
     return folder, model
 
 

@@ -40,7 +40,16 @@ def rms_norm(eps):
     return call
 
 
+def conv(activation):
+    def call(x, taps):
+        y = np.einsum("tcj,cj->tc", np.lib.stride_tricks.sliding_window_view(x, taps.shape[1], axis=0), taps)
+        return ACTIVATIONS[activation](y) if activation else y
+
+    return call
+
+
 OPERATORS = {
+    "CausalConv1d": conv,
     "RMSNorm": rms_norm,
     "GLU": lambda activation: lambda gate, up: ACTIVATIONS[activation](gate) * up,
 }
@@ -54,6 +63,16 @@ class Linear:
         return [x @ part.weight.T + (0 if part.bias is None else part.bias) for part in self.parts]
 
 
+class ExpertLinear:
+    def __init__(self, experts):
+        self.experts = [Linear(parts) for parts in experts]
+
+    def __call__(self, x, chosen):
+        rows = np.broadcast_to(x, (len(chosen), *x.shape[-2:]))
+        results = [self.experts[expert](own) for expert, own in zip(chosen, rows, strict=True)]
+        return [np.array(part) for part in zip(*results, strict=True)]
+
+
 class WideTensors(Tensors):
     def __init__(self, checkpoint):
         super().__init__(checkpoint, None, {})
@@ -62,20 +81,53 @@ class WideTensors(Tensors):
         return OPERATORS[kind.__name__](*settings, **keywords)
 
     def pack(self, *matrices):
-        return Linear(self._read(matrices))
+        return Linear(*self._read([matrices]))
 
-    pack_head = pack
+    pack_head = pack_wide = pack
+
+    def pack_experts(self, *stacks):
+        return ExpertLinear(self._read(list(zip(*stacks, strict=True))))
+
+
+class Unrounded(np.ndarray):
+    """A cast to bf16 leaves it as it is."""
+
+    def astype(self, dtype):
+        return self
 
 
 class WholeText:
-    def attend(self, spec, q, k, v):
-        q, k, at = turn(q, spec.query_rope), turn(k, spec.rope), np.arange(len(q))
-        k, v = (np.repeat(each, spec.heads // spec.kv_heads, axis=1) for each in (k, v))
+    def __init__(self):
+        self.caches = {}
+
+    def attend(self, spec, q, k, v, sinks=None):
+        if k is not None:
+            self.caches[spec.layer] = turn(k, spec.rope), v
+        q, at = turn(q, spec.query_rope), np.arange(len(q))
+        k, v = (np.repeat(each, spec.heads // spec.kv_heads, axis=1) for each in self.caches[spec.layer])
         age = at[:, None] - at
         scores = np.einsum("thd,shd->hts", q, k) * spec.scale
         scores = np.where((age >= 0) & (age < (spec.window or len(q))), scores, -np.inf)
-        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return np.einsum("hts,shd->thd", shares / shares.sum(axis=-1, keepdims=True), v)
+        top = scores.max(axis=-1, keepdims=True)
+        shares = np.exp(scores - top)
+        sunk = 0 if sinks is None else np.exp(sinks[:, None, None] - top)
+        return np.einsum("hts,shd->thd", shares / (shares.sum(axis=-1, keepdims=True) + sunk), v)
+
+    def with_history(self, spec, x):
+        return np.pad(x, ((spec.tokens, 0), (0, 0)))
+
+    def recur(self, spec, q, k, v, beta, alpha, rates, bias):
+        heads = np.arange(spec.value_heads)
+        pairs = heads % spec.key_heads if spec.in_turn else heads // (spec.value_heads // spec.key_heads)
+        q, k = ((x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6))[:, pairs] for x in (q, k))
+        beta, decay = 1 / (1 + np.exp(-beta)), np.exp(rates * np.logaddexp(0, alpha + bias))
+        state, results = np.zeros((spec.value_heads, spec.head_size, spec.head_size)), []
+        for t in range(len(q)):
+            state *= decay[t, :, None, None]
+            change = beta[t, :, None] * (v[t] - np.einsum("hkv,hk->hv", state, k[t]))
+            state += k[t, :, :, None] * change[:, None]
+            results.append(np.einsum("hkv,hk->hv", state, q[t]) / np.sqrt(spec.head_size))
+        return np.array(results)
 
 
 class Decoder:
@@ -88,7 +140,15 @@ class Decoder:
     def logits(self, ids):
         """[T, vocabulary]"""
         x = self.network.embedding(ids).astype(np.float64) * self.config.embedding_scale
-        return self.network.logits(self.network.hidden_states(x, WholeText()))
+        context = WholeText()
+        result = self.network.start(x.view(Unrounded), context)
+        for layer, block in self.network.routed:
+            tokens = zip(result.inputs, *block.experts.choose(np.asarray(result.logits)), strict=True)
+            mixed = np.array(
+                [weights @ block.experts(row[None], chosen)[:, 0] for row, chosen, weights in tokens]
+            )
+            result = self.network.resume(layer + 1, *block.finish(mixed, result.x, result.beside), context)
+        return np.asarray(self.network.logits(result))
 
 
 class State:

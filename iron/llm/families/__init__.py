@@ -7,6 +7,12 @@ from iron.errors import UnsupportedModelError, UnsupportedSettingError
 from iron.formats.checks import either
 from iron.llm.config import Config
 from iron.llm.families.gemma3 import Gemma3
+from iron.llm.families.gemma4 import Gemma4, Gemma4Unified
+from iron.llm.families.gpt_oss import GptOss
+from iron.llm.families.lfm2 import Lfm2, Lfm2Moe
+from iron.llm.families.lfm3 import Lfm3
+from iron.llm.families.qwen3_5 import Qwen35, Qwen35Moe
+from iron.llm.families.qwen3_moe import Qwen3Moe
 from iron.llm.families.granite import Granite
 from iron.llm.families.llama import Llama, Mistral
 from iron.llm.families.ministral3 import Ministral3
@@ -18,7 +24,26 @@ from iron.llm.gguf_config import GGUFSettings
 from iron.llm.json_config import JsonSettings
 from iron.llm.names import Names
 
-FAMILIES: list[type[Family]] = [Llama, Mistral, Ministral3, Qwen2, Qwen3, Gemma3, Phi3, Granite, SmolLM3]
+FAMILIES: list[type[Family]] = [
+    Llama,
+    Mistral,
+    Ministral3,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    Qwen35,
+    Qwen35Moe,
+    Gemma3,
+    Gemma4,
+    Gemma4Unified,
+    Phi3,
+    Granite,
+    SmolLM3,
+    GptOss,
+    Lfm2,
+    Lfm2Moe,
+    Lfm3,
+]
 
 
 def read_family(checkpoint: Checkpoint, may_attend_both_ways: bool = False) -> Family:

@@ -4,7 +4,7 @@ import numpy as np
 
 from iron.llm.config import Config, ModelSettings
 from iron.llm.family import Family
-from iron.llm.layers import Network
+from iron.llm.network import Network
 from iron.llm.parts import Parts
 
 
