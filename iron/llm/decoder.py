@@ -1,40 +1,58 @@
-"""A family's network as the programs that generate: with a KV cache, and with or without the head."""
+"""A family's network as the programs that generate: with a cache, and with or without the head."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from iron.formats.dtypes import DTYPES
-from iron.llm.cache import Track, TrackInput
+import numpy as np
+
+from iron.formats.dtypes import BF16, DTYPES
+from iron.llm.cache import CacheInput, CacheLayout, Track
 from iron.llm.config import Config
-from iron.llm.layers import Network
-from iron.llm.parts import AttentionSpec
+from iron.llm.network import Network
+from iron.llm.parts import AttentionSpec, DeltaSpec, HistorySpec
 from iron.llm.rope import Rope
-from iron.operators import Attention, Cast, RoPE
+from iron.llm.routing import RoutedProgram
+from iron.operators import Attention, Cast, Combine, GatedDeltaRule, RoPE
 from iron.program import Array, Program
 
 Angles = tuple[Array, Array]  # The cosines and the sines.
 
 
 class Decoder:
-    """Each program takes the embeddings x, f32 [T, hidden], of some tokens.
+    """Each program takes the embeddings x of some tokens, their angles for each of `ropes`, and the cache.
 
-    It also takes their angles for each of `ropes`, and the cache's part for each of `tracks`, to which it
-    appends. `logits` may write to `out`.
+    It appends the tokens to the cache, which has this `layout`. `logits` may write to `out`.
     """
 
     def __init__(self, config: Config, network: Network, kv: str, **place: Any) -> None:
         self.config, self.network, self.kv, self.ropes = config, network, kv, network.ropes
         self.rope, self.cast = RoPE(**place), Cast(kv, infinity_to_nan=True, **place)
-        self.attentions = {spec: Attention(spec.scale, spec.window, **place) for spec in network.attentions}
-        self._layers: dict[Track, list[int]] = {}
-        for spec in network.attentions:
-            reach = None if spec.window is None else spec.window - 1
-            track = Track(2, (spec.kv_heads, spec.head_size), DTYPES[kv], reach)
-            self._layers.setdefault(track, []).append(spec.layer)
-        self.tracks = {track: len(layers) for track, layers in self._layers.items()}
-        self.logits = Program(self._logits)
-        self.prefill = Program(self._prefill)
+        self.attentions: dict[AttentionSpec, Attention] = {}
+        self.delta_rules: dict[DeltaSpec, GatedDeltaRule] = {}
+        self._layers: dict[Track, dict[int, None]] = {}  # Layers that share a cache are listed once.
+        state = None
+        for spec in network.memory:
+            if isinstance(spec, DeltaSpec):
+                self.delta_rules[spec] = GatedDeltaRule("tiled" if spec.in_turn else "grouped", **place)
+                state = (len(self.delta_rules), spec.value_heads, spec.head_size, spec.head_size)
+                continue
+            if isinstance(spec, HistorySpec):
+                track = Track(1, (spec.channels,), BF16, spec.tokens, is_history=True)
+            else:
+                self.attentions[spec] = Attention(spec.scale, spec.window, **place)
+                reach = None if spec.window is None else spec.window - 1
+                track = Track(2, (spec.kv_heads, spec.head_size), DTYPES[kv], reach)
+            self._layers.setdefault(track, {})[spec.layer] = None
+        self.layout = CacheLayout({track: len(layers) for track, layers in self._layers.items()}, state)
+
+        self.logits: Program | RoutedProgram
+        self.prefill: Program | RoutedProgram
+        if network.routed:
+            self.logits = RoutedProgram(network, self._context, Combine(**place), has_head=True)
+            self.prefill = RoutedProgram(network, self._context, Combine(**place), has_head=False)
+        else:
+            self.logits, self.prefill = Program(self._logits), Program(self._prefill)
         self.verified: set[tuple[int, str]] = set()  # These kinds of feed have been checked on the NPU.
 
     @property
@@ -43,40 +61,65 @@ class Decoder:
         return "cpu" if self.logits.has_left_npu else self.rope.backend
 
     def _logits(
-        self, x: Array, angles: Sequence[Angles], cache: Sequence[TrackInput], out: Array | None = None
+        self, x: Array, angles: Sequence[Angles], cache: CacheInput, out: Array | None = None
     ) -> Array:
-        pasts: dict[int, tuple[Array, int]] = {}
-        for layers, (arrays, start) in zip(self._layers.values(), cache, strict=True):
-            pasts |= {layer: (past, start) for layer, past in zip(layers, chain(*arrays), strict=True)}
-        context = _CachedContext(self, dict(zip(self.ropes, angles, strict=True)), pasts)
-        return self.network.logits(self.network.hidden_states(x, context), out)
+        h = self.network.start(x, self._context(angles, cache))
+        assert not isinstance(h, tuple)
+        return self.network.logits(h, out)
 
     def _prefill(self, *inputs: Any) -> None:
         """Fill the cache. Nothing is returned, so the head and most of the last layer fall away."""
         self._logits(*inputs)
 
+    def _context(self, angles: Sequence[Angles], cache: CacheInput) -> "_CachedContext":
+        cache, pasts = CacheInput(*cache), dict[int, tuple[Array, int]]()
+        for layers, (arrays, start) in zip(self._layers.values(), cache.tracks, strict=True):
+            pasts |= {layer: (past, start) for layer, past in zip(layers, chain(*arrays), strict=True)}
+        return _CachedContext(self, dict(zip(self.ropes, angles, strict=True)), pasts, cache)
+
 
 class _CachedContext:
-    """The tokens of one pass attend to those in the cache, and join them there."""
+    """The tokens of one pass read those in the cache, and join them there."""
 
     def __init__(
-        self, decoder: Decoder, angles: Mapping[Rope, Angles], pasts: Mapping[int, tuple[Array, int]]
+        self,
+        decoder: Decoder,
+        angles: Mapping[Rope, Angles],
+        pasts: Mapping[int, tuple[Array, int]],
+        cache: CacheInput,
     ) -> None:
         """`pasts` has each layer's rows of the cache, and the row where these tokens start."""
-        self._decoder, self._angles, self._pasts = decoder, angles, pasts
+        self._decoder, self._angles, self._pasts, self._cache = decoder, angles, pasts, cache
 
-    def attend(self, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+    def attend(
+        self, spec: AttentionSpec, q: Array, k: Array | None, v: Array | None, sinks: np.ndarray | None = None
+    ) -> Array:
         decoder = self._decoder
         (keys, values), start = self._pasts[spec.layer]
         end = start + len(q)
-        new = slice(start, end)
         q = self._turn(q, spec.query_rope)
-        if spec.rope and decoder.kv == "bf16":
-            decoder.rope(k, *self._angles[spec.rope], out=keys[new])
-        else:
-            decoder.cast(self._turn(k, spec.rope), out=keys[new])
-        decoder.cast(v, out=values[new])
-        return decoder.attentions[spec](q, keys[:end], values[:end])
+        if k is not None:
+            if spec.rope and decoder.kv == "bf16":
+                decoder.rope(k, *self._angles[spec.rope], out=keys[start:end])
+            else:
+                decoder.cast(self._turn(k, spec.rope), out=keys[start:end])
+            decoder.cast(v, out=values[start:end])
+        return decoder.attentions[spec](q, keys[:end], values[:end], sinks=sinks)
+
+    def with_history(self, spec: HistorySpec, x: Array) -> Array:
+        (rows,), start = self._pasts[spec.layer]
+        rows[start : start + len(x)] = (
+            x * 1
+        )  # A formula is written by the cores, but a plain copy by the host.
+        return rows[start - spec.tokens : start + len(x)]
+
+    def recur(self, spec: DeltaSpec, q: Array, k: Array, v: Array, g: Array, beta: Array) -> Array:
+        cache, index = self._cache, list(self._decoder.delta_rules).index(spec)
+        assert cache.state is not None and cache.next_state is not None
+        rule = self._decoder.delta_rules[spec]
+        return rule(q, k, v, g, beta, cache.state[index], cache.tokens, out=(None, cache.next_state[index]))[
+            0
+        ]
 
     def _turn(self, x: Array, rope: Rope | None) -> Array:
         return self._decoder.rope(x, *self._angles[rope]) if rope else x

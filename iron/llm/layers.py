@@ -28,8 +28,8 @@ class Context(Protocol):
     def with_history(self, spec: HistorySpec, x: Array) -> Array:
         """Give the rows of x, after those of the tokens before it. Before the first token there are zeros."""
 
-    def recur(self, spec: DeltaSpec, *operands: Any) -> Array:
-        """Run the gated delta rule on the layer's state."""
+    def recur(self, spec: DeltaSpec, q: Array, k: Array, v: Array, g: Array, beta: Array) -> Array:
+        """Run GatedDeltaRule on the layer's state."""
 
 
 Mixer = Callable[[Array, Context], Array]

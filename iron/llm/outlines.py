@@ -9,8 +9,8 @@ import numpy as np
 
 from iron.checkpoints.checkpoint import load_headers
 from iron.formats import QuantizedWeight
-from iron.formats.minifloat import WIDE_FLOATS
 from iron.formats.dtypes import BF16, F16, F32, NAMES
+from iron.formats.minifloat import WIDE_FLOATS
 from iron.llm.families import read_config
 from iron.llm.model import LoadOptions, Model
 from iron.llm.packing import GROUP, LinearWeights, PackedExpertLinear, PackedLinear

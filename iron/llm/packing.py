@@ -1,6 +1,6 @@
 """A model's matrices, quantized if they are dense, and packed for the matmuls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -9,11 +9,13 @@ import numpy as np
 from iron.checkpoints import Checkpoint
 from iron.checkpoints.files import blaming
 from iron.errors import IronValueError
-from iron.formats import SCHEME_TABLE, SCHEMES, QuantizedWeight
+from iron.formats import SCHEME_TABLE, SCHEMES, BlockWeight, QuantizedWeight
 from iron.formats.dtypes import BF16
+from iron.formats.minifloat import pack_nibbles
+from iron.formats.mx import BLOCK
 from iron.formats.packing import row_chunks
 from iron.formats.quantize import quantize_int8_groups
-from iron.operators import DynamicInt8Matmul, PackedWeight, WeightOnlyMatmul
+from iron.operators import DynamicInt8Matmul, Experts, PackedExperts, PackedWeight, WeightOnlyMatmul
 from iron.program import Array
 
 GROUP = 32  # of the activations, and of a dense matrix that is held as int8
@@ -42,11 +44,9 @@ class PackedLinear:
         self._products = products
 
     def __call__(self, x: Array, out: Array | None = None) -> list[Array]:
-        results = []
-        for op, packed, widths in self._products:
-            y = op(x, packed, out=out)
-            results += [y[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
-        return results
+        return [
+            part for op, packed, widths in self._products for part in _split(op(x, packed, out=out), widths)
+        ]
 
     def blank(self, rows: Sequence[int]) -> "PackedLinear":
         """Make one in the same formats, of zeros, whose matrices have so many rows."""
@@ -59,6 +59,39 @@ class PackedLinear:
     @property
     def nbytes(self) -> int:
         return sum(product.packed.nbytes for product in self._products)
+
+
+class _ExpertsProduct(NamedTuple):
+    op: Experts
+    packed: PackedExperts
+    widths: list[int]
+
+
+class PackedExpertLinear:
+    """This is a PackedLinear for each expert. A call runs the `chosen` ones, to results [chosen, T, N]."""
+
+    def __init__(self, products: Sequence[_ExpertsProduct]) -> None:
+        self._products = products
+
+    def __call__(self, x: Array, chosen: Sequence[int]) -> list[Array]:
+        return [
+            part for op, packed, widths in self._products for part in _split(op(x, packed, chosen), widths)
+        ]
+
+    def blank(self, rows: Sequence[int], count: int) -> "PackedExpertLinear":
+        products, remaining = [], iter(rows)
+        for op, packed, widths in self._products:
+            own = list(islice(remaining, len(widths)))
+            products.append(_ExpertsProduct(op, packed.blank(sum(own), count), own))
+        return PackedExpertLinear(products)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(product.packed.nbytes for product in self._products)
+
+
+def _split(y: Array, widths: Sequence[int]) -> list[Array]:
+    return [y[..., start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]
 
 
 class Packer:
@@ -79,9 +112,26 @@ class Packer:
         floats = [scheme for scheme in schemes if scheme == DENSE or SCHEME_TABLE[scheme].kind == "float"]
         return cls(quantize, group_size, len(floats) > len(schemes) / 2, **place)
 
-    def linear(self, parts: Sequence[LinearWeights], out_dtype: str | None = None) -> PackedLinear:
+    def linear(self, parts: Sequence[LinearWeights]) -> PackedLinear:
         """Pack some matrices that share an input."""
-        return self._linear(parts, self.scheme, out_dtype)
+        return self._linear(parts, self.scheme, None)
+
+    def wide(self, parts: Sequence[LinearWeights]) -> PackedLinear:
+        """Keep them dense, and their results in f32."""
+        return self._linear(parts, DENSE, "f32")
+
+    def experts(self, experts: Iterable[Sequence[LinearWeights]]) -> PackedExpertLinear:
+        """Pack the matrices of each expert that share an input."""
+        by_expert = [self._runs([_in_four_bits(part) for part in parts], self.scheme) for parts in experts]
+        products = []
+        with blaming(by_expert[0][0][0].source):
+            if len({tuple(map(len, runs)) for runs in by_expert}) > 1:
+                raise IronValueError("the experts of its layer are not all stored in the same formats")
+            for runs in zip(*by_expert, strict=True):
+                op = Experts("int8" if self._takes_int8(runs[0][0].weight) else "bf16", **self._place)
+                weights, biases = zip(*map(_joined, runs), strict=True)
+                products.append(_ExpertsProduct(op, op.repack(weights, biases), _widths(runs[0])))
+        return PackedExpertLinear(products)
 
     def head(self, head: LinearWeights, scheme: str | None) -> PackedLinear:
         """Pack the output head. With `scheme`, even a matrix that is quantized is quantized anew."""
@@ -135,6 +185,18 @@ class Packer:
 
     def _takes_int8(self, weight: Matrix) -> bool:
         return not self._floats and isinstance(weight, QuantizedWeight) and DynamicInt8Matmul.accepts(weight)
+
+
+def _in_four_bits(part: LinearWeights) -> LinearWeights:
+    """The matmuls widen GGUF's MXFP4 to 8 bits. The same values in MX's own order of nibbles stay at 4."""
+    weight = part.weight
+    if not isinstance(weight, BlockWeight) or weight.scheme != "mxfp4_gguf":
+        return part
+    blocks = weight.records().reshape(weight.shape[0], -1, 1 + BLOCK // 2)
+    codes = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], axis=-1).reshape(weight.shape)
+    return part._replace(
+        weight=QuantizedWeight(weight.shape, "mxfp4", pack_nibbles(codes), blocks[..., 0], None, BLOCK)
+    )
 
 
 def _are_alike(a: Matrix, b: Matrix) -> bool:

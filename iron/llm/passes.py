@@ -38,8 +38,10 @@ def short_rows(tokens: int) -> int:
     return next(rows for rows in SHORT_ROWS if rows >= tokens)
 
 
-def cut_passes(tokens: int, feed: Feed, config: Config, backend: str, target: str) -> Iterator[Cut]:
-    """Plan the passes that append so many tokens."""
+def cut_passes(
+    tokens: int, feed: Feed, config: Config, backend: str, target: str, tail: int = 1
+) -> Iterator[Cut]:
+    """Plan the passes that append so many tokens. No block holds both the last `tail` and any before them."""
     if backend == "cpu" or feed == "all":
         few = MOST_SHORT
     elif feed == "prompt":
@@ -52,7 +54,8 @@ def cut_passes(tokens: int, feed: Feed, config: Config, backend: str, target: st
             yield Cut(count, short_rows(count), has_logits=True)
         else:
             # The last token goes alone, so that no block has to run the head.
-            count = min(tokens if feed == "all" else tokens - 1, BLOCKS[backend])
+            left = tail if tokens > tail else 1
+            count = min(tokens if feed == "all" else tokens - left, BLOCKS[backend])
             granule = _SMALL_GRANULE if count <= _LARGE_GRANULE else _LARGE_GRANULE
             yield Cut(count, round_up(count, granule), has_logits=feed == "all")
         tokens -= count

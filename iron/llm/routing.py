@@ -21,7 +21,7 @@ from iron.llm.experts import Choice, ExpertMLP, RoutedBlock, Routing
 from iron.llm.layers import Context
 from iron.llm.network import Network
 from iron.operators import Combine
-from iron.program import Array, Cost, Program
+from iron.program import Array, Cost, MeasuredStep, Program
 
 _EXPERTS_A_CALL = 4  # So many with the same number of rows share a call. Each size is recorded once.
 _MOST_GEMV_ROWS = 8
@@ -34,7 +34,11 @@ class RoutedProgram:
     """This is called and costed as a Program is. Without `has_head` it only fills the cache."""
 
     def __init__(
-        self, network: Network, context: Callable[[Any, CacheInput], Context], combine: Combine, has_head: bool
+        self,
+        network: Network,
+        context: Callable[[Any, CacheInput], Context],
+        combine: Combine,
+        has_head: bool,
     ) -> None:
         self._network, self._context, self._combine, self._has_head = network, context, combine, has_head
         self._routed = network.routed
@@ -49,6 +53,23 @@ class RoutedProgram:
     def cost(self, *inputs: Any) -> Cost:
         """Assume that the tokens spread evenly over the experts."""
         return reduce(operator.add, (program.cost(*arguments) for program, arguments in self._calls(inputs)))
+
+    def verify(self, *inputs: Any) -> bool:
+        """Verify each program, and run it too, since the next one needs its results."""
+
+        def verified(program: Program, *arguments: Any) -> Any:
+            program.verify(*arguments)
+            return program(*arguments)
+
+        self._walk(verified, _choose, *inputs)
+        return False  # Nothing is left to run.
+
+    def measure(self, *inputs: Any) -> list[MeasuredStep]:
+        return [step for program, arguments in self._calls(inputs) for step in program.measure(*arguments)]
+
+    @property
+    def has_left_npu(self) -> bool:
+        return all(program.has_left_npu for program in (self._start, *self._stages))
 
     def designs(self, *inputs: Any) -> list[Design]:
         return [each for program, arguments in self._calls(inputs) for each in program.designs(*arguments)]
@@ -108,18 +129,24 @@ class RoutedProgram:
         """`rows` is the input of the `chosen` experts, or with none their results, [T * used, hidden]."""
         results = block.experts(rows, chosen).reshape(len(chosen), -1) if chosen else rows
         h, x = block.finish(self._combine(results, weights), x, beside)
-        return self._ending(self._network.resume(layer + 1, h, x, self._context(angles, cache)), layer + 1, out)
+        return self._ending(
+            self._network.resume(layer + 1, h, x, self._context(angles, cache)), layer + 1, out
+        )
 
     def _ending(self, result: Array | Routing, layer: int, out: Array | None) -> Any:
         """Give what the program that began at `layer` returns."""
         if any(at >= layer for at, _ in self._routed):
             return tuple(result)
-        return self._network.logits(result, out) if self._has_head and not isinstance(result, Routing) else None
+        return (
+            self._network.logits(result, out) if self._has_head and not isinstance(result, Routing) else None
+        )
 
 
 def _choose(experts: ExpertMLP, logits: np.ndarray) -> Choice:
     if not np.isfinite(logits).all():
-        raise NonFiniteError("a router's logits are not finite: the weights may be damaged, or a value overflowed")
+        raise NonFiniteError(
+            "a router's logits are not finite: the weights may be damaged, or a value overflowed"
+        )
     return experts.choose(logits)
 
 
@@ -146,7 +173,9 @@ def _groups(chosen: np.ndarray) -> Iterator[tuple[int, dict[int, np.ndarray]]]:
     """Yield the padded rows of a call, and for each of its experts the places in `chosen` that name it."""
     places = np.split(np.argsort(chosen, kind="stable"), np.cumsum(np.bincount(chosen))[:-1])
     # In this order, the NPU switches only once from the cores for few rows to those for many.
-    busy = sorted(((expert, own) for expert, own in enumerate(places) if len(own)), key=lambda each: len(each[1]))
+    busy = sorted(
+        ((expert, own) for expert, own in enumerate(places) if len(own)), key=lambda each: len(each[1])
+    )
     for rows, run in groupby(busy, lambda each: _padded(len(each[1]))):
         alike = list(run)
         while alike:

@@ -12,16 +12,20 @@ from iron.formats.dtypes import F32
 from iron.llm.cache import Cache
 from iron.llm.decoder import Decoder
 from iron.llm.passes import BLOCKS, MOST_SHORT, Feed, cut_passes
+from iron.llm.routing import RoutedProgram
 from iron.llm.tokens import as_ids, context_error
 from iron.program import Array, Program
 
 _SAMPLE_TOKENS = 17  # They make the smallest block, and a single token.
+# A template may drop the last few tokens of a prompt, such as "<think>", from the next turn on. A recurrent
+# state cannot be cut back, so its snapshot is taken so many tokens before the end.
+_PROMPT_TAIL = 8
 
 
 class ForwardPass(NamedTuple):
     """One call of one of the decoder's programs, which appends `ids` to the cache."""
 
-    program: Program
+    program: Program | RoutedProgram
     inputs: tuple[Any, ...]
     ids: list[int]
     is_block: bool
@@ -54,7 +58,8 @@ class State:
     def draft_room(self) -> int:
         """How many guesses may go with the next token, with no change to the logits of any."""
         length = len(self.ids) + 1
-        if self._turns_keys_anew(length):
+        # A recurrent state cannot take a guess back, and each guess would read experts of its own.
+        if self._turns_keys_anew(length) or self._cache.is_recurrent or self.decoder.network.routed:
             return 0
         limits = [self.context, length + MOST_SHORT - 1]
         # When a sequence becomes long, LongRoPE turns all its keys anew, so no guess may make it so.
@@ -77,7 +82,8 @@ class State:
     def feed_prompt(self, ids: Sequence[int]) -> np.ndarray:
         """Feed the part of a prompt that the cache lacks. The logits do not depend on where that begins."""
         logits = self._run(ids, "prompt")[0]
-        self._cache.take_snapshot()  # The next prompt is likely to part from this one near its end.
+        if not self._cache.is_recurrent:
+            self._cache.take_snapshot()  # The next prompt is likely to part from this one near its end.
         return logits
 
     def truncate(self, length: int) -> None:
@@ -103,19 +109,21 @@ class State:
         """Plan how to append tokens at `position`."""
         length = position + len(ids)
         self._cache.reserve(length)
-        for cut in cut_passes(len(ids), feed, self._config, self._backend, self.decoder.rope.target):
+        tail = _PROMPT_TAIL if feed == "prompt" and self._cache.is_recurrent else 1
+        for cut in cut_passes(len(ids), feed, self._config, self._backend, self.decoder.rope.target, tail):
             tokens, ids = ids[: cut.tokens], ids[cut.tokens :]
             program = self.decoder.logits if cut.has_logits else self.decoder.prefill
             yield ForwardPass(program, self._inputs(tokens, cut.rows, position, length), tokens, cut.is_block)
             position += cut.tokens
 
     def _inputs(self, ids: list[int], rows: int, position: int, length: int) -> tuple[Any, ...]:
-        x = np.zeros((rows, self._config.hidden), F32)
-        x[: len(ids)] = self._embedded(ids)
+        embedded = self._embedded(ids)
+        x = np.zeros((rows, embedded.shape[1]), F32)
+        x[: len(ids)] = embedded
         positions = np.arange(position, position + rows)
         angles = [rope.rows(positions, length) for rope in self.decoder.ropes]
         out = self._logits if rows == 1 else None
-        return x, angles, self._cache.inputs(position, rows), out
+        return x, angles, self._cache.inputs(position, rows, len(ids)), out
 
     def _run(self, ids: Sequence[int], feed: Feed) -> np.ndarray:
         tokens = self._checked_tokens(ids)
@@ -159,9 +167,12 @@ class State:
         start, first_wanted = self._cache.length, len(sequence) - wanted
         logits = np.empty((wanted, self._config.vocabulary), F32)
         self._in_blocks = min(self._in_blocks, start)
+        tail_start = max(len(sequence) - _PROMPT_TAIL, start)
         if feed == "all" and wanted == 1:
             feed = "last"  # Tokens that are fed once more need no logits.
         for forward in self.passes(sequence[start:], start, feed):
+            if feed == "prompt" and self._cache.is_recurrent and self._cache.length == tail_start:
+                self._cache.take_snapshot()
             result = forward.program(*forward.inputs)
             position, end = self._cache.length, self._cache.length + len(forward.ids)
             if end > first_wanted:
@@ -196,7 +207,7 @@ class State:
 
     def _drop_cache(self) -> None:
         # The cache may hold only the first of `ids`. The next feed computes the others anew.
-        self._cache = Cache(self.decoder.tracks, self.context, BLOCKS[self._backend])
+        self._cache = Cache(self.decoder.layout, self.context, BLOCKS[self._backend])
         # Every token's logits go here, so that none needs a new buffer on the device.
         self._logits = Array.zeros((1, self._config.vocabulary), "f32")
 

@@ -19,6 +19,8 @@ from iron.operators.dequant_i32_bf16.op import DequantI32
 from iron.operators.dequant_mx_bf16.op import DequantMX
 from iron.operators.dequant_weight_bf16.op import DequantWeight
 from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
+from iron.operators.experts.op import Experts
+from iron.operators.experts.packed import PackedExperts
 from iron.operators.formula import fuse as fuse  # Importing it adds the pass.
 from iron.operators.gated_delta_rule.op import GatedDeltaRule
 from iron.operators.gelu.op import GELU
@@ -50,6 +52,7 @@ _REGISTERED: tuple[type[Operator], ...] = (
     GemmI8,
     WeightOnlyMatmul,
     DynamicInt8Matmul,
+    Experts,
     Attention,
     GatedDeltaRule,
     CausalConv1d,
@@ -121,10 +124,12 @@ __all__ = [
     "DequantMX",
     "DequantWeight",
     "DynamicInt8Matmul",
+    "Experts",
     "GatedDeltaRule",
     "GemmI8",
     "LayerNorm",
     "Operator",
+    "PackedExperts",
     "PackedWeight",
     "QuantizeI8",
     "QuantizeMX",

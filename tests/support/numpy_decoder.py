@@ -116,17 +116,16 @@ class WholeText:
     def with_history(self, spec, x):
         return np.pad(x, ((spec.tokens, 0), (0, 0)))
 
-    def recur(self, spec, q, k, v, beta, alpha, rates, bias):
+    def recur(self, spec, q, k, v, g, beta):
         heads = np.arange(spec.value_heads)
         pairs = heads % spec.key_heads if spec.in_turn else heads // (spec.value_heads // spec.key_heads)
-        q, k = ((x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6))[:, pairs] for x in (q, k))
-        beta, decay = 1 / (1 + np.exp(-beta)), np.exp(rates * np.logaddexp(0, alpha + bias))
+        q, k, decay = q[:, pairs], k[:, pairs], np.exp(g)
         state, results = np.zeros((spec.value_heads, spec.head_size, spec.head_size)), []
         for t in range(len(q)):
             state *= decay[t, :, None, None]
             change = beta[t, :, None] * (v[t] - np.einsum("hkv,hk->hv", state, k[t]))
             state += k[t, :, :, None] * change[:, None]
-            results.append(np.einsum("hkv,hk->hv", state, q[t]) / np.sqrt(spec.head_size))
+            results.append(np.einsum("hkv,hk->hv", state, q[t]))
         return np.array(results)
 
 

@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from iron.dataflow.device import MAX_REPEAT, MAX_STRIDE, Tile
+from iron.dataflow.expression import Int
 from iron.dataflow.model import (
     Acquire,
     Buffer,
@@ -146,6 +147,8 @@ class Product:
     has_row_scales: bool = False
     has_channel_scales: bool = False
     has_integer_sums: bool = False
+    x_offset: int = 0
+    w_offset: Int = 0
 
 
 class _Wired(NamedTuple):
@@ -165,12 +168,16 @@ def matmul_image(spec: Matmul, grid: Grid) -> Image:
     return _wire(spec, grid).image
 
 
-def matmul_design(spec: Matmul, grid: Grid, routine: Routine, product: Product) -> Design:
+def matmul_design(spec: Matmul, grid: Grid, routine: Routine, *products: Product) -> Design:
+    """Each product's transfers are queued while the one before it still runs."""
     wired, script = _wire(spec, grid), Script()
-    for starts, rows in _row_blocks(spec, product, len(wired.x)):
-        for half in range(2 if grid.channels == 1 else 1):
-            _write_round(script, spec, wired, routine, product, starts, rows, half)
-            script.wait()
+    for product in products:
+        keep = 1
+        for starts, rows in _row_blocks(spec, product, len(wired.x)):
+            for half in range(2 if grid.channels == 1 else 1):
+                script.wait(keep)
+                _write_round(script, spec, wired, routine, product, starts, rows, half)
+                keep = 0
     return Design(wired.image, script.sequence(3))
 
 
@@ -348,7 +355,9 @@ def _write_round(
                 dims = (2, (starts[1] - starts[0]) * product.y_pitch), (rows, product.y_pitch)
                 script.receive(y, _Y, at, piece_y, dims, pieces, piece_y)
         for x, start in zip(wired.x, starts, strict=True):
-            script.send(x, _X, start * row_stride, x_run, x_dims, min(batch, counts[0] - done))
+            script.send(
+                x, _X, product.x_offset + start * row_stride, x_run, x_dims, min(batch, counts[0] - done)
+            )
 
 
 def _send_weights(
@@ -357,7 +366,7 @@ def _send_weights(
     """A window may reach past its records, into bytes that the cores ignore."""
     span, pieces = _window(spec, record, product)
     window, windows = pieces * spec.w_bytes, product.records // span
-    at = first * product.strip_bytes
+    at = product.w_offset + first * product.strip_bytes
     stride = product.strip_bytes if count > 1 else 0
     if product.w_pitch:
         channels = product.strip_bytes // product.w_pitch

@@ -1,17 +1,20 @@
 """A decoder's network as an encoder, as in Qwen3-Embedding and EmbeddingGemma: no head, and no cache."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from iron.formats.dtypes import F32
 from iron.llm.family import Family
+from iron.llm.layers import Context
 from iron.llm.parts import AttentionSpec
 from iron.llm.rope import Rope
 from iron.llm.weights import Tensors
 from iron.operators import Attention, RoPE
 from iron.program import Array
+
+FAMILIES = ("qwen3", "gemma3", "qwen2", "llama", "mistral")
 
 
 class HeadlessDecoder:
@@ -20,7 +23,7 @@ class HeadlessDecoder:
         self.ropes, self.rope = self.network.ropes, tensors.operator(RoPE)
         self.attentions = {
             spec: tensors.operator(Attention, spec.scale, spec.window, causal=self.config.causal)
-            for spec in self.network.attentions
+            for spec in self.network.memory.attentions
         }
 
     def inputs(self, texts: Sequence[Sequence[int]]) -> list[np.ndarray]:
@@ -34,7 +37,8 @@ class HeadlessDecoder:
 
     def __call__(self, inputs: Sequence[Array], lengths: Array) -> Array:
         angles = dict(zip(self.ropes, zip(inputs[1::2], inputs[2::2], strict=True), strict=True))
-        return self.network.hidden_states(inputs[0], _Batch(self, angles, lengths))
+        # The layers of these families only attend, and none has a router.
+        return cast(Array, self.network.start(inputs[0], cast(Context, _Batch(self, angles, lengths))))
 
 
 class _Batch(NamedTuple):

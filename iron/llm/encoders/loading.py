@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from iron.checkpoints import Checkpoint, load_weights, side_files
 from iron.checkpoints.files import brief
-from iron.errors import UnsupportedModelError, UnsupportedSettingError
+from iron.errors import UnsupportedModelError
 from iron.formats.checks import either
 from iron.llm.encoders import bert
-from iron.llm.encoders.decoders import HeadlessDecoder
+from iron.llm.encoders.decoders import FAMILIES, HeadlessDecoder
 from iron.llm.encoders.encoder import Encoder, EncoderNetwork
 from iron.llm.encoders.pipeline import Pipeline, read_pipeline
 from iron.llm.families import read_family
@@ -70,14 +70,10 @@ def read_encoder(checkpoint: Checkpoint) -> tuple[Family | bert.BertConfig, Pipe
     if settings.word("model_type") in bert.MODEL_TYPES:
         config = bert.read_bert_config(checkpoint)
         return config, read_pipeline(checkpoint, config.hidden, config.context)
-    try:
-        family = read_family(checkpoint, may_attend_both_ways=True)
-    except UnsupportedSettingError:
-        raise
-    except UnsupportedModelError:
-        known = either([*bert.MODEL_TYPES, "qwen3", "gemma3_text"])
+    if settings.word("model_type").removesuffix("_text") not in FAMILIES:
         raise UnsupportedModelError(
             f"{settings.file}: model_type is {brief(settings.get('model_type'))}, "
-            f"but an encoder must be {known}"
-        ) from None
+            f"but an encoder must be {either([*bert.MODEL_TYPES, *FAMILIES])}"
+        )
+    family = read_family(checkpoint, may_attend_both_ways=True)
     return family, read_pipeline(checkpoint, family.config.hidden, family.config.context)

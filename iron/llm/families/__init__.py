@@ -9,15 +9,15 @@ from iron.llm.config import Config
 from iron.llm.families.gemma3 import Gemma3
 from iron.llm.families.gemma4 import Gemma4, Gemma4Unified
 from iron.llm.families.gpt_oss import GptOss
+from iron.llm.families.granite import Granite
 from iron.llm.families.lfm2 import Lfm2, Lfm2Moe
 from iron.llm.families.lfm3 import Lfm3
-from iron.llm.families.qwen3_5 import Qwen35, Qwen35Moe
-from iron.llm.families.qwen3_moe import Qwen3Moe
-from iron.llm.families.granite import Granite
 from iron.llm.families.llama import Llama, Mistral
 from iron.llm.families.ministral3 import Ministral3
 from iron.llm.families.phi3 import Phi3
 from iron.llm.families.qwen import Qwen2, Qwen3
+from iron.llm.families.qwen3_5 import Qwen35, Qwen35Moe
+from iron.llm.families.qwen3_moe import Qwen3Moe
 from iron.llm.families.smollm3 import SmolLM3
 from iron.llm.family import Family
 from iron.llm.gguf_config import GGUFSettings

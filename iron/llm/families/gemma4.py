@@ -3,12 +3,12 @@
 The E-series shares caches between layers and gives each layer an embedding of its own. The 26B has experts.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from iron.formats.dtypes import BF16
-from iron.llm.config import FULL, MAX_HEAD_SIZE, SLIDING, Config, ModelSettings, check_heads, unsupported
+from iron.llm.config import FULL, SLIDING, Config, ModelSettings
 from iron.llm.experts import EXPERT_NAMES, Choice, ExpertMLP, ExpertSizes, RoutedBlock, Routing
 from iron.llm.families.gemma3 import GEMMA_NAMES
 from iron.llm.families.gemma4_sizes import LayerSizes, read_sizes

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from iron.formats.dtypes import F32
 from iron.llm.config import FULL, MAX_HEAD_SIZE, Config, ModelSettings
 from iron.llm.experts import EXPERT_NAMES, ExpertBlock, ExpertMLP, ExpertSizes, Routing
 from iron.llm.family import Family
@@ -37,7 +38,12 @@ class _GatedDeltaNet:
         self.step_bias = parts.floats("step_bias", (heads,))
         # The converter reorders the value heads, so that they take the key heads in turn.
         self.spec = parts.remember(DeltaSpec(parts.layer, key_heads, heads, size, in_turn=is_gguf))
-        self.norm = Norm(parts.operator(RMSNorm, parts.config.eps), parts.floats("delta_norm", (size,)))
+        # This gives q and k length 1. q should also be divided by the root of its size, which only the next
+        # norm's epsilon notices.
+        self.unit = Norm(parts.operator(RMSNorm, 1e-6 / size), np.full(size, size**-0.5, np.float32))
+        self.norm = Norm(
+            parts.operator(RMSNorm, parts.config.eps * size), parts.floats("delta_norm", (size,))
+        )
         self.glu = parts.operator(GLU, "silu")
         self.out = parts.linear(heads * size, delta_out=hidden)
 
@@ -45,8 +51,12 @@ class _GatedDeltaNet:
         mixed, z, beta, alpha = self.inputs(h)
         qkv = self.conv(mixed, context).reshape(len(h), -1, self.sizes.head_size)
         keys = self.sizes.key_heads
-        q, k, v = qkv[:, :keys], qkv[:, keys : 2 * keys], qkv[:, 2 * keys :]
-        o = context.recur(self.spec, q, k, v, beta, alpha, self.rates, self.step_bias)
+        qk, v = self.unit(qkv[:, : 2 * keys]), qkv[:, 2 * keys :]
+        step = alpha + self.step_bias
+        softplus = np.maximum(step, 0) + np.log(1 + np.exp(-abs(step)))
+        o = context.recur(
+            self.spec, qk[:, :keys], qk[:, keys:], v, self.rates * softplus, sigmoid(beta.astype(F32))
+        )
         return self.out(self.glu(z, self.norm(o).reshape(z.shape)))[0]
 
 

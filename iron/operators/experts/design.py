@@ -26,14 +26,13 @@ def declare(
     rows = len(y) // len(chosen)
     x, x_strides = strided(plan, x, activations, weights)
     task = matmul_task(grids, x_strides, activations, weights, stack[0], y[:rows])
-    (first,) = task.products
-    products = (
+    first, *later = (
         replace(
-            first,
+            task.product,
             x_offset=0 if is_shared else at * rows * x_strides[0],
             w_offset=expert * stack[0].nbytes,
-            y_offset=at * rows * first.y_pitch,
+            y_offset=at * rows * task.product.y_pitch,
         )
         for at, expert in enumerate(chosen)
     )
-    plan.step(replace(task, products=tuple(products)), inputs=(x, stack), outputs=(y,))
+    plan.step(replace(task, product=first, later=tuple(later)), inputs=(x, stack), outputs=(y,))

@@ -43,7 +43,9 @@ class Experts(MatmulOperator):
     cases = (
         Case("int4 GEMV"),
         Case("int4 GEMM, rows of their own", variant={"rows": 40, "shared": False, "bias": True}),
-        Case("q4_0 GEMV, int8 rows of their own", {"activations": "int8"}, {"scheme": "q4_0", "shared": False}),
+        Case(
+            "q4_0 GEMV, int8 rows of their own", {"activations": "int8"}, {"scheme": "q4_0", "shared": False}
+        ),
     )
 
     def __init__(self, activations: str = "bf16", **placement: Any) -> None:
@@ -63,7 +65,9 @@ class Experts(MatmulOperator):
             raise IronTypeError("weights must be a list with a weight for each expert, and at least one")
         biases = [None] * len(weights) if biases is None else biases
         if not isinstance(biases, Sized) or len(biases) != len(weights):
-            raise IronValueError(f"biases must be a list with an entry for each of the {len(weights)} experts")
+            raise IronValueError(
+                f"biases must be a list with an entry for each of the {len(weights)} experts"
+            )
         return PackedExperts.of(map(self.matmul.repack, weights, biases), len(weights))
 
     def _prepare(self, x: Any, packed: Any, chosen: Any) -> tuple[Any, ...]:
@@ -73,7 +77,13 @@ class Experts(MatmulOperator):
         return x, kind.info, kind.order, packed.stack, _numbers(chosen)
 
     def _plan(
-        self, plan: Plan, x: Array, weights: WeightInfo, order: Array | None, stack: Array, chosen: tuple[Int, ...]
+        self,
+        plan: Plan,
+        x: Array,
+        weights: WeightInfo,
+        order: Array | None,
+        stack: Array,
+        chosen: tuple[Int, ...],
     ) -> Array:
         x, (n, k), matmul = operand(x, "x", WIDE), weights.shape, self.matmul
         if x.ndim < 2 or x.shape[-1] != k or x.shape[:-2] not in ((), (len(chosen),)):
@@ -87,13 +97,17 @@ class Experts(MatmulOperator):
             rows = x.reshape(prod(x.shape[:-1]), k)
             rows = rows if order is None else plan.take(rows, order)
             rows = matmul._convert(plan, weights, padded_columns(plan, rows, matmul._activations, weights))
-            declare(plan, self._grids, rows, matmul._activations, x.ndim == 2, weights, stack, chosen, written)
+            declare(
+                plan, self._grids, rows, matmul._activations, x.ndim == 2, weights, stack, chosen, written
+            )
         return y
 
     def _reference(self, x: np.ndarray, packed: PackedExperts, chosen: Any) -> np.ndarray:
         return experts(x, packed, _numbers(chosen), self.matmul.reference)
 
-    def _check(self, results: tuple[np.ndarray, ...], x: np.ndarray, packed: PackedExperts, chosen: Any) -> Verdict:
+    def _check(
+        self, results: tuple[np.ndarray, ...], x: np.ndarray, packed: PackedExperts, chosen: Any
+    ) -> Verdict:
         each = zip(results[0], each_input(x, len(results[0])), _numbers(chosen), strict=True)
         verdicts = [self.matmul.check(y, rows, packed[expert]) for y, rows, expert in each]
         return max(verdicts, key=lambda verdict: (not verdict.ok, verdict.worst))

@@ -45,7 +45,9 @@ class PackedExperts:
         """Make so many experts of so many rows, all zeros. They have a cost, but take no memory."""
         one = self[0].blank(rows)
         strips = sum(len(slab.data) for slab in one.slabs)
-        return PackedExperts(replace(one, slabs=()), Resident(np.zeros((count, strips, self.stack.data.shape[2]), U8)))
+        return PackedExperts(
+            replace(one, slabs=()), Resident(np.zeros((count, strips, self.stack.data.shape[2]), U8))
+        )
 
     def __len__(self) -> int:
         return len(self.stack.data)

@@ -13,4 +13,6 @@ def experts(
     x: np.ndarray, weights: Any, chosen: Sequence[int], linear: Callable[[np.ndarray, Any], np.ndarray]
 ) -> np.ndarray:
     """`linear(rows, weight)` is the reference of the matmul that one expert is."""
-    return np.stack([linear(rows, weights[e]) for rows, e in zip(each_input(x, len(chosen)), chosen, strict=True)])
+    return np.stack(
+        [linear(rows, weights[e]) for rows, e in zip(each_input(x, len(chosen)), chosen, strict=True)]
+    )

@@ -51,40 +51,52 @@ def declare(
     y: Array,
 ) -> None:
     """Add the steps of y [M, N] = x [M, K] @ weights.T. `convert` gives rows of x as kernels take them."""
-    rows, k = x.shape
     if y.size == 0:
         return
-    if weights.layout.is_dense:
-        x = plan.padded(x, max(round_up(k, 2), 2))  # A DMA moves whole words.
-    elif k == 0 or (activations in ("bf16", "plain") and k % SLICE):
-        x = plan.padded(x, weights.slices * SLICE)
+    rows, x = len(x), padded_columns(plan, x, activations, weights)
     for first in range(0, rows, MOST_ROWS):
         block = slice(first, min(first + MOST_ROWS, rows))
-        converted, first_strip = convert(x[block]), 0
+        converted, x_strides = strided(plan, convert(x[block]), activations, weights)
+        first_strip = 0
         for slab in slabs:
-            _declare_slab(plan, grids, converted, activations, weights, slab, y[block], first_strip)
+            task = matmul_task(grids, x_strides, activations, weights, slab, y[block], first_strip)
+            plan.step(task, inputs=(converted, slab), outputs=(y[block],))
             first_strip += slab.shape[0]
 
 
-def _declare_slab(
-    plan: Plan,
+def padded_columns(plan: Plan, x: Array, activations: Activations, weights: WeightInfo) -> Array:
+    k = x.shape[1]
+    if weights.layout.is_dense:
+        return plan.padded(x, max(round_up(k, 2), 2))  # A DMA moves whole words.
+    if k == 0 or (activations in ("bf16", "plain") and k % SLICE):
+        return plan.padded(x, weights.slices * SLICE)
+    return x
+
+
+def strided(
+    plan: Plan, x: Array, activations: Activations, weights: WeightInfo
+) -> tuple[Array, tuple[int, int]]:
+    """Give the converted x as a step reads it, with the bytes between its rows and between its records."""
+    x_bytes = MatmulFormat.of(weights.layout, activations).x_bytes
+    if activations in ("row", "slice"):
+        return x, (x_bytes, x.shape[1] * x_bytes)
+    x, pitch = plan.pitched(x)
+    return x, (pitch, x_bytes)
+
+
+def matmul_task(
     grids: Sequence[Grid],
-    x: Array,
+    x_strides: tuple[int, int],
     activations: Activations,
     weights: WeightInfo,
     slab: Array,
     y: Array,
-    first_strip: int,
-) -> None:
+    first_strip: int = 0,
+) -> "MatmulTask":
     layout, own = weights.layout, MatmulFormat.of(weights.layout, activations)
     rows, n = y.shape
     is_plain = layout.order == "rows"
     gemm = rows > gemv_rows(activations) or is_plain
-    if activations in ("row", "slice"):
-        x_strides = own.x_bytes, rows * own.x_bytes
-    else:
-        x, pitch = plan.pitched(x)
-        x_strides = pitch, own.x_bytes
     if is_plain:  # the slab is the matrix itself
         strips, strip_bytes, w_pitch = ceil_div(slab.shape[0], STRIP), STRIP * slab.shape[1], slab.shape[1]
     else:
@@ -114,7 +126,7 @@ def _declare_slab(
     result = "int32" if y.dtype == I32 else NAMES[y.dtype]
     unit = MatmulUnit(grids[0].target, gemm, "bf16" if layout.in_pieces else result, frozenset([own]))
     used = dict.fromkeys(used_grid(grid, gemm and y_pitch <= MAX_STRIDE) for grid in grids)
-    plan.step(MatmulTask(unit, tuple(used), own, product), inputs=(x, slab), outputs=(y,))
+    return MatmulTask(unit, tuple(used), own, product)
 
 
 @dataclass(frozen=True)
@@ -123,6 +135,7 @@ class MatmulTask(Task):
     grids: tuple[Grid, ...]
     format: MatmulFormat
     product: Product
+    later: tuple[Product, ...] = ()  # These are like `product`, but elsewhere in the same arguments.
 
     @property
     def slowdown(self) -> float:
@@ -131,7 +144,8 @@ class MatmulTask(Task):
     def design(self, unit: Unit, grid: Grid) -> Design:
         assert isinstance(unit, MatmulUnit)
         matmul = spec(unit)
-        return matmul_design(matmul, grid, matmul.routines[unit.ordered.index(self.format)], self.product)
+        routine = matmul.routines[unit.ordered.index(self.format)]
+        return matmul_design(matmul, grid, routine, self.product, *self.later)
 
     def most_cycles(self, nbytes: int) -> float:
         own = self.product
@@ -156,4 +170,4 @@ class MatmulTask(Task):
         matmul = host_spec(self.unit, rows)
         # A second group of rows expands every record once more.
         grid = used_grid(self.grids[0], matmul.is_gemm and rows > MOST_CORE_ROWS)
-        return matmul_design(matmul, grid, matmul.routines[0], self.product)
+        return matmul_design(matmul, grid, matmul.routines[0], self.product, *self.later)
