@@ -152,7 +152,9 @@ class Cache:
     @property
     def nbytes(self) -> int:
         arrays = sum(array.nbytes for rows in self._all for array in rows.arrays)
-        return arrays + sum(each.nbytes for each in (*self._states, *self._snapshots))
+        return (
+            arrays + sum(each.nbytes for each in self._states) + sum(each.nbytes for each in self._snapshots)
+        )
 
     @property
     def is_recurrent(self) -> bool:

@@ -31,7 +31,8 @@ HARMLESS = rf"""_.* | architectures | auto_map | model_type | model_name | name_
     | attn_implementation | (use_)?flash_attn.* | use_flash_attention.* | use_bfloat16 | bf16 | fp16
     | tf_legacy_loss | chunk_size_feed_forward | return_dict.* | pretraining_tp | .*_(tp|pp)_plan
     | output_(attentions|hidden_states|logits|past|scores)
-    | output_router_logits | router_aux_loss_coef | .*dropout.* | .*_pdrop | initializer_.* | gradient_checkpointing | loss_type
+    | output_router_logits | router_aux_loss_coef
+    | .*dropout.* | .*_pdrop | initializer_.* | gradient_checkpointing | loss_type
     | id2label | label2id | num_labels | problem_type | finetuning_task | task_specific_params | prefix
     | is_decoder | .*_token_(id|ids|index) | (max|min)_(length|new_tokens) | max_seq(uence)?_len(gth)?
     | model_max_length | seq_length | do_sample | temperature | top_[kp] | (min|typical)_p | .*_penalty

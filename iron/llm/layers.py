@@ -23,7 +23,7 @@ class Context(Protocol):
     def attend(
         self, spec: AttentionSpec, q: Array, k: Array | None, v: Array | None, sinks: np.ndarray | None = None
     ) -> Array:
-        """Apply RoPE, and attend. q and the result are [T, heads, head size]. A shared cache needs no k or v."""
+        """Apply RoPE, and attend. q is [T, heads, head size]. A layer that shares a cache has no k or v."""
 
     def with_history(self, spec: HistorySpec, x: Array) -> Array:
         """Give the rows of x, after those of the tokens before it. Before the first token there are zeros."""
@@ -73,7 +73,8 @@ class SelfAttention:
         return [self.in_heads(each) for each in self.qkv(h)]
 
     def mix(self, h: Array, context: Context) -> Array:
-        return context.attend(self.spec, *self.project(h))
+        q, k, v = self.project(h)
+        return context.attend(self.spec, q, k, v)
 
     def __call__(self, h: Array, context: Context) -> Array:
         return self.o(self.mix(h, context).reshape(len(h), -1))[0]

@@ -31,7 +31,7 @@ class Network:
         self.routed = [(at, each) for at, each in enumerate(self.blocks) if isinstance(each, RoutedBlock)]
 
     def start(self, x: Array, context: Context) -> Array | Routing:
-        """Run from the embeddings, f32 [T, hidden], to the last norm's result, or else to the first router."""
+        """Run from the embeddings, f32 [T, hidden], to the last norm's result, or to the first router."""
         h: Any = np.zeros(x.shape, BF16)
         return self.resume(0, h, x, context)
 

@@ -192,7 +192,7 @@ def _in_four_bits(part: LinearWeights) -> LinearWeights:
     weight = part.weight
     if not isinstance(weight, BlockWeight) or weight.scheme != "mxfp4_gguf":
         return part
-    blocks = weight.records().reshape(weight.shape[0], -1, 1 + BLOCK // 2)
+    blocks = weight.blocks.reshape(weight.shape[0], -1, 1 + BLOCK // 2)
     codes = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], axis=-1).reshape(weight.shape)
     return part._replace(
         weight=QuantizedWeight(weight.shape, "mxfp4", pack_nibbles(codes), blocks[..., 0], None, BLOCK)

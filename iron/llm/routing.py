@@ -103,6 +103,7 @@ class RoutedProgram:
             chosen, shares = choose(block.experts, routing.logits.numpy()[: cache.tokens])
             weights = np.zeros((len(x), chosen.shape[1]), F32)
             weights[: len(shares)] = shares
+            rows: Array | np.ndarray
             if len(x) == 1:
                 rows, numbers = routing.inputs, tuple(chosen[0].tolist())
             else:

@@ -57,8 +57,10 @@ def test_on_every_back_end(name, anywhere):
 
 @pytest.mark.parametrize("name", [*decoders.GGUFS, *decoders.full_set()])
 def test_a_token_is_one_dispatch_with_no_host_step(name, target):
-    cost = load(name, target=target).cost(position=40)
-    assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1, 0, 0)
+    """With experts, the host reads each router's choice between two dispatches."""
+    model = load(name, target=target)
+    cost, routers = model.cost(position=40), len(model.new_state().decoder.network.routed)
+    assert (cost.dispatches, cost.image_switches, cost.host_steps) == (1 + routers, 0, 0)
 
 
 @pytest.mark.extensive

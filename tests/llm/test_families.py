@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 from support import decoders, manual
-from support.decoders import assert_follows, judged, random_model
+from support.decoders import judged, random_model
 from support.numpy_decoder import Decoder
 
 import iron.llm
@@ -16,9 +16,17 @@ from iron.llm import families
 from iron.llm.families import read_config
 
 IDS = np.random.default_rng(0).integers(0, 380, 48).tolist()
+LFM2_MOE = {
+    "drop": ["block_auto_adjust_ff_dim", "block_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"],
+    "model_type": "lfm2_moe",
+    "num_dense_layers": 1,
+    "num_experts": 6,
+    "moe_intermediate_size": 32,
+}
 by_name = {"ids": lambda value: getattr(value, "name", None)}
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("config", decoders.NEWER_CONFIGS, **by_name)
 def test_float64_logits_equal_transformers_in_both_spellings(config, tmp_path):
     folder, judge = random_model(config, tmp_path)
@@ -26,13 +34,6 @@ def test_float64_logits_equal_transformers_in_both_spellings(config, tmp_path):
     before = read_config(load_weights(folder))
     judge.config.to_json_file(folder / "config.json", use_diff=False)
     assert read_config(load_weights(folder)) == before
-
-
-@pytest.mark.extensive
-@pytest.mark.parametrize("config", decoders.NEWER_CONFIGS, **by_name)
-def test_logits_on_the_operators(config, tmp_path):
-    folder, judge = random_model(config, tmp_path)
-    assert_follows(iron.llm.load(folder), IDS, judged(judge, IDS))
 
 
 @pytest.mark.parametrize("path", decoders.NEWER_GGUFS, **by_name)
@@ -48,10 +49,28 @@ def test_float64_logits_of_gguf_files(path):
         ("smollm3", {"drop": ["no_rope_layers", "rope_theta"], "no_rope_layer_interval": 2}),
         ("smollm3", {"drop": ["layer_types"], "use_sliding_window": True, "sliding_window": 5}),
         ("granite", {"drop": ["attention_multiplier", "logits_scaling"], "attention_bias": True}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 5}),
+        ("lfm2", {"drop": ["layer_types"], "full_attn_idxs": [0], "block_auto_adjust_ff_dim": False}),
+        ("lfm2", LFM2_MOE | {"routed_scaling_factor": 1.5}),
+        ("lfm2", LFM2_MOE | {"norm_topk_prob": False, "use_expert_bias": False}),
+        ("lfm3", {"use_attention_gate": False, "use_sandwich_norm": False}),
+        ("lfm3", {"drop": ["layer_types", "rope_parameters"], "num_hidden_layers": 5}),
+        ("gpt_oss", {"drop": ["rope_scaling", "layer_types"], "swiglu_limit": 0.5}),
     ],
 )
+@pytest.mark.first(2)
 def test_what_a_config_leaves_out_is_as_in_transformers(family, changes, tmp_path):
     folder, judge = random_model(decoders.NEWER / family, tmp_path, **changes)
+    np.testing.assert_allclose(Decoder(folder).logits(IDS), judged(judge, IDS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.extensive
+def test_gemma_4s_experts_in_a_folder(tmp_path):
+    text = json.loads((decoders.NEWER / "gemma4" / "config.json").read_bytes())["text_config"]
+    text |= {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
+    text |= {"hidden_size_per_layer_input": 0}
+    folder, judge = random_model(decoders.NEWER / "gemma4", tmp_path, text_config=text)
     np.testing.assert_allclose(Decoder(folder).logits(IDS), judged(judge, IDS), atol=2e-4, rtol=0)
 
 

@@ -32,8 +32,10 @@ def full_set():
     firsts = [
         path for path in FULL_SET.glob("gguf/*.gguf") if "-of-" not in path.name or "01-of" in path.name
     ]
-    newer = [FULL_SET / "families" / "models" / path.name for path in NEWER_CONFIGS]
-    paths = sorted([*firsts, *FULL_SET.glob("models/*"), *filter(Path.exists, newer), *NEWER_GGUFS])
+    newer = {path.name: path for path in (*NEWER_GGUFS, *FULL_SET.glob("families/gguf/*.gguf"))}
+    paths = sorted(
+        [*firsts, *FULL_SET.glob("models/*"), *FULL_SET.glob("families/models/*"), *newer.values()]
+    )
     return [pytest.param(path, id=path.name, marks=pytest.mark.extensive) for path in paths]
 
 

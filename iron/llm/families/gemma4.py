@@ -3,7 +3,7 @@
 The E-series shares caches between layers and gives each layer an embedding of its own. The 26B has experts.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -134,12 +134,16 @@ class _Network(Network):
     def logits(self, h: Array, out: Array | None = None) -> Array:
         if not self.cap:
             return super().logits(h, out)
-        return np.multiply(self.cap, np.tanh(super().logits(h) / self.cap), out=out)
+        capped: Any = self.cap * np.tanh(super().logits(h) / self.cap)
+        if out is None:
+            return capped
+        out[...] = capped
+        return out
 
 
 class Gemma4(Family):
     model_types = ("gemma4", "gemma4_text")
-    architectures = ("gemma4",)
+    architectures: ClassVar[tuple[str, ...]] = ("gemma4",)
     defaults = {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 4,

@@ -1,4 +1,4 @@
-"""gpt-oss has sinks in its attention, biases everywhere, and MXFP4 experts with an activation of their own."""
+"""gpt-oss has sinks in its attention, biases everywhere, and MXFP4 experts with their own activation."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from iron.llm.layers import Context, SelfAttention, sigmoid
 from iron.llm.names import LLAMA_NAMES
 from iron.llm.network import AnyBlock
 from iron.llm.parts import Parts
-from iron.llm.weights import StoredMatrix
+from iron.llm.weights import Form, StoredMatrix
 from iron.program import Array
 
 
@@ -23,7 +23,8 @@ class _SinkAttention(SelfAttention):
         self.sinks = parts.floats("sinks", (self.spec.heads,))
 
     def mix(self, h: Array, context: Context) -> Array:
-        return context.attend(self.spec, *self.project(h), sinks=self.sinks)
+        q, k, v = self.project(h)
+        return context.attend(self.spec, q, k, v, self.sinks)
 
 
 class _ClampedExperts(ExpertMLP):
@@ -39,7 +40,7 @@ class _ClampedExperts(ExpertMLP):
 
         def stack(part: str, rows: int, columns: int) -> list[StoredMatrix]:
             name = parts.name(part)
-            form = "mx_blocks" if tensors.has(f"{name}_blocks") else "transposed"
+            form: Form = "mx_blocks" if tensors.has(f"{name}_blocks") else "transposed"
             return tensors.with_biases(tensors.stack(name, count, rows, columns, form), f"{name}_bias")
 
         both = stack("stacked_gate_up", 2 * width, hidden)  # Rows of gate and of up take turns.
@@ -47,8 +48,8 @@ class _ClampedExperts(ExpertMLP):
         return gate, up, stack("stacked_down", hidden, width)
 
     def activate(self, gate: Array, up: Array) -> Array:
-        gate = np.minimum(gate, self.limit)
-        return (np.clip(up, -self.limit, self.limit) + 1) * gate * sigmoid(self.alpha * gate)
+        capped = np.minimum(gate, self.limit)
+        return (np.clip(up, -self.limit, self.limit) + 1) * capped * sigmoid(self.alpha * capped)
 
 
 class GptOss(Family):

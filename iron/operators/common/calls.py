@@ -9,6 +9,7 @@ import numpy as np
 
 from iron.backends.npu import MissingBuildError
 from iron.dataflow import Expression
+from iron.dataflow.expression import evaluate
 from iron.errors import DeviceError, IronError, IronTypeError
 from iron.operators.common.arrays import as_tuple, check_arguments, like
 from iron.operators.common.out import NumpyOut, check_out, listed
@@ -93,8 +94,17 @@ def _call_in_program(plan: Plan, op: Any, inputs: tuple[Any, ...], out: Any, key
     operands, names = _operands(op, *_each(lambda value: floats(unwrap(value)), inputs, keywords))
     for each in [] if out is None else listed(out):
         plan.given(each)
-    origin = OperatorCall(op, *_each(lambda value: sample(unwrap(value)), inputs, keywords))
+    origin = OperatorCall(
+        op, *_each(lambda value: _in_this_call(plan, sample(unwrap(value))), inputs, keywords)
+    )
     return _declare(origin, plan, [plan.given(each) for each in operands], names, out)
+
+
+def _in_this_call(plan: Plan, value: Any) -> Any:
+    """Trials and reports need a number in place of each int argument, and any will do."""
+    if type(value) in (tuple, list):
+        return type(value)(_in_this_call(plan, each) for each in value)
+    return evaluate(value, plan.values) if isinstance(value, Expression) else value
 
 
 def _each(

@@ -22,7 +22,7 @@ def declare(
     chosen: Sequence[Int],
     y: Array,
 ) -> None:
-    """x is as the kernels take it, and y is [experts * T, N]. Unless `is_shared`, x has T rows for each too."""
+    """x is as kernels take it. y has T rows for each expert, and so has x unless it `is_shared`."""
     rows = len(y) // len(chosen)
     x, x_strides = strided(plan, x, activations, weights)
     task = matmul_task(grids, x_strides, activations, weights, stack[0], y[:rows])

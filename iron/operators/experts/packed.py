@@ -27,8 +27,8 @@ class PackedExperts:
                 first, data = expert, empty((count, *expert.strips().shape), U8)
             elif _format(expert) != _format(first):
                 raise IronValueError(
-                    f"experts must agree in shape, format and column order, but expert {index} is {expert!r}, "
-                    f"and the first is {first!r}"
+                    f"experts must agree in shape, format and column order, but expert {index} is "
+                    f"{expert!r}, and the first is {first!r}"
                 )
             data[index] = expert.strips()
         return cls(replace(first, slabs=()), Resident(data))
@@ -56,7 +56,8 @@ class PackedExperts:
         return replace(self.kind, slabs=(Resident(self.stack.data[expert]),))
 
     def __repr__(self) -> str:
-        return f"PackedExperts({self.kind.scheme}, shape={self.shape}, bias={self.kind.has_bias}, nbytes={self.nbytes})"
+        kind = self.kind
+        return f"PackedExperts({kind.scheme}, shape={self.shape}, bias={kind.has_bias}, nbytes={self.nbytes})"
 
 
 def _format(packed: PackedWeight) -> tuple[object, ...]:
