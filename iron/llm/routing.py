@@ -21,7 +21,7 @@ from iron.llm.experts import Choice, ExpertMLP, RoutedBlock, Routing
 from iron.llm.layers import Context
 from iron.llm.network import Network
 from iron.operators import Combine
-from iron.program import Array, Cost, MeasuredStep, Program
+from iron.program import Array, Cost, MeasuredStep, Program, SharedImages
 
 _EXPERTS_A_CALL = 4  # So many with the same number of rows share a call. Each size is recorded once.
 _MOST_GEMV_ROWS = 8
@@ -44,10 +44,13 @@ class RoutedProgram:
         self._routed = network.routed
         if not has_head and self._routed[-1][0] == len(network.blocks) - 1:
             self._routed = self._routed[:-1]  # No cache depends on what the last layer's experts give.
-        self._start = Program(self._to_first_router)
-        self._stages = [Program(partial(self._to_next_router, *each)) for each in self._routed]
+        # One token's programs share an image. Those of a block switch images anyway.
+        self._images = SharedImages()
+        self._for_one, self._for_many = self._programs(self._images), self._programs(None)
+        self._has_images = False
 
     def __call__(self, *inputs: Any) -> Any:
+        self._share_images(inputs)
         return self._walk(lambda program, *arguments: program(*arguments), _choose, *inputs)
 
     def cost(self, *inputs: Any) -> Cost:
@@ -61,6 +64,7 @@ class RoutedProgram:
             program.verify(*arguments)
             return program(*arguments)
 
+        self._share_images(inputs)
         self._walk(verified, _choose, *inputs)
         return False  # Nothing is left to run.
 
@@ -69,7 +73,7 @@ class RoutedProgram:
 
     @property
     def has_left_npu(self) -> bool:
-        return all(program.has_left_npu for program in (self._start, *self._stages))
+        return all(program.has_left_npu for program in self._for_one)
 
     def designs(self, *inputs: Any) -> list[Design]:
         return [each for program, arguments in self._calls(inputs) for each in program.designs(*arguments)]
@@ -82,7 +86,22 @@ class RoutedProgram:
                 calls += [(block.experts.program, (np.zeros(shape, BF16), (0,))) for shape in shapes]
         return [each for program, arguments in calls for each in program.all_designs(*arguments)]
 
+    def _programs(self, images: SharedImages | None) -> list[Program]:
+        stages = [partial(self._to_next_router, *each) for each in self._routed]
+        return [Program(function, images=images) for function in (self._to_first_router, *stages)]
+
+    def _share_images(self, inputs: Sequence[Any]) -> None:
+        """Threads that race here add the same units, which does no harm."""
+        if len(inputs[0]) == 1 and not self._has_images:
+            for program, arguments in self._trace(inputs):
+                self._images.add(program.plan(*arguments))
+            self._has_images = True
+
     def _calls(self, inputs: Sequence[Any]) -> list[tuple[Program, tuple[Any, ...]]]:
+        self._share_images(inputs)
+        return self._trace(inputs)
+
+    def _trace(self, inputs: Sequence[Any]) -> list[tuple[Program, tuple[Any, ...]]]:
         calls = []
 
         def note(program: Program, *arguments: Any) -> Any:
@@ -97,8 +116,9 @@ class RoutedProgram:
     def _walk(
         self, call: _Call, choose: _Chooser, x: np.ndarray, angles: Any, cache: CacheInput, out: Array | None
     ) -> Any:
-        result = call(self._start, x, angles, cache)
-        for (_, block), stage in zip(self._routed, self._stages, strict=True):
+        start, *stages = self._for_one if len(x) == 1 else self._for_many
+        result = call(start, x, angles, cache)
+        for (_, block), stage in zip(self._routed, stages, strict=True):
             routing = Routing(*result)
             chosen, shares = choose(block.experts, routing.logits.numpy()[: cache.tokens])
             weights = np.zeros((len(x), chosen.shape[1]), F32)

@@ -13,6 +13,7 @@ from iron.program.array import Array
 from iron.program.cost import Cost
 from iron.program.measure import MeasuredStep
 from iron.program.optimize import add_pass
+from iron.program.place import SharedImages
 from iron.program.plan import Plan
 from iron.program.profile import Profile
 from iron.program.program import Program
@@ -28,6 +29,7 @@ __all__ = [
     "Profile",
     "Program",
     "Role",
+    "SharedImages",
     "Step",
     "Task",
     "Unit",

@@ -22,6 +22,21 @@ class _Request:
     grids: tuple[Grid, ...]
 
 
+class SharedImages:
+    """Programs that take turns can run on the same images, so that the NPU need not switch between them.
+
+    Give it to each as `Program(function, images=...)`, and `add` a plan of each before any of them runs.
+    """
+
+    def __init__(self) -> None:
+        self.tasks: list[AnyTask] = []
+
+    def add(self, plan: Plan) -> None:
+        known = {(task.unit, task.grids) for task in self.tasks}
+        own = {(step.task.unit, step.task.grids): step.task for step in plan.core_steps}
+        self.tasks += [task for request, task in own.items() if request not in known]
+
+
 def place(plan: Plan, preferred: Placement | None = None, concessions: Concessions | None = None) -> Plan:
     """Give each step of the cores a placement. Those that `preferred` can run get that one."""
     concessions = Concessions() if concessions is None else concessions
@@ -31,7 +46,8 @@ def place(plan: Plan, preferred: Placement | None = None, concessions: Concessio
     others = [step for step in plan.core_steps if step not in placements]
     for part in dict.fromkeys(step.part for step in others):
         steps = [step for step in others if step.part == part]
-        placements.update(zip(steps, _place_tasks([step.task for step in steps], concessions), strict=True))
+        placed = _place_tasks([*plan.companions, *(step.task for step in steps)], concessions)
+        placements.update(zip(steps, placed[len(plan.companions) :], strict=True))
     return plan.with_steps(
         [replace(s, placement=placements[s]) if isinstance(s, CoreStep) else s for s in plan.steps]
     )

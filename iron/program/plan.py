@@ -65,6 +65,9 @@ class Plan:
         self.offers: dict[Hashable, Offer] = {}
         self.backend = self.target = ""  # The first operator settles these.
 
+        # Its images also get the units of these tasks, which belong to other plans.
+        self.companions: Sequence[AnyTask] = ()
+
         # `trace` sets these. The results are views and plain values, which `structure` nests.
         self.input_stores: list[Store] = []
         self.output_stores: list[Store] = []

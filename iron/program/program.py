@@ -20,6 +20,7 @@ from iron.program.cost import Cost, cost_of
 from iron.program.measure import MeasuredStep, measure
 from iron.program.optimize import optimize
 from iron.program.parameters import Pin, Scrutiny, librarys_turn, pinned, refuse_type_tests
+from iron.program.place import SharedImages
 from iron.program.plan import Plan, check_guards, current_plan, with_derived
 from iron.program.retry import NpuExecutable
 from iron.program.run import Executable
@@ -78,8 +79,15 @@ class Program:
     It runs where its operators do. `backend` and `target` are for one that has only arithmetic.
     """
 
+    images: SharedImages | None = None  # Programs that earlier releases pickled have none.
+
     def __init__(
-        self, function: Callable[..., Any], *, backend: str | None = None, target: str | None = None
+        self,
+        function: Callable[..., Any],
+        *,
+        backend: str | None = None,
+        target: str | None = None,
+        images: SharedImages | None = None,
     ) -> None:
         if not callable(function):
             raise IronTypeError(f"a Program is made of a function, but got {type(function).__name__}")
@@ -87,7 +95,7 @@ class Program:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.backend = None if backend is None else backend_name(backend)
-        self.target = target
+        self.target, self.images = target, images
         self._memory = _Memory()
         self._methods: dict[int, _Memory] = {}  # As a method, it has a memory for each instance, by its id.
 
@@ -204,6 +212,8 @@ class Program:
         plan, seen = self._trace(call)
         memory.constants.hold_to(seen.closed_over, _without_arrays(call), self._closed_over)
         memory.pins |= seen.pins
+        if self.images:
+            plan.companions = self.images.tasks
         return memory.cache.add_plan(memory.key(call), optimize(plan))
 
     def _closed_over(self, call: _ProgramCall) -> list[Any]:

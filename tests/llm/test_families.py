@@ -15,12 +15,13 @@ from iron.errors import UnsupportedModelError, UnsupportedSettingError
 from iron.llm import families
 from iron.llm.families import read_config
 
-IDS = np.random.default_rng(0).integers(0, 380, 48).tolist()
+IDS = np.random.default_rng(0).integers(10, 380, 48).tolist()
 LFM2_MOE = {
     "drop": ["block_auto_adjust_ff_dim", "block_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"],
     "model_type": "lfm2_moe",
     "num_dense_layers": 1,
     "num_experts": 6,
+    "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
 }
 by_name = {"ids": lambda value: getattr(value, "name", None)}

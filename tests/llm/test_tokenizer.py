@@ -235,8 +235,8 @@ def test_decode_passes_over_padding_and_refuses_what_is_no_token(tmp_path):
 
 def test_a_raw_prompt_imports_nothing_slow():
     code = (
-        "import sys, iron; from iron.llm import generation, weights; c = iron.load_weights(sys.argv[1]);"
-        "generation.Generator(c, weights.read_config(c).vocabulary).prompt('a'); print(*sys.modules)"
+        "import sys, iron; from iron.llm import generation, families; c = iron.load_weights(sys.argv[1]);"
+        "generation.Generator(c, families.read_config(c).vocabulary).prompt('a'); print(*sys.modules)"
     )
     command = [sys.executable, "-c", code, decoders.locate("phi3-q5_1")]
     loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())

@@ -31,8 +31,8 @@ def test_each_expert_is_its_matmul(activations, rows, place):
         assert_identical(shared[at], op.matmul(x[0], alone))
 
 
-def test_int_arguments_choose_in_one_step_of_one_recording(anywhere):
-    op, traces = Experts("int8", **anywhere), []
+def test_int_arguments_choose_in_one_step_of_one_recording(place):
+    op, traces = Experts("int8", **place), []
     packed, x = op.repack(*stack()), normal(1, 320).astype("bfloat16")
 
     @iron.Program
@@ -49,7 +49,7 @@ def test_int_arguments_choose_in_one_step_of_one_recording(anywhere):
 
 def test_only_the_chosen_weights_move():
     op = Experts("int8")
-    packed, x = op.repack(*stack(8, 512, 1024)), normal(1, 1024).astype("bfloat16")
+    packed, x = op.repack(*stack(8, 1024, 2048)), normal(1, 1024).astype("bfloat16")
     cost = op.cost(x, packed, (7, 2))
     assert 2 * packed[0].nbytes < cost.dram_bytes < 3 * packed[0].nbytes
     assert len([step for step in cost.steps if "gemv" in step.unit]) == 1
