@@ -57,19 +57,19 @@ class CacheLayout(NamedTuple):
     state: tuple[int, ...] | None  # This is the shape of all recurrent layers' states, in f32.
 
 
-class _Held(NamedTuple):
+class _SavedRows(NamedTuple):
     """This is a copy of some positions of each layer."""
 
     first: int
     layers: list[np.ndarray]
 
 
-class _Snapshot(NamedTuple):
+class _CacheSnapshot(NamedTuple):
     """From this, the cache can go on after any number of tokens from `earliest` to `length`."""
 
     earliest: int
     length: int
-    windows: list[_Held]
+    windows: list[_SavedRows]
     state: np.ndarray | None
 
     @property
@@ -120,17 +120,19 @@ class _Rows:
         oldest = length - self._reach - _SPARE
         return max(oldest - oldest % self._alignment, self.first)
 
-    def save(self, length: int) -> _Held:
+    def save(self, length: int) -> _SavedRows:
         """Copy what the tokens after `length` others will need."""
         first = self.first_needed(length)
         rows = slice(first - self.first, length - self.first)
-        return _Held(first, [np.stack([part[rows].numpy() for part in layer]) for layer in self.layers()])
+        return _SavedRows(
+            first, [np.stack([part[rows].numpy() for part in layer]) for layer in self.layers()]
+        )
 
-    def before_any_token(self) -> _Held:
+    def before_any_token(self) -> _SavedRows:
         zeros = np.zeros((self.track.parts, self._zeros, *self.track.shape), self.track.dtype)
-        return _Held(-self._zeros, [zeros] * self._layers)
+        return _SavedRows(-self._zeros, [zeros] * self._layers)
 
-    def restore(self, held: _Held) -> None:
+    def restore(self, held: _SavedRows) -> None:
         self.first = held.first
         for layer, saved in zip(self.layers(), held.layers, strict=False):
             for part, values in zip(layer, saved, strict=True):
@@ -138,7 +140,7 @@ class _Rows:
                 part[:count] = values[:count]
 
 
-class Cache:
+class DecoderCache:
     """It holds `length` tokens. No pass has over `block` rows."""
 
     def __init__(self, layout: CacheLayout, context: int, block: int) -> None:
@@ -146,7 +148,7 @@ class Cache:
         self._settings = layout, context, block
         self._all = [_Rows(track, layers, context, block) for track, layers in layout.tracks.items()]
         self._windows = [rows for rows in self._all if rows.slides]
-        self._snapshots: list[_Snapshot] = []  # The shortest is first.
+        self._snapshots: list[_CacheSnapshot] = []  # The shortest is first.
         self._states = [Array.zeros(layout.state, F32) for _ in range(2)] if layout.state else []
 
     @property
@@ -169,7 +171,7 @@ class Cache:
         for rows in self._windows:
             if rows.is_full(position + count):
                 is_real = position == self.length
-                held = rows.save(position) if is_real else _Held(rows.first_needed(position), [])
+                held = rows.save(position) if is_real else _SavedRows(rows.first_needed(position), [])
                 with self._emptied_on_failure():
                     rows.restore(held)
         state, next_state = self._states or (None, None)
@@ -206,9 +208,9 @@ class Cache:
         else:
             self._go_back_to(self._snapshots[-1] if self._snapshots else None)
 
-    def copy(self, length: int) -> "Cache":
+    def copy(self, length: int) -> "DecoderCache":
         """Make a cache of its own with what `cut` would leave."""
-        length, twin = min(length, self.length), Cache(*self._settings)
+        length, twin = min(length, self.length), DecoderCache(*self._settings)
         twin._snapshots = self._snapshots_within(length)
         if length and self._can_go_on_after(length):
             source = self._snapshot_at(length)
@@ -229,18 +231,18 @@ class Cache:
             return length == self.length
         return all(rows.earliest(rows.first) <= length for rows in self._windows)
 
-    def _snapshot_at(self, length: int) -> _Snapshot:
+    def _snapshot_at(self, length: int) -> _CacheSnapshot:
         windows = [rows.save(length) for rows in self._windows]
         if self._states:
-            return _Snapshot(length, length, windows, self._states[0].numpy())
+            return _CacheSnapshot(length, length, windows, self._states[0].numpy())
         firsts = [rows.earliest(held.first) for rows, held in zip(self._windows, windows, strict=True)]
-        return _Snapshot(max(firsts, default=0), length, windows, None)
+        return _CacheSnapshot(max(firsts, default=0), length, windows, None)
 
-    def _snapshots_within(self, length: int) -> list[_Snapshot]:
+    def _snapshots_within(self, length: int) -> list[_CacheSnapshot]:
         usable = [snapshot for snapshot in self._snapshots if snapshot.earliest <= length]
         return [snapshot._replace(length=min(snapshot.length, length)) for snapshot in usable]
 
-    def _go_back_to(self, snapshot: _Snapshot | None) -> None:
+    def _go_back_to(self, snapshot: _CacheSnapshot | None) -> None:
         with self._emptied_on_failure():
             if snapshot is None:
                 self._empty()

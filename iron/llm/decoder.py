@@ -9,7 +9,7 @@ import numpy as np
 from iron.formats.dtypes import BF16, DTYPES
 from iron.llm.cache import CacheInput, CacheLayout, Track
 from iron.llm.config import Config
-from iron.llm.network import Network
+from iron.llm.network import DecoderNetwork
 from iron.llm.parts import AttentionSpec, DeltaSpec, HistorySpec
 from iron.llm.rope import Rope
 from iron.llm.routing import RoutedProgram
@@ -25,7 +25,7 @@ class Decoder:
     It appends the tokens to the cache, which has this `layout`. `logits` may write to `out`.
     """
 
-    def __init__(self, config: Config, network: Network, kv: str, **place: Any) -> None:
+    def __init__(self, config: Config, network: DecoderNetwork, kv: str, **place: Any) -> None:
         self.config, self.network, self.kv, self.ropes = config, network, kv, network.ropes
         self.rope, self.cast = RoPE(**place), Cast(kv, infinity_to_nan=True, **place)
         self.attentions: dict[AttentionSpec, Attention] = {}

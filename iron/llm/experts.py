@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from iron.llm.config import ModelSettings
-from iron.llm.layers import Context, Mixer
-from iron.llm.parts import Parts
+from iron.llm.layers import Mixer, TokenContext
+from iron.llm.parts import ModelParts
 from iron.llm.weights import StoredMatrix
 from iron.operators import GLU
 from iron.program import Array, Program
@@ -62,14 +62,14 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 class ExpertMLP:
     """These are all the experts of a layer."""
 
-    def __init__(self, parts: Parts, sizes: ExpertSizes) -> None:
+    def __init__(self, parts: ModelParts, sizes: ExpertSizes) -> None:
         self.sizes, self.hidden = sizes, parts.config.hidden
         self.program = Program(self.__call__)
         gate, up, down = self.matrices(parts)
         self.gate_up, self.down = parts.tensors.pack_experts(gate, up), parts.tensors.pack_experts(down)
         self.glu = parts.operator(GLU, parts.config.activation)
 
-    def matrices(self, parts: Parts) -> Sequence[list[StoredMatrix]]:
+    def matrices(self, parts: ModelParts) -> Sequence[list[StoredMatrix]]:
         """Find each expert's gate, up and down."""
         (count, _, width), hidden = self.sizes, parts.config.hidden
         if parts.has_stack("stacked_gate_up"):
@@ -108,7 +108,7 @@ class RoutedBlock(abc.ABC):
     experts: ExpertMLP
 
     @abc.abstractmethod
-    def route(self, h: Array, x: Array, context: Context) -> Routing: ...
+    def route(self, h: Array, x: Array, context: TokenContext) -> Routing: ...
 
     def finish(self, mixed: Array, x: Array, beside: Array | None) -> tuple[Array, Array]:
         """`mixed` is the weighted sum of the chosen experts' results. Return (h, x), as any block does."""
@@ -118,14 +118,14 @@ class RoutedBlock(abc.ABC):
 class ExpertBlock(RoutedBlock):
     """This is Llama's block, with experts in place of its MLP."""
 
-    def __init__(self, parts: Parts, attention: Mixer, experts: ExpertMLP) -> None:
+    def __init__(self, parts: ModelParts, attention: Mixer, experts: ExpertMLP) -> None:
         self.attention_norm, self.attention = parts.norm("attention_norm"), attention
         self.mlp_norm, self.experts = parts.norm("mlp_norm"), experts
         self.router = parts.tensors.pack_wide(
             *parts.matrices(parts.config.hidden, router=experts.sizes.total)
         )
 
-    def route(self, h: Array, x: Array, context: Context) -> Routing:
+    def route(self, h: Array, x: Array, context: TokenContext) -> Routing:
         h, x = self.attention_norm(h, x)
         h, x = self.mlp_norm(self.attention(h, context), x)
         return Routing(h, self.router(h)[0], x)

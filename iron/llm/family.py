@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from iron.checkpoints import Checkpoint
 from iron.llm.config import Config, ModelSettings
-from iron.llm.layers import MLP, Block, SelfAttention
+from iron.llm.layers import MLP, PreNormBlock, SelfAttention
 from iron.llm.names import LLAMA_NAMES, Names
-from iron.llm.network import AnyBlock, Network
-from iron.llm.parts import Memory, Parts
+from iron.llm.network import AnyBlock, DecoderNetwork
+from iron.llm.parts import MemorySpecs, ModelParts
 from iron.llm.weights import HeaderTensors, Tensors
 
 # In turn: towers for images and sound; RoPE's tables, which the Config has; scales for a quantized KV cache.
@@ -36,19 +36,19 @@ class Family:
     def configure(self, settings: ModelSettings) -> Config:
         return settings.config()
 
-    def block(self, parts: Parts) -> AnyBlock:
+    def block(self, parts: ModelParts) -> AnyBlock:
         """Load one layer."""
-        return Block(parts, SelfAttention(parts), MLP(parts))
+        return PreNormBlock(parts, SelfAttention(parts), MLP(parts))
 
-    def network(self, parts: Parts, has_head: bool) -> Network:
-        return Network(parts, self.block, has_head)
+    def network(self, parts: ModelParts, has_head: bool) -> DecoderNetwork:
+        return DecoderNetwork(parts, self.block, has_head)
 
-    def load(self, tensors: Tensors, has_head: bool = True) -> Network:
+    def load(self, tensors: Tensors, has_head: bool = True) -> DecoderNetwork:
         is_gguf = tensors.checkpoint.gguf is not None
         names = Names(tensors.checkpoint, self.names)
         norm_offset = 0 if is_gguf else self.norm_offset
-        parts = Parts(
-            self.config, tensors, names, norm_offset, is_gguf and self.gguf_pairs_neighbours, Memory()
+        parts = ModelParts(
+            self.config, tensors, names, norm_offset, is_gguf and self.gguf_pairs_neighbours, MemorySpecs()
         )
         return self.network(parts, has_head)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from iron.llm.parts import AttentionSpec, DeltaSpec, HistorySpec, Parts
+from iron.llm.parts import AttentionSpec, DeltaSpec, HistorySpec, ModelParts
 from iron.llm.weights import StoredMatrix
 from iron.operators import GLU, CausalConv1d
 from iron.program import Array
@@ -17,7 +17,7 @@ from iron.program import Array
 MAX_TAPS = 16
 
 
-class Context(Protocol):
+class TokenContext(Protocol):
     """A layer reaches the other tokens through this: a decoder's cache, or an encoder's batch of texts."""
 
     def attend(
@@ -32,8 +32,8 @@ class Context(Protocol):
         """Run GatedDeltaRule on the layer's state."""
 
 
-Mixer = Callable[[Array, Context], Array]
-BlockFunction = Callable[[Array, Array, Context], tuple[Array, Array]]
+Mixer = Callable[[Array, TokenContext], Array]
+BlockFunction = Callable[[Array, Array, TokenContext], tuple[Array, Array]]
 
 
 def sigmoid(x: Any) -> Any:
@@ -41,7 +41,7 @@ def sigmoid(x: Any) -> Any:
 
 
 class MLP:
-    def __init__(self, parts: Parts, width: int | None = None) -> None:
+    def __init__(self, parts: ModelParts, width: int | None = None) -> None:
         hidden, width = parts.config.hidden, width or parts.config.intermediate
         self.gate_up = parts.linear(hidden, gate=width, up=width)
         self.down = parts.linear(width, down=hidden)
@@ -54,12 +54,12 @@ class MLP:
 class SelfAttention:
     """`differences` are fields of its AttentionSpec."""
 
-    def __init__(self, parts: Parts, **differences: Any) -> None:
+    def __init__(self, parts: ModelParts, **differences: Any) -> None:
         self.spec = spec = parts.attention(**differences)
         self.qkv = parts.tensors.pack(*self.matrices(parts))
         self.o = parts.linear(spec.heads * spec.head_size, o=parts.config.hidden)
 
-    def matrices(self, parts: Parts) -> list[StoredMatrix]:
+    def matrices(self, parts: ModelParts) -> list[StoredMatrix]:
         spec = self.spec
         width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         q, k, v = parts.matrices(parts.config.hidden, q=width, k=kv_width, v=kv_width)
@@ -72,11 +72,11 @@ class SelfAttention:
         """Give q, k and v, each [T, heads, head size]."""
         return [self.in_heads(each) for each in self.qkv(h)]
 
-    def mix(self, h: Array, context: Context) -> Array:
+    def mix(self, h: Array, context: TokenContext) -> Array:
         q, k, v = self.project(h)
         return context.attend(self.spec, q, k, v)
 
-    def __call__(self, h: Array, context: Context) -> Array:
+    def __call__(self, h: Array, context: TokenContext) -> Array:
         return self.o(self.mix(h, context).reshape(len(h), -1))[0]
 
 
@@ -91,7 +91,7 @@ def _in_halves(matrix: StoredMatrix, spec: AttentionSpec) -> StoredMatrix:
 class NormedAttention(SelfAttention):
     """Each head of q and k is normalized before RoPE."""
 
-    def __init__(self, parts: Parts, **differences: Any) -> None:
+    def __init__(self, parts: ModelParts, **differences: Any) -> None:
         super().__init__(parts, **differences)
         self.q_norm = parts.norm("q_norm", self.spec.head_size)
         self.k_norm = parts.norm("k_norm", self.spec.head_size)
@@ -104,37 +104,37 @@ class NormedAttention(SelfAttention):
 class Convolution:
     """Each channel is a weighted sum of its own values in the last few tokens."""
 
-    def __init__(self, parts: Parts, channels: int, taps: int, activation: str | None = None) -> None:
+    def __init__(self, parts: ModelParts, channels: int, taps: int, activation: str | None = None) -> None:
         self.spec = parts.remember(HistorySpec(parts.layer, channels, taps - 1))
         self.taps = parts.floats("conv", (channels, taps), (channels, 1, taps))
         self.op = parts.operator(CausalConv1d, activation)
 
-    def __call__(self, x: Array, context: Context) -> Array:
+    def __call__(self, x: Array, context: TokenContext) -> Array:
         return self.op(context.with_history(self.spec, x), self.taps)
 
 
-class Block:
+class PreNormBlock:
     """Llama's block normalizes the input of each branch."""
 
-    def __init__(self, parts: Parts, attention: Mixer, mlp: Callable[[Array], Array]) -> None:
+    def __init__(self, parts: ModelParts, attention: Mixer, mlp: Callable[[Array], Array]) -> None:
         self.attention_norm, self.attention = parts.norm("attention_norm"), attention
         self.mlp_norm, self.mlp = parts.norm("mlp_norm"), mlp
 
-    def __call__(self, h: Array, x: Array, context: Context) -> tuple[Array, Array]:
+    def __call__(self, h: Array, x: Array, context: TokenContext) -> tuple[Array, Array]:
         h, x = self.attention_norm(h, x)
         h, x = self.mlp_norm(self.attention(h, context), x)
         return self.mlp(h), x
 
 
-class SandwichBlock(Block):
+class SandwichBlock(PreNormBlock):
     """The result of each branch is normalized too."""
 
-    def __init__(self, parts: Parts, attention: Mixer, mlp: Callable[[Array], Array]) -> None:
+    def __init__(self, parts: ModelParts, attention: Mixer, mlp: Callable[[Array], Array]) -> None:
         super().__init__(parts, attention, mlp)
         self.post_attention_norm = parts.norm("post_attention_norm")
         self.post_mlp_norm = parts.norm("post_mlp_norm")
 
-    def __call__(self, h: Array, x: Array, context: Context) -> tuple[Array, Array]:
+    def __call__(self, h: Array, x: Array, context: TokenContext) -> tuple[Array, Array]:
         h, x = self.attention_norm(h, x)
         h, x = self.mlp_norm(self.post_attention_norm(self.attention(h, context)), x)
         return self.post_mlp_norm(self.mlp(h)), x

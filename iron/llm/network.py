@@ -7,16 +7,16 @@ import numpy as np
 
 from iron.formats.dtypes import BF16
 from iron.llm.experts import RoutedBlock, Routing
-from iron.llm.layers import BlockFunction, Context
-from iron.llm.parts import Parts
+from iron.llm.layers import BlockFunction, TokenContext
+from iron.llm.parts import ModelParts
 from iron.llm.rope import Rope
 from iron.program import Array
 
 AnyBlock = BlockFunction | RoutedBlock
 
 
-class Network:
-    def __init__(self, parts: Parts, block: Callable[[Parts], AnyBlock], has_head: bool) -> None:
+class DecoderNetwork:
+    def __init__(self, parts: ModelParts, block: Callable[[ModelParts], AnyBlock], has_head: bool) -> None:
         config, tensors, names = parts.config, parts.tensors, parts.names
         only_head = config.tied_head and names.has(names.head) and not names.has(names.embedding)
         embedding = names.head if only_head else names.embedding
@@ -30,12 +30,12 @@ class Network:
         self.memory = parts.memory
         self.routed = [(at, each) for at, each in enumerate(self.blocks) if isinstance(each, RoutedBlock)]
 
-    def start(self, x: Array, context: Context) -> Array | Routing:
+    def start(self, x: Array, context: TokenContext) -> Array | Routing:
         """Run from the embeddings, f32 [T, hidden], to the last norm's result, or to the first router."""
         h: Any = np.zeros(x.shape, BF16)
         return self.resume(0, h, x, context)
 
-    def resume(self, layer: int, h: Array, x: Array, context: Context) -> Array | Routing:
+    def resume(self, layer: int, h: Array, x: Array, context: TokenContext) -> Array | Routing:
         for block in self.blocks[layer:]:
             if isinstance(block, RoutedBlock):
                 return block.route(h, x, context)

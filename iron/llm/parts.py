@@ -53,7 +53,7 @@ class DeltaSpec(NamedTuple):
 _Spec = TypeVar("_Spec", AttentionSpec, HistorySpec, DeltaSpec)
 
 
-class Memory(list[AttentionSpec | HistorySpec | DeltaSpec]):
+class MemorySpecs(list[AttentionSpec | HistorySpec | DeltaSpec]):
     """This lists what the layers keep of earlier tokens."""
 
     @property
@@ -74,7 +74,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Parts:
+class ModelParts:
     """These are the parts of one layer, or with `index` None those of the model itself."""
 
     config: Config
@@ -82,7 +82,7 @@ class Parts:
     names: Names
     norm_offset: float  # This is added to the weights of norms.
     pairs_neighbours: bool  # In this file, RoPE pairs neighbouring rows of q and k.
-    memory: Memory  # All layers add to this.
+    memory: MemorySpecs  # All layers add to this.
     index: int | None = None
 
     @property

@@ -18,8 +18,8 @@ from iron.formats.dtypes import BF16, F32
 from iron.formats.packing import round_up
 from iron.llm.cache import CacheInput
 from iron.llm.experts import Choice, ExpertMLP, RoutedBlock, Routing
-from iron.llm.layers import Context
-from iron.llm.network import Network
+from iron.llm.layers import TokenContext
+from iron.llm.network import DecoderNetwork
 from iron.operators import Combine
 from iron.program import Array, Cost, MeasuredStep, Program, SharedImages
 
@@ -35,8 +35,8 @@ class RoutedProgram:
 
     def __init__(
         self,
-        network: Network,
-        context: Callable[[Any, CacheInput], Context],
+        network: DecoderNetwork,
+        context: Callable[[Any, CacheInput], TokenContext],
         combine: Combine,
         has_head: bool,
     ) -> None:

@@ -9,7 +9,7 @@ from iron.checkpoints.tables import Table
 from iron.errors import DeviceError, IronValueError, NonFiniteError
 from iron.formats.checks import integer
 from iron.formats.dtypes import F32
-from iron.llm.cache import Cache
+from iron.llm.cache import DecoderCache
 from iron.llm.decoder import Decoder
 from iron.llm.passes import BLOCKS, MOST_SHORT, Feed, cut_passes
 from iron.llm.routing import RoutedProgram
@@ -207,7 +207,7 @@ class State:
 
     def _drop_cache(self) -> None:
         # The cache may hold only the first of `ids`. The next feed computes the others anew.
-        self._cache = Cache(self.decoder.layout, self.context, BLOCKS[self._backend])
+        self._cache = DecoderCache(self.decoder.layout, self.context, BLOCKS[self._backend])
         # Every token's logits go here, so that none needs a new buffer on the device.
         self._logits = Array.zeros((1, self._config.vocabulary), "f32")
 

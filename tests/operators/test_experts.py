@@ -49,7 +49,7 @@ def test_int_arguments_choose_in_one_step_of_one_recording(place):
 
 def test_only_the_chosen_weights_move():
     op = Experts("int8")
-    packed, x = op.repack(*stack(8, 1024, 2048)), normal(1, 1024).astype("bfloat16")
+    packed, x = op.repack(*stack(8, 1024, 2048)), normal(1, 2048).astype("bfloat16")
     cost = op.cost(x, packed, (7, 2))
     assert 2 * packed[0].nbytes < cost.dram_bytes < 3 * packed[0].nbytes
     assert len([step for step in cost.steps if "gemv" in step.unit]) == 1

@@ -120,6 +120,8 @@ def random_model(family, parent, drop=(), **changes):
         spread *= 0.7 if "qkv" in name else 1  # LongRoPE sharpens attention, which magnifies all rounding
         is_factor = ("norm" in name and (not has_offset or "linear_attn" in name)) or "scal" in name
         parameter.data.normal_(float(is_factor), spread, generator=generator)
+        if config.model_type.startswith("gemma4") and "k_norm" in name:
+            parameter.data *= len(parameter) ** -0.5  # Its scores have no scale but this weight.
     save_file({name: each.data for name, each in tensors.items()}, folder / "model.safetensors")
     return folder, model
 

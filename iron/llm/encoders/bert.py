@@ -74,7 +74,7 @@ def read_bert_config(checkpoint: Checkpoint) -> BertConfig:
     return config
 
 
-class _Norm:
+class _BertNorm:
     def __init__(self, tensors: Tensors, name: str, config: BertConfig) -> None:
         is_old = tensors.has(f"{name}.gamma")  # The first checkpoints have TensorFlow's names.
         parts = ("gamma", "beta") if is_old else ("weight", "bias")
@@ -97,11 +97,11 @@ class _Layer:
         )
         self.attention = tensors.operator(Attention, causal=False)
         self.o = linear(hidden, hidden, "attention.output.dense")
-        self.attention_norm = _Norm(tensors, f"{name}.attention.output.LayerNorm", config)
+        self.attention_norm = _BertNorm(tensors, f"{name}.attention.output.LayerNorm", config)
         self.up = linear(config.intermediate, hidden, "intermediate.dense")
         self.gelu = tensors.operator(GELU, approximate=config.approximates_gelu)
         self.down = linear(hidden, config.intermediate, "output.dense")
-        self.mlp_norm = _Norm(tensors, f"{name}.output.LayerNorm", config)
+        self.mlp_norm = _BertNorm(tensors, f"{name}.output.LayerNorm", config)
 
     def __call__(self, h: Array, lengths: Array) -> Array:
         q, k, v = (each.reshape(len(h), self.heads, -1) for each in self.qkv(h))
@@ -123,7 +123,7 @@ class Bert:
             f"{root}embeddings.token_type_embeddings.weight", (config.token_types, config.hidden)
         )
         self.places = places + types[0]  # A single text is all of the first type.
-        self.norm = _Norm(tensors, f"{root}embeddings.LayerNorm", config)
+        self.norm = _BertNorm(tensors, f"{root}embeddings.LayerNorm", config)
         self.layers = tensors.layers(
             config.layers, lambda i: _Layer(tensors, f"{root}encoder.layer.{i}", config)
         )

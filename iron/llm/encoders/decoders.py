@@ -7,7 +7,7 @@ import numpy as np
 
 from iron.formats.dtypes import F32
 from iron.llm.family import Family
-from iron.llm.layers import Context
+from iron.llm.layers import TokenContext
 from iron.llm.parts import AttentionSpec
 from iron.llm.rope import Rope
 from iron.llm.weights import Tensors
@@ -38,7 +38,7 @@ class HeadlessDecoder:
     def __call__(self, inputs: Sequence[Array], lengths: Array) -> Array:
         angles = dict(zip(self.ropes, zip(inputs[1::2], inputs[2::2], strict=True), strict=True))
         # The layers of these families only attend, and none has a router.
-        return cast(Array, self.network.start(inputs[0], cast(Context, _Batch(self, angles, lengths))))
+        return cast(Array, self.network.start(inputs[0], cast(TokenContext, _Batch(self, angles, lengths))))
 
 
 class _Batch(NamedTuple):

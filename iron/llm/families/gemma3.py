@@ -4,7 +4,7 @@ from iron.llm.config import Config, ModelSettings
 from iron.llm.family import Family
 from iron.llm.layers import MLP, BlockFunction, NormedAttention, SandwichBlock
 from iron.llm.names import LLAMA_NAMES
-from iron.llm.parts import Parts
+from iron.llm.parts import ModelParts
 
 GEMMA_NAMES = LLAMA_NAMES | {
     "post_attention_norm": ("post_attention_layernorm", "post_attention_norm"),
@@ -52,5 +52,5 @@ class Gemma3(Family):
             causal=causal,
         )
 
-    def block(self, parts: Parts) -> BlockFunction:
+    def block(self, parts: ModelParts) -> BlockFunction:
         return SandwichBlock(parts, NormedAttention(parts), MLP(parts))

@@ -13,15 +13,15 @@ from iron.llm.experts import EXPERT_NAMES, Choice, ExpertMLP, ExpertSizes, Route
 from iron.llm.families.gemma3 import GEMMA_NAMES
 from iron.llm.families.gemma4_sizes import LayerSizes, read_sizes
 from iron.llm.family import Family
-from iron.llm.layers import MLP, Context, SandwichBlock
-from iron.llm.network import AnyBlock, Network
-from iron.llm.parts import Norm, Parts
+from iron.llm.layers import MLP, SandwichBlock, TokenContext
+from iron.llm.network import AnyBlock, DecoderNetwork
+from iron.llm.parts import ModelParts, Norm
 from iron.operators import GLU, RMSNorm
 from iron.program import Array
 
 
-class _Attention:
-    def __init__(self, parts: Parts, sizes: LayerSizes) -> None:
+class _Gemma4Attention:
+    def __init__(self, parts: ModelParts, sizes: LayerSizes) -> None:
         size, hidden = sizes.head_size, parts.config.hidden
         self.spec = parts.attention(layer=sizes.cache, head_size=size, kv_heads=sizes.kv_heads)
         rows = {"q": self.spec.heads * size}
@@ -35,7 +35,7 @@ class _Attention:
         self.qkv, self.q_norm = parts.linear(hidden, **rows), parts.norm("q_norm", size)
         self.o = parts.linear(rows["q"], o=hidden)
 
-    def __call__(self, h: Array, context: Context) -> Array:
+    def __call__(self, h: Array, context: TokenContext) -> Array:
         q, *own = (each.reshape(len(h), -1, self.spec.head_size) for each in self.qkv(h))
         k, v = (self.k_norm(own[0]), self.v_norm(own[-1])) if own else (None, None)
         return self.o(context.attend(self.spec, self.q_norm(q), k, v).reshape(len(h), -1))[0]
@@ -46,10 +46,10 @@ def _scaled(norm: Norm, factor: float) -> Norm:
     return Norm(norm.op, norm.weight * np.float32(factor))
 
 
-class _Block:
-    def __init__(self, parts: Parts, sizes: LayerSizes, own_inputs: int) -> None:
+class _Gemma4Block:
+    def __init__(self, parts: ModelParts, sizes: LayerSizes, own_inputs: int) -> None:
         self.factor, hidden = float(parts.floats("factor", (1,))[0]), parts.config.hidden
-        self.block = SandwichBlock(parts, _Attention(parts, sizes), MLP(parts, sizes.intermediate))
+        self.block = SandwichBlock(parts, _Gemma4Attention(parts, sizes), MLP(parts, sizes.intermediate))
         if own_inputs:
             self.gate, self.glu = parts.linear(hidden, input_gate=own_inputs), parts.operator(GLU, "gelu")
             self.projection = parts.linear(own_inputs, input_projection=hidden)
@@ -57,7 +57,9 @@ class _Block:
         else:
             self.block.post_mlp_norm = _scaled(self.block.post_mlp_norm, self.factor)
 
-    def __call__(self, h: Array, x: Array, context: Context, own: Array | None = None) -> tuple[Array, Array]:
+    def __call__(
+        self, h: Array, x: Array, context: TokenContext, own: Array | None = None
+    ) -> tuple[Array, Array]:
         h, x = self.block(h, x, context)
         if own is not None:
             x = x + h
@@ -66,7 +68,7 @@ class _Block:
 
 
 class _ScaledExperts(ExpertMLP):
-    def __init__(self, parts: Parts, sizes: ExpertSizes) -> None:
+    def __init__(self, parts: ModelParts, sizes: ExpertSizes) -> None:
         super().__init__(parts, sizes)
         self.scales = parts.floats("expert_scales", (sizes.total,))
 
@@ -75,12 +77,12 @@ class _ScaledExperts(ExpertMLP):
         return Choice(chosen, weights * self.scales[chosen])
 
 
-class _ExpertBlock(RoutedBlock):
+class _Gemma4ExpertBlock(RoutedBlock):
     """The experts work beside a dense MLP."""
 
-    def __init__(self, parts: Parts, sizes: LayerSizes, experts: ExpertSizes) -> None:
+    def __init__(self, parts: ModelParts, sizes: LayerSizes, experts: ExpertSizes) -> None:
         self.factor, hidden = float(parts.floats("factor", (1,))[0]), parts.config.hidden
-        self.block = SandwichBlock(parts, _Attention(parts, sizes), MLP(parts, sizes.intermediate))
+        self.block = SandwichBlock(parts, _Gemma4Attention(parts, sizes), MLP(parts, sizes.intermediate))
         self.last_norm = _scaled(self.block.post_mlp_norm, self.factor)
         self.router_norm = _scaled(parts.norm("router_norm"), hidden**-0.5)
         self.router = parts.tensors.pack_wide(*parts.matrices(hidden, router=experts.total))
@@ -90,7 +92,7 @@ class _ExpertBlock(RoutedBlock):
             parts.norm("post_experts_norm"),
         )
 
-    def route(self, h: Array, x: Array, context: Context) -> Routing:
+    def route(self, h: Array, x: Array, context: TokenContext) -> Routing:
         block = self.block
         h, x = block.attention_norm(h, x)
         h, x = block.mlp_norm(block.post_attention_norm(block.attention(h, context)), x)
@@ -101,10 +103,10 @@ class _ExpertBlock(RoutedBlock):
         return self.last_norm(self.post_experts_norm(mixed), beside)[0], x * self.factor
 
 
-class _Network(Network):
+class _Gemma4Network(DecoderNetwork):
     """A token's embeddings for each layer follow its usual one, in the same row."""
 
-    def __init__(self, parts: Parts, family: "Gemma4", has_head: bool) -> None:
+    def __init__(self, parts: ModelParts, family: "Gemma4", has_head: bool) -> None:
         super().__init__(parts, family.block, has_head)
         self.config, self.cap, self.own_inputs = config, _, size = parts.config, family.cap, family.own_inputs
         if not size:
@@ -118,7 +120,7 @@ class _Network(Network):
         norm = parts.operator(RMSNorm, config.eps * config.hidden)
         self.projection_norm = Norm(norm, parts.floats("layer_projection_norm", (size,)))
 
-    def start(self, x: Array, context: Context) -> Array | Routing:
+    def start(self, x: Array, context: TokenContext) -> Array | Routing:
         if not self.own_inputs:
             return super().start(x, context)
         x, looked_up = x[:, : self.config.hidden], x[:, self.config.hidden :]
@@ -127,7 +129,7 @@ class _Network(Network):
         projected = self.projection_norm(projected.reshape(len(x), -1, self.own_inputs))
         own = ((projected.reshape(looked_up.shape) + looked_up) * 0.5**0.5).astype(projected.dtype)
         for layer, block in enumerate(self.blocks):
-            assert isinstance(block, _Block)
+            assert isinstance(block, _Gemma4Block)
             h, x = block(h, x, context, own[:, layer * self.own_inputs : (layer + 1) * self.own_inputs])
         return self.norm(h, x)[0]
 
@@ -208,16 +210,16 @@ class Gemma4(Family):
             ropes=tuple(sliding if window else full for window in windows),
         )
 
-    def block(self, parts: Parts) -> AnyBlock:
+    def block(self, parts: ModelParts) -> AnyBlock:
         sizes = self.sizes[parts.layer]
         return (
-            _ExpertBlock(parts, sizes, self.experts)
+            _Gemma4ExpertBlock(parts, sizes, self.experts)
             if self.experts
-            else _Block(parts, sizes, self.own_inputs)
+            else _Gemma4Block(parts, sizes, self.own_inputs)
         )
 
-    def network(self, parts: Parts, has_head: bool) -> Network:
-        return _Network(parts, self, has_head)
+    def network(self, parts: ModelParts, has_head: bool) -> DecoderNetwork:
+        return _Gemma4Network(parts, self, has_head)
 
 
 class Gemma4Unified(Gemma4):

@@ -7,10 +7,10 @@ import numpy as np
 from iron.llm.config import Config, ModelSettings
 from iron.llm.experts import EXPERT_NAMES, ExpertBlock, ExpertMLP, ExpertSizes
 from iron.llm.family import Family
-from iron.llm.layers import Context, SelfAttention, sigmoid
+from iron.llm.layers import SelfAttention, TokenContext, sigmoid
 from iron.llm.names import LLAMA_NAMES
 from iron.llm.network import AnyBlock
-from iron.llm.parts import Parts
+from iron.llm.parts import ModelParts
 from iron.llm.weights import Form, StoredMatrix
 from iron.program import Array
 
@@ -18,21 +18,21 @@ from iron.program import Array
 class _SinkAttention(SelfAttention):
     """Each head has a score of its own, which takes a share of the softmax and adds nothing."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ModelParts) -> None:
         super().__init__(parts)
         self.sinks = parts.floats("sinks", (self.spec.heads,))
 
-    def mix(self, h: Array, context: Context) -> Array:
+    def mix(self, h: Array, context: TokenContext) -> Array:
         q, k, v = self.project(h)
         return context.attend(self.spec, q, k, v, self.sinks)
 
 
 class _ClampedExperts(ExpertMLP):
-    def __init__(self, parts: Parts, sizes: ExpertSizes, limit: float, alpha: float) -> None:
+    def __init__(self, parts: ModelParts, sizes: ExpertSizes, limit: float, alpha: float) -> None:
         super().__init__(parts, sizes)
         self.limit, self.alpha = limit, alpha
 
-    def matrices(self, parts: Parts) -> Sequence[list[StoredMatrix]]:
+    def matrices(self, parts: ModelParts) -> Sequence[list[StoredMatrix]]:
         (count, _, width), hidden, tensors = self.sizes, parts.config.hidden, parts.tensors
         if parts.is_gguf:
             found = zip(super().matrices(parts), ("expert_gate", "expert_up", "expert_down"), strict=True)
@@ -87,7 +87,7 @@ class GptOss(Family):
         self.alpha = settings.positive("swiglu_alpha", None, 1.702)
         return settings.config(biases=settings.biases() | {"router"}, windows=settings.periodic_windows(2))
 
-    def block(self, parts: Parts) -> AnyBlock:
+    def block(self, parts: ModelParts) -> AnyBlock:
         return ExpertBlock(
             parts, _SinkAttention(parts), _ClampedExperts(parts, self.sizes, self.limit, self.alpha)
         )

@@ -4,8 +4,8 @@ import numpy as np
 
 from iron.llm.config import Config, ModelSettings
 from iron.llm.family import Family
-from iron.llm.network import Network
-from iron.llm.parts import Parts
+from iron.llm.network import DecoderNetwork
+from iron.llm.parts import ModelParts
 
 
 class Granite(Family):
@@ -27,7 +27,7 @@ class Granite(Family):
             ),
         )
 
-    def network(self, parts: Parts, has_head: bool) -> Network:
+    def network(self, parts: ModelParts, has_head: bool) -> DecoderNetwork:
         network = super().network(parts, has_head)
         if has_head:
             network.norm.weight = network.norm.weight / np.float32(self.logit_divisor)

@@ -6,10 +6,10 @@ from iron.formats.packing import round_up
 from iron.llm.config import FULL, Config, ModelSettings
 from iron.llm.experts import EXPERT_NAMES, Choice, ExpertBlock, ExpertMLP, ExpertSizes, largest
 from iron.llm.family import Family
-from iron.llm.layers import MAX_TAPS, MLP, Block, Context, Convolution, Mixer, NormedAttention
+from iron.llm.layers import MAX_TAPS, MLP, Convolution, Mixer, NormedAttention, PreNormBlock, TokenContext
 from iron.llm.names import LLAMA_NAMES
 from iron.llm.network import AnyBlock
-from iron.llm.parts import Parts
+from iron.llm.parts import ModelParts
 from iron.program import Array
 
 CONV = "conv"
@@ -33,13 +33,13 @@ LFM_DEFAULTS = {
 
 
 class ShortConv:
-    def __init__(self, parts: Parts, taps: int) -> None:
+    def __init__(self, parts: ModelParts, taps: int) -> None:
         self.hidden = hidden = parts.config.hidden
         self.conv_in = parts.linear(hidden, conv_in=3 * hidden)
         self.conv = Convolution(parts, hidden, taps)
         self.conv_out = parts.linear(hidden, conv_out=hidden)
 
-    def __call__(self, h: Array, context: Context) -> Array:
+    def __call__(self, h: Array, context: TokenContext) -> Array:
         (joined,) = self.conv_in(h)
         before, after, z = (joined[:, at * self.hidden : (at + 1) * self.hidden] for at in range(3))
         return self.conv_out(after * self.conv(before * z, context))[0]
@@ -82,17 +82,17 @@ class Lfm2(Family):
             return round_up(int(factor * int(2 * width / 3)), multiple)
         return width
 
-    def mixer(self, parts: Parts) -> Mixer:
+    def mixer(self, parts: ModelParts) -> Mixer:
         return ShortConv(parts, self.taps) if self.kinds[parts.layer] == CONV else NormedAttention(parts)
 
-    def block(self, parts: Parts) -> AnyBlock:
-        return Block(parts, self.mixer(parts), MLP(parts))
+    def block(self, parts: ModelParts) -> AnyBlock:
+        return PreNormBlock(parts, self.mixer(parts), MLP(parts))
 
 
 class _SigmoidExperts(ExpertMLP):
     """A bias has a say in which experts are chosen, but none in their weights."""
 
-    def __init__(self, parts: Parts, family: "Lfm2Moe") -> None:
+    def __init__(self, parts: ModelParts, family: "Lfm2Moe") -> None:
         super().__init__(parts, family.sizes)
         has_bias = parts.tensors.has(parts.name("expert_bias")) if parts.is_gguf else family.has_bias
         self.bias = parts.floats("expert_bias", (self.sizes.total,)) if has_bias else 0
@@ -138,7 +138,7 @@ class Lfm2Moe(Lfm2):
     def intermediate(self, settings: ModelSettings) -> int:
         return settings.size("intermediate_size", "feed_forward_length")
 
-    def block(self, parts: Parts) -> AnyBlock:
+    def block(self, parts: ModelParts) -> AnyBlock:
         if parts.layer < self.dense_layers:
             return super().block(parts)
         return ExpertBlock(parts, self.mixer(parts), _SigmoidExperts(parts, self))

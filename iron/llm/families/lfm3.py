@@ -3,18 +3,27 @@
 from iron.llm.config import FULL, SLIDING, Config, ModelSettings
 from iron.llm.families.lfm2 import CONV, LFM_DEFAULTS, LFM_NAMES, ShortConv
 from iron.llm.family import Family
-from iron.llm.layers import MAX_TAPS, MLP, Block, Context, Mixer, NormedAttention, SandwichBlock, sigmoid
+from iron.llm.layers import (
+    MAX_TAPS,
+    MLP,
+    Mixer,
+    NormedAttention,
+    PreNormBlock,
+    SandwichBlock,
+    TokenContext,
+    sigmoid,
+)
 from iron.llm.network import AnyBlock
-from iron.llm.parts import Parts
+from iron.llm.parts import ModelParts
 from iron.llm.weights import StoredMatrix
 from iron.program import Array
 
 
 class _HeadGatedAttention(NormedAttention):
-    def matrices(self, parts: Parts) -> list[StoredMatrix]:
+    def matrices(self, parts: ModelParts) -> list[StoredMatrix]:
         return [*super().matrices(parts), *parts.matrices(parts.config.hidden, head_gate=self.spec.heads)]
 
-    def mix(self, h: Array, context: Context) -> Array:
+    def mix(self, h: Array, context: TokenContext) -> Array:
         q, k, v, gate = self.qkv(h)
         q, k, v = map(self.in_heads, (q, k, v))
         mixed = context.attend(self.spec, self.q_norm(q), self.k_norm(k), v)
@@ -61,7 +70,7 @@ class Lfm3(Family):
             ropes=tuple(local if kind == SLIDING else full for kind in self.kinds),
         )
 
-    def block(self, parts: Parts) -> AnyBlock:
+    def block(self, parts: ModelParts) -> AnyBlock:
         mixer: Mixer
         if self.kinds[parts.layer] == CONV:
             mixer = ShortConv(parts, self.taps)
@@ -69,5 +78,5 @@ class Lfm3(Family):
             mixer = _HeadGatedAttention(parts)
         else:
             mixer = NormedAttention(parts)
-        block = SandwichBlock if parts.has_option("post_mlp_norm", self.has_post_norms) else Block
+        block = SandwichBlock if parts.has_option("post_mlp_norm", self.has_post_norms) else PreNormBlock
         return block(parts, mixer, MLP(parts))

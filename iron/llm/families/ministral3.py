@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from iron.llm.config import Config, ModelSettings
 from iron.llm.family import Family
-from iron.llm.layers import MLP, Block, BlockFunction, SelfAttention
-from iron.llm.parts import Parts
+from iron.llm.layers import MLP, BlockFunction, PreNormBlock, SelfAttention
+from iron.llm.parts import ModelParts
 
 
 class Ministral3(Family):
@@ -41,5 +41,5 @@ class Ministral3(Family):
             ropes=(rope,) * settings.layers, windows=settings.windows([True] * settings.layers)
         )
 
-    def block(self, parts: Parts) -> BlockFunction:
-        return Block(parts, SelfAttention(parts, query_rope=self.query_rope), MLP(parts))
+    def block(self, parts: ModelParts) -> BlockFunction:
+        return PreNormBlock(parts, SelfAttention(parts, query_rope=self.query_rope), MLP(parts))

@@ -2,8 +2,8 @@
 
 from iron.llm.config import Config, ModelSettings, Windows
 from iron.llm.family import Family
-from iron.llm.layers import MLP, Block, BlockFunction, NormedAttention
-from iron.llm.parts import Parts
+from iron.llm.layers import MLP, BlockFunction, NormedAttention, PreNormBlock
+from iron.llm.parts import ModelParts
 
 _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 
@@ -26,8 +26,8 @@ class Qwen3(Family):
     def configure(self, settings: ModelSettings) -> Config:
         return settings.config(windows=_upper_windows(settings))
 
-    def block(self, parts: Parts) -> BlockFunction:
-        return Block(parts, NormedAttention(parts), MLP(parts))
+    def block(self, parts: ModelParts) -> BlockFunction:
+        return PreNormBlock(parts, NormedAttention(parts), MLP(parts))
 
 
 def _upper_windows(settings: ModelSettings) -> Windows:

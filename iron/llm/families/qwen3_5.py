@@ -8,10 +8,19 @@ from iron.formats.dtypes import F32
 from iron.llm.config import FULL, MAX_HEAD_SIZE, Config, ModelSettings
 from iron.llm.experts import EXPERT_NAMES, ExpertBlock, ExpertMLP, ExpertSizes, Routing
 from iron.llm.family import Family
-from iron.llm.layers import MAX_TAPS, MLP, Block, Context, Convolution, Mixer, NormedAttention, sigmoid
+from iron.llm.layers import (
+    MAX_TAPS,
+    MLP,
+    Convolution,
+    Mixer,
+    NormedAttention,
+    PreNormBlock,
+    TokenContext,
+    sigmoid,
+)
 from iron.llm.names import LLAMA_NAMES
 from iron.llm.network import AnyBlock
-from iron.llm.parts import DeltaSpec, Norm, Parts
+from iron.llm.parts import DeltaSpec, ModelParts, Norm
 from iron.llm.weights import StoredMatrix
 from iron.operators import GLU, RMSNorm
 from iron.program import Array
@@ -27,7 +36,7 @@ class _DeltaSizes(NamedTuple):
 
 
 class _GatedDeltaNet:
-    def __init__(self, parts: Parts, sizes: _DeltaSizes) -> None:
+    def __init__(self, parts: ModelParts, sizes: _DeltaSizes) -> None:
         key_heads, heads, size, taps = self.sizes = sizes
         hidden, channels, is_gguf = parts.config.hidden, (2 * key_heads + heads) * size, parts.is_gguf
         wide = parts.matrices(hidden, mixed=channels, z=heads * size)
@@ -47,7 +56,7 @@ class _GatedDeltaNet:
         self.glu = parts.operator(GLU, "silu")
         self.out = parts.linear(heads * size, delta_out=hidden)
 
-    def __call__(self, h: Array, context: Context) -> Array:
+    def __call__(self, h: Array, context: TokenContext) -> Array:
         mixed, z, beta, alpha = self.inputs(h)
         qkv = self.conv(mixed, context).reshape(len(h), -1, self.sizes.head_size)
         keys = self.sizes.key_heads
@@ -61,7 +70,7 @@ class _GatedDeltaNet:
 
 
 class _GatedAttention(NormedAttention):
-    def matrices(self, parts: Parts) -> list[StoredMatrix]:
+    def matrices(self, parts: ModelParts) -> list[StoredMatrix]:
         """Each head of q is followed by its gate."""
         heads, kv_heads, size = self.spec.heads, self.spec.kv_heads, self.spec.head_size
         both, k, v = parts.matrices(
@@ -70,7 +79,7 @@ class _GatedAttention(NormedAttention):
         rows = np.arange(2 * heads * size).reshape(heads, 2, size)
         return [both.take(rows[:, 0].ravel()), k, v, both.take(rows[:, 1].ravel())]
 
-    def mix(self, h: Array, context: Context) -> Array:
+    def mix(self, h: Array, context: TokenContext) -> Array:
         q, k, v, gate = self.qkv(h)
         q, k, v = map(self.in_heads, (q, k, v))
         return context.attend(self.spec, self.q_norm(q), self.k_norm(k), v).reshape(gate.shape) * sigmoid(
@@ -124,12 +133,12 @@ class Qwen35(Family):
     def intermediate(self, settings: ModelSettings) -> int:
         return settings.size("intermediate_size", "feed_forward_length")
 
-    def mixer(self, parts: Parts) -> Mixer:
+    def mixer(self, parts: ModelParts) -> Mixer:
         is_linear = self.kinds[parts.layer] == _LINEAR
         return _GatedDeltaNet(parts, self.delta) if is_linear else _GatedAttention(parts)
 
-    def block(self, parts: Parts) -> AnyBlock:
-        return Block(parts, self.mixer(parts), MLP(parts))
+    def block(self, parts: ModelParts) -> AnyBlock:
+        return PreNormBlock(parts, self.mixer(parts), MLP(parts))
 
 
 def _read_delta_sizes(settings: ModelSettings) -> _DeltaSizes:
@@ -152,14 +161,14 @@ def _read_delta_sizes(settings: ModelSettings) -> _DeltaSizes:
 class _SharedExpertBlock(ExpertBlock):
     """One more expert serves every token, behind a gate of its own."""
 
-    def __init__(self, parts: Parts, attention: Mixer, experts: ExpertMLP) -> None:
+    def __init__(self, parts: ModelParts, attention: Mixer, experts: ExpertMLP) -> None:
         super().__init__(parts, attention, experts)
         self.shared, self.shared_gate = (
             MLP(parts),
             parts.floats("shared_gate", (parts.config.hidden,), (1, parts.config.hidden)),
         )
 
-    def route(self, h: Array, x: Array, context: Context) -> Routing:
+    def route(self, h: Array, x: Array, context: TokenContext) -> Routing:
         routing = super().route(h, x, context)
         h = routing.inputs
         share = sigmoid((h * self.shared_gate).sum(-1, keepdims=True))
@@ -189,5 +198,5 @@ class Qwen35Moe(Qwen35):
     def intermediate(self, settings: ModelSettings) -> int:
         return settings.size("shared_expert_intermediate_size", "expert_shared_feed_forward_length")
 
-    def block(self, parts: Parts) -> AnyBlock:
+    def block(self, parts: ModelParts) -> AnyBlock:
         return _SharedExpertBlock(parts, self.mixer(parts), ExpertMLP(parts, self.sizes))

@@ -5,10 +5,10 @@ import numpy as np
 from iron.llm.config import Config, ModelSettings
 from iron.llm.experts import EXPERT_NAMES, Choice, ExpertBlock, ExpertMLP, ExpertSizes, largest, softmax
 from iron.llm.family import Family
-from iron.llm.layers import MLP, Block, NormedAttention
+from iron.llm.layers import MLP, NormedAttention, PreNormBlock
 from iron.llm.names import LLAMA_NAMES
 from iron.llm.network import AnyBlock
-from iron.llm.parts import Parts
+from iron.llm.parts import ModelParts
 
 
 class _UnnormalizedExperts(ExpertMLP):
@@ -43,7 +43,7 @@ class Qwen3Moe(Family):
         has_window = settings.flag("use_sliding_window", None, False)
         return settings.config(windows=settings.windows([has_window] * settings.layers))
 
-    def block(self, parts: Parts) -> AnyBlock:
+    def block(self, parts: ModelParts) -> AnyBlock:
         if parts.index in self.dense_layers:
-            return Block(parts, NormedAttention(parts), MLP(parts))
+            return PreNormBlock(parts, NormedAttention(parts), MLP(parts))
         return ExpertBlock(parts, NormedAttention(parts), self.experts(parts, self.sizes))
