@@ -95,7 +95,7 @@ class Executable:
         data = result.over(on_host(buffer), values)
         if self._takes_arrays:
             return Array(data)
-        return data if result.store in self._outputs else data.copy()
+        return data if result.store in self._outputs and data.flags.c_contiguous else data.copy()
 
 
 def _whole_store(result: Any) -> Store | None:

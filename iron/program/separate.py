@@ -31,7 +31,7 @@ _chosen: WeakKeyDictionary[Plan, Parts | None] = WeakKeyDictionary()
 
 def separate(plan: Plan) -> Plan:
     """Return the plan, in the parts that the model finds fastest."""
-    if plan.is_separated:
+    if plan.is_separated or plan.companions:  # One that shares its images must stay on them.
         return plan
     if plan not in _chosen:
         _chosen[plan] = _fastest(plan)
@@ -41,7 +41,7 @@ def separate(plan: Plan) -> Plan:
 
 def separations(plan: Plan) -> list[Plan]:
     """Return the plan in each way that some shape might choose."""
-    ways = _ways(plan)
+    ways = [] if plan.companions else _ways(plan)
     units = [step.task.unit for step in plan.core_steps]
     if any(unit.share > 1 for unit in units) and not any(unit.takes_blocks for unit in units):
         ways = [parts for parts in ways if _may_gain(plan, parts)]  # A GEMV's rows are few at any shape.

@@ -215,6 +215,7 @@ def test_traffic_and_elements(operator):
     op, inputs = example(operator, (64, 256))
     assert op.traffic(*inputs) == sum(getattr(a, "nbytes", 0) for a in (*inputs, *as_tuple(op(*inputs))))
     rows = len(inputs[0]) if "mul" in operator.name or "gemm" in operator.name else 1
+    rows *= len(inputs[2]) if operator.name == "experts" else 1
     assert op.elements(*inputs) == rows * 64 * 256
 
 

@@ -82,6 +82,15 @@ def test_a_matmul():
     assert np.linalg.norm(y - expected) < 0.005 * np.linalg.norm(expected)
 
 
+def test_a_mixture_of_experts():
+    weights, x = [iron.QuantizedWeight.quantize(normal(64, 128), "int4") for _ in range(3)], normal(1, 128)
+    (code,) = [each for each in snippets("docs/operators.md") if "Experts" in each]
+    mixture = run(code, iron=iron, weights=weights, **vars(operators))["mixture"]
+    y = mixture(x.astype("bfloat16"), (2, 0), np.array([[0.75, 0.25]], "f")).astype("f")
+    expected = x @ (0.75 * weights[2].dequantize() + 0.25 * weights[0].dequantize()).T
+    assert np.linalg.norm(y - expected) < 0.02 * np.linalg.norm(expected)
+
+
 def test_the_client(capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (code,) = snippets("docs/serve.md")

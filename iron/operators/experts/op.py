@@ -12,7 +12,7 @@ from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import integer, one_of
 from iron.formats.dtypes import WIDE
 from iron.limits import check_limit
-from iron.operators.common.accuracy import Verdict
+from iron.operators.common.accuracy import Deviation, Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial
@@ -110,7 +110,10 @@ class Experts(MatmulOperator):
     ) -> Verdict:
         each = zip(results[0], each_input(x, len(results[0])), _numbers(chosen), strict=True)
         verdicts = [self.matmul.check(y, rows, packed[expert]) for y, rows, expert in each]
-        return max(verdicts, key=lambda verdict: (not verdict.ok, verdict.worst))
+        at = max(range(len(verdicts)), key=lambda at: (not verdicts[at].ok, verdicts[at].worst))
+        if isinstance(worst := verdicts[at].worst, Deviation):
+            worst.index = (at, *worst.index)
+        return verdicts[at]
 
     def all_designs(self, x: Any, packed: PackedExperts, chosen: Any) -> list[Design]:
         """Cover both the GEMV and the GEMM, since the number of rows chooses between them."""

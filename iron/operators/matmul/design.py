@@ -163,7 +163,7 @@ class MatmulTask(Task):
         small = replace(
             own, rows=rows, strips=1, x_strides=(pitch, records_apart), y_offset=0, y_pitch=y_pitch
         )
-        return replace(self, product=small)
+        return replace(self, product=replace(small, x_offset=0, w_offset=0), later=())
 
     def host_design(self) -> Design:
         rows = self.product.rows
