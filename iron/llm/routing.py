@@ -87,8 +87,8 @@ class RoutedProgram:
         return [each for program, arguments in calls for each in program.all_designs(*arguments)]
 
     def _programs(self, images: SharedImages | None) -> list[Program]:
-        stages = [partial(self._to_next_router, *each) for each in self._routed]
-        return [Program(function, images=images) for function in (self._to_first_router, *stages)]
+        stages = [Program(partial(self._to_next_router, *each), images=images) for each in self._routed]
+        return [Program(self._to_first_router, images=images), *stages]
 
     def _share_images(self, inputs: Sequence[Any]) -> None:
         """Threads that race here add the same units, which does no harm."""

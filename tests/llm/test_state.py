@@ -79,6 +79,7 @@ def failing_once(monkeypatch, model, program, error):
         monkeypatch.undo()
         raise error
 
+    fail.has_left_npu = False
     monkeypatch.setattr(model.new_state().decoder, program, fail)
 
 
