@@ -141,3 +141,10 @@ X = normal((3, 64), BF16)
 def test_mistakes(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_rows_bits_do_not_depend_on_where_a_tile_cuts_it():
+    """Summing in other parts would change about one row in a thousand."""
+    x, weight = normal((8000, 576), F32), normal(576, F32, 1)
+    op = RMSNorm(backend="cpu")
+    np.testing.assert_array_equal(op(x, weight)[1:].view(np.uint16), op(x[1:], weight).view(np.uint16))
