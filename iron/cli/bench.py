@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from iron.backends import default_target, get_backend
 from iron.backends.host import set_num_threads
 from iron.bench import measured, modelled, tables
-from iron.bench.llm import reports
+from iron.bench.llm import drafts, reports
 from iron.bench.llm import tables as model_tables
 from iron.checkpoints import load_weights
 from iron.cli import llm
@@ -24,6 +24,7 @@ from iron.errors import IronValueError
 from iron.llm.families import read_config
 from iron.llm.outlines import outline
 from iron.llm.packing import GROUP
+from iron.llm.passes import MOST_SHORT
 from iron.operators import OPERATORS
 from iron.testing.report import describe
 
@@ -56,6 +57,12 @@ _MODEL_OPTIONS = [
     click.Option(
         ["--decode"], type=click.IntRange(0), default=64, show_default=True, help="Tokens to decode, or 0."
     ),
+    click.Option(
+        ["--answer"],
+        type=click.IntRange(0),
+        help=f"Tokens of each task that times drafts, or 0. [default: {drafts.ANSWER_TOKENS}; modelled, 0]",
+    ),
+    click.Option(["--answers-from"], metavar="MODEL", help="With --modelled, this model answers the tasks."),
     click.Option(["--profile"], is_flag=True, help="Give the time of each kind of the model's steps."),
     click.Option(["--target"], type=click.Choice(TARGETS), help="The model's NPU generation."),
     QUANTIZE_OPTION,
@@ -174,6 +181,8 @@ def _bench_model(
     prefill: Sequence[int] | None,
     depth: Sequence[int] | None,
     decode: int,
+    answer: int | None,
+    answers_from: str | None,
     profile: bool,
     revision: str | None,
     is_modelled: bool,
@@ -183,6 +192,10 @@ def _bench_model(
     """`options` are keywords of `iron.llm.load`."""
     if profile and options["backend"] != "cpu":
         raise click.UsageError("--profile times the steps of cpu, so leave out --backend")
+    if answers_from and not is_modelled:
+        raise click.UsageError("--answers-from goes with --modelled")
+    if answer and profile and not is_modelled:
+        raise click.UsageError("--profile times single passes, so leave out --answer")
     get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
     if is_modelled:
         placed_anywhere = {name: value for name, value in options.items() if name != "backend"}
@@ -195,7 +208,7 @@ def _bench_model(
         scenarios = reports.choose_scenarios(prefill, depth, decode, is_modelled, config.context)
     except IronValueError as error:
         raise click.UsageError(str(error)) from None
-    if not scenarios:
+    if not scenarios and not (answer or answers_from):
         raise click.UsageError("there is nothing to time: see --prefill, --decode and --depth")
 
     weights = reports.describe_weights(checkpoint, config)
@@ -204,12 +217,28 @@ def _bench_model(
         click.echo(f"Weights: {sketch.weights}", err=True)
         with progress("Modelling") as show:
             report |= reports.modelled(sketch, scenarios, show)
-        return _Outcome(report, model_tables.modelled_tables(report, with_steps=profile))
+        shown = model_tables.modelled_tables(report, with_steps=profile)
+        if answer or (answers_from and answer is None):
+            writer = llm.load(answers_from) if answers_from else llm.load(model, revision=revision, **options)
+            position = min((depth or [reports.MODELLED_POSITIONS])[0], config.context - MOST_SHORT)
+            with progress("Answering the tasks"):
+                report["drafts"] = drafts.modelled(sketch, position, writer, answer or drafts.ANSWER_TOKENS)
+            report["answers_from"] = answers_from or model
+            shown.append(drafts.table(report))
+        return _Outcome(report, shown)
     if profile:
         loaded = llm.load(checkpoint, context=max(scenario.context for scenario in scenarios), **options)
         with progress("Timing", is_timed=True) as show:
             report |= reports.profile(loaded, scenarios, rounds, show)
         return _Outcome(report, model_tables.profile_tables(report))
-    with announcements() as announce:
-        report |= reports.measure(checkpoint, config, scenarios, rounds, options, announce)
-    return _Outcome(report, model_tables.measured_tables(report))
+    shown = []
+    if scenarios:
+        with announcements() as announce:
+            report |= reports.measure(checkpoint, config, scenarios, rounds, options, announce)
+        shown += model_tables.measured_tables(report)
+    if answer or (answer is None and decode and drafts.can_answer(checkpoint, config)):
+        loaded = llm.load(checkpoint, **options)
+        with announcements() as announce:
+            report["drafts"] = drafts.measure(loaded, answer or drafts.ANSWER_TOKENS, rounds, announce)
+        shown.append(drafts.table(report))
+    return _Outcome(report, shown)

@@ -57,7 +57,7 @@ def chat(
             f"{model} has no chat template; give one with --chat-template, or continue a text with "
             "`iron generate`"
         )
-    state = loader.load().new_state()
+    state = loader.load(for_many_answers=True).new_state()
     settings |= {
         "max_tokens": max_new_tokens,
         "reasoning_effort": reasoning_effort,

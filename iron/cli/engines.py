@@ -9,6 +9,7 @@ import click
 from iron.backends import get_backend
 from iron.checkpoints import Checkpoint, load_weights
 from iron.cli import llm
+from iron.cli.output import progress
 from iron.dataflow import Design
 from iron.errors import CheckpointError, IronValueError, IronWarning, UnsupportedModelError
 from iron.nn.extra import require
@@ -44,10 +45,13 @@ class ModelLoader:
         self._options = for_iron(options) if self.engine == "iron" else for_torch(options)
         self.text = self._iron_text() if self.engine == "iron" else self._torch_text()
 
-    def load(self) -> "LanguageModel":
+    def load(self, for_many_answers: bool = False) -> "LanguageModel":
         """Read the weights, and build the kernels."""
         model = llm.load(self._checkpoint, **self._options) if self.engine == "iron" else self._torch_model()
         llm.warm_up(model)
+        if for_many_answers and self._draft != "none" and self.engine == "iron":
+            with progress("Preparing drafts"):
+                self.text.prepare_drafts(model.new_state())
         return model
 
     def load_draft(self) -> Any:

@@ -93,6 +93,6 @@ def _rates(answer: Generation) -> str:
     prefill = f"{len(answer.prompt)} tokens, {len(answer.prompt) / answer.prefill_seconds:.1f} tokens/s"
     decoded = len(answer.ids) - 1  # The first new token comes out of the prefill.
     rate = f"{decoded / answer.decode_seconds:.1f} tokens/s" if decoded else "too short to time"
-    if answer.drafted:
+    if decoded:
         rate += f", {decoded / answer.passes:.2f} tokens a pass"
     return f"prefill: {prefill} | decode: {decoded} tokens, {rate}"

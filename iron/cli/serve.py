@@ -94,7 +94,7 @@ def serve(
                     f"Other machines can reach {host}, so callers must send this API key: {api_key}", err=True
                 )
             loader = ModelLoader(model, **loading)
-            loaded = loader.load()
+            loaded = loader.load(for_many_answers=True)
             service = TextService(loader.text, loaded, cache_memory << 20, loader.load_draft())
             server = Server(service, [name, model], Access(host, address, api_key, origins))
             where = f"on {loaded.backend}, with a context of {loaded.context} tokens, at {base_url(listener)}"

@@ -19,14 +19,21 @@ from iron.llm.protocols import DecoderState, shared_length
 _LONGEST_MATCH = 16
 # Before an answer has shown otherwise, a match of 1, 2, 3... tokens goes on with these chances.
 _FIRST_CHANCES = (0.15, 0.3, 0.4, 0.5, 0.6, 0.65, 0.7, 0.7, *[0.8] * 7, 0.9)
-_FIRST_MODEL_CHANCE = 0.7
-_FIRST_ROW_COST, _DEAREST_ROW = 0.2, 0.7  # These are shares of the time of a pass of one token.
+_FIRST_MODEL_CHANCE = 0.75
+_FIRST_ROW_COST, _DEAREST_ROW = 0.12, 0.45  # These are shares of the time of a pass of one token.
+# The first pass of each size must be traced, which takes as long as dozens of tokens. Only a draft with this
+# chance is worth that, so an answer in prose never pays for it.
+_SURE = 0.75
+_LEAST_RETURN = 2  # Chances are rough, so a draft must promise to save twice what it costs.
 _MEMORY = 0.1  # Each new outcome has this share in a chance.
 
 
 class PassCosts(Protocol):
     def relative(self, guesses: int) -> float:
         """Give the time of a pass with so many guesses, over that of a pass with none."""
+
+    def is_ready(self, guesses: int) -> bool:
+        """Say whether a pass of that size has run before."""
 
 
 class PassTimes:
@@ -35,16 +42,21 @@ class PassTimes:
     def __init__(self) -> None:
         self.single_seconds = math.inf
         self._singles: deque[float] = deque(maxlen=9)
-        # Medians ignore a pass that was traced. Two first guesses outvote it until it has a successor.
+        self._ready: set[int] = set()
         self._ratios = {rows: deque([_first_cost(rows)] * 2, maxlen=9) for rows in SHORT_ROWS[1:]}
         self._costs = {rows: _first_cost(rows) for rows in SHORT_ROWS}
 
     def relative(self, guesses: int) -> float:
         return self._costs[short_rows(1 + guesses)]
 
+    def is_ready(self, guesses: int) -> bool:
+        return short_rows(1 + guesses) in self._ready
+
     def record(self, guesses: int, seconds: float) -> None:
         rows = short_rows(1 + guesses)
-        if rows == 1:
+        if rows not in self._ready:
+            self._ready.add(rows)  # This one's time includes its tracing.
+        elif rows == 1:
             self._singles.append(seconds)
             self.single_seconds = statistics.median(tuple(self._singles))
         elif self._singles:
@@ -73,7 +85,10 @@ def best_length(chances: Sequence[float], costs: PassCosts, guess_cost: float = 
     for length, chance in enumerate(chances, 1):
         reached *= chance
         tokens += reached
-        if (rate := tokens / (costs.relative(length) + length * guess_cost)) > best_rate:
+        if not (costs.is_ready(length) or chances[0] >= _SURE):
+            continue
+        extra = costs.relative(length) - 1 + length * guess_cost
+        if tokens - 1 > _LEAST_RETURN * extra and (rate := tokens / (1 + extra)) > best_rate:
             best, best_rate = length, rate
     return best
 

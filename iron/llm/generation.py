@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from iron.limits import MAX_TOP_LOGPROBS
 from iron.llm.decoding import Generation, Recipe
 from iron.llm.dialects import CHANNELS, Dialect, find_dialect
 from iron.llm.drafts import Drafter, LookupDrafter, ModelDrafter, PassTimes
+from iron.llm.passes import SHORT_ROWS
 from iron.llm.prompts import Prompter
 from iron.llm.protocols import DecoderState
 from iron.llm.reading import AnswerReader
@@ -145,6 +147,15 @@ class Generator(Prompter):
             pass_times=self._pass_times,
         )
         return Generation(state, asked.ids, recipe)
+
+    def prepare_drafts(self, state: DecoderState) -> None:
+        """Run each size of pass once on an empty state, so that even a doubtful draft may use it."""
+        for rows in SHORT_ROWS:
+            if rows <= 1 + state.draft_room:
+                start = time.perf_counter()
+                state.feed_all([0] * rows)
+                self._pass_times.record(rows - 1, time.perf_counter() - start)
+                state.truncate(0)
 
     def check_draft(self, draft: Any) -> None:
         """Refuse a draft model whose tokens mean something else. Only its padding may differ."""

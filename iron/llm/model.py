@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from iron.formats.checks import integer, one_of
 from iron.llm.decoder import Decoder
 from iron.llm.families import read_config, read_family
 from iron.llm.packing import DENSE, GROUP, HOLDINGS, Packer
-from iron.llm.passes import Feed
+from iron.llm.passes import SHORT_ROWS, Feed
 from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
 from iron.llm.weights import Tensors
@@ -122,7 +123,8 @@ class Model:
     def designs(self) -> list[Design]:
         """Give one design on each image that generating needs on the NPU, whatever the prompt."""
         by_image = {}
-        for forward in self._npu_passes(min(33, self.context), 0, "prompt"):
+        short = [self._npu_passes(rows, 0) for rows in SHORT_ROWS if rows <= self.context]
+        for forward in chain(self._npu_passes(min(33, self.context), 0, "prompt"), *short):
             for design in forward.program.all_designs(*forward.inputs):
                 by_image[design.image] = design
         return list(by_image.values())

@@ -18,7 +18,7 @@ Feed = Literal["last", "all", "prompt"]
 # The most tokens in a block. The NPU switches images twice a layer, and a processor's caches are small.
 BLOCKS = {"npu": 1024, "sim": 1024, "cpu": 256}
 # Each number of rows is traced once, so passes come in few sizes.
-SHORT_ROWS: tuple[int, ...] = (1,)
+SHORT_ROWS = (1, 2, 4, 8)
 MOST_SHORT = SHORT_ROWS[-1]
 _SMALL_GRANULE, _LARGE_GRANULE = 16, PADDING
 _STEPS_A_LAYER = 12

@@ -14,7 +14,7 @@ from support import decoders
 
 import iron.llm
 from iron.bench.child import ChildError, ChildProcess
-from iron.bench.llm import reports, tables
+from iron.bench.llm import drafts, reports, tables
 from iron.bench.llm.scenarios import DECODE, OURS, PEER, PREFILL, Contestant, Feeder, Scenario
 from iron.checkpoints import load_weights
 from iron.cli import main
@@ -166,3 +166,16 @@ def test_perplexity_of_a_gguf_file(tmp_path):
     assert found[OURS] == pytest.approx(np.exp(loss.item()), rel=1e-3)
     if reports.has_peer():
         assert found[OURS] == pytest.approx(found[PEER], rel=0.1)  # of 15 tokens, on random weights
+
+
+@pytest.mark.extensive
+def test_drafts_are_measured_and_modelled_on_real_answers(smollm):
+    only_drafts = "--prefill", 0, "--decode", 0, "--answer", 24, "--rounds", 1
+    measured = json.loads(bench(*only_drafts, "--json", model=smollm).stdout)["drafts"]
+    report = json.loads(bench(*only_drafts, "--json", "--modelled", "--answers-from", smollm).stdout)
+    for results in (measured, report["drafts"]):
+        assert [result["name"] for result in results] == list(drafts.TASKS)
+        assert all(r["tokens"] - r["accepted"] in (r["passes"], r["passes"] - 1) for r in results)
+        assert results[0]["accepted"] > 0
+    assert [r["tokens"] for r in measured] == [r["tokens"] for r in report["drafts"]]
+    assert "| Free prose |" in drafts.table(report).markdown()

@@ -53,7 +53,7 @@ def test_streams_what_the_model_generates(folder, prompt):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert result.stdout == " " + tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
     assert summary(result).group("prompt", "decoded") == ("3", str(len(tokens) - 1))
-    assert summary(result)["rate"].endswith(" tokens/s")
+    assert re.fullmatch(r"[\d.]+ tokens/s, [\d.]+ tokens a pass", summary(result)["rate"])
     assert result.stderr.startswith("Loading")
 
 

@@ -116,6 +116,7 @@ def test_a_model_says_what_its_weights_are(model, tmp_path):
     assert coarse.weights == "int4, quantized from f32 on loading, with the head as int8"
 
 
+@pytest.mark.extensive
 def test_a_prompt_builds_only_on_keys_that_a_prompt_would_have_made():
     model = iron.llm.load(decoders.locate(MODEL), backend="sim")
     state = model.new_state()

@@ -51,7 +51,8 @@ class Parrot(State):
             last = tokenizer.decode(ids[-1:])
             return np.eye(1, 448, tokenizer.token_id(str((int(last) + 1) % 10 if last.isdigit() else 0)))
         said = ids[::-1].index(start) - len(tokenizer.encode("assistant\n"))
-        return np.eye(1, 448, [*tokenizer.encode(asked), end][said])
+        unsaid = tokenizer.encode(asked)[max(said, 0) :]  # A wrong draft can run past the end.
+        return np.eye(1, 448, unsaid[0] if unsaid else end)
 
 
 def slowly(_):
