@@ -5,6 +5,7 @@ import pytest
 from support.numerics import BF16, assert_identical, wide
 
 import iron
+from iron.backends.host.size import PROGRAM_BYTES, program_bytes
 from iron.dataflow import COLUMNS, check
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.dtypes import DTYPES
@@ -286,7 +287,9 @@ def test_bad_inputs(change, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"window": 0}, {"window": 2.0}, {"scale": 0}, {"scale": "1"}, {"causal": "no"}], ids=str
+    "options",
+    [{"window": 0}, {"window": 2.0}, {"scale": 0}, {"scale": "1"}, {"causal": "no"}, {"softcap": 0.5}],
+    ids=str,
 )
 def test_bad_options(options):
     with pytest.raises(iron.IronError, match=next(iter(options))):
@@ -468,3 +471,52 @@ def test_a_new_scale_records_nothing(on):
     assert attend.recordings == 1
     with pytest.raises(iron.IronError, match="k_scale must be from"):
         attend(arrays[0], -1.0)
+
+
+def test_the_reference_of_a_soft_cap():
+    q, k, v = (wide(x) for x in inputs(1, 9, (1, 1, 64)))
+    weights = np.exp(2 * np.tanh(k[:, 0] @ q[0, 0] / 2))
+    given = Attention(1, softcap=2).reference(*inputs(1, 9, (1, 1, 64)))
+    np.testing.assert_allclose(wide(given[0, 0]), weights @ v[:, 0] / weights.sum(), rtol=2**-8)
+
+
+@pytest.mark.parametrize("tokens", [5, pytest.param(21, marks=pytest.mark.extensive)])
+def test_a_soft_cap_from_tiny_scores_to_huge_ones(tokens, on):
+    (q, k, v), sinks = inputs(tokens, 300), np.arange(8.0)
+    for softcap, k_scale in ((50, 1e-6), (50, 1), (50, 8), (50, 40), (100, 1e6), (1, 1)):
+        op = Attention(softcap=softcap, **on)
+        y = wide(assert_right(op, q, k, v, k_scale, sinks=sinks))
+        expected = wide(op.reference(q, k, v, k_scale, sinks=sinks))
+        assert np.linalg.norm(y - expected) < 0.006 * np.linalg.norm(expected)
+    k[-1, 1, 5] = np.inf
+    spoiled = np.isnan(wide(op(q, k, v, sinks=sinks)))
+    assert spoiled[-1, 4:].all() and spoiled.sum() == 4 * 64
+
+
+def test_calls_with_and_without_sinks_and_a_cap_share_a_unit(on):
+    plain, capped, (q, k, v), sinks = (
+        Attention(**on),
+        Attention(softcap=3, **on),
+        inputs(5, 99),
+        np.arange(8.0),
+    )
+    both = iron.Program(lambda q: (plain(q, k, v, sinks=sinks), capped(q, k, v)))
+    assert len(both.designs(q)[0].image.workers) == 2 * COLUMNS[on["target"]]
+    y, capped_y = both(q)
+    assert plain.check(y, q, k, v, sinks=sinks).ok and capped.check(capped_y, q, k, v).ok
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize(
+    ("tokens", "layout", "formats", "options"),
+    [
+        (1, (32, 2, 100), {"dtype": "f16", "cache": "e4m3"}, {}),
+        (64, (32, 2, 100), {"dtype": "f16", "cache": "e4m3"}, {}),
+        (1, (16, 8, 256), {}, {"softcap": 50, "num_aie_columns": 1}),
+        (64, (16, 8, 256), {}, {"softcap": 50}),
+    ],
+    ids=str,
+)
+def test_the_program_fits_a_core_by_the_estimate(tokens, layout, formats, options):
+    (design,) = Attention(target="npu1", **options).designs(*inputs(tokens, 64, layout, **formats))
+    assert program_bytes(design.image.workers[0], "npu1") <= PROGRAM_BYTES

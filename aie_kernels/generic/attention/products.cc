@@ -125,11 +125,13 @@ IRON_INLINE void score_head(Work &work, const uint8_t *keys, unsigned head, unsi
   uint8_t *turned = work.staged + kStagedBytes;
   turn(keys + 2 * kDepth * head, turned);
   const unsigned rows = work.job.live_rows();
+  // AIE2P spreads out each operand of a product, which is cheaper for 8 queries at once. AIE2 does not.
+  constexpr bool kPairs = __AIE_ARCH__ == 21 && kRows > 4;
   IRON_NO_UNROLL
-  for (unsigned row = 0; row < rows; row += 8) {
+  for (unsigned row = 0; row < rows; row += kPairs ? 8 : 4) {
     const uint8_t *queries = work.queries + 2 * kDepth * (head * kRows + row);
     uint8_t *cells = work.cells[vector_at(head, row)][cell];
-    if (kRows > 4 && row + 4 < rows)
+    if (kPairs && row + 4 < rows)
       score_narrow<2>(turned, queries, cells);
     else
       score_narrow<1>(turned, queries, cells);

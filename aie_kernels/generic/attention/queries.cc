@@ -5,20 +5,6 @@ using namespace iron;
 
 namespace {
 
-// Of a stream of objects, keeps every kSharers-th run of `Run` bytes, until it has `bytes`.
-template <unsigned Run> IRON_INLINE void collect(Input object, Output to, unsigned bytes, Job &job) {
-  if (job.kept == 0 && job.next < 0)
-    job.next = job.sharer * Run;
-  unsigned next = job.next, kept = job.kept;
-  IRON_NO_UNROLL
-  for (; next < kObject && kept < bytes; next += kept % Run ? 64 : 64 + (kSharers - 1) * Run) {
-    copy<64>(to + kept, object + next);
-    kept += 64;
-  }
-  job.next = next - kObject;
-  job.kept = kept;
-}
-
 constexpr unsigned kQueryBytes = kDepth * bits_of(kQuery) / 8;
 
 // Which of the job's queries a row of the core's first head holds. Padding gives one past them all.
@@ -67,9 +53,12 @@ IRON_INLINE void arrange(Work &work, unsigned row, unsigned d, unsigned limb) {
     for (unsigned i = 0; i < 8; ++i)
       rows[i] = limb_of(work, row + i, d, limb);
     transpose(rows);
-    IRON_UNROLL
-    for (unsigned i = 0; i < 32; ++i)
-      store(to + 2 * ((d + i) * kRows + row), rows[i / 4].extract<8>(i % 4));
+    IRON_LOOP (i, 8) {
+      const Bits columns = rows[i];
+      IRON_UNROLL
+      for (unsigned j = 0; j < 4; ++j)
+        store(to + 2 * ((d + 4 * i + j) * kRows + row), columns.extract<8>(j));
+    }
   } else {
     const Bits values = limb_of(work, row, d, limb);
     IRON_UNROLL
@@ -82,15 +71,24 @@ IRON_INLINE bool is_scale(int32_t bits) {
   return bits >= power_of_two(-30) << 16 && bits <= power_of_two(30) << 16;
 }
 
-// Works out the rest of a head's scales from the keys' own.
-IRON_INLINE void derive(Scales &scales, int32_t factor) {
-  const Sum whole = product(split<2>(spread_float(factor)), split<2>(spread_float(scales.key)));
-  const Limbs<2> limbs = split<2>(whole), inverse = split<2>(reciprocal(whole));
+IRON_INLINE void keep_limbs(int32_t (&to)[2], const Limbs<2> &limbs) {
+  to[0] = as_bits(limbs.limb[0])[0];
+  to[1] = as_bits(limbs.limb[1])[0];
+}
+
+// Works out the rest of a head's scales from the keys' own. A capped product is a tanh, whose factor is the
+// cap.
+IRON_INLINE void derive(Scales &scales, const Job &job) {
+  Sum factor = product<1>(split_word(job.factor), split_word(scales.key));
+  if (kHasCap && job.cap) {
+    keep_limbs(scales.slope, split<2>(factor));
+    factor = as_sum(everywhere(job.cap));
+  }
+  keep_limbs(scales.factor, split<2>(factor));
+  const Limbs<2> inverse = split<2>(reciprocal(factor));
   const Limbs<2> lowest{constant<bf16_bits(-127)>(), constant<power_of_two(-2)>()};
-  scales.factor[0] = as_bits(limbs.limb[0])[0];
-  scales.factor[1] = as_bits(limbs.limb[1])[0];
   scales.floor = as_words(product<1>(inverse, lowest))[0];
-  scales.margin = as_words(product<1>(inverse, Limbs<1>{constant<power_of_two(3)>()}))[0];
+  scales.margin = as_words(aie::mul(inverse.limb[0], constant<power_of_two(3)>()))[0];
 }
 
 } // namespace
@@ -112,9 +110,8 @@ extern "C" void attention_begin(Input command, Work *__restrict work, int32_t me
   IRON_NO_UNROLL
   for (Scales &scales : work->scales)
     scales.key = job.key_scale, scales.value = job.value_scale;
-  IRON_NO_UNROLL
-  for (int32_t &sink : work->sinks)
-    sink = kMinusInfinity;
+  IRON_LOOP (row, kHasSinks ? kHeads * kRows : 0)
+    work->sinks[row] = kMinusInfinity;
 }
 
 // Takes the next extra. It begins with the words of the job's first token, or first head.
@@ -125,7 +122,7 @@ extern "C" void attention_note(Input object, Work *__restrict work) {
     return reinterpret_cast<const int32_t *>(object)[at_most(i, kObject / 4 - 1)];
   };
   job.extras -= extra;
-  if (extra == kBounds) {
+  if (!kByHead && extra == kBounds) {
     for_tokens(job, [&](unsigned row, unsigned token, unsigned) IRON_ALWAYS {
       work->firsts[row] = limited(word(2 * token), work->firsts[row], job.keys);
       work->ends[row] = limited(word(2 * token + 1), 0, work->ends[row]);
@@ -134,7 +131,7 @@ extern "C" void attention_note(Input object, Work *__restrict work) {
   }
   IRON_NO_UNROLL
   for (unsigned head = 0; head < job.live_heads(); ++head) {
-    if (extra == kSinks) {
+    if (kHasSinks && extra == kSinks) {
       for_tokens(job, [&](unsigned row, unsigned, unsigned place)
                           IRON_ALWAYS { work->sinks[head * kRows + row] = word(head * kRun + place); });
     } else {
@@ -144,14 +141,24 @@ extern "C" void attention_note(Input object, Work *__restrict work) {
   }
 }
 
-extern "C" void attention_collect_queries(Input object, Work *__restrict work) {
-  constexpr unsigned kBytes = kPiece * kQueryBytes;
-  collect<kBytes>(object, work->sums[0], work->job.pieces * kBytes, work->job);
-}
-
-extern "C" void attention_collect_part(Input object, Work *__restrict work) {
-  if constexpr (kByHead)
-    collect<kResult>(object, work->queries, work->job.pieces * kResult + 64 * kVectors, work->job);
+// Of a stream of queries, or of a partial result, keeps every kSharers-th piece.
+extern "C" void attention_collect(Input object, Work *__restrict work, int32_t is_part) {
+  Job &job = work->job;
+  uint8_t *to = is_part ? work->queries : work->sums[0];
+  const unsigned piece = is_part ? kResult : kPiece * kQueryBytes;
+  const unsigned wanted = job.pieces * piece + (is_part ? 64 * kVectors : 0);
+  if (job.kept == 0 && job.next < 0)
+    job.next = job.sharer * piece;
+  unsigned next = job.next, kept = job.kept;
+  IRON_NO_UNROLL
+  while (next < kObject && kept < wanted) {
+    copy<64>(to + kept, object + next);
+    kept += 64;
+    const unsigned begun = is_part ? kept % kResult : kept % (kPiece * kQueryBytes);
+    next += begun ? 64 : 64 + (kSharers - 1) * piece;
+  }
+  job.next = next - kObject;
+  job.kept = kept;
 }
 
 extern "C" void attention_arrange(Work *__restrict work) {
@@ -170,13 +177,14 @@ extern "C" void attention_arrange(Work *__restrict work) {
     IRON_PIPELINE_AT_LEAST (8, i, rows * kDepth / 16)
       clear<64>(work->sums[head * kRows] + 64 * i);
     Scales &scales = work->scales[head];
-    derive(scales, job.factor);
+    derive(scales, job);
     // A total is never zero. Scales that come as data cannot be refused, so bad ones give NaN.
-    const int32_t total = is_scale(scales.key) && is_scale(scales.value) ? power_of_two(-60) << 16 : kNanWord;
+    const int32_t total =
+        is_scale(scales.key) && is_scale(scales.value) ? power_of_two(-60) << 16 : kUndefined;
     IRON_NO_UNROLL
     for (unsigned v = vector_at(head, 0); v < vector_at(head, kRows); ++v) {
-      store(work->tops[v], aie::broadcast<int32_t, kLanes>(kNoTop));
-      store(work->totals[v], aie::broadcast<int32_t, kLanes>(total));
+      store(work->tops[v], everywhere(kNoTop));
+      store(work->totals[v], everywhere(total));
     }
   }
 }

@@ -44,7 +44,7 @@ IRON_INLINE Words larger(const Words &a, const Words &b) {
   return aie::select(high, aie::min(a, b), aie::lt(high, 0));
 }
 
-__attribute__((noinline)) void rescale(Output sums, const Table &factors) {
+IRON_INLINE void rescale(Output sums, const Table &factors) {
   IRON_NO_UNROLL
   for (unsigned row = 0; row < kDown; ++row, sums += 4 * kDepth) {
     const Bits factor = factors[row * kAcross];
@@ -84,7 +84,7 @@ IRON_INLINE void hide(Output cell, const int32_t *firsts, const int32_t *ends, i
   if constexpr (kWide) {
     const Words first = aie::load_v<kLanes>(firsts), end = aie::load_v<kLanes>(ends);
     IRON_PIPELINE (i, kCell) {
-      const Words own = aie::broadcast<int32_t, kLanes>(key + i);
+      const Words own = everywhere(key + i);
       const auto hidden = aie::lt(own, first) | aie::ge(own, end);
       store(cell + 128 * i, aie::select(load<int32_t>(cell + 128 * i), kHidden, hidden));
     }
@@ -101,6 +101,21 @@ IRON_INLINE void hide(Output cell, const int32_t *firsts, const int32_t *ends, i
 
 // The vectors in a grain of positions.
 constexpr unsigned kTurns = kGrain / 8 * kCell;
+
+// Turns each product x into tanh(x), as (1 - e) / (1 + e) with e = 2^-(slope * |x|). One that is not finite
+// becomes NaN.
+IRON_INLINE void cap(uint8_t *products, unsigned count, const Limbs<2> &slope) {
+  IRON_PIPELINE_AT_LEAST (kTurns, i, count) {
+    const Sum x = load_sum(products + 128 * i);
+    const Words power = as_words(product<1>(split<2>(x), slope));
+    const auto is_negative = aie::lt(power, 0);
+    const Words falling = aie::select(aie::add(power, kSignBit), power, is_negative);
+    const Sum e = as_sum(wide::exp2(clamp<-40, 1>(as_sum(falling))));
+    const Words size = wide::quotient(aie::sub(one(), e), aie::add(one(), e));
+    const Words y = aie::select(size, aie::add(size, kSignBit), is_negative);
+    store_sum(products + 128 * i, aie::add(as_sum(y), aie::sub(x, x)));
+  }
+}
 
 // How far do products pass their tops? `Exponent` may lose a NaN, so here one reaches the total.
 IRON_INLINE Words survey(Work &work, unsigned v, const uint8_t *products, unsigned count) {
@@ -155,6 +170,10 @@ IRON_INLINE void soften(Work &work, unsigned head, unsigned row) {
   if (seen.empty())
     return;
   const unsigned v = vector_at(head, row), first = grains.first / 8, cells = grains.end / 8 - first;
+  uint8_t *products = work.cells[v][first], *weights = work.cells[v][0] + 64 * kCell * first;
+  const unsigned count = cells * kCell;
+  if (kHasCap && work.job.cap)
+    cap(products, count, limbs_of(work.scales[head].slope));
   const int32_t *firsts = work.firsts + row, *ends = work.ends + row;
   const int32_t start = work.job.start, all_first = firsts[kDown - 1], all_end = ends[0];
   IRON_NO_UNROLL
@@ -163,8 +182,6 @@ IRON_INLINE void soften(Work &work, unsigned head, unsigned row) {
       hide(work.cells[v][cell], firsts, ends, key);
   }
   // Several short loops, since neither the chip's compiler nor a CPU overlaps the turns of a long one.
-  uint8_t *products = work.cells[v][first], *weights = work.cells[v][0] + 64 * kCell * first;
-  const unsigned count = cells * kCell;
   if (!aie::lt(work.scales[head].margin, survey(work, v, products, count)).empty())
     raise(work, v, products, count);
   const Exponent exponent(work.scales[head]);
@@ -187,23 +204,33 @@ IRON_INLINE Words whole_total(const Work &work, unsigned v) {
 IRON_INLINE Words by_row(const int32_t *words) {
   if constexpr (kWide)
     return aie::load_v<kLanes>(words);
-  Words lanes = aie::broadcast<int32_t, kLanes>(words[0]);
+  Words lanes = everywhere(words[0]);
   IRON_NO_UNROLL
   for (unsigned row = 1; row < 4; ++row)
-    lanes = aie::select(lanes, aie::broadcast<int32_t, kLanes>(words[row]),
-                        aie::mask<kLanes>::from_uint32(~0u << 8 * row));
+    lanes = aie::select(lanes, everywhere(words[row]), aie::mask<kLanes>::from_uint32(~0u << 8 * row));
   return lanes;
 }
 
 // A sink is the score of a further key, whose value is zero. One of minus infinity changes no bit.
 IRON_INLINE Sum with_sinks(const Words &total, const Words &sinks, const Sum &top, const Scales &scales) {
-  const Limbs<2> log2e{constant<bf16_bits(1.4453125f)>(), constant<bf16_bits(-0.0026174591f)>()};
-  const Sum score = product(split<2>(clamp<-(1 << 30), (1 << 30)>(as_sum(sinks))), log2e);
-  const Sum power = aie::sub(score, product(split<2>(top), limbs_of(scales.factor)));
+  const Sum score = wide::scaled(clamp<-(1 << 30), (1 << 30)>(as_sum(sinks)), 1.44269504f);
+  const Sum power = aie::sub(score, product<1>(split<2>(top), limbs_of(scales.factor)));
   const Words sum = as_words(aie::add(as_sum(total), exp2_in_range(clamp<-126, 99>(power))));
   const auto is_nan =
-      aie::lt(kInfinity << 16, sinks) | aie::lt(uint32_t(kMinusInfinity), sinks.cast_to<uint32_t>());
-  return as_sum(aie::select(aie::select(total, sum, aie::neq(sinks, kMinusInfinity)), kNanWord, is_nan));
+      aie::lt(kInfinite, sinks) | aie::lt(uint32_t(kMinusInfinity), sinks.cast_to<uint32_t>());
+  return as_sum(aie::select(aie::select(total, sum, aie::neq(sinks, kMinusInfinity)), kUndefined, is_nan));
+}
+
+// Follows the last key: works out what the sums of one vector's queries are to be multiplied by.
+IRON_INLINE void invert_totals(Work &work, unsigned head, unsigned row) {
+  const unsigned v = vector_at(head, row);
+  const Scales &scales = work.scales[head];
+  Sum total = as_sum(whole_total(work, v));
+  if constexpr (kHasSinks)
+    total = with_sinks(as_words(total), by_row(work.sinks + v * kDown), load_sum(work.tops[v]), scales);
+  const Limbs<2> inverse = split<2>(product<1>(split<2>(reciprocal(total)), split_word(scales.value)));
+  store_halves(work.cells[v][0], as_bits(inverse.limb[0]));
+  store_halves(work.cells[v][0] + 64, as_bits(inverse.limb[1]));
 }
 
 } // namespace
@@ -213,25 +240,12 @@ extern "C" void attention_softmax(Work *__restrict work) {
   for_rows<kDown>(work->job, [&](unsigned head, unsigned row) IRON_ALWAYS { soften(*work, head, row); });
 }
 
-// Follows the last key: works out what each query's sums are to be multiplied by.
-extern "C" void attention_invert(Work *__restrict work) {
-  const Modes modes;
-  for_rows<kDown>(work->job, [&](unsigned head, unsigned row) IRON_ALWAYS {
-    const unsigned v = vector_at(head, row);
-    const Scales &scales = work->scales[head];
-    const Words sinks = by_row(work->sinks + v * kDown);
-    const Sum total = with_sinks(whole_total(*work, v), sinks, load_sum(work->tops[v]), scales);
-    const Limbs<2> inverse =
-        split<2>(product<1>(split<2>(reciprocal(total)), split<2>(spread_float(scales.value))));
-    store_halves(work->cells[v][0], as_bits(inverse.limb[0]));
-    store_halves(work->cells[v][0] + 64, as_bits(inverse.limb[1]));
-  });
-}
-
 // Gives the next piece of the results. A token's last ones, which no report follows, have no padding.
 extern "C" void attention_divide(Work *__restrict work, Output result) {
   const Modes modes;
   Job &job = work->job;
+  if (job.given == 0)
+    for_rows<kDown>(job, [&](unsigned head, unsigned row) IRON_ALWAYS { invert_totals(*work, head, row); });
   const unsigned first = at_most(job.given++ * kRun, kGroup - kRun), count = job.live_heads() * kRun;
   const unsigned last_lanes = kRagged && !job.reports ? kSize + 32 - kDepth : 32;
   IRON_NO_UNROLL
@@ -251,13 +265,15 @@ extern "C" void attention_divide(Work *__restrict work, Output result) {
   }
 }
 
+#if IRON_MERGES
+
 // Follows a partial result: for each 4 queries, their tops and then their totals, each twice.
 extern "C" void attention_report(Work *__restrict work, Output report) {
   Job &job = work->job;
   const unsigned first = (job.given++ - job.pieces) * (kResult / 64);
   const unsigned end = at_most(first + kResult / 64, vector_at(job.heads, 0));
   IRON_NO_UNROLL
-  for (unsigned v = first; kByHead && v < end; ++v) {
+  for (unsigned v = first; v < end; ++v) {
     const auto both =
         aie::concat(aie::filter_even(load<int32_t>(work->tops[v])), aie::filter_even(whole_total(*work, v)));
     store(report + 64 * (v - first), aie::filter_even(both));
@@ -292,8 +308,9 @@ extern "C" void attention_merge(Work *__restrict work) {
                   add_product<1>(load_sum(sums + 128 * d), own, Limbs<1>{load<bfloat16>(part + 64 * d)}));
     }
   };
-  if constexpr (kByHead)
-    for_rows<4>(job, merge);
+  for_rows<4>(job, merge);
   job.kept = 0;
   job.next = -1;
 }
+
+#endif

@@ -5,8 +5,8 @@
 // their length, a key that a query does not see adds exactly zero, and wide and narrow code add in one order.
 #pragma once
 
-#include "elementary.h"
 #include "unaligned.h"
+#include "wide.h"
 
 namespace iron {
 
@@ -26,6 +26,9 @@ constexpr unsigned kGroup = IRON_GROUP, kRows = (kGroup + 3) / 4 * 4;
 constexpr unsigned kRun = IRON_RUN, kPiece = kHeads * kRun, kResult = 2 * kPiece * kDepth;
 constexpr unsigned kSharers = IRON_SHARERS;
 constexpr bool kByHead = IRON_BY_HEAD;
+
+// Program memory is short, so a unit has the code for these only if some call needs it.
+constexpr bool kHasSinks = IRON_SINKS, kHasCap = IRON_CAP;
 
 // A vector of scores is 32 queries at one position, or else 4 queries at 8. A cell is those at 8 positions.
 constexpr bool kWide = !kByHead && kRows % 32 == 0;
@@ -52,7 +55,7 @@ struct Job {
   int32_t queries, queries_a_token;
   int32_t factor;                 // f32: what turns a product into a power of two, but for the keys' scale
   int32_t key_scale, value_scale; // f32
-  int32_t unused;
+  int32_t cap;                    // f32: the soft cap as a power of two, or 0 for none
   // The rest is the core's own.
   int32_t sharer, first;   // its place among the sharers, and its first position in an object
   int32_t heads, rows;     // the heads that have queries, and how many each has
@@ -69,6 +72,7 @@ struct Scales {
   int32_t key, value;    // f32
   int32_t factor[2];     // limbs of what turns a product into a power of two
   int32_t floor, margin; // f32: differences of products that give weights of 0, and of 256
+  int32_t slope[2];      // with a cap: limbs of the factor for a product before it is capped
 };
 
 struct alignas(64) Work {
@@ -88,13 +92,9 @@ struct alignas(64) Work {
 };
 static_assert(sizeof(Job) == 128 && sizeof(Work) == IRON_WORK_BYTES);
 
-using Words = aie::vector<int32_t, kLanes>;
-
 // A masked product, and the top before any is seen.
 constexpr int32_t kHidden = (0x8000u | power_of_two(100)) << 16, kNoTop = (0x8000u | power_of_two(99)) << 16;
 
-IRON_INLINE Sum as_sum(const Words &v) { return Sum(v.cast_to<float>()); }
-IRON_INLINE Words as_words(const Sum &v) { return v.to_vector<float>().cast_to<int32_t>(); }
 IRON_INLINE Sum load_sum(const uint8_t *from) { return Sum(load<float>(from)); }
 IRON_INLINE void store_sum(uint8_t *to, const Sum &v) { store(to, v.to_vector<float>()); }
 IRON_INLINE Bf16 spread(int32_t bits) { return as_bf16(aie::broadcast<int16_t, kLanes>(i16(bits))); }
@@ -102,10 +102,10 @@ IRON_INLINE int32_t limited(int32_t v, int32_t low, int32_t high) {
   return v < low ? low : v > high ? high : v;
 }
 
-IRON_INLINE Sum spread_float(int32_t bits) { return as_sum(aie::broadcast<int32_t, kLanes>(bits)); }
+IRON_INLINE Limbs<2> split_word(int32_t word) { return split<2>(as_sum(everywhere(word))); }
 IRON_INLINE Limbs<2> limbs_of(const int32_t (&bits)[2]) { return {spread(bits[0]), spread(bits[1])}; }
 
-constexpr int32_t kNanWord = kNan << 16, kMinusInfinity = (0x8000u | kInfinity) << 16;
+constexpr int32_t kMinusInfinity = kSignBit | kInfinite;
 
 struct Positions {
   unsigned first, end;

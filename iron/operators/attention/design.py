@@ -25,10 +25,11 @@ from iron.formats.dtypes import U8
 from iron.formats.packing import ceil_div
 from iron.operators.attention.layout import AttentionJob, Extra
 from iron.operators.attention.unit import AttentionUnit, Team, wired
-from iron.program import Array, Plan, Task, Unit
+from iron.program import Array, Plan, Task
 
 NO_WINDOW = 1 << 30
 _SAMPLE_TOKENS, _SAMPLE_POSITIONS, _SAMPLE_SCORES = 256, 2048, 1 << 20
+_LOG2_E = math.log2(math.e)
 
 _Q, _K, _V = range(3)  # the first arguments of a step that attends
 _PARTS = 0  # and of one that merges. In both the extras come next, and then the outputs
@@ -50,6 +51,7 @@ class AttentionProblem:
     window: int
     causal: bool
     scale: float
+    softcap: float | None
     key_scale: Int  # this and the next are words of a command, and count unless an extra replaces them
     value_scale: Int
     extras: tuple[Extra, ...] = ()
@@ -72,8 +74,8 @@ class AttentionTask(Task):
             return 64
         return 8 if self.problem.tokens == 1 else 16
 
-    def design(self, unit: Unit, grid: Grid) -> Design:
-        return _design(self, grid)
+    def design(self, unit: AttentionUnit, grid: Grid) -> Design:
+        return _design(replace(self, unit=unit), grid)
 
     def sample(self, values: Sequence[int]) -> "AttentionTask | None":
         """Take the middle queries of one head of the cache. They see as many keys as the mean query does."""
@@ -115,14 +117,14 @@ def attend(
         plan.step(task, (*inputs, *extras.values()), (y,))
         return
     # The grid is chosen later. On one that needs no merging, the first step writes y and the second is empty.
-    parts = plan.scratch((max(_Writer(task, grid).partial_bytes for grid in task.grids),), U8)
+    parts = plan.scratch((max(_JobsWriter(task, grid).partial_bytes for grid in task.grids),), U8)
     plan.step(task, (*inputs, *extras.values()), (y, parts))
     plan.step(replace(task, merges=True), (parts, *extras.values()), (y,))
 
 
 @lru_cache(maxsize=256)
 def _design(task: AttentionTask, grid: Grid) -> Design:
-    writer = _Writer(task, grid)
+    writer = _JobsWriter(task, grid)
     return Design(task.unit.image(grid), writer.merge() if task.merges else writer.attend())
 
 
@@ -140,7 +142,7 @@ class _Queries(NamedTuple):
     heads: int
 
 
-class _Result(NamedTuple):
+class _Receipt(NamedTuple):
     """A transfer from a column, as `Script.receive` takes it."""
 
     fifo: ObjectFifo
@@ -151,7 +153,7 @@ class _Result(NamedTuple):
     repeat: int = 1
 
 
-class _Writer:
+class _JobsWriter:
     """Writes the sequence of one step.
 
     The objects of the cache are numbered from position 0. Where teams share them out, each takes a lane:
@@ -160,6 +162,7 @@ class _Writer:
 
     def __init__(self, task: AttentionTask, grid: Grid) -> None:
         self.grid, self.problem, self.head = grid, task.problem, task.unit.head
+        self.may_merge = task.unit.merges(grid)
         self.layout = task.unit.layout(grid)
         self.teams = wired(task.unit, grid).teams
         self.script = Script()
@@ -201,16 +204,16 @@ class _Writer:
         """Take as many as fill whole waves of teams, if the DMA can step from object to object."""
         layout = self.layout
         is_ragged = layout.slab > 1 and self.head.size != self.head.depth  # that takes the spare dimension
-        if not layout.by_head or self.grid.channels == 1 or is_ragged:
+        if not self.may_merge or is_ragged:
             return 1
         slabs = self.problem.heads // self.jobs[0].heads
         lanes = len(self.teams) // math.gcd(len(self.teams), slabs)
         return lanes if lanes * layout.block * max(self.problem.pitches[_K:]) <= MAX_STRIDE else 1
 
-    def _in_waves(self, jobs: Sequence[Callable[[Team], Iterator[_Result]]]) -> None:
+    def _in_waves(self, jobs: Sequence[Callable[[Team], Iterator[_Receipt]]]) -> None:
         """Give each team a job. Its results are queued once all have their inputs, as that may take waits."""
         for first in range(0, len(jobs), len(self.teams)):
-            queues: dict[ObjectFifo, list[_Result]] = defaultdict(list)
+            queues: dict[ObjectFifo, list[_Receipt]] = defaultdict(list)
             for job, team in zip(jobs[first:], self.teams, strict=False):
                 for result in job(team):
                     queues[result.fifo].append(result)
@@ -223,7 +226,7 @@ class _Writer:
 
     # The two kinds of job.
 
-    def _attend(self, number: int, lane: int, team: Team) -> Iterator[_Result]:
+    def _attend(self, number: int, lane: int, team: Team) -> Iterator[_Receipt]:
         problem, layout, queries = self.problem, self.layout, self.jobs[number]
         position = problem.positions - problem.tokens + queries.token
         first, objects, keys = self._objects(queries, position, lane)
@@ -248,7 +251,7 @@ class _Writer:
             self._send_cache(team, queries, first, objects, layout.block)
         return self._partial(team, number, lane) if self.parts > 1 else self._whole(team, queries, job)
 
-    def _merge(self, number: int, team: Team) -> Iterator[_Result]:
+    def _merge(self, number: int, team: Team) -> Iterator[_Receipt]:
         queries = self.jobs[number]
         part_bytes = self.layout.part_bytes(queries.tokens)
         job = self._job(queries)._replace(
@@ -262,14 +265,16 @@ class _Writer:
         """Cores with heads of their own get a piece each of every token, even if they have too few heads."""
         problem, dealt = self.problem, self.layout.piece * self.layout.sharers
         each = dealt if self.layout.by_head else queries.heads
+        factor = 2 * problem.scale / problem.softcap if problem.softcap else problem.scale  # tanh takes e^2x
         return AttentionJob(
             pieces=ceil_div(queries.tokens * each, dealt),
             shared_extras=problem.shared_extras,
             queries=queries.tokens * each,
             queries_a_token=each,
-            factor=float_word(problem.scale * math.log2(math.e)),
+            factor=float_word(factor * _LOG2_E),
             key_scale=problem.key_scale,
             value_scale=problem.value_scale,
+            cap=float_word((problem.softcap or 0) * _LOG2_E),
         )
 
     def _objects(self, queries: _Queries, position: Int, lane: int) -> tuple[Int, Int, Int]:
@@ -373,7 +378,7 @@ class _Writer:
 
     # Results.
 
-    def _partial(self, team: Team, number: int, lane: int) -> Iterator[_Result]:
+    def _partial(self, team: Team, number: int, lane: int) -> Iterator[_Receipt]:
         """Partial results lie job by job, lane by lane, and then way by way."""
         layout, tokens = self.layout, self.jobs[number].tokens
         part_bytes = layout.part_bytes(tokens)
@@ -381,15 +386,15 @@ class _Writer:
         objects = [(tokens + layout.reports, layout.sharers * layout.result_bytes)]
         for column, fifo in enumerate(team.results):
             offset = start + column * (part_bytes if layout.ways > 1 else fifo.nbytes)
-            yield _Result(fifo, self.out + 1, offset, fifo.nbytes, objects)
+            yield _Receipt(fifo, self.out + 1, offset, fifo.nbytes, objects)
 
-    def _whole(self, team: Team, queries: _Queries, job: AttentionJob) -> Iterator[_Result]:
+    def _whole(self, team: Team, queries: _Queries, job: AttentionJob) -> Iterator[_Receipt]:
         size = 2 * (self.head.size if self.layout.by_head else self.head.depth)
         pitch, token_bytes = self.problem.heads * size, queries.heads * size
         offset = queries.token * pitch + queries.head * size
         if not self.layout.by_head:
             (fifo,) = team.results
-            yield _Result(fifo, self.out, offset, token_bytes, [(queries.tokens, pitch)])
+            yield _Receipt(fifo, self.out, offset, token_bytes, [(queries.tokens, pitch)])
             yield from self._dropped(fifo, job.pieces * fifo.nbytes - queries.tokens * token_bytes)
             return
         # Each core's results begin its part of a column's object. They fill it, unless heads were padded.
@@ -400,16 +405,16 @@ class _Writer:
             if starts[0] >= token_bytes:  # it has no heads, or it is a second way, which merges the same ones
                 yield from self._dropped(fifo, fifo.nbytes, queries.tokens)
             elif min(token_bytes - starts[0], run_bytes) == fifo.nbytes:
-                yield _Result(fifo, self.out, offset + starts[0], fifo.nbytes, [(queries.tokens, pitch)])
+                yield _Receipt(fifo, self.out, offset + starts[0], fifo.nbytes, [(queries.tokens, pitch)])
             else:
                 for token in range(queries.tokens):
                     for start in starts:
                         if real := min(max(token_bytes - start, 0), run_bytes):
-                            yield _Result(fifo, self.out, offset + token * pitch + start, real)
+                            yield _Receipt(fifo, self.out, offset + token * pitch + start, real)
                         yield from self._dropped(fifo, fifo.nbytes // runs - real)
 
-    def _dropped(self, fifo: ObjectFifo, nbytes: int, repeat: int = 1) -> Iterator[_Result]:
+    def _dropped(self, fifo: ObjectFifo, nbytes: int, repeat: int = 1) -> Iterator[_Receipt]:
         """The rest of an object goes past the result's end, to a place of the column's own."""
         end = 2 * self.problem.tokens * self.problem.heads * self.head.depth
         if nbytes:
-            yield _Result(fifo, self.out, end + fifo.consumers[0].column * fifo.nbytes, nbytes, (), repeat)
+            yield _Receipt(fifo, self.out, end + fifo.consumers[0].column * fifo.nbytes, nbytes, (), repeat)

@@ -44,6 +44,7 @@ class AttentionJob(NamedTuple):
     factor: int = 0
     key_scale: Int = 0
     value_scale: Int = 0
+    cap: int = 0
 
 
 class Extra(IntFlag):
@@ -147,7 +148,7 @@ class AttentionLayout:
         """Add up the members of the `Work` of attention.h."""
         head, own_rows = self.head, round_up(self.group, 4)
         rows = self.heads * own_rows
-        words = round_up(8 * own_rows + 4 * rows + 24 * self.heads, 64)
+        words = round_up(8 * own_rows + 4 * rows + 32 * self.heads, 64)
         limbs = 1 if head.query == "bf16" else 2
         queries = 2 * limbs * rows * head.depth + (64 * self.vectors if self.by_head else 0)
         sums = 4 * rows * head.depth

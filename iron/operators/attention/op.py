@@ -28,18 +28,21 @@ class Attention(Operator):
     The result is bf16 [T, H, D]. q is the last T of the S positions, and each run of H / G of its heads
     shares a head of k and v, which are bf16 or e4m3. A query sees the positions less than `window` from its
     own, and if `causal` none after it. With `lengths`, the tokens are several sequences, end to end. `scale`
-    is 1 / sqrt(D) if not given. Within 1% in the 2-norm, and each result within 2^-5 of its weighted mean
-    of |v|.
+    is 1 / sqrt(D) if not given, and `softcap` turns a score s into softcap * tanh(s / softcap). Within 1% in
+    the 2-norm, and each result within 2^-5 of its weighted mean of |v|.
     """
 
     name = "attention"
     any_length = floats_vary = True
     default_channels = max_channels = 4
-    causal = True  # for operators that were pickled before this option
+    # These are for operators that were pickled before the two options.
+    causal = True
+    softcap: float | None = None
     cases = (
         Case("40 tokens", variant={"tokens": 40}),
         Case("one token"),
         Case("5 tokens", variant={"tokens": 5}),
+        Case("5 tokens, sinks and a soft cap", {"softcap": 3.0}, {"tokens": 5, "sinks": True}),
         Case("3 sequences, not causal", {"causal": False}, {"tokens": 40, "sequences": 3}),
         Case("one token, f32 and e4m3, a window", {"window": 100}, {"dtype": "f32", "cache": "e4m3"}),
         Case("one token, heads of 40", variant={"head_size": 40}),
@@ -51,7 +54,12 @@ class Attention(Operator):
     )
 
     def __init__(
-        self, scale: float | None = None, window: int | None = None, causal: bool = True, **placement: Any
+        self,
+        scale: float | None = None,
+        window: int | None = None,
+        causal: bool = True,
+        softcap: float | None = None,
+        **placement: Any,
     ) -> None:
         super().__init__(**placement)
         self.scale = None if scale is None else operands.factor(scale, "scale")
@@ -61,6 +69,9 @@ class Attention(Operator):
         if not isinstance(causal, bool | np.bool_):
             raise IronTypeError(f"causal must be True or False, but got {causal!r}")
         self.causal = bool(causal)
+        self.softcap = None if softcap is None else operands.factor(softcap, "softcap")
+        if self.softcap is not None and not 1 <= self.softcap <= 100:
+            raise IronValueError(f"softcap must be from 1 to 100, or None for no cap, but got {softcap}")
 
     def _prepare(
         self,
@@ -101,7 +112,12 @@ class Attention(Operator):
         extras = operands.extras_of(plan, q, k, k_scale, v_scale, lengths, sinks)
         y = plan.output(q.shape, BF16)
         if y.size:
-            unit = AttentionUnit(HeadFormat(size, NAMES[q.dtype], NAMES[k.dtype]), tile_size=self.tile_size)
+            unit = AttentionUnit(
+                HeadFormat(size, NAMES[q.dtype], NAMES[k.dtype]),
+                tile_size=self.tile_size,
+                has_sinks=sinks is not None,
+                has_cap=self.softcap is not None,
+            )
             if group := _pass_group(q, k, lengths):
                 unit = replace(unit, kv_heads=kv_heads if group * kv_heads == heads else 1, group=group)
             numbers = (1.0 if isinstance(scale, Array) else scale for scale in (k_scale, v_scale))
@@ -115,6 +131,7 @@ class Attention(Operator):
                 window=min(self.window or NO_WINDOW, NO_WINDOW),
                 causal=self.causal,
                 scale=self._scale(size),
+                softcap=self.softcap,
                 key_scale=key_scale,
                 value_scale=value_scale,
             )
@@ -131,7 +148,7 @@ class Attention(Operator):
         if lengths is not None:
             operands.check_lengths(lengths, len(q))
         scale = self._scale(q.shape[-1]) * np.asarray(k_scale, np.float64)
-        return q, k, v, Scoring(scale, v_scale, self.window, self.causal, lengths, sinks)
+        return q, k, v, Scoring(scale, v_scale, self.window, self.causal, lengths, sinks, self.softcap)
 
     def _reference(self, *inputs: Any, **keywords: Any) -> np.ndarray:
         return round_to(attention(*self._problem(*inputs, **keywords)), BF16)
@@ -150,6 +167,7 @@ class Attention(Operator):
         dtype: str = "bf16",
         cache: str = "bf16",
         sequences: int = 0,
+        sinks: bool = False,
     ) -> tuple[Any, ...]:
         """k has as many values as `shape`, or else as many positions as q has tokens.
 
@@ -162,30 +180,46 @@ class Attention(Operator):
             positions = tokens = min(positions, sequences * tokens)
         tokens = min(tokens, positions)
         arrays = random_inputs(positions, seed, tokens, heads, kv_heads, head_size, dtype, cache)
-        return (*arrays, 1.0, 1.0, _random_lengths(tokens, sequences, seed)) if sequences else arrays
+        lengths = _random_lengths(tokens, sequences, seed) if sequences else None
+        if sinks:
+            return *arrays, 1.0, 1.0, lengths, _sinks(heads)
+        return (*arrays, 1.0, 1.0, lengths) if sequences else arrays
 
     def variant(self, *inputs: Any, **keywords: Any) -> dict[str, Any]:
-        """Every pass has one image, but what its kernels cost depends on its tokens."""
-        q, k, _, _, _, lengths, _ = self._prepare(*inputs, **keywords)
-        layout = {"tokens": 64}
+        """The tokens of a pass or of sequences do not choose the image, but what its kernels cost."""
+        q, k, _, _, _, lengths, sinks = self._prepare(*inputs, **keywords)
+        (tokens, heads, size), kv_heads = q.shape, k.shape[1]
+        variant: dict[str, Any] = {"tokens": 64}
         if _pass_group(q, k, lengths):
-            layout = {"tokens": q.shape[0] or 1, "heads": q.shape[1], "kv_heads": k.shape[1]}
+            variant = {"tokens": tokens or 1, "heads": heads, "kv_heads": kv_heads}
         elif lengths is not None:
-            layout["sequences"] = 3
-        return layout | {"head_size": q.shape[2], "dtype": NAMES[q.dtype], "cache": NAMES[k.dtype]}
+            sharing = min(heads // kv_heads, 4) or 1
+            variant = {"tokens": min(tokens, 256) or 1, "heads": sharing, "kv_heads": 1, "sequences": 1}
+        if sinks is not None:
+            variant["sinks"] = True
+        return variant | {"head_size": size, "dtype": NAMES[q.dtype], "cache": NAMES[k.dtype]}
 
     def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
-        """Cores get all their rows, and mostly whole blocks. A pass gets more keys than fit a span."""
+        """Cores get whole objects, and one sequence, so they skip few keys. A pass gets several spans."""
         variant = self._variant(inputs, keywords)
-        k_scale = self._unit_k_scale(variant["head_size"])
-        if variant.pop("sequences", 0):  # One long sequence, so that no key is skipped.
-            variant |= {"tokens": 256, "heads": 4, "kv_heads": 1}
-            return *random_inputs(256, **variant), k_scale, 1.0, np.array([256], I32)
-        return *random_inputs(1085 if "heads" in variant else 512, **variant), k_scale
+        has_sinks, has_lengths = variant.pop("sinks", False), variant.pop("sequences", 0)
+        positions = variant["tokens"] if has_lengths else 1085 if "heads" in variant else 512
+        q, k, v = random_inputs(positions, **variant)
+        lengths = np.array([positions], I32) if has_lengths else None
+        return (
+            q,
+            k,
+            v,
+            self._unit_k_scale(q.shape[2]),
+            1.0,
+            lengths,
+            _sinks(q.shape[1]) if has_sinks else None,
+        )
 
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
         """Blocks get a head for each column. In the second trial the softmax must rescale its sums."""
         variant, positions, lengths = self._variant(inputs, keywords), 1085, None
+        has_sinks = variant.pop("sinks", False)
         if variant.pop("sequences", 0):
             variant, positions = variant | {"tokens": 90, "heads": 8, "kv_heads": 8}, 90
             lengths = np.array([13, 0, 77], I32)
@@ -197,13 +231,11 @@ class Attention(Operator):
         poisoned = q.copy()
         poisoned[-1, 1:2, 0] = np.nan
         k_scales = np.clip(k_scale * np.linspace(1, 0.5, k.shape[1], dtype=F32), 2.0**-30, None)
-        v_scales, sinks = (
-            np.linspace(0.3, 2, k.shape[1], dtype=F32),
-            np.linspace(-2, 8, q.shape[1], dtype=F32),
-        )
+        v_scales = np.linspace(0.3, 2, k.shape[1], dtype=F32)
+        sinks = _sinks(q.shape[1]) if has_sinks else None
         return [
-            Trial("random values, scales and sinks", (q, k, v, k_scales, v_scales, lengths, sinks)),
-            Trial("rising scores, and a NaN", (poisoned, rising, v, k_scale, 0.3, lengths)),
+            Trial("random values and scales", (q, k, v, k_scales, v_scales, lengths, sinks)),
+            Trial("rising scores, and a NaN", (poisoned, rising, v, k_scale, 0.3, lengths, sinks)),
         ]
 
     def _unit_k_scale(self, size: int) -> float:
@@ -227,6 +259,10 @@ def random_inputs(
 ) -> tuple[np.ndarray, ...]:
     k, v = (sample((positions, kv_heads, head_size), cache, 3 * seed + i) for i in (1, 2))
     return sample((tokens, heads, head_size), dtype, 3 * seed), k, v
+
+
+def _sinks(heads: int) -> np.ndarray:
+    return np.linspace(-2, 8, heads, dtype=F32)
 
 
 def _random_lengths(tokens: int, sequences: int, seed: int) -> np.ndarray:

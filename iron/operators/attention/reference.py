@@ -19,6 +19,7 @@ class Scoring(NamedTuple):
     causal: bool = True
     lengths: np.ndarray | None = None
     sinks: np.ndarray | None = None
+    softcap: float | None = None
 
 
 def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> np.ndarray:
@@ -40,7 +41,8 @@ def verdict(y: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring:
             exact[at], terms[at] = weights @ values, np.sqrt(weights**2 @ values**2)
             mean[at] = weights @ np.abs(values) + lost * largest
             # Scores are f32 sums. However wrong they are, no result leaves the range of the values.
-            drift[at] = np.fmin(np.expm1(2.0**-14 * reach) * mean[at], 2 * largest)
+            slip = 2.0**-14 * reach + 2.0**-11 * (scoring.softcap or 0)
+            drift[at] = np.fmin(np.expm1(slip) * mean[at], 2 * largest)
         given = to_float64(y) / _for_each_head(scoring.v_scale, q)
         error, floor = np.abs(given - exact), _TINY * max(1, 1 / np.min(scoring.v_scale))
     real = ~(np.isnan(exact) & np.isnan(given))
@@ -86,7 +88,10 @@ def _weighed(
         for head, scale in enumerate(_for_each_head(scoring.scale, k)):
             at = np.s_[token : token + step, head * group : (head + 1) * group]
             queries, keys, sink = to_float64(q[at]), to_float64(k[seen, head]).T, sinks[at[1], None]
-            scores = np.where(visible, scale * queries @ keys, -np.inf)
+            scores = scale * queries @ keys
+            if cap := scoring.softcap:
+                scores = np.where(np.isfinite(scores), cap * np.tanh(scores / cap), np.nan)
+            scores = np.where(visible, scores, -np.inf)
             top = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
             weights = np.exp(scores - top)
             weights /= weights.sum(-1, keepdims=True) + np.exp(sink - top)

@@ -1,6 +1,6 @@
 """The cores of the attention unit, and the one loop nest that they all run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -21,9 +21,9 @@ from iron.operators.common.kernels import source
 from iron.program import Unit
 
 _KERNELS = {
-    "queries": ("begin", "note", "collect_queries", "collect_part", "arrange"),
+    "queries": ("begin", "note", "collect", "arrange"),
     "products": ("score", "weigh"),
-    "softmax": ("softmax", "invert", "divide", "report", "merge"),
+    "softmax": ("softmax", "divide", "report", "merge"),
 }
 
 
@@ -43,6 +43,8 @@ class AttentionUnit(Unit):
     kv_heads: int = 0
     group: int = 0  # heads of q for each head of the cache
     tile_size: int | None = None
+    has_sinks: bool = False  # the code for them, which a call need not use
+    has_cap: bool = False
 
     @property
     def decodes(self) -> bool:
@@ -50,6 +52,18 @@ class AttentionUnit(Unit):
 
     def image(self, grid: Grid) -> Image:
         return wired(self, grid).image
+
+    def joined(self, other: Unit) -> "AttentionUnit | None":
+        if not isinstance(other, AttentionUnit):
+            return None
+        both = replace(
+            self, has_sinks=self.has_sinks or other.has_sinks, has_cap=self.has_cap or other.has_cap
+        )
+        return both if both == replace(other, has_sinks=both.has_sinks, has_cap=both.has_cap) else None
+
+    def merges(self, grid: Grid) -> bool:
+        """Say whether cores may share out the positions, and so need the code that merges their results."""
+        return self.decodes and grid.channels > 1 and grid.columns > 1
 
     def team_columns(self, grid: Grid) -> int:
         """A grid that leaves room for other units takes one shim input a column, so two columns pair up."""
@@ -121,8 +135,10 @@ def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, resu
     layout, tile = unit.layout(wiring.grid), result.producer
     keys, values = team.keys, team.values
     command, work = wiring.buffer("command", tile, JOB_BYTES), wiring.buffer("work", tile, layout.work_bytes)
+    merges = unit.merges(wiring.grid)
+    defines = layout.defines | {"sinks": unit.has_sinks, "cap": unit.has_cap, "merges": merges}
     kernels = {
-        name: Kernel(f"attention_{name}", source(f"attention/{stem}", **layout.defines))
+        name: Kernel(f"attention_{name}", source(f"attention/{stem}", **defines))
         for stem, names in _KERNELS.items()
         for name in names
     }
@@ -135,7 +151,7 @@ def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, resu
     body: list[Statement] = [
         Call(kernels["begin"], (command, work, member)),
         times("extra_objects", *apply(kernels["note"], keys, work)),
-        times("query_objects", *apply(kernels["collect_queries"], values, work)),
+        times("query_objects", *apply(kernels["collect"], values, work, 0)),
         Call(kernels["arrange"], (work,)),
     ]
     if keys is values:
@@ -151,11 +167,10 @@ def _add_core(wiring: Wiring, unit: AttentionUnit, team: Team, member: int, resu
         ]
     else:
         body.append(times("spans", *score, softmax, *weigh))
-    merges = unit.decodes and wiring.grid.channels > 1
     if merges:
-        collect = times("part_objects", *apply(kernels["collect_part"], keys, work))
+        collect = times("part_objects", *apply(kernels["collect"], keys, work, 1))
         body.append(times("parts", collect, Call(kernels["merge"], (work,))))
-    body += [Call(kernels["invert"], (work,)), times("pieces", *apply(kernels["divide"], work, result))]
+    body.append(times("pieces", *apply(kernels["divide"], work, result)))
     if merges:
         body.append(times("reports", *apply(kernels["report"], work, result)))
     wiring.workers.append(commanded(tile, keys, command, tuple(body), STACK))

@@ -152,7 +152,7 @@ class _Move(NamedTuple):
 def _design(task: DeltaTask, grid: Grid) -> Design:
     """The columns take a round each at a time. Their queues are short, so each is awaited in parts."""
     image, columns = _wired(task.unit, grid)
-    writer, script = _Writer(task, grid, columns[0][0].nbytes), Script()
+    writer, script = _RoundsWriter(task, grid, columns[0][0].nbytes), Script()
     jobs = list(writer.jobs())
     rounds = [
         [each for job in jobs[column :: grid.columns] for each in job] for column in range(grid.columns)
@@ -181,7 +181,7 @@ def _design(task: DeltaTask, grid: Grid) -> Design:
     return Design(image, script.sequence(_SPARE + 1))
 
 
-class _Writer:
+class _RoundsWriter:
     """Cuts a step into rounds, and lists the transfers of each."""
 
     def __init__(self, task: DeltaTask, grid: Grid, object_bytes: int) -> None:
