@@ -3,15 +3,14 @@ module {
     %tile_0_0 = aie.tile(0, 0)
     %tile_0_2 = aie.tile(0, 2)
     func.func private @command_8192_128(memref<8192xi8>, memref<32xi32>) attributes {link_with = "command_787b5aba0bfa.o"}
-    func.func private @attention_begin(memref<32xi32>, memref<42496xi8>, i32) attributes {link_with = "queries_1ea49116276f.o"}
-    func.func private @attention_note(memref<8192xi8>, memref<42496xi8>) attributes {link_with = "queries_1ea49116276f.o"}
-    func.func private @attention_collect_queries(memref<8192xi8>, memref<42496xi8>) attributes {link_with = "queries_1ea49116276f.o"}
-    func.func private @attention_arrange(memref<42496xi8>) attributes {link_with = "queries_1ea49116276f.o"}
-    func.func private @attention_score(memref<8192xi8>, memref<42496xi8>) attributes {link_with = "products_1ea49116276f.o"}
-    func.func private @attention_softmax(memref<42496xi8>) attributes {link_with = "softmax_1ea49116276f.o"}
-    func.func private @attention_weigh(memref<8192xi8>, memref<42496xi8>) attributes {link_with = "products_1ea49116276f.o"}
-    func.func private @attention_invert(memref<42496xi8>) attributes {link_with = "softmax_1ea49116276f.o"}
-    func.func private @attention_divide(memref<42496xi8>, memref<512xi8>) attributes {link_with = "softmax_1ea49116276f.o"}
+    func.func private @attention_begin(memref<32xi32>, memref<42496xi8>, i32) attributes {link_with = "queries_cd67afeeeb71.o"}
+    func.func private @attention_note(memref<8192xi8>, memref<42496xi8>) attributes {link_with = "queries_cd67afeeeb71.o"}
+    func.func private @attention_collect(memref<8192xi8>, memref<42496xi8>, i32) attributes {link_with = "queries_cd67afeeeb71.o"}
+    func.func private @attention_arrange(memref<42496xi8>) attributes {link_with = "queries_cd67afeeeb71.o"}
+    func.func private @attention_score(memref<8192xi8>, memref<42496xi8>) attributes {link_with = "products_cd67afeeeb71.o"}
+    func.func private @attention_softmax(memref<42496xi8>) attributes {link_with = "softmax_cd67afeeeb71.o"}
+    func.func private @attention_weigh(memref<8192xi8>, memref<42496xi8>) attributes {link_with = "products_cd67afeeeb71.o"}
+    func.func private @attention_divide(memref<42496xi8>, memref<512xi8>) attributes {link_with = "softmax_cd67afeeeb71.o"}
     aie.objectfifo @keys_0(%tile_0_0, {%tile_0_2}, 1 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<8192xi8>>
     aie.objectfifo @values_0(%tile_0_0, {%tile_0_2}, 1 : i32) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<8192xi8>>
     aie.objectfifo @results_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<512xi8>>
@@ -40,7 +39,7 @@ module {
         %7 = arith.index_cast %6 : i32 to index
         scf.for %8 = %c0 to %7 step %c1 {
           %9 = aie.objectfifo.acquire @values_0(Consume, 1) : memref<8192xi8>
-          func.call @attention_collect_queries(%9, %buffer_work_0_2) : (memref<8192xi8>, memref<42496xi8>) -> ()
+          func.call @attention_collect(%9, %buffer_work_0_2, %c0_i32) : (memref<8192xi8>, memref<42496xi8>, i32) -> ()
           aie.objectfifo.release @values_0(Consume, 1)
         }
         func.call @attention_arrange(%buffer_work_0_2) : (memref<42496xi8>) -> ()
@@ -55,7 +54,6 @@ module {
           func.call @attention_weigh(%14, %buffer_work_0_2) : (memref<8192xi8>, memref<42496xi8>) -> ()
           aie.objectfifo.release @values_0(Consume, 1)
         }
-        func.call @attention_invert(%buffer_work_0_2) : (memref<42496xi8>) -> ()
         %15 = memref.load %buffer_command_0_2[%c8] : memref<32xi32>
         %16 = arith.index_cast %15 : i32 to index
         scf.for %17 = %c0 to %16 step %c1 {
