@@ -85,6 +85,11 @@ class DeltaTask(Task):
     width: int  # of a head of v
     pitches: tuple[int, ...]  # bytes from token to token of q, k, v, g and beta
 
+    @property
+    def slowdown(self) -> float:
+        """One token waits for its state, and many for the cores."""
+        return 8 if self.tokens == 1 else 64
+
     def design(self, unit: DeltaUnit, grid: Grid) -> Design:
         return _design(self, grid)
 
@@ -177,6 +182,8 @@ def _design(task: DeltaTask, grid: Grid) -> Design:
             for (*_, results), move in zip(busy, moves, strict=True):
                 if move:
                     script.receive(results, *move)
+        if busy[0][1].tokens.stop == task.tokens:  # No core then keeps a state.
+            script.end_wave()
         script.wait()
     return Design(image, script.sequence(_SPARE + 1))
 

@@ -47,6 +47,11 @@ class TopKTask(Task):
     width: int
     pitch: int  # values from each row to the next
 
+    @property
+    def slowdown(self) -> float:
+        """In a row that rises throughout, every value moves the whole list."""
+        return 128 + 10 * self.k
+
     def design(self, unit: TopKUnit, grid: Grid) -> Design:
         return _design(self, grid)
 
@@ -83,7 +88,7 @@ def _design(task: TopKTask, grid: Grid) -> Design:
     for number, first in enumerate(range(0, task.rows, most_rows)):
         column, rows = number % grid.columns, min(most_rows, task.rows - first)
         if column == 0:
-            script.wait()
+            script.end_wave()
         x, results = columns[column]
         objects = ceil_div((rows - 1) * task.pitch + task.width, task.unit.tile)
         outputs = ((_VALUES, task.k * itemsize), (_INDICES, task.k * WORD))
