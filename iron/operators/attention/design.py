@@ -92,6 +92,11 @@ class AttentionTask(Task):
             small = replace(small, heads=own.heads // own.kv_heads, kv_heads=1)
         return replace(self, problem=small)
 
+    def most_cycles(self, nbytes: int) -> float:
+        own = self.problem
+        scores = 0 if self.merges else own.tokens * own.heads * min(own.most_positions, 2 * own.window)
+        return 4 * nbytes + scores * self.unit.head.depth / 2
+
     def host_grid(self, largest: Grid) -> Grid:
         """Lone cores give a pass the bits of a block. Their queries are neighbours too, so skip more keys."""
         is_lone = self.unit.decodes or Extra.BOUNDS in self.problem.extras

@@ -90,6 +90,9 @@ class DeltaTask(Task):
         """One token waits for its state, and many for the cores."""
         return 8 if self.tokens == 1 else 64
 
+    def most_cycles(self, nbytes: int) -> float:
+        return nbytes + self.tokens * len(self.key_heads) * self.unit.depth * self.width
+
     def design(self, unit: DeltaUnit, grid: Grid) -> Design:
         return _design(self, grid)
 
