@@ -22,6 +22,7 @@ MAX_IDLE_SECONDS = 10  # for a connection to send a request's headers, or to tak
 MAX_CONNECTIONS = 512  # or half of the files that the process may open, if that is less
 MAX_MESSAGES = 4096  # in a request
 MAX_CHOICES = 128  # in a request: its prompts times its n
+MAX_EMBEDDING_INPUTS = 2048  # in a request, as OpenAI's
 MAX_TOOLS = 512  # OpenAI takes 128
 MAX_PARALLEL_CALLS = 16  # of tools, in a constrained answer
 MAX_SCHEMA_BYTES = 1 << 16  # of one JSON schema that constrains an answer

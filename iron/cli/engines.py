@@ -29,7 +29,7 @@ class ModelLoader:
 
     def __init__(
         self,
-        source: str,
+        source: str | Checkpoint,
         engine: str,
         revision: str | None,
         chat_template: str | None,
@@ -37,7 +37,9 @@ class ModelLoader:
         **options: Any,
     ) -> None:
         get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
-        self._checkpoint = load_weights(source, revision=revision, check=lambda c: choose(engine, c, options))
+        if not isinstance(source, Checkpoint):
+            source = load_weights(source, revision=revision, check=lambda c: choose(engine, c, options))
+        self._checkpoint = source
         self.engine = choose(engine, self._checkpoint, options)
         self.context = options["context"]  # If none was asked for, torch knows it only once it has loaded.
         self._template, self._draft = chat_template, draft

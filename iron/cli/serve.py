@@ -3,13 +3,24 @@
 import os
 import signal
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
+from iron.backends import get_backend
+from iron.checkpoints import Checkpoint, load_weights
 from iron.cli import llm
-from iron.cli.engines import ModelLoader
+from iron.cli.engines import ModelLoader, choose
+from iron.cli.operators import flag
+from iron.cli.output import progress
 from iron.errors import MissingDependencyError
+from iron.llm.encoders.loading import is_encoder, load_encoder, read_encoder
+
+if TYPE_CHECKING:
+    from iron.serve.service import Service
+
+_FOR_ENCODERS = ("quantize", "group_size", "backend", "target")
 
 
 def _checked_key(context: click.Context, option: click.Parameter, key: str | None) -> str | None:
@@ -65,7 +76,7 @@ def serve(
     """Serve a language model with OpenAI's API.
 
     MODEL is a folder, a GGUF file or a Hugging Face id. The paths are /v1/chat/completions, /v1/responses,
-    /v1/completions, /v1/models and /health.
+    /v1/completions, /v1/models and /health. For an encoder, /v1/embeddings replaces the first three.
 
     \b
     Example:
@@ -76,7 +87,6 @@ def serve(
     try:
         from iron.serve.access import Access, checked_origin, needed_key
         from iron.serve.server import Server, base_url, listen
-        from iron.serve.service import TextService
     except ImportError as error:
         raise MissingDependencyError(
             f"iron serve needs the serve extra ({error}). "
@@ -93,12 +103,41 @@ def serve(
                 click.echo(
                     f"Other machines can reach {host}, so callers must send this API key: {api_key}", err=True
                 )
-            loader = ModelLoader(model, **loading)
-            loaded = loader.load(for_many_answers=True)
-            service = TextService(loader.text, loaded, cache_memory << 20, loader.load_draft())
+            service, backend = _load_service(model, cache_memory << 20, loading)
             server = Server(service, [name, model], Access(host, address, api_key, origins))
-            where = f"on {loaded.backend}, with a context of {loaded.context} tokens, at {base_url(listener)}"
+            where = f"on {backend}, with a context of {service.context} tokens, at {base_url(listener)}"
             click.echo(f"Serving {name} {where}", err=True)
             server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _load_service(model: str, cache_bytes: int, options: dict[str, Any]) -> tuple["Service", str]:
+    """Load a model of either kind, and say on which back end it runs."""
+    from iron.serve.service import TextService
+
+    def check(preview: Checkpoint) -> object:
+        return read_encoder(preview) if is_encoder(preview) else choose(options["engine"], preview, options)
+
+    get_backend(options["backend"], options["target"])  # A missing NPU is reported before any download.
+    checkpoint = load_weights(model, revision=options["revision"], check=check)
+    if is_encoder(checkpoint):
+        return _load_embedding_service(checkpoint, options)
+    loader = ModelLoader(checkpoint, **options)
+    loaded = loader.load(for_many_answers=True)
+    return TextService(loader.text, loaded, cache_bytes, loader.load_draft()), loaded.backend
+
+
+def _load_embedding_service(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple["Service", str]:
+    from iron.serve.embeddings import EmbeddingService
+
+    context = click.get_current_context()
+    for name in options.keys() - {*_FOR_ENCODERS, "revision"}:
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{flag(name)} is not for an embedding model.")
+    with llm.loading_progress(checkpoint, quantizes=not checkpoint) as show:
+        encoder = load_encoder(checkpoint, progress=show, **{name: options[name] for name in _FOR_ENCODERS})
+    click.echo(f"Weights: {encoder.weights}", err=True)
+    with progress("Preparing kernels, which the first run must build"):
+        encoder.warm_up()
+    return EmbeddingService(encoder), encoder.backend

@@ -24,7 +24,7 @@ _SCORED_ROWS = 256  # The logits of so many of a prompt's tokens are held at a t
 
 
 @dataclass
-class Recipe:
+class AnswerRules:
     """How the tokens of one answer are chosen, and what becomes of them. `Generator` makes it."""
 
     sampler: Sampler
@@ -45,7 +45,7 @@ class Generation(Iterator[str]):
     `pieces` does the same, but yields the thinking and the calls too. The attributes keep up with either.
     """
 
-    def __init__(self, state: DecoderState, prompt: list[int], recipe: Recipe) -> None:
+    def __init__(self, state: DecoderState, prompt: list[int], rules: AnswerRules) -> None:
         self.state = state  # Until the answer begins, another may take its place.
         self.prompt = prompt
         self.ids: list[int] = []  # These are the new tokens, with the one that ended the answer.
@@ -63,7 +63,7 @@ class Generation(Iterator[str]):
         # When the context fills, this may give a shorter prompt, behind which the answer goes on.
         self.shorter_prompt: Callable[[], list[int] | None] = lambda: None
         self.before_pass: Callable[[], None] = lambda: None  # It may raise, to give the answer up.
-        self._recipe = recipe
+        self._rules = rules
         self._drafter: Drafter | None = None
         self._ready: deque[Piece] = deque()
         self._logprobs_given = 0
@@ -106,21 +106,21 @@ class Generation(Iterator[str]):
             self.prefill_seconds = time.perf_counter() - start
 
     def _begin(self) -> None:
-        recipe = self._recipe
-        if recipe.echo is not None:
-            self._publish(Piece("text", recipe.echo, logprobs=self._score_prompt()))
+        rules = self._rules
+        if rules.echo is not None:
+            self._publish(Piece("text", rules.echo, logprobs=self._score_prompt()))
         else:
             self._rewind()
             self.cached_tokens = self.state.reusable
-        if recipe.max_tokens == 0:
+        if rules.max_tokens == 0:
             self._finish("length")
             return
-        if recipe.new_drafter:
-            self._drafter = recipe.new_drafter(self.state, self.prompt)
+        if rules.new_drafter:
+            self._drafter = rules.new_drafter(self.state, self.prompt)
         self._sample(self._read_prompt())
 
     def _score_prompt(self) -> tuple[TokenLogprob, ...]:
-        if (top := self._recipe.top_logprobs) is None:
+        if (top := self._rules.top_logprobs) is None:
             return ()
         self.state.truncate(0)
         scores = [TokenLogprob(self.prompt[0], None, {})]
@@ -179,35 +179,35 @@ class Generation(Iterator[str]):
 
     def _guess(self) -> list[int]:
         most = self.state.draft_room
-        if self._recipe.max_tokens:
-            most = min(most, self._recipe.max_tokens - len(self.ids) - 1)
+        if self._rules.max_tokens:
+            most = min(most, self._rules.max_tokens - len(self.ids) - 1)
         return self._drafter.propose(most) if self._drafter and most > 0 else []
 
     def _forward(self, tokens: list[int]) -> np.ndarray:
         start = time.perf_counter()
         rows = self.state.feed_all(tokens)
-        self._recipe.pass_times.record(len(tokens) - 1, time.perf_counter() - start)
+        self._rules.pass_times.record(len(tokens) - 1, time.perf_counter() - start)
         self.passes += 1
         return rows
 
     def _sample(self, logits: np.ndarray) -> int:
         """Choose the next token, pass its text on, and end the answer if it should."""
-        recipe = self._recipe
-        token = recipe.sampler(logits, recipe.constraint.allowed(logits) if recipe.constraint else None)
+        rules = self._rules
+        token = rules.sampler(logits, rules.constraint.allowed(logits) if rules.constraint else None)
         self.ids.append(token)
-        if recipe.top_logprobs is not None:
-            self.logprobs.append(token_logprob(logits, token, recipe.top_logprobs))
-        if token in recipe.ends:
+        if rules.top_logprobs is not None:
+            self.logprobs.append(token_logprob(logits, token, rules.top_logprobs))
+        if token in rules.ends:
             self._finish("stop")
             return token
-        if recipe.constraint:
-            recipe.constraint.advance(token)
+        if rules.constraint:
+            rules.constraint.advance(token)
         if self._drafter:
             self._drafter.add(token)
-        self._read(recipe.stream.add(token), len(self.ids))
-        if recipe.stream.stopped or recipe.reader.done:
+        self._read(rules.stream.add(token), len(self.ids))
+        if rules.stream.stopped or rules.reader.done:
             self._finish("stop")
-        elif len(self.ids) == recipe.max_tokens:
+        elif len(self.ids) == rules.max_tokens:
             self._finish("length")
         elif len(self.prompt) + len(self.ids) >= self.state.context:
             self._make_room()
@@ -222,14 +222,14 @@ class Generation(Iterator[str]):
         self._finish("length")
 
     def _finish(self, reason: str) -> None:
-        has_end_token = bool(self.ids) and self.ids[-1] in self._recipe.ends
+        has_end_token = bool(self.ids) and self.ids[-1] in self._rules.ends
         spoken = len(self.ids) - 1 if has_end_token else len(self.ids)
-        self._read(self._recipe.stream.flush(), spoken, last=True)
+        self._read(self._rules.stream.flush(), spoken, last=True)
         self.finish_reason = "tool_calls" if self.calls and reason == "stop" else reason
 
     def _read(self, text: str, tokens: int, last: bool = False) -> None:
         """Hand the reader the newest text of the answer's first `tokens` tokens."""
-        for piece in self._recipe.reader.add(text, last):
+        for piece in self._rules.reader.add(text, last):
             piece.logprobs = tuple(self.logprobs[self._logprobs_given : tokens])
             self._logprobs_given = tokens
             self._publish(piece)

@@ -15,7 +15,7 @@ from iron.checkpoints.files import brief
 from iron.errors import IronTypeError, IronValueError
 from iron.formats.checks import one_of
 from iron.limits import MAX_TOP_LOGPROBS
-from iron.llm.decoding import Generation, Recipe
+from iron.llm.decoding import AnswerRules, Generation
 from iron.llm.dialects import CHANNELS, Dialect, find_dialect
 from iron.llm.drafts import Drafter, LookupDrafter, ModelDrafter, PassTimes
 from iron.llm.passes import SHORT_ROWS
@@ -134,7 +134,7 @@ class Generator(Prompter):
         continues = not _is_chat(prompt) and any(token not in self.tokenizer.special for token in asked.ids)
         if schema is not None or toolset.required:
             stops = ()  # One could cut the JSON short.
-        recipe = Recipe(
+        rules = AnswerRules(
             sampler=Sampler(sampling, asked.ids),
             constraint=constraint,
             stream=TextStream(self.tokenizer, stops, continues, markers),
@@ -146,7 +146,7 @@ class Generator(Prompter):
             new_drafter=new_drafter,
             pass_times=self._pass_times,
         )
-        return Generation(state, asked.ids, recipe)
+        return Generation(state, asked.ids, rules)
 
     def prepare_drafts(self, state: DecoderState) -> None:
         """Run each size of pass once on an empty state, so that even a doubtful draft may use it."""

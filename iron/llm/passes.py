@@ -24,7 +24,7 @@ _SMALL_GRANULE, _LARGE_GRANULE = 16, PADDING
 _STEPS_A_LAYER = 12
 
 
-class Cut(NamedTuple):
+class PassSize(NamedTuple):
     tokens: int
     rows: int  # These are the tokens and their padding.
     has_logits: bool
@@ -40,7 +40,7 @@ def short_rows(tokens: int) -> int:
 
 def cut_passes(
     tokens: int, feed: Feed, config: Config, backend: str, target: str, tail: int = 1
-) -> Iterator[Cut]:
+) -> Iterator[PassSize]:
     """Plan the passes that append so many tokens. No block holds both the last `tail` and any before them."""
     if backend == "cpu" or feed == "all":
         few = MOST_SHORT
@@ -51,13 +51,13 @@ def cut_passes(
     while tokens:
         if tokens <= few:
             count = min(tokens, MOST_SHORT)
-            yield Cut(count, short_rows(count), has_logits=True)
+            yield PassSize(count, short_rows(count), has_logits=True)
         else:
             # The last token goes alone, so that no block has to run the head.
             left = tail if tokens > tail else 1
             count = min(tokens if feed == "all" else tokens - left, BLOCKS[backend])
             granule = _SMALL_GRANULE if count <= _LARGE_GRANULE else _LARGE_GRANULE
-            yield Cut(count, round_up(count, granule), has_logits=feed == "all")
+            yield PassSize(count, round_up(count, granule), has_logits=feed == "all")
         tokens -= count
 
 

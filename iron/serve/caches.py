@@ -15,7 +15,7 @@ _MOST_CACHES = 256  # Each request is compared with every cache of its caller.
 
 
 @dataclass(eq=False)
-class _Cache:
+class _KeptState:
     caller: Sequence[str]
     state: DecoderState
     prompt_length: int = 0  # The state holds a prompt of this length, and then its answer.
@@ -29,9 +29,9 @@ class CachePool:
 
     def __init__(self, new_state: Callable[[], DecoderState], budget: int, markers: Collection[int]) -> None:
         self._new_state, self._budget, self._markers = new_state, budget, markers
-        self._caches: list[_Cache] = []  # The least recently used comes first.
+        self._caches: list[_KeptState] = []  # The least recently used comes first.
         # The latest cache is kept until the next request, even if it is beyond the budget.
-        self._spare: _Cache | None = None
+        self._spare: _KeptState | None = None
 
     @contextmanager
     def lend(
@@ -45,15 +45,15 @@ class CachePool:
         finally:
             self._keep(cache)
 
-    def _take(self, caller: Sequence[str], prompt: list[int], last_turn: int) -> _Cache:
+    def _take(self, caller: Sequence[str], prompt: list[int], last_turn: int) -> _KeptState:
         own = [cache for cache in (self._spare, *reversed(self._caches)) if cache and cache.caller == caller]
         lengths = {cache: self._reusable(cache, prompt) for cache in own}
         best = max(own, key=lambda cache: (lengths[cache], lengths[cache] >= cache.root), default=None)
         self._spare = None
         if best is None or lengths[best] == 0:
-            cache = _Cache(caller, self._new_state(), root=last_turn)
+            cache = _KeptState(caller, self._new_state(), root=last_turn)
         elif lengths[best] < best.root:
-            cache = _Cache(caller, best.state.copy(lengths[best]), root=last_turn)
+            cache = _KeptState(caller, best.state.copy(lengths[best]), root=last_turn)
         else:
             cache = best
             self._caches = [each for each in self._caches if each is not cache]
@@ -65,7 +65,7 @@ class CachePool:
         cache.prompt_length, cache.last_turn = len(prompt), last_turn
         return cache
 
-    def _reusable(self, cache: _Cache, prompt: list[int]) -> int:
+    def _reusable(self, cache: _KeptState, prompt: list[int]) -> int:
         """Count the tokens that the prompt shares with a cache, down to a whole message or block."""
         shared = shared_length(cache.state.ids, prompt)
         if shared == len(cache.state.ids):
@@ -78,7 +78,7 @@ class CachePool:
         ends = range(len(tokens), 0, -1)
         return next((end for end in ends if tokens[end - 1] in self._markers), 0)
 
-    def _keep(self, cache: _Cache) -> None:
+    def _keep(self, cache: _KeptState) -> None:
         """Keep a cache if it fits. A single request, such as for a title, pushes out nobody."""
         room = self._budget - cache.state.nbytes
 

@@ -75,6 +75,13 @@ def test_a_server_that_others_can_reach_makes_a_key_unless_told_not_to(iron, mon
     assert "contradicts" in iron(*command, "--no-api-key", "--api-key", "a", status=2).stderr
 
 
+def test_an_encoder_is_served_with_its_own_options(iron, monkeypatch):
+    monkeypatch.setattr("iron.serve.server.Server.run", lambda *_: None)
+    command = ("serve", Path(__file__).parents[1] / "data" / "encoders" / "bert-cls", "--port", 0)
+    assert re.search(r"Weights: int8.*Serving bert-cls", iron(*command).stderr, re.S)
+    assert "--kv is not for an embedding model" in iron(*command, "--kv", "fp8", status=2).stderr
+
+
 def chat(client, messages, stream=False, **fields):
     """The text, the finish reason and the usage."""
     if stream:

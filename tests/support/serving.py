@@ -85,7 +85,7 @@ class Model:
 
 
 @contextlib.contextmanager
-def serving(state, key=None, text=None, origins=(), budget=1 << 20, send_buffer=None):
+def serving(state, key=None, text=None, origins=(), budget=1 << 20, send_buffer=None, service=None):
     """Gives a client of a server that calls its model "tiny"."""
     from iron.serve.access import Access
     from iron.serve.server import Server, base_url, listen
@@ -94,7 +94,7 @@ def serving(state, key=None, text=None, origins=(), budget=1 << 20, send_buffer=
     with listen("127.0.0.1", 0) as listener:
         if send_buffer:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
-        service = TextService(text or tiny_text(), Model(state), budget, None)
+        service = service or TextService(text or tiny_text(), Model(state), budget, None)
         server = Server(service, ["tiny", "org/tiny"], Access("127.0.0.1", "127.0.0.1", key, origins))
         with client_of(base_url(listener), key or "unused") as client:
             thread = threading.Thread(target=server.run, args=([listener],))

@@ -11,10 +11,10 @@ from iron.checkpoints import load_weights
 from iron.checkpoints.files import brief
 from iron.dataflow import Design
 from iron.errors import IronTypeError, IronValueError, NonFiniteError
-from iron.formats.checks import integer
+from iron.formats.checks import integer, one_of
 from iron.formats.dtypes import F32
 from iron.llm.encoders.pipeline import DenseStep, Pipeline
-from iron.llm.encoders.texts import BATCH_TEXTS, TextReader, batches, bucket
+from iron.llm.encoders.texts import BATCH_TEXTS, Overflow, TextReader, batches, bucket
 from iron.llm.packing import GROUP, Packer
 from iron.llm.tokens import as_ids
 from iron.llm.weights import Tensors
@@ -73,11 +73,17 @@ class Encoder:
             return self.embed([texts], prompt_name)[0]
         return self.embed_ids(self.tokenize(texts, prompt_name), self.prompt_tokens(prompt_name))
 
-    def tokenize(self, texts: Iterable[str], prompt_name: str | None = None) -> list[list[int]]:
-        """Give each text's tokens, with the prompt and the added tokens. Those over `max_tokens` are cut."""
+    def tokenize(
+        self, texts: Iterable[str], prompt_name: str | None = None, overflow: Overflow = "warn"
+    ) -> list[list[int]]:
+        """Give each text's tokens, with the prompt and the added tokens.
+
+        One of over `max_tokens` is cut with a warning, unless `overflow` is "cut" or "refuse".
+        """
+        one_of(overflow, "overflow", ("warn", "cut", "refuse"))
         if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
             raise IronTypeError(f"texts must be a list of strings, but is {brief(texts)}")
-        return self._reader.tokenize(list(texts), prompt_name)
+        return self._reader.tokenize(list(texts), prompt_name, overflow)
 
     def prompt_tokens(self, prompt_name: str | None = None) -> int:
         """Count the tokens that come before a text's own."""

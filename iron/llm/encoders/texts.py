@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from iron.checkpoints import Checkpoint
 from iron.checkpoints.files import brief, warn
-from iron.errors import CheckpointError, IronTypeError, IronValueError
+from iron.errors import CheckpointError, ContextError, IronTypeError, IronValueError
 from iron.formats.checks import either
 from iron.formats.packing import round_up
 from iron.llm.encoders.pipeline import Pipeline
@@ -14,6 +15,7 @@ from iron.llm.tokenizer import Tokenizer
 # Attention streams all of a batch's keys past each query, so larger batches gain nothing.
 BATCH_TOKENS, BATCH_TEXTS = 512, 128
 _CUT_TOKENS = 128  # Cutting a text changes fewer tokens than this before the cut.
+Overflow = Literal["warn", "cut", "refuse"]
 
 
 class TextReader:
@@ -25,17 +27,21 @@ class TextReader:
                 f"{checkpoint.path}: its limit of {pipeline.max_tokens} tokens holds no text"
             )
 
-    def tokenize(self, texts: Sequence[str], prompt_name: str | None) -> list[list[int]]:
+    def tokenize(self, texts: Sequence[str], prompt_name: str | None, overflow: Overflow) -> list[list[int]]:
         prompt, tokenizer, result, cut = self._prompt(prompt_name), self._tokenizer, [], []
         for index, text in enumerate(texts):
             if not isinstance(text, str):
                 raise IronTypeError(f"each text must be a string, but text {index} is {brief(text)}")
             ids = self._enough_tokens(prompt + text)
             if len(ids) > self._room:
+                if overflow == "refuse":
+                    raise ContextError(
+                        f"the text that begins {brief(text[:40])} has over {self._pipeline.max_tokens} tokens"
+                    )
                 cut.append(index)
                 ids = ids[-self._room :] if self._pipeline.cuts_start else ids[: self._room]
             result.append([*tokenizer.prefix, *ids, *tokenizer.suffix])
-        if cut:
+        if cut and overflow == "warn":
             warn(
                 f"{len(cut)} of {len(texts)} texts had more than the model's {self._pipeline.max_tokens} "
                 f"tokens, and were cut; the first begins {brief(texts[cut[0]][:40])}"
