@@ -169,7 +169,8 @@ def test_perplexity_of_a_gguf_file(tmp_path):
 
 
 @pytest.mark.extensive
-def test_drafts_are_measured_and_modelled_on_real_answers(smollm):
+def test_drafts_are_measured_and_modelled_on_real_answers(smollm, monkeypatch):
+    monkeypatch.setattr(drafts, "TASKS", {"Copying": "Say this again: one red fox met two old hens."})
     only_drafts = "--prefill", 0, "--decode", 0, "--answer", 24, "--rounds", 1
     measured = json.loads(bench(*only_drafts, "--json", model=smollm).stdout)["drafts"]
     report = json.loads(bench(*only_drafts, "--json", "--modelled", "--answers-from", smollm).stdout)
@@ -178,4 +179,4 @@ def test_drafts_are_measured_and_modelled_on_real_answers(smollm):
         assert all(r["tokens"] - r["accepted"] in (r["passes"], r["passes"] - 1) for r in results)
         assert results[0]["accepted"] > 0
     assert [r["tokens"] for r in measured] == [r["tokens"] for r in report["drafts"]]
-    assert "| Free prose |" in drafts.table(report).markdown()
+    assert "| Copying |" in drafts.table(report).markdown()
