@@ -24,6 +24,8 @@ _FIRST_CAPACITY = 4096  # Each size of cache is traced once, so there are few si
 _ARRAY_BYTES = 1 << 30
 _SPARE = 64  # A cut of up to so many tokens never needs a snapshot of a window.
 _ALIGNMENT = 256  # Attention sums keys in blocks, so a slide by whole blocks changes no bit of its result.
+# A convolution's rows are wide and read only briefly. So there is room for a block only while one is fed.
+_HISTORY_ROWS, _HISTORY_SPARE = 128, 16
 
 
 class Track(NamedTuple):
@@ -86,12 +88,14 @@ class _Rows:
         self.arrays: list[Array] = []
         self._reach = track.reach or 0
         self._zeros = self._reach if track.is_history else 0  # So many rows come before position 0.
-        self._alignment = 1 if track.is_history else _ALIGNMENT
         self.first, self._capacity = -self._zeros, 0
+        self._spare, self._alignment = (_HISTORY_SPARE, 1) if track.is_history else (_SPARE, _ALIGNMENT)
         self._most = context
-        if track.reach is not None:
-            self._most = min(context, track.reach + _SPARE + self._alignment + block)
-        self.slides = self._most < context
+        if track.is_history:
+            self._most = _HISTORY_ROWS
+        elif track.reach is not None:
+            self._most = min(context, track.reach + _SPARE + _ALIGNMENT + block)
+        self.slides = track.is_history or self._most < context
 
     def layers(self) -> Iterator[Array]:
         return chain(*self.arrays)
@@ -101,23 +105,36 @@ class _Rows:
         capacity = min(max(_FIRST_CAPACITY, 1 << (length - 1).bit_length()), self._most)
         if capacity <= self._capacity:
             return
-        shape = (self.track.parts, self._zeros + capacity + PADDING, *self.track.shape)
-        each = max(_ARRAY_BYTES // (math.prod(shape) * self.track.dtype.itemsize), 1)
-        counts = [min(each, self._layers - done) for done in range(0, self._layers, each)]
-        arrays = [Array.zeros((count, *shape), self.track.dtype) for count in counts]
+        arrays = self._new_arrays(capacity)
         for old, new in zip(self.layers(), chain(*arrays), strict=False):
             new[:, : held - self.first] = old[:, : held - self.first]
         self.arrays, self._capacity = arrays, capacity
 
-    def is_full(self, end: int) -> bool:
-        return end - self.first > self._zeros + self._capacity + PADDING
+    def has_room(self, position: int, count: int) -> bool:
+        is_full = position + count - self.first > self._zeros + self._capacity + PADDING
+        return not is_full and self._capacity == self._capacity_for(count)
+
+    def make_room(self, count: int, held: _SavedRows) -> None:
+        """Keep only what is `held`, at the front, before a pass of `count` rows."""
+        if (capacity := self._capacity_for(count)) != self._capacity:
+            self.arrays, self._capacity = self._new_arrays(capacity), capacity
+        self.restore(held)
+
+    def _capacity_for(self, count: int) -> int:
+        return max(count, _HISTORY_ROWS) if self.track.is_history else self._capacity
+
+    def _new_arrays(self, capacity: int) -> list[Array]:
+        shape = (self.track.parts, self._zeros + capacity + PADDING, *self.track.shape)
+        each = max(_ARRAY_BYTES // (math.prod(shape) * self.track.dtype.itemsize), 1)
+        counts = [min(each, self._layers - done) for done in range(0, self._layers, each)]
+        return [Array.zeros((count, *shape), self.track.dtype) for count in counts]
 
     def earliest(self, first: int) -> int:
         """Give the fewest tokens after which rows that begin at position `first` can go on."""
         return first + self._reach if first > -self._zeros else 0
 
     def first_needed(self, length: int) -> int:
-        oldest = length - self._reach - _SPARE
+        oldest = length - self._reach - self._spare
         return max(oldest - oldest % self._alignment, self.first)
 
     def save(self, length: int) -> _SavedRows:
@@ -169,11 +186,11 @@ class DecoderCache:
     def inputs(self, position: int, count: int, tokens: int) -> CacheInput:
         """Make room for a pass of `count` rows from `position`, which is `length` but for a cost."""
         for rows in self._windows:
-            if rows.is_full(position + count):
+            if not rows.has_room(position, count):
                 is_real = position == self.length
                 held = rows.save(position) if is_real else _SavedRows(rows.first_needed(position), [])
                 with self._emptied_on_failure():
-                    rows.restore(held)
+                    rows.make_room(count, held)
         state, next_state = self._states or (None, None)
         tracks = [TrackInput(rows.arrays, position - rows.first) for rows in self._all]
         return CacheInput(tracks, state, next_state, tokens)
@@ -222,7 +239,7 @@ class DecoderCache:
         for old, new in zip(self._all, twin._all, strict=True):
             if not old.slides:
                 for old_layer, new_layer in zip(old.layers(), new.layers(), strict=True):
-                    new_layer[:, : source.length - old.first] = old_layer[:, : source.length - old.first]
+                    new_layer[:, : source.length] = old_layer[:, : source.length]
         twin._go_back_to(source)
         return twin
 

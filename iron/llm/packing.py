@@ -110,7 +110,11 @@ class Packer:
         # Weights that are floats multiply bf16. The others then do too, so that one unit serves them all.
         schemes = [quantize] if quantize else [checkpoint.describe(name).scheme for name in checkpoint]
         floats = [scheme for scheme in schemes if scheme == DENSE or SCHEME_TABLE[scheme].kind == "float"]
-        return cls(quantize, group_size, len(floats) > len(schemes) / 2, **place)
+        # A few stacks of MXFP4 experts hold most of a model's weights.
+        has_mx_experts = any(name.endswith("_proj_blocks") for name in checkpoint.dense_names) or any(
+            name.endswith("_exps") and checkpoint.describe(name).scheme == "mxfp4_gguf" for name in checkpoint
+        )
+        return cls(quantize, group_size, has_mx_experts or len(floats) > len(schemes) / 2, **place)
 
     def linear(self, parts: Sequence[LinearWeights]) -> PackedLinear:
         """Pack some matrices that share an input."""

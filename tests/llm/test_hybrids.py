@@ -10,7 +10,6 @@ from support.decoders import NEWER, assert_close, judged, random_model, rewrite_
 
 import iron.llm
 from iron.errors import NonFiniteError
-from iron.llm.passes import BLOCKS
 
 IDS = np.random.default_rng(0).integers(10, 380, 3000).tolist()
 QWEN, LFM = NEWER / "qwen35moe-q4_1.gguf", NEWER / "lfm3-q4_0.gguf"
@@ -73,11 +72,12 @@ def test_a_router_that_is_not_finite_is_an_error_and_the_state_heals(qwen):
 
 
 @pytest.mark.extensive
-def test_a_convolutions_history_slides_and_goes_back_to_zeros(tmp_path, monkeypatch):
-    monkeypatch.setitem(BLOCKS, "cpu", 64)
+def test_a_convolutions_history_slides_and_goes_back_to_zeros(tmp_path):
     model = iron.llm.load(rewrite_gguf(LFM, tmp_path / "m.gguf", {"lfm3.context_length": 1024}))
     state = model.new_state()
     expected = state.feed_all(IDS[:640])
+    state.truncate(400)
+    assert_array_equal([state.feed([token]) for token in IDS[400:640]], expected[400:])
     for length in (630, 300, 1):
         state.truncate(length)
         assert_array_equal(state.feed([IDS[length]]), expected[length])

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from support import real_shapes
+from support import newer_shapes, real_shapes
 from support.real_shapes import MODELS
 
 import iron.llm
@@ -42,3 +42,22 @@ def test_aiecc_accepts_the_images_and_encodes_as_we_do(name, target, tmp_path):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, f"{design.image.name}: {done.stderr[-2000:]}"
         assert (tmp_path / build.INSTRUCTIONS).read_bytes() == encode(design)
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize(
+    ("name", "layers", "dispatches"),
+    [
+        ("Qwen3.5-0.8B", 4, 1),
+        ("LFM2-1.2B", 3, 1),
+        ("Gemma 4 E4B", 30, 1),
+        ("Qwen3-30B-A3B", 2, 3),
+        ("gpt-oss-20b", 2, 3),
+    ],
+)
+def test_the_newer_families_decode_on_one_image_of_npu2(name, layers, dispatches, tmp_path):
+    model = iron.llm.outline(newer_shapes.shaped(name, tmp_path / "model.gguf", layers), target="npu2")
+    cost = model.cost(position=1024)
+    assert (cost.dispatches, cost.image_switches, cost.host_steps) == (dispatches, 0, 0)
+    # A second unit of matmuls would get a column or two, and be ten times slower.
+    assert cost.seconds < 2 * cost.dram_bytes / 55e9

@@ -61,10 +61,11 @@ class _Gemma4Block:
         self, h: Array, x: Array, context: TokenContext, own: Array | None = None
     ) -> tuple[Array, Array]:
         h, x = self.block(h, x, context)
-        if own is not None:
-            x = x + h
-            h = self.input_norm(*self.projection(self.glu(*self.gate(x.astype(h.dtype)), own)))
-        return h, x * self.factor
+        if own is None:
+            return h, x * self.factor
+        # Adding twice is one step fewer than keeping the sum.
+        gated = self.glu(*self.gate((x + h).astype(h.dtype)), own)
+        return self.input_norm(*self.projection(gated)), (x + h) * self.factor
 
 
 class _ScaledExperts(ExpertMLP):
