@@ -121,7 +121,7 @@ MODELS = {
 
 
 def describe(name, *layers):
-    """Give the architecture, the metadata and the tensors. Above, a name that ends in a dot has no ".weight"."""
+    """Give the architecture, metadata and tensors. Above, a name that ends in a dot has no ".weight"."""
     architecture, settings, top, blocks = MODELS[name](*layers)
     settings |= {
         "block_count": len(blocks),
