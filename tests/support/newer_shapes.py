@@ -30,10 +30,9 @@ def _norms(size, *names):
 
 
 def _sizes(hidden, width, heads, kv_heads, size):
-    keys = "embedding_length feed_forward_length attention.head_count attention.head_count_kv attention.key_length"
-    return dict(zip(keys.split(), (hidden, width, heads, kv_heads, size), strict=True)) | {
-        "attention.value_length": size
-    }
+    attention = {"head_count": heads, "head_count_kv": kv_heads, "key_length": size, "value_length": size}
+    named = {f"attention.{key}": value for key, value in attention.items()}
+    return named | {"embedding_length": hidden, "feed_forward_length": width}
 
 
 def qwen35(layers=24):
