@@ -26,6 +26,7 @@ MAX_EMBEDDING_INPUTS = 2048  # in a request, as OpenAI's
 MAX_TOOLS = 512  # OpenAI takes 128
 MAX_PARALLEL_CALLS = 16  # of tools, in a constrained answer
 MAX_SCHEMA_BYTES = 1 << 16  # of one JSON schema that constrains an answer
+MAX_SCHEMA_DEPTH = 800  # the depths of its references, added up; about 1,600 overflow llguidance's stack
 MAX_GRAMMAR_BYTES = 1 << 20  # that the schemas of all tools make together
 MAX_TOP_LOGPROBS = 20  # as OpenAI's
 MAX_STOPS = 16  # stop strings in a request; OpenAI takes 4

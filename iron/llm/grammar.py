@@ -5,7 +5,7 @@ that may come next.
 """
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from iron.llm.arguments import string_choices
 from iron.llm.dialects import CHANNELS, GEMMA_QUOTE, CallFormat, Dialect
 from iron.llm.stream import token_bytes
 from iron.llm.tokenizer import Tokenizer
-from iron.llm.tools import Schema, Tool, Toolset, check_schema, is_free_text
+from iron.llm.tools import Schema, Tool, Toolset, check_schema, is_free_text, references
 
 try:
     import llguidance
@@ -213,12 +213,12 @@ class _Rules:
     def _member(self, form: CallFormat, tool: Tool, key: str) -> str:
         """Allow one argument in a syntax that is not JSON. Their readers all take JSON as a value too."""
         schema = tool.parameter(key)
-        if any(not reference.startswith(("#/$defs/", "#/definitions/")) for reference in _references(schema)):
+        targets = [target for target, _ in references(schema)]
+        if not all(target.startswith(("#/$defs/", "#/definitions/")) for target in targets):
             raise SchemaError("tools", f"this model's calls can follow a $ref in {tool.name} only to $defs")
-        if any(_references(schema)):
-            schema = {
-                name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters
-            } | schema
+        if targets:
+            shared = tool.parameters.keys() & {"$defs", "definitions"}
+            schema = {name: tool.parameters[name] for name in sorted(shared)} | schema
         if form.arguments == "python":
             return f"{_literal(key + '=')} {self.json(schema, 'tools')}"
         if form.arguments == "xml":
@@ -250,10 +250,3 @@ def _can_follow(form: CallFormat, tool: Tool) -> bool:
     except SchemaError:
         return False
     return not llguidance.LLMatcher.validate_grammar_with_warnings(grammar)[0]
-
-
-def _references(schema: Any) -> Iterator[str]:
-    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
-        yield schema["$ref"]
-    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _references(part)

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from iron.checkpoints.files import brief
 from iron.errors import IronTypeError, IronValueError, SchemaError
-from iron.limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit
+from iron.limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH, MAX_TOOLS, check_limit
 from iron.llm.dialects import RESULT_MARKERS, CallFormat, Dialect
 from iron.llm.template import Messages, plain_messages
 from iron.llm.tokenizer import as_plain_text
@@ -66,6 +66,23 @@ def check_schema(schema: Schema, owner: str) -> None:
         raise SchemaError(owner, f"it is not JSON: {error}") from None
     if size > MAX_SCHEMA_BYTES:
         raise SchemaError(owner, f"it has {size:,} bytes, but the most we take is {MAX_SCHEMA_BYTES:,}")
+    # No chain of references is deeper than one that goes through every definition, each from its deepest use.
+    deepest = dict(sorted(references(schema)))
+    if sum(deepest.values()) > MAX_SCHEMA_DEPTH:
+        raise SchemaError(owner, f"the depths of its references add up to over {MAX_SCHEMA_DEPTH}")
+
+
+def references(schema: Schema) -> Iterator[tuple[str, int]]:
+    """Find each `$ref`, and how many objects lie round it."""
+    unseen: list[tuple[Any, int]] = [(schema, 1)]
+    while unseen:
+        part, depth = unseen.pop()
+        if isinstance(part, list | tuple):
+            unseen += [(item, depth) for item in part]
+        elif isinstance(part, dict):
+            unseen += [(value, depth + 1) for value in part.values()]
+            if isinstance(part.get("$ref"), str):
+                yield part["$ref"], depth
 
 
 def read_toolset(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> Toolset:

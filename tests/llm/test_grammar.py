@@ -142,6 +142,7 @@ def test_a_pydantic_model_is_a_schema():
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"enum": ["a" * 70_000]}, "the most we take is 65,536"),
+        ({"d": {n: {"items": {"$ref": f"#/d/{n + 1}"}} for n in range(1600)}, "$ref": "#/d/0"}, "depths"),
         ({"const": {1, 2}}, "not JSON"),
     ],
 )
