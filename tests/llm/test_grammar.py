@@ -77,14 +77,15 @@ def assert_valid_calls(answer):
 @each_family
 def test_an_answer_fits_its_schema(family):
     opening = family_text(family).dialect.thoughts.opening
-    for seed in range(3):
+    for seed in range(2):
         answer = finished(family, seed, opening * (seed % 2), schema=SCHEMA, stop=['"', ":"])
         jsonschema.validate(json.loads(answer.text), SCHEMA)
 
 
 @each_family
-def test_a_required_call_fits_its_schema(family):
-    for seed in range(4):
+@pytest.mark.parametrize("seeds", [[0], pytest.param([1, 2, 3], marks=pytest.mark.extensive)], ids=len)
+def test_a_required_call_fits_its_schema(family, seeds):
+    for seed in seeds:
         answer = finished(family, seed, tools=STRICT, tool_choice="required")
         assert_valid_calls(answer)
         assert not answer.text

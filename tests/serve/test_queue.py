@@ -183,6 +183,7 @@ def test_a_large_bad_body_is_refused_cheaply(idle_client, path, body):
     assert time.process_time() - start < 2
 
 
+@pytest.mark.extensive
 def test_a_million_mistakes_take_little_memory(idle_client):
     body = json.dumps({"messages": [0] * 600_000})
     tracemalloc.start()
