@@ -1,5 +1,4 @@
 // Up to IRON_ROWS rows of bf16 activations times one record of dense bf16 weights.
-#define IRON_READS_AHEAD 8192
 #include <iron/dense.h>
 
 using namespace iron;
@@ -13,7 +12,7 @@ extern "C" void IRON_TAGGED(dense_gemv)(Input x, Input w, Output sums, Output st
   IRON_LOOP (block, IRON_ROWS == 1 ? 1 : (state.rows() + kRows - 1) / kRows) {
     PairSums products[kRows];
     const auto add_pair = [&](unsigned pair) IRON_ALWAYS {
-      const WeightPairs weights = load_pairs(record.weights + pair * kPairBytes);
+      const WeightPairs weights = stream_pairs(record.weights + pair * kPairBytes);
       IRON_UNROLL
       for (unsigned row = 0; row < kRows; ++row)
         products[row].add(weights.half, load_x_pair(x + row * kPitch, pair));

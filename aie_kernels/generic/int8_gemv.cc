@@ -1,7 +1,10 @@
 // Up to IRON_ROWS rows of int8 activations, one after another, times one record of integer weights.
 // Codes are multiplied as they are stored. Zero points and offsets then multiply the sums of x.
-#define IRON_READS_AHEAD 8192
 #include <iron/int8_matmul.h>
+
+#ifdef IRON_TWINS
+#include <twins/slice_product.hpp>
+#endif
 
 using namespace iron;
 
@@ -155,14 +158,18 @@ IRON_INLINE void add_groups(const uint8_t *x, const Record &record, uint8_t *sum
   store(sums, total.to_vector<float>());
 }
 
-IRON_INLINE void add_slices(const uint8_t *x, unsigned rows, const Record &record, uint8_t *sums) {
-  ActivationSums all_x_sums[IRON_ROWS];
-  for_each_row(rows, [&](unsigned row) IRON_ALWAYS { all_x_sums[row].set(x + row * kPitch); });
-  IRON_LOOP (slice, record.slices) {
-    const SliceCodes codes(record.codes(slice));
-    const auto group_of = [=](unsigned half)
-                              IRON_ALWAYS { return (slice * kSlice + half * kSpan) / IRON_GROUP; };
-    Bf16 scales[kSpansPerSlice], offsets[kSpansPerSlice];
+// One slice of the weights, ready for any rows of x.
+class SliceProduct {
+  const Record &record;
+  const unsigned slice;
+  const SliceCodes codes;
+  Bf16 scales[kSpansPerSlice], offsets[kSpansPerSlice];
+
+  IRON_INLINE unsigned group_of(unsigned half) const { return (slice * kSlice + half * kSpan) / IRON_GROUP; }
+
+public:
+  IRON_INLINE SliceProduct(const Record &record, unsigned slice)
+      : record(record), slice(slice), codes(record.codes(slice)) {
     IRON_UNROLL
     for (unsigned half = 0; half < kSpansPerSlice; ++half) {
       if constexpr (kShort && kHasGroupScales)
@@ -170,28 +177,47 @@ IRON_INLINE void add_slices(const uint8_t *x, unsigned rows, const Record &recor
       if constexpr (kShort && IRON_OFFSETS)
         offsets[half] = narrow(record.offset(group_of(half)));
     }
-    for_each_row(rows, [&](unsigned row) IRON_ALWAYS {
-      const uint8_t *own = x + row * kPitch;
-      const ActivationSums &x_sums = all_x_sums[row];
-      const bfloat16 *x_scales = reinterpret_cast<const bfloat16 *>(own + kActivationScalesAt) + 1;
-      const Products products = multiply_slice(own + slice * kSlice, codes);
-      Sum total(load<float>(sums + row * kRowSumsBytes));
-      IRON_UNROLL
-      for (unsigned half = 0; half < kSpansPerSlice; ++half) {
-        const unsigned group = group_of(half);
-        if constexpr (kShort) {
-          Bf16 scale = aie::broadcast<bfloat16, kLanes>(x_scales[2 * slice]);
-          if constexpr (kHasGroupScales)
-            scale = narrow(aie::mul(scales[half], scale));
-          total = aie::mac(total, narrow(centred(products.span[half], x_sums(slice, half), record, group)),
-                           scale);
-          if constexpr (IRON_OFFSETS)
-            total = aie::mac(total, offsets[half], x_sums.times_scale(slice, half));
-        } else {
-          total = add_exact(total, products.span[half], x_sums(slice, half), record, group);
-        }
+  }
+
+  static constexpr unsigned kRowsAtOnce = 1;
+
+  // Multiplies it by one row's part of x, scales the products, and adds them to the row's sums.
+  IRON_INLINE void add_to(uint8_t *sums, const uint8_t *x, const ActivationSums *all_x_sums) const {
+    const ActivationSums &x_sums = *all_x_sums;
+    const bfloat16 *x_scales = reinterpret_cast<const bfloat16 *>(x + kActivationScalesAt) + 1;
+    const Products products = multiply_slice(x + slice * kSlice, codes);
+    Sum total(load<float>(sums));
+    IRON_UNROLL
+    for (unsigned half = 0; half < kSpansPerSlice; ++half) {
+      const unsigned group = group_of(half);
+      if constexpr (kShort) {
+        Bf16 scale = aie::broadcast<bfloat16, kLanes>(x_scales[2 * slice]);
+        if constexpr (kHasGroupScales)
+          scale = narrow(aie::mul(scales[half], scale));
+        total =
+            aie::mac(total, narrow(centred(products.span[half], x_sums(slice, half), record, group)), scale);
+        if constexpr (IRON_OFFSETS)
+          total = aie::mac(total, offsets[half], x_sums.times_scale(slice, half));
+      } else {
+        total = add_exact(total, products.span[half], x_sums(slice, half), record, group);
       }
-      store(sums + row * kRowSumsBytes, total.to_vector<float>());
+    }
+    store(sums, total.to_vector<float>());
+  }
+};
+
+template <class XSums, class Product>
+IRON_INLINE void add_slices(const uint8_t *x, unsigned rows, const Record &record, uint8_t *sums) {
+  // Rows come in whole bands, so those that fill up the last few are there, as junk.
+  constexpr unsigned kAtOnce = Product::kRowsAtOnce;
+  const unsigned turns = (rows + kAtOnce - 1) / kAtOnce;
+  XSums x_sums[IRON_ROWS];
+  for_each_row(turns * kAtOnce, [&](unsigned row) IRON_ALWAYS { x_sums[row].set(x + row * kPitch); });
+  IRON_LOOP (slice, record.slices) {
+    const Product product(record, slice);
+    for_each_row(turns, [&](unsigned turn) IRON_ALWAYS {
+      const uintptr_t row = turn * kAtOnce;
+      product.add_to(sums + row * kRowSumsBytes, x + row * kPitch, x_sums + row);
     });
   }
 }
@@ -213,7 +239,12 @@ extern "C" void IRON_TAGGED(int8_gemv)(Input x, Input w, Output sums, Output sta
     else if constexpr (kSlicesPerSpan > 1)
       add_groups(x + row * kPitch, record, sums + row * kRowSumsBytes);
   });
-  if constexpr (!kIntegerSums && kSlicesPerSpan == 1)
-    add_slices(x, rows, record, sums);
+#ifdef IRON_TWINS
+  if constexpr (kShort)
+    add_slices<twins::ActivationSums, twins::SliceProduct>(x, rows, record, sums);
+  else
+#endif
+      if constexpr (!kIntegerSums && kSlicesPerSpan == 1)
+    add_slices<ActivationSums, SliceProduct>(x, rows, record, sums);
   state.next_part();
 }

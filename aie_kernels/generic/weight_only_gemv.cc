@@ -1,6 +1,5 @@
 // Up to IRON_ROWS rows of bf16 activations times one record of quantized weights.
 // Codes are multiplied as they are, and a scale is applied once a group.
-#define IRON_READS_AHEAD 8192
 #include <iron/weight_only.h>
 
 using namespace iron;

@@ -11,8 +11,6 @@
 #include "elementwise.hpp"
 #include "iterator.hpp"
 #include "mmul.hpp"
-#include "pair_sums.hpp"
 #include "reduce.hpp"
 #include "shuffle.hpp"
 #include "vector.hpp"
-#include "wide.hpp"

@@ -12,6 +12,11 @@
 #define IRON_SIZING 0
 #endif
 
+// On `cpu`, a few primitives are replaced by their twins in host/twins. IRON_NO_TWINS keeps the originals.
+#if !IRON_SIM && !IRON_SIZING && !defined(IRON_NO_TWINS)
+#define IRON_TWINS
+#endif
+
 #if IRON_SIM
 #define AIE_INLINE inline
 #else
@@ -129,10 +134,20 @@ AIE_INLINE void count_moves(unsigned bits) { count(kSlotM, steps(bits, 512)); }
 
 } // namespace host
 
+// `cpu` has only the modes that `Modes` sets. A kernel that asks for others does not build there.
+__attribute__((error("cpu always rounds to nearest even and saturates; run this kernel on sim"))) void
+other_mode();
+
 AIE_INLINE rounding_mode swap_rounding(rounding_mode mode) {
+  if constexpr (!host::kSim)
+    if (mode != rounding_mode::conv_even)
+      other_mode();
   return rounding_mode(host::swap_mode(&host::CoreState::rounding, unsigned(mode)));
 }
 AIE_INLINE saturation_mode swap_saturation(saturation_mode mode) {
+  if constexpr (!host::kSim)
+    if (mode != saturation_mode::saturate)
+      other_mode();
   return saturation_mode(host::swap_mode(&host::CoreState::saturation, unsigned(mode)));
 }
 AIE_INLINE void set_rounding(rounding_mode mode) { swap_rounding(mode); }

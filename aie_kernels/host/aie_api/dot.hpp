@@ -10,9 +10,9 @@ using DotInts = lanes<int32, kDotLanes>;
 using DotFloats = lanes<float, kDotLanes>;
 
 #if defined(__AVX512VNNI__)
-// Four products a lane, of signed a and unsigned b.
+// Four products a lane, of signed a and unsigned b. It is volatile so that sums which take turns stay so.
 AIE_INLINE DotInts dot(DotInts sum, DotInts a, DotInts b) {
-  asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 #else

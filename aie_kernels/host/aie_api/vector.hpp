@@ -117,17 +117,10 @@ public:
 #endif
 };
 
-// A kernel that streams through memory may define IRON_READS_AHEAD, in bytes: the host's stand-in for a DMA.
 template <unsigned N, class T> AIE_INLINE vector<T, N> load_v(const T *pointer) {
   typename vector<T, N>::Lanes lanes;
   host::access(pointer, sizeof lanes, false);
   __builtin_memcpy(&lanes, static_cast<const void *>(pointer), sizeof lanes);
-#if defined(IRON_READS_AHEAD) && !IRON_SIM && !IRON_SIZING
-  // Floats are sums, which stay in the cache. The nearest cache can await too few lines to keep DRAM busy.
-  if constexpr (sizeof lanes >= 32 && !__is_same(T, float))
-    for (unsigned i = 0; i < sizeof lanes; i += 64)
-      __builtin_prefetch(reinterpret_cast<const char *>(pointer) + IRON_READS_AHEAD + i, 0, 2);
-#endif
   return vector<T, N>(lanes, host::Origin::loaded);
 }
 

@@ -111,6 +111,9 @@ private:
     length_ = frame(transfer.length);
     for (int i = 0; i < 3; ++i)
       counts_[i] = frame(transfer.counts[i]);
+    // A long run is cut into pieces for a DMA's sake. Whole again, its objects need no copying.
+    if (transfer.strides[0] == length_)
+      length_ *= counts_[0], counts_[0] = 1;
     return true;
   }
 

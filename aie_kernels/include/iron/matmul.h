@@ -4,6 +4,10 @@
 
 #include "kernel.h"
 
+#ifdef IRON_TWINS
+#include <twins/weights.hpp>
+#endif
+
 // A core may hold the kernels of several formats, so each has its format in its name.
 #define IRON_JOINED(a, b) a##_##b
 #define IRON_JOIN(a, b) IRON_JOINED(a, b)
@@ -21,6 +25,15 @@ constexpr unsigned kRowSumsBytes = kLanes * 4, kBandSumsBytes = kBandRows * kRow
 
 // One row's quantized activations for one record: the codes, and then an f32 scale for each slice.
 constexpr unsigned kQuantizedBytes = 288, kActivationScalesAt = kSlices * kSlice;
+
+// This loads weights, each of which is read once.
+#ifdef IRON_TWINS
+using twins::load_streamed;
+#else
+template <class Lane, unsigned N> IRON_INLINE aie::vector<Lane, N> load_streamed(const uint8_t *from) {
+  return load<Lane, N>(from);
+}
+#endif
 
 // What each scale of the activations covers.
 enum class Activations { kPlain, kRow, kSlice };

@@ -1,7 +1,11 @@
 // The product of a few rows of bf16 activations with 32 channels, two values of K at a time.
 #pragma once
 
-#include "kernel.h"
+#include "matmul.h"
+
+#ifdef IRON_TWINS
+#include <twins/pair_sums.hpp>
+#endif
 
 namespace iron {
 
@@ -14,13 +18,17 @@ IRON_INLINE WeightPairs load_pairs(const uint8_t *from) {
   return {load<bfloat16>(from), load<bfloat16>(from + 64)};
 }
 
+IRON_INLINE WeightPairs stream_pairs(const uint8_t *from) {
+  return {load_streamed<bfloat16, kLanes>(from), load_streamed<bfloat16, kLanes>(from + 64)};
+}
+
 IRON_INLINE void store_pairs(uint8_t *to, const WeightPairs &pairs) {
   store(to, pairs.half[0]);
   store(to + 64, pairs.half[1]);
 }
 
-// A processor has an instruction for just this, so `cpu`'s aie_api brings a twin of the class.
-#ifdef IRON_NATIVE_PAIR_SUMS
+// A processor has an instruction for just this, so `cpu` has a twin of the class.
+#ifdef IRON_TWINS
 using aie::host::PairSums;
 #else
 

@@ -39,16 +39,16 @@ struct CodePair {
 // which a plane of the higher bits follows.
 template <unsigned Bits> IRON_INLINE CodePair load_pair(const uint8_t *from, unsigned pair) {
   if constexpr (Bits == 8) {
-    return {load<uint8_t, 64>(from + 64 * pair), load<uint8_t, 64>(from + 64 * (8 + pair))};
+    return {load_streamed<uint8_t, 64>(from + 64 * pair), load_streamed<uint8_t, 64>(from + 64 * (8 + pair))};
   } else {
-    const auto bytes = load<uint8_t, 64>(from + 64 * pair).cast_to<uint4>().unpack();
+    const auto bytes = load_streamed<uint8_t, 64>(from + 64 * pair).cast_to<uint4>().unpack();
     const auto [first, second] = aie::interleave_unzip(bytes.extract<64>(0), bytes.extract<64>(1), 1);
     if constexpr (Bits == 4) {
       return {first, second};
     } else {
       constexpr unsigned kVectors = 2 * (Bits - 4);
       constexpr uint8_t kField = (1 << (Bits - 4)) - 1;
-      auto words = load<uint16_t>(from + 64 * (8 + pair % kVectors));
+      auto words = load_streamed<uint16_t, kLanes>(from + 64 * (8 + pair % kVectors));
       if (pair >= kVectors)
         words = aie::downshift(words, pair / kVectors * (Bits - 4));
       const Codes high = words.cast_to<uint8_t>();
@@ -75,6 +75,9 @@ IRON_INLINE void widen_six_bits(const uint8_t *from, uint8_t *to) {
   }
 }
 
+#ifdef IRON_TWINS
+using twins::load_f16;
+#else
 // With its sign. Exponent field 31 becomes 255, so what is not finite stays so.
 IRON_INLINE Sum load_f16(const uint8_t *from) {
   const Bits bits = load<int16_t>(from), code = aie::bit_and(kMagnitude, bits);
@@ -82,6 +85,7 @@ IRON_INLINE Sum load_f16(const uint8_t *from) {
       aie::select(as_bits(constant<power_of_two(-15)>()), i16(power_of_two(97)), aie::ge(code, i16(0x7c00)));
   return f16_magnitude(code, with_sign(unit, bits));
 }
+#endif
 
 // By doubling, as the chip cannot multiply an f32.
 IRON_INLINE Sum times_midpoint(Sum v) {
@@ -98,9 +102,6 @@ class Record {
 
   IRON_INLINE const uint8_t *block_of(unsigned group) const {
     return start + group / kBlockGroups * kBlockBytes;
-  }
-  IRON_INLINE const uint8_t *scale_of(unsigned group) const {
-    return block_of(group) + group % kBlockGroups * kScaleBytes;
   }
   IRON_INLINE Sum add_factor(const Sum &sum, const Limbs<2> &of_block, unsigned index) const {
     const Bf16 sub = sub_factor(index);
@@ -155,9 +156,15 @@ public:
       return aie::broadcast<int8_t, kLanes>(kMidpoint);
   }
 
-  // The groups' scales, and then their offsets, before those of the block.
+  // These say where the factors are stored. Of two levels, the groups' scales come before their offsets.
+  IRON_INLINE const uint8_t *scale_of(unsigned group) const {
+    return block_of(group) + group % kBlockGroups * kScaleBytes;
+  }
+  IRON_INLINE const uint8_t *sub_factors(unsigned index) const { return sub_scales + kLanes * index; }
+  IRON_INLINE const uint8_t *block_factors(bool are_offsets) const { return start + (are_offsets ? 64 : 0); }
+
   IRON_INLINE Bf16 sub_factor(unsigned index) const {
-    return aie::to_float<bfloat16>(load<int8_t>(sub_scales + kLanes * index));
+    return aie::to_float<bfloat16>(load<int8_t>(sub_factors(index)));
   }
 
   // Exact, or to 17 bits. Channel scales are not among these: they wait for the end of the strip.

@@ -50,7 +50,7 @@ public:
   // Pairs `pair` and `8 + pair` of a slice.
   IRON_INLINE LevelPair operator()(const uint8_t *codes, unsigned pair) const {
     if constexpr (IRON_CODES == kE2m1) { // their signs are extended
-      const auto bytes = load<uint8_t, 64>(codes + 64 * pair).cast_to<int4>().unpack();
+      const auto bytes = load_streamed<uint8_t, 64>(codes + 64 * pair).cast_to<int4>().unpack();
       const auto [first, second] = aie::interleave_unzip(bytes.extract<64>(0), bytes.extract<64>(1), 1);
       return {levels(first), levels(second)};
     } else {

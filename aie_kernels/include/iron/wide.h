@@ -3,6 +3,10 @@
 
 #include "elementary.h"
 
+#ifdef IRON_TWINS
+#include <twins/wide.hpp>
+#endif
+
 namespace iron {
 
 using Words = aie::vector<int32_t, kLanes>; // the bits of 32 f32 values
@@ -27,8 +31,8 @@ IRON_INLINE Sum horner(float term, const Bf16 &f, const Bf16 &rest) {
   return aie::mac(as_sum(everywhere(bits(term))), f, rest);
 }
 
-// A processor has f32 arithmetic, so `cpu`'s aie_api brings a twin of each function of this namespace.
-#ifdef IRON_NATIVE_WIDE
+// A processor has f32 arithmetic, so `cpu` has a twin of each function of this namespace.
+#ifdef IRON_TWINS
 namespace wide = aie::host::wide;
 #else
 namespace wide {

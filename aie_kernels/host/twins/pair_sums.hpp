@@ -1,11 +1,7 @@
 // `cpu`'s twin of `PairSums` in include/iron/pairs.h. It adds both products of a pair to one lane.
 #pragma once
 
-#include "accum.hpp"
-#include "registers.hpp"
-
-#if !IRON_SIM && !IRON_SIZING
-#define IRON_NATIVE_PAIR_SUMS
+#include <aie_api/aie.hpp>
 
 namespace aie::host {
 
@@ -49,4 +45,3 @@ private:
 };
 
 } // namespace aie::host
-#endif

@@ -1,10 +1,7 @@
 // `cpu`'s twins of the functions of `wide` in include/iron/wide.h, on the processor's own f32 arithmetic.
 #pragma once
 
-#include "accum.hpp"
-
-#if !IRON_SIM && !IRON_SIZING
-#define IRON_NATIVE_WIDE
+#include <aie_api/aie.hpp>
 
 namespace aie::host::wide {
 
@@ -40,4 +37,3 @@ AIE_INLINE Words quotient(const Sum &dividend, const Sum &divisor) {
 }
 
 } // namespace aie::host::wide
-#endif
