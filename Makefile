@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 CXX_FILES = $(shell find aie_kernels tests -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 SAMPLE := build/golden/checkpoints/gptq-4bit-g32-actorder-asym
 
+# Many tests start Python anew, and would each compile the whole package.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-all lint format packages sanitize toolchain clean
 
 # Check every operator on the layers of a real GPTQ checkpoint, and then generate with that tiny model.

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import platform
 import resource
@@ -135,3 +136,9 @@ def loaded_libraries() -> set[Path]:
 def system_python_folders() -> list[Path]:
     """List where the distribution installs Python packages, which a virtual environment does not see."""
     return [*system_libraries("python3*/dist-packages"), *system_libraries("python3.*/site-packages")]
+
+
+def map_file(descriptor: int, start: int) -> memoryview:
+    """Map a file from `start` to its end, for reading. Its pages come at once, which spares faults."""
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+    return memoryview(mmap.mmap(descriptor, 0, flags, mmap.PROT_READ, offset=start))

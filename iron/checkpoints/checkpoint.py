@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,21 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
     def path(self) -> Path:
         """Messages name a checkpoint by its GGUF file, or else by its folder."""
         return self.gguf or self.folder
+
+    def identity(self) -> list[object]:
+        """Return a key that changes whenever the weights may have: each file's number, size and times."""
+        opened = {tensor.file: tensor.version for tensor in self._tensors.values()}
+        settings = [] if self.gguf else sorted(self.folder.glob("*.json"))
+        key: list[object] = [
+            list(opened.values()),
+            self.tensor_names,
+            None if self.gguf else repr(self.config),
+        ]
+        for path in [*opened, *settings]:
+            with suppress(OSError):
+                status = path.stat()
+                key.append([path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+        return key
 
     def describe(self, name: str) -> LayerInfo:
         """Return a layer's shape and format, without reading its weights."""

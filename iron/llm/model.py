@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import reduce
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -223,5 +224,7 @@ class LoadOptions(NamedTuple):
         context = limit if context is None else integer(context, "context")
         if not 1 <= context <= limit:
             raise IronValueError(f"context must be from 1 to the model's {limit} tokens, but is {context}")
-        decoder = Decoder(family.config, family.load(tensors), self.kv, **self.place)
+        with tensors.keeping() if kind is Tensors else nullcontext():
+            network = family.load(tensors)
+        decoder = Decoder(family.config, network, self.kv, **self.place)
         return Model(tensors, decoder, context)

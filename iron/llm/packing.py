@@ -116,6 +116,10 @@ class Packer:
         )
         return cls(quantize, group_size, has_mx_experts or len(floats) > len(schemes) / 2, **place)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"quantize": self.scheme, "group_size": self.scheme and self._group_size}
+
     def linear(self, parts: Sequence[LinearWeights]) -> PackedLinear:
         """Pack some matrices that share an input."""
         return self._linear(parts, self.scheme, None)

@@ -8,6 +8,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from iron.formats.minifloat import WIDE_FLOATS
 from iron.formats.mx import BLOCK
 from iron.formats.packing import ceil_div
 from iron.formats.weight import QuantizedWeight
+from iron.llm.kept import KeptWeights
 from iron.llm.packing import DENSE, GROUP, LinearWeights, Matrix, PackedExpertLinear, PackedLinear, Packer
 
 _T = TypeVar("_T")
@@ -44,6 +46,11 @@ class StoredRows(NamedTuple):
         return self._replace(
             rows=self.rows[order] if isinstance(order, slice) else np.asarray(self.rows)[order]
         )
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        rows = self.rows
+        return self.name, self.form, rows if isinstance(rows, range) else rows.astype(np.int64).tobytes()
 
     def select(self, matrix: Matrix) -> Any:
         rows = self.rows
@@ -87,6 +94,19 @@ class Tensors:
         self._operators: dict[tuple[Any, ...], Any] = {}
         self._dense_types: Counter[str] = Counter()  # These count the matrices that the file has dense.
         self._has_dense_head = self._has_mx_experts = False
+        self._kept: KeptWeights | None = None
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Within this, what is packed comes from the cache, or is added to it if all goes well."""
+        options = self._packer.options | {"head": self._head_scheme}
+        self._kept = KeptWeights(self.checkpoint, options, self._place)
+        try:
+            yield
+            self._kept.finish()
+        finally:
+            self._kept.close()
+            self._kept = None
 
     def operator(self, kind: Callable[..., _T], *settings: Any, **keywords: Any) -> _T:
         """Make an operator on the model's back end. Layers that ask for the same one share it."""
@@ -217,10 +237,21 @@ class Tensors:
                 )
 
     def _pack(self, pack: PackFunction, matrices: Sequence[StoredMatrix]) -> PackedLinear:
-        return pack(next(self._read([matrices])))
+        return self._packed(pack.__name__, [matrices], lambda: pack(next(self._read([matrices]))))
 
     def _pack_experts(self, experts: Sequence[Sequence[StoredMatrix]]) -> PackedExpertLinear:
-        return self._packer.experts(self._read(experts))
+        return self._packed("experts", experts, lambda: self._packer.experts(self._read(experts)))
+
+    def _packed(
+        self, how: str, groups: Sequence[Sequence[StoredMatrix]], pack: Callable[[], _Packed]
+    ) -> _Packed:
+        matrices = [each for group in groups for each in group]
+        for name in {each.weight.name for each in matrices} & self._dense:
+            self._dense_types[NAMES[self.checkpoint.tensor_dtype(name)]] += 1
+        if self._kept is None:
+            return pack()
+        stored = [rows for each in matrices for rows in (each.weight, each.bias)]
+        return self._kept.get(f"{how} {len(groups)} {[rows and rows.key for rows in stored]}", pack)
 
     def _counted(self, packed: _Packed) -> _Packed:
         self.nbytes += packed.nbytes
@@ -254,7 +285,6 @@ class Tensors:
         if name not in self._dense:
             return self.checkpoint[name.removesuffix(".weight")]
         dense = self.checkpoint.tensor(name)
-        self._dense_types[NAMES[dense.dtype]] += 1
         if form == "transposed":
             dense = dense.swapaxes(1, 2)
         return dense.reshape(-1, dense.shape[-1])

@@ -6,6 +6,7 @@ lock, in a staging folder that is then renamed.
 
 import errno
 import hashlib
+import io
 import json
 import os
 import re
@@ -56,9 +57,22 @@ def _checksums(folder: Path) -> dict[str, str]:
         if not file.is_file(follow_symlinks=False):
             raise ValueError(f"{name} is not a plain file")
         with open(file, "rb", buffering=0) as stream:
-            checksums[name] = hashlib.sha256(stream.read()).hexdigest()
+            checksums[name] = _digest(stream, file.stat().st_size)
     checksums.pop(MANIFEST, None)
     return checksums
+
+
+def _digest(stream: io.FileIO, nbytes: int) -> str:
+    """Most files are small, and for those a buffer costs more than it saves."""
+    return (
+        hashlib.sha256(stream.read()) if nbytes < 1 << 24 else hashlib.file_digest(stream, "sha256")
+    ).hexdigest()
+
+
+def is_sealed(folder: Path, name: str, content: bytes) -> bool:
+    """Say whether the manifest lists this file of the entry with this content."""
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    return bool(manifest["files"][name] == hashlib.sha256(content).hexdigest())
 
 
 def seal(folder: Path, name: str, label: str) -> None:
@@ -136,14 +150,17 @@ def _writing(root: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(entry: Path) -> Iterator[Path]:
-    """Keep other threads and processes from the entry, and yield the lock's file."""
+def locked(entry: Path, wait: bool = True) -> Iterator[Path]:
+    """Keep other threads and processes from the entry, and yield the lock's file.
+
+    Without `wait`, it raises CacheError if another has the lock.
+    """
     import filelock  # Only a build needs it, and it is slow to import.
 
     path = entry.with_suffix(".lock")
     lock = filelock.FileLock(path)
     with _writing(entry.parent):
-        lock.acquire()
+        lock.acquire(blocking=wait)
     try:
         yield path
     finally:
@@ -164,7 +181,7 @@ def install(entry: Path, fill: Callable[[Path], None]) -> None:
     root = entry.parent
     with _writing(root):
         root.mkdir(parents=True, exist_ok=True)
-    with _locked(entry) as lock:
+    with locked(entry) as lock:
         if damage(entry, entry.name) is None:
             return
         for abandoned in root.glob(f"{entry.name}.*.tmp"):
@@ -224,7 +241,7 @@ def sound_entries(kind: str, having: str = MANIFEST) -> list[Path]:
 
 
 def discard(entry: Path) -> None:
-    with _locked(entry), _writing(entry.parent):
+    with locked(entry), _writing(entry.parent):
         _remove(entry)
 
 
@@ -239,7 +256,7 @@ def clear() -> int:
     count = len(entry_folders(root))
     for path in sorted(root.glob("iron-*")):
         if match := _OURS.fullmatch(path.name):
-            with _locked(root / match["entry"]), _writing(root):
+            with locked(root / match["entry"]), _writing(root):
                 if path.suffix != ".lock":  # which goes when it is released
                     _remove(path)
     return count

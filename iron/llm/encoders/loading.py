@@ -40,12 +40,14 @@ def load_encoder(
     network: EncoderNetwork
     if isinstance(model, Family):
         model.check(source, has_head=False)
-        network = HeadlessDecoder(model, tensors)
+        with tensors.keeping():
+            network = HeadlessDecoder(model, tensors)
     else:
         headers = HeaderTensors.for_checking(source)
         bert.Bert(model, headers)
         headers.refuse_unused(model.family, bert.HARMLESS_TENSORS)
-        network = bert.Bert(model, tensors)
+        with tensors.keeping():
+            network = bert.Bert(model, tensors)
     return Encoder(network, pipeline, tensors, options.place)
 
 
