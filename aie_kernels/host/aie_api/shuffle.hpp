@@ -80,6 +80,8 @@ AIE_INLINE vector<T, N / 2> filter_odd(const vector<T, N> &v, unsigned step = 1)
 template <host::Real T, unsigned N>
 AIE_INLINE vector<T, N> shuffle_down_fill(const vector<T, N> &v, const vector<T, N> &fill, unsigned n) {
   host::count_moves(v.bits());
+  if (__builtin_constant_p(n) && n == N - 1) // a move by one lane, which need not go through memory
+    return vector<T, N>(host::permute<N, [](unsigned i) { return i + N - 1; }>(v.lanes_, fill.lanes_));
   const typename vector<T, N>::Lanes both[] = {v.lanes_, fill.lanes_};
   typename vector<T, N>::Lanes lanes;
   __builtin_memcpy(&lanes, reinterpret_cast<const char *>(both) + n * sizeof(T), sizeof lanes);
