@@ -73,9 +73,9 @@ class Wiring:
         """Wire DRAM to the column's cores, which take objects in turn."""
         return self._port(name, column, nbytes, inward=True)
 
-    def join(self, name: str, column: int, nbytes: int) -> Port:
+    def join(self, name: str, column: int, nbytes: int, core_depth: int | None = None) -> Port:
         """Wire the column's cores to DRAM, one object from each in turn."""
-        return self._port(name, column, nbytes, inward=False)
+        return self._port(name, column, nbytes, inward=False, core_depth=core_depth)
 
     def broadcast(self, name: str, nbytes: int) -> ObjectFifo:
         """Wire DRAM to every core."""
@@ -93,10 +93,13 @@ class Wiring:
             name, device, tuple(self.fifos), tuple(self.links), tuple(self.buffers), tuple(self.workers)
         )
 
-    def _port(self, name: str, column: int, nbytes: int, inward: bool) -> Port:
+    def _port(self, name: str, column: int, nbytes: int, inward: bool, core_depth: int | None = None) -> Port:
         def fifo(suffix: str, outer: Tile, inner: Tile, size: int) -> ObjectFifo:
             producer, consumer = (outer, inner) if inward else (inner, outer)
-            self.fifos.append(ObjectFifo(f"{name}_{column}{suffix}", producer, (consumer,), size))
+            depth = core_depth if inner.kind == "core" else None
+            self.fifos.append(
+                ObjectFifo(f"{name}_{column}{suffix}", producer, (consumer,), size, core_depth=depth)
+            )
             return self.fifos[-1]
 
         channels, shim, memory = self.grid.channels, Tile.shim(column), Tile.memory(column)

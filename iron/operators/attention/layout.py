@@ -136,6 +136,11 @@ class AttentionLayout:
         return 2 * self.piece * self.head.depth
 
     @property
+    def result_buffers(self) -> int:
+        """A pass has so few results that a second buffer is not worth its room."""
+        return 1 if self.by_head else 2
+
+    @property
     def reports(self) -> int:
         return ceil_div(64 * self.vectors, self.result_bytes)
 
@@ -161,7 +166,7 @@ class AttentionLayout:
 
     @property
     def fits(self) -> bool:
-        fifos = self.fifos * self.buffers * self.object_bytes + 2 * self.result_bytes
+        fifos = self.fifos * self.buffers * self.object_bytes + self.result_buffers * self.result_bytes
         return self.work_bytes + fifos <= _ROOM
 
     @property
@@ -215,21 +220,33 @@ def lone_layout(head: HeadFormat, group: int, tile: int | None) -> AttentionLayo
 def team_layout(
     head: HeadFormat, kv_heads: int, group: int, columns: int, channels: int, fifos: int, tile: int | None
 ) -> AttentionLayout:
-    """Lay out a pass for a team of `columns` columns. Room for more tokens must not slow one down."""
+    """Lay out a pass for a team of `columns` columns. Room for more tokens must not slow one down much."""
     layouts = _those_that_fit(_team_layouts(head, kv_heads, group, columns, channels, fifos, tile), tile)
-
-    def speed(layout: AttentionLayout) -> tuple[float, ...]:
-        """A channel that streams without a pause comes first, and then cores that are evenly busy."""
-        return layout.buffers, layout.slab * layout.ways / layout.heads
-
+    if fifos == 1:  # Each span of each slab then takes two transfers, so both must be large.
+        layouts = [each for each in layouts if replace(each, span=ceil_div(128, each.share)).fits] or layouts
+    least = min(map(_token_cycles, layouts))
+    layouts = [each for each in layouts if _token_cycles(each) <= 1.15 * least]
     # Whole rows of the cache are best for DRAM, and a second way needs merging.
     if fifos == 2:
-        return max(layouts, key=lambda x: (speed(x), x.group, -x.ways, min(x.share, 16), x.slab, x.share))
-    # On one fifo each span of each slab takes two transfers, so both must be large.
-    roomy = [each for each in layouts if replace(each, span=ceil_div(128, each.share)).fits]
-    best = max(roomy or layouts, key=lambda x: (speed(x), x.slab, x.group, x.share))
+        return max(layouts, key=lambda x: (x.group, -x.ways, -_token_cycles(x), x.slab))
+    best = max(layouts, key=lambda x: (x.slab, x.group, x.share))
     longest_first = (replace(best, span=span) for span in range(MAX_COUNT // best.block, 0, -1))
     return _those_that_fit(longest_first, tile)[0]
+
+
+def _token_cycles(layout: AttentionLayout) -> float:
+    """Estimate what one token costs a team on npu2, for each position of each head of the cache."""
+    depth, quads = layout.head.depth, layout.heads * ceil_div(layout.run, 4) / layout.ways
+    scoring = quads * depth * (14 + 17 * 8 / layout.grain) / 32
+    weighing = quads * (depth + 40) / 4
+    moving = layout.position_bytes / 8  # the keys, and as long again for the values
+    if layout.buffers == 2:
+        cycles = max(scoring + weighing, moving * 2 / layout.fifos)
+    elif layout.fifos == 2:  # Values come while keys are scored, and keys while values are weighed.
+        cycles = max(scoring, moving) + max(weighing, moving)
+    else:
+        cycles = scoring + weighing + 2 * moving
+    return cycles / layout.slab
 
 
 def _those_that_fit(layouts: Iterator[AttentionLayout], tile: int | None) -> list[AttentionLayout]:

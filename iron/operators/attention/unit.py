@@ -124,7 +124,7 @@ def _add_team(wiring: Wiring, unit: AttentionUnit, columns: range) -> Team:
 
     keys = fifo("keys", columns[0])
     values = fifo("values", columns[-1]) if layout.fifos == 2 else keys
-    ports = [wiring.join("results", column, layout.result_bytes) for column in columns]
+    ports = [wiring.join("results", column, layout.result_bytes, layout.result_buffers) for column in columns]
     team = Team(keys, values, tuple(port.shim for port in ports))
     for member, result in enumerate(fifo for port in ports for fifo in port.cores):
         _add_core(wiring, unit, team, member, result)

@@ -82,11 +82,20 @@ class GatedDeltaRule(Operator):
         return y, new_state
 
     def _grids(self, tokens: int, width: int) -> tuple[Grid, ...]:
-        """A column has as many cores as share out a head's values evenly."""
-        cores = self.num_channels or max(n for n in range(1, 5) if ceil_div(width, LANES) % n == 0)
-        widths = dict.fromkeys(grid.columns for grid in self.grids)
-        grids = tuple(Grid(self.target, columns, cores) for columns in widths)
-        return grids if tokens <= _MOST_SHARING_TOKENS else grids[:1]
+        """A column has as many cores as share out a head's values evenly.
+
+        Beside other units it has at most two, since its memory tile has few channels left to join them.
+        """
+        counts = (
+            [self.num_channels]
+            if self.num_channels
+            else [n for n in (4, 3, 2, 1) if ceil_div(width, LANES) % n == 0]
+        )
+        alone = Grid(self.target, self.grid.columns, counts[0])
+        if tokens > _MOST_SHARING_TOKENS:
+            return (alone,)
+        few = next((n for n in counts if n <= 2 and counts[0] % n == 0), counts[0])
+        return tuple(dict.fromkeys([alone, *(Grid(self.target, grid.columns, few) for grid in self.grids)]))
 
     def _key_heads(self, q: Any, v: Any) -> tuple[int, ...]:
         keys, heads = q.shape[1], v.shape[1]
