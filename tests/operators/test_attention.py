@@ -22,6 +22,7 @@ MODELS = {
     "Qwen2.5 0.5B": (14, 2, 64),
     "Gemma 3 1B": (4, 1, 256),
     "Phi-3": (32, 32, 96),
+    "Qwen3.5 0.8B": (8, 2, 256),
     "Gemma 4 E2B": (8, 1, 512),
 }
 SMALL = (8, 2, 64)  # as in the operator's cases, so that their kernels serve

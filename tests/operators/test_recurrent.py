@@ -106,6 +106,13 @@ def test_padding_and_cuts_change_no_bit(on):
         feed(padded, 2, *states)
 
 
+@pytest.mark.extensive
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_two_cores_take_a_head_in_halves(tokens, on):
+    arrays = inputs(tokens)
+    assert_identical(GatedDeltaRule(num_channels=2, **on)(*arrays), GatedDeltaRule(**on)(*arrays))
+
+
 def test_a_state_may_be_written_in_place(on):
     op, (*tokens, state) = GatedDeltaRule(**on), inputs(2)
     kept = iron.Array(state)

@@ -121,17 +121,56 @@ template <unsigned Quads> IRON_INLINE void score_narrow(Input turned, Input quer
     store_sum(cells + i / kCells * sizeof(Work::cells[0]) + i % kCells * 128, sums[i].to_accum());
 }
 
+// Sums neighbouring lanes: a's fill the first half of the result, and b's the second.
+IRON_INLINE Sum fold(const Sum &a, const Sum &b) {
+  const auto [even, odd] = aie::interleave_unzip(as_words(a), as_words(b), 1);
+  return aie::add(as_sum(even), as_sum(odd));
+}
+
+// Scores 4 queries at 8 positions, neither of them rearranged. Five rounds of folding leave a lane for each.
+IRON_INLINE void score_dots(Input keys, Input queries, Output folded, Output cell) {
+  IRON_NO_UNROLL
+  for (unsigned part = 0; part < 8; ++part) {
+    const uint8_t *query = queries + part / 2 * 2 * kDepth, *four = keys + part % 2 * 4 * kPitch;
+    aie::accum<accfloat, 64> sums[4];
+    IRON_UNROLL
+    for (auto &sum : sums)
+      sum = aie::zeros<accfloat, 64>();
+    IRON_NO_UNROLL
+    for (unsigned limb = 0; limb < kLimbs; ++limb, query += 2 * kHeads * kRows * kDepth) {
+      IRON_PIPELINE (d, kDepth / 64) {
+        const auto values = load<bfloat16, 64>(query + 128 * d);
+        IRON_UNROLL
+        for (unsigned key = 0; key < 4; ++key)
+          sums[key] = aie::mac(sums[key], values, load<bfloat16, 64>(four + key * kPitch + 128 * d));
+      }
+    }
+    const auto halved = [&](unsigned key) IRON_ALWAYS {
+      return aie::add(sums[key].extract<32>(0), sums[key].extract<32>(1));
+    };
+    store_sum(folded + 128 * part, fold(fold(halved(0), halved(1)), fold(halved(2), halved(3))));
+  }
+  const auto two = [&](unsigned i) IRON_ALWAYS {
+    return fold(load_sum(folded + 256 * i), load_sum(folded + 256 * i + 128));
+  };
+  store_sum(cell, fold(fold(two(0), two(1)), fold(two(2), two(3))));
+}
+
 IRON_INLINE void score_head(Work &work, const uint8_t *keys, unsigned head, unsigned cell) {
   uint8_t *turned = work.staged + kStagedBytes;
-  turn(keys + 2 * kDepth * head, turned);
+  keys += 2 * kDepth * head;
+  if constexpr (!kDots)
+    turn(keys, turned);
   const unsigned rows = work.job.live_rows();
   // AIE2P spreads out each operand of a product, which is cheaper for 8 queries at once. AIE2 does not.
-  constexpr bool kPairs = __AIE_ARCH__ == 21 && kRows > 4;
+  constexpr bool kPairs = __AIE_ARCH__ == 21 && kRows > 4 && !kDots;
   IRON_NO_UNROLL
   for (unsigned row = 0; row < rows; row += kPairs ? 8 : 4) {
     const uint8_t *queries = work.queries + 2 * kDepth * (head * kRows + row);
     uint8_t *cells = work.cells[vector_at(head, row)][cell];
-    if (kPairs && row + 4 < rows)
+    if constexpr (kDots)
+      score_dots(keys, queries, turned, cells);
+    else if (kPairs && row + 4 < rows)
       score_narrow<2>(turned, queries, cells);
     else
       score_narrow<1>(turned, queries, cells);

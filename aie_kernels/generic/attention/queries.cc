@@ -44,7 +44,7 @@ IRON_INLINE Bits limb_of(const Work &work, unsigned row, unsigned d, unsigned li
   return kRagged && d + 32 == kDepth ? aie::select(i16(0), bits, first_lanes(kSize + 32 - kDepth)) : bits;
 }
 
-// Lays out 32 values of some rows as products.cc reads them: transposed if wide, else in tiles of 4 by 8.
+// Lays out 32 values of some rows as products.cc reads them: transposed, as they are, or in tiles of 4 by 8.
 IRON_INLINE void arrange(Work &work, unsigned row, unsigned d, unsigned limb) {
   uint8_t *to = work.queries + 2 * limb * kHeads * kRows * kDepth;
   if constexpr (kWide) {
@@ -59,6 +59,8 @@ IRON_INLINE void arrange(Work &work, unsigned row, unsigned d, unsigned limb) {
       for (unsigned j = 0; j < 4; ++j)
         store(to + 2 * ((d + 4 * i + j) * kRows + row), columns.extract<8>(j));
     }
+  } else if constexpr (kDots) {
+    store(to + 2 * (row * kDepth + d), limb_of(work, row, d, limb));
   } else {
     const Bits values = limb_of(work, row, d, limb);
     IRON_UNROLL

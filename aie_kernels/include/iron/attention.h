@@ -36,6 +36,10 @@ constexpr unsigned kDown = kWide ? 32 : 4, kAcross = kLanes / kDown, kCell = 8 /
 constexpr unsigned kVectors = kHeads * kRows / kDown;
 constexpr unsigned kGrain = IRON_GRAIN; // the positions that are scored together
 
+// AIE2P spreads out the queries anew for each grain. Where deep heads leave room for only 8 positions, dot
+// products cost half as much. They add in another order, so only cores that share out positions use them.
+constexpr bool kDots = __AIE_ARCH__ == 21 && IRON_MERGES && kGrain == 8 && kDepth >= 256 && kDepth % 64 == 0;
+
 // Codes, and heads with junk after them, are copied out of an object before use.
 constexpr bool kStaged = kCache != kBf16 || kSize != kDepth;
 constexpr bool kRagged = kByHead && kSize != kDepth; // a token's heads lie end to end in DRAM all the same

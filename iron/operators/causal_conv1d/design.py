@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,6 @@ def design(x: Array, taps: Sequence[Array], bias: Array | None, activation: str 
     if bias is not None:
         y = y + bias
     if activation == "silu":
-        y = y / (1 + np.exp(-y))
+        y = y / (1 + np.exp2(-math.log2(math.e) * y))
     result: Array = y.astype(BF16)
     return result

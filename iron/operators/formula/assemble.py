@@ -390,7 +390,8 @@ class _Assembler:
         def visit(node: Node) -> Iterator[Node]:
             if node not in seen:
                 seen.add(node)
-                for each in self._tile_inputs(node):
+                # The largest operand goes first, so that the others hold no register meanwhile.
+                for each in sorted(self._tile_inputs(node), key=lambda each: -len(each.walk())):
                     yield from visit(each)
                 yield node
 
