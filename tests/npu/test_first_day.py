@@ -75,6 +75,19 @@ def test_one_operator_runs_on_cpu_in_the_middle_of_a_model(machine, chip, expect
     assert warning.startswith("running Attention on cpu") and model.backend == "npu"
 
 
+@pytest.mark.parametrize("fault", ["fail object", "TIMEOUT"])
+def test_the_command_answers_though_nothing_works(machine, chip, fault):
+    def generate(backend):
+        words = [str(decoders.locate(MODEL)), "Hello", "-n", "3", "--temperature", "0", "--context", "64"]
+        return CliRunner().invoke(main, ["generate", *words, "--backend", backend])
+
+    machine.tools.sabotage(fault)
+    chip.fault = lambda design: "TIMEOUT"
+    done = generate("auto")
+    assert (done.exit_code, done.stdout) == (0, generate("cpu").stdout)
+    assert done.stderr.count("Warning:") == 1 and "backend: cpu" in done.stderr
+
+
 def test_a_joined_unit_is_split_by_its_real_sizes(machine, chip):
     norm, glu = RMSNorm(backend="npu"), GLU(backend="npu")
     x, weight = norm.example((4, 256))

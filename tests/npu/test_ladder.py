@@ -94,6 +94,7 @@ WHOLE, ADD_FILE = ["sum_and_difference+folding"], "sums.cc"
         (None, "running Add on cpu", ["folding"] * LAYERS),
     ],
 )
+@pytest.mark.first(1)
 def test_a_kernel_that_does_not_compile(machine, chip, unless, loss, images):
     machine.tools.break_kernel(ADD_FILE, unless)
     for is_remembered in (False, True):
@@ -108,6 +109,7 @@ def test_a_kernel_that_does_not_compile(machine, chip, unless, loss, images):
 
 @pytest.mark.parametrize("outcome", ["spoil", "TIMEOUT"])
 @pytest.mark.parametrize(("unless", "loss"), [("-O1", "other flags"), (None, "running Add on cpu")])
+@pytest.mark.first(1)
 def test_a_kernel_that_fails_its_trial(chip, outcome, unless, loss):
     def fault(design):
         is_mended = [unless] in chip.flags.values()
@@ -137,7 +139,7 @@ def test_aiecc_cannot_route(machine, chip):
         ("skip xclbin", "wrote no image.xclbin", False),
     ],
 )
-@pytest.mark.first(3)
+@pytest.mark.first(1)
 def test_a_toolchain_that_builds_nothing(machine, chip, sabotage, why, is_remembered):
     machine.tools.sabotage(sabotage)
     network = Network()
@@ -150,6 +152,7 @@ def test_a_toolchain_that_builds_nothing(machine, chip, sabotage, why, is_rememb
 
 
 @pytest.mark.parametrize(("plain", "loss"), [(1000, "its plain version"), (17000, "on cpu")])
+@pytest.mark.first(1)
 def test_a_core_that_is_too_large(machine, chip, plain, loss):
     machine.tools.size_kernels(17000, plain)
     network = Network()
@@ -159,6 +162,7 @@ def test_a_core_that_is_too_large(machine, chip, plain, loss):
 
 
 @pytest.mark.parametrize(("plain", "loss"), [(500, "its plain version"), (9000, "on cpu")])
+@pytest.mark.first(1)
 def test_a_stack_that_is_too_deep(machine, chip, plain, loss):
     machine.tools.size_kernels(100, 100, frames=(9000, plain))
     network = Network()
@@ -169,6 +173,7 @@ def test_a_stack_that_is_too_deep(machine, chip, plain, loss):
 
 @pytest.mark.xrt
 @pytest.mark.parametrize("outcomes", [["TIMEOUT"], ["ERROR"], ["refuse"] * 2, ["hang"]], ids=str)
+@pytest.mark.first(1)
 def test_one_failed_dispatch_is_run_again_and_costs_nothing(chip, monkeypatch, outcomes):
     monkeypatch.setattr(runtime, "TIMEOUT_MS", 20)
     network = Network()
@@ -190,6 +195,7 @@ def test_what_a_failed_dispatch_has_overwritten_is_put_back(chip):
     ("most", "loss", "count"), [(2, "each layer", LAYERS), (0, "each step", 2 * LAYERS + 1)]
 )
 @pytest.mark.parametrize("asked", ["auto", "npu"])
+@pytest.mark.first(1)
 def test_a_dispatch_that_is_too_long(machine, chip, asked, most, loss, count):
     def fault(design):
         is_mixed = adds(design) and folds(design)
@@ -209,6 +215,7 @@ def adds_at_its_own_size(design):
     return adds(design) and (folds(design) or adds(design) < 64)
 
 
+@pytest.mark.extensive
 def test_a_step_that_times_out_is_named(chip):
     chip.fault, network = lambda design: "TIMEOUT" if adds_at_its_own_size(design) else None, Network()
     (warning,) = network.check()
@@ -216,6 +223,7 @@ def test_a_step_that_times_out_is_named(chip):
     assert dispatched(chip, network) == WHOLE * LAYERS
 
 
+@pytest.mark.extensive
 def test_a_task_has_its_plain_version_tried_before_cpu(machine, chip):
     @dataclass(frozen=True)
     class FastTask(StreamTask):
@@ -254,6 +262,7 @@ def test_a_step_that_is_wrong_only_at_its_own_size_is_named(chip):
     assert warning.startswith("running Add on cpu, since step 1 of 7, Add, differs")
 
 
+@pytest.mark.extensive
 def test_a_mismatch_that_no_step_explains_is_no_fault(chip, monkeypatch):
     monkeypatch.setattr(verify, "WHOLE_LIMIT", -1)
     network = Network()
@@ -262,6 +271,7 @@ def test_a_mismatch_that_no_step_explains_is_no_fault(chip, monkeypatch):
 
 @pytest.mark.xrt
 @pytest.mark.parametrize("fault", ["no context", "memlock", "TIMEOUT", "hang"])
+@pytest.mark.first(1)
 def test_an_npu_that_cannot_be_used_is_left_and_tried_again_later(machine, chip, monkeypatch, fault):
     monkeypatch.setattr(runtime, "TIMEOUT_MS", 20)
     network = Network()
@@ -293,6 +303,7 @@ def test_under_npu_the_last_rung_is_an_error(machine, chip):
         mixed.check()
 
 
+@pytest.mark.extensive
 def test_a_lone_operator_climbs_too(chip):
     op, (a, b) = Add(backend="auto"), words(2, 1, WORDS)
     op(a, b)
@@ -303,6 +314,7 @@ def test_a_lone_operator_climbs_too(chip):
 
 
 @pytest.mark.parametrize("change", ["toolchain", "driver", "forget"])
+@pytest.mark.first(1)
 def test_a_fault_is_remembered_until_the_machine_changes(machine, chip, change):
     chip.fault = lambda design: "TIMEOUT" if folds(design) > 2 else None
     Network().check()
@@ -328,6 +340,7 @@ def move_to_a_laptop(machine):
 
 
 @pytest.mark.parametrize("rung", ["other flags", "is split", "on cpu"])
+@pytest.mark.first(1)
 def test_a_bundle_runs_at_the_rung_where_it_was_built(machine, chip, rung):
     if rung == "is split":
         machine.tools.limit_units(1)
@@ -341,6 +354,7 @@ def test_a_bundle_runs_at_the_rung_where_it_was_built(machine, chip, rung):
     assert rung in warning and dispatched(chip, network)
 
 
+@pytest.mark.extensive
 def test_a_bundles_image_still_serves_the_operators_that_pass(machine, chip):
     Network().program.compile(words(1, WORDS))
     move_to_a_laptop(machine)
@@ -350,6 +364,7 @@ def test_a_bundles_image_still_serves_the_operators_that_pass(machine, chip):
     assert "running Add on cpu" in warning and dispatched(chip, network) == WHOLE * LAYERS
 
 
+@pytest.mark.extensive
 def test_an_image_that_no_bundle_has_runs_on_cpu(machine, chip):
     Fold(backend="npu").compile(words(1, WORDS))
     move_to_a_laptop(machine)

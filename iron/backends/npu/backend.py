@@ -118,7 +118,7 @@ class NpuBackend(Backend):
             loaded.faults[name] = find_fault(image.name, key, trial)
         if (fault := loaded.faults[name]) is not None:
             raise WrongImageError(
-                f"the image {image.name} computes wrong results on this NPU: {fault}\n"
+                f"the image {image.name} computes wrong results on this NPU: {fault}.\n"
                 f"It was built by {loaded.build.identity}, and is in {loaded.build.folder}."
             )
 

@@ -36,8 +36,7 @@ class LinkedCore:
         """Say what does not fit."""
         kernels = core_kernels(self.worker)
         files = " + ".join(dict.fromkeys(kernel.source.path.stem for kernel in kernels))
-        names = ", ".join(kernel.name for kernel in kernels)
-        who = f"{files} ({names}) is too large for {self.worker.tile} of the image {self.image.name}"
+        who = f"{files} is too large for {self.worker.tile} of the image {self.image.name}"
         if self.program > PROGRAM_BYTES:
             return f"{who}: it needs {self.program:,} bytes of program memory, but has {PROGRAM_BYTES:,}."
         if (self.stack or 0) > self.worker.stack_size:

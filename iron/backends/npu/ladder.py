@@ -4,6 +4,7 @@ docs/npu.md has the rungs. iron/program/retry.py reports the faults, and links i
 """
 
 import math
+import re
 import threading
 import time
 import warnings
@@ -39,6 +40,7 @@ FIRST_PAUSE = 60.0  # A fault that may pass is tried again after so many seconds
 _LONGEST_PAUSE = 3600.0
 _RECIPES = {Recipe.OTHER_FLAGS: "with other flags", Recipe.PLAIN: "in its plain version"}
 _CUTS = {Cut.LAYER: "a dispatch for each layer", Cut.STEP: "a dispatch for each step"}
+_COMMAND = re.compile(r"^Command: .*\n(?=Full log)", re.MULTILINE)
 _LISTED = 4  # A warning names so many concessions.
 _collector: ContextVar[Concessions | None] = ContextVar("collector", default=None)
 
@@ -168,6 +170,7 @@ class Ladder:
             degree, message = 0, f"Peano recorded no frames for {unmeasured[0]}, so its stack is unchecked."
         else:
             return
+        message = _COMMAND.sub("", message)  # The log that it names has the command.
         if any(self._entries.get(each) for each in reasons):
             message += "\n`iron doctor` lists what has been given up, and `iron doctor --forget` tries again."
         elif reasons:
