@@ -166,6 +166,8 @@ class Slots:
         self._operations: list[tuple[int, Callable[[int, int], int], int, int]] = []
 
     def add(self, value: Int) -> Slot:
+        if type(value) is int:
+            return Slot(value, 0)
         constant, terms = _split(value)
         return Slot(constant, self._sum(terms))
 

@@ -6,6 +6,8 @@ docs/instructions.md has the format. The encoder encodes what it is given, so `c
 import struct
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +53,7 @@ def write(tile: Tile, place: int, value: int) -> Encoded:
     return Encoded(1, (0, 0, _address(tile, place), 0, value & 0xFFFFFFFF, 24))
 
 
+@cache
 def sync(channel: Channel) -> Encoded:
     direction = 1 if channel.from_host else 0
     return Encoded(1, (0x80, 16, channel.column << 16 | direction, channel.number << 24 | 0x10100))
@@ -97,7 +100,7 @@ def transfer(
 
 
 def stream(device: Device, steps: Sequence[Encoded]) -> bytes:
-    words = [word for step in steps for word in step.words]
+    words = list(chain.from_iterable(step.words for step in steps))
     count, size = sum(step.operations for step in steps), _HEADER_WORDS + len(words)
     return struct.pack(
         f"<{size}I", _GENERATIONS[device.target], 0x100 | device.columns, count, WORD * size, *words
@@ -119,6 +122,12 @@ def encode(design: Design) -> bytes:
     return stream(design.image.device, list(_encode_each(design.image, design.sequence.steps)))
 
 
+@lru_cache(maxsize=4096)
+def _unplaced(target: str, channel: Channel, bd: int, shape: tuple[Sizes, Sizes], token: bool) -> Encoded:
+    """Encode a transfer but for its buffer and offset, which is all that most differ in."""
+    return transfer(target, channel, bd, 0, 0, shape, token)
+
+
 class InstructionTemplate:
     """A design's instructions, encoded once and then patched with each run's buffers and parameters."""
 
@@ -126,7 +135,6 @@ class InstructionTemplate:
         self._target, self._slots = design.image.device.target, Slots()
         channels = shim_channels(design.image)
         encoded: list[Encoded] = []
-        known_words: dict[Hashable, Encoded] = {}  # Most transfers differ from another only in their offset.
         transfers = []
         shapes: dict[Hashable, tuple[Transfer, list[tuple[int, int]]]] = {}
         first = _HEADER_WORDS
@@ -137,10 +145,8 @@ class InstructionTemplate:
             else:
                 shape = step.length, step.repeat, step.dims, step.stride
                 varies = Expression in map(type, (step.length, step.repeat, *(n for n, _ in step.dims)))
-                if (key := (channel, step.bd, step.token, None if varies else shape)) not in known_words:
-                    sizes = _BLANK if varies else pattern(step)
-                    known_words[key] = transfer(self._target, channel, step.bd, 0, 0, sizes, step.token)
-                encoded.append(known_words[key])
+                sizes = _BLANK if varies else pattern(step)
+                encoded.append(_unplaced(self._target, channel, step.bd, sizes, step.token))
                 transfers.append((first, step.argument, *self._slots.add(step.offset)))
                 if varies:
                     _, places = shapes.setdefault(shape, (replace(step, offset=0, command=()), []))

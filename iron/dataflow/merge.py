@@ -160,7 +160,7 @@ class _MovedImage:
         ]
 
     def step(self, step: Instruction) -> Instruction:
-        return replace(step, fifo=self.fifos[step.fifo.name])
+        return type(step)(**vars(step) | {"fifo": self.fifos[step.fifo.name]})  # `replace` is slow.
 
     def _place(self, image: Image, free: _FreeTiles) -> dict[str, int]:
         streams, homes, columns = _streams(image), dict[int, int](), dict[str, int]()
