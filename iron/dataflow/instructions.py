@@ -165,9 +165,16 @@ class InstructionTemplate:
         """These are the words before any run has patched them."""
         return self._words
 
-    def words(self, places: Sequence[tuple[int, int]] | np.ndarray, values: Sequence[int]) -> np.ndarray:
+    def words(
+        self,
+        places: Sequence[tuple[int, int]] | np.ndarray,
+        values: Sequence[int],
+        into: np.ndarray | None = None,
+    ) -> np.ndarray:
         """Return the words for one run. `places` has the buffer and the offset of each argument."""
-        words, table = self._words.copy(), np.array(self._slots.table(values))
+        words = np.empty_like(self._words) if into is None else into
+        words[:] = self._words
+        table = np.array(self._slots.table(values))
         firsts, arguments, offsets, slots = self._transfers
         buffers, starts = np.asarray(places).take(arguments, axis=0).T
         words[firsts + _ARGUMENT_WORD] = buffers

@@ -144,12 +144,14 @@ class State:
 
     def _verify_once(self, tokens: int, feed: Feed) -> None:
         """Before the first feed of each kind on the NPU, check a short one against cpu, in another state."""
-        sample: tuple[int, Feed] = (_SAMPLE_TOKENS, "prompt")
-        if feed == "all" and tokens > 1:
-            sample = (_SAMPLE_TOKENS - 1 if tokens > MOST_SHORT else 2, "all")
-        if sample in self.decoder.verified or self.decoder.backend != "npu":
+        if feed != "all" or tokens == 1:
+            self._verify(_SAMPLE_TOKENS, "prompt")
+        if feed != "prompt" and tokens > 1:  # These may be passes of several rows, each with its logits.
+            self._verify(_SAMPLE_TOKENS - 1 if feed == "all" and tokens > MOST_SHORT else 2, "all")
+
+    def _verify(self, count: int, kind: Feed) -> None:
+        if (count, kind) in self.decoder.verified or self.decoder.backend != "npu":
             return
-        count, kind = sample
         ids = np.linspace(0, self._config.vocabulary - 1, min(count, self.context), dtype=int).tolist()
         other = State(self.decoder, self._embedding, self.context, "npu")
         for forward in other.passes(ids, 0, kind):
@@ -157,7 +159,7 @@ class State:
                 forward.program(*forward.inputs)
             other._cache.advance(len(forward.ids))
         if self.decoder.backend == "npu":
-            self.decoder.verified.add(sample)
+            self.decoder.verified.add((count, kind))
 
     def _turns_keys_anew(self, length: int) -> bool:
         return any(rope.is_long(length) != rope.is_long(self._rope_length) for rope in self.decoder.ropes)

@@ -49,7 +49,7 @@ class _Context:
 
 class _Instructions:
     def __init__(self, buffer: SharedBuffer, words: np.ndarray) -> None:
-        self.buffer, self._words = buffer, words
+        self.buffer, self._words = buffer, words.copy()
         buffer.write(0, words.view(np.uint8))
 
     def update(self, words: np.ndarray) -> None:
@@ -57,7 +57,7 @@ class _Instructions:
         if (first := changed.find(1)) >= 0:
             last = changed.rfind(1)
             self.buffer.write(words.itemsize * first, words[first : last + 1].view(np.uint8))
-            self._words = words
+            self._words[first : last + 1] = words[first : last + 1]
 
 
 class Contexts:

@@ -45,6 +45,7 @@ class _ReadyDispatch(NamedTuple):
     name: str
     xclbin: Binary
     stream: InstructionTemplate
+    words: np.ndarray  # Each run patches these, since fresh memory costs more than all the patching.
     views: tuple[View, ...]
 
 
@@ -55,10 +56,10 @@ class _Homes(NamedTuple):
     lasting: list["weakref.ref[SharedBuffer]"]  # These follow the call's own two buffers.
 
 
-def _template(design: Design) -> InstructionTemplate:
+def _template(design: Design) -> tuple[InstructionTemplate, np.ndarray]:
     stream = InstructionTemplate(design)
     check_limit(f"the size of the instructions for {design.image.name}", stream.nbytes, INSTRUCTION_BYTES)
-    return stream
+    return stream, stream.blank_words.copy()
 
 
 class NpuRun:
@@ -72,7 +73,7 @@ class NpuRun:
             if isinstance(each, Dispatch):
                 image = each.design.image
                 self._steps.append(
-                    _ReadyDispatch(image.name, xclbins[image], template(each.design), each.views)
+                    _ReadyDispatch(image.name, xclbins[image], *template(each.design), each.views)
                 )
             else:
                 self._steps.append(each)
@@ -159,7 +160,7 @@ class NpuRun:
             self._homes[number] = homes
         places, lasting = self._homes[number]
         buffers = [*frames, *filter(None, (buffer() for buffer in lasting))]
-        words, start = step.stream.words(places, values), time.perf_counter()
+        words, start = step.stream.words(places, values, step.words), time.perf_counter()
         runtime.dispatch(step.name, step.xclbin, step.stream, words, buffers)
         if (seconds := _seconds.get()) is not None:
             seconds.append(time.perf_counter() - start)
