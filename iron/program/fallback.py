@@ -16,7 +16,7 @@ from iron.program.dispatch import keep_steps_apart
 from iron.program.lower import lower
 from iron.program.place import place
 from iron.program.plan import Plan
-from iron.program.steps import CoreStep, HostStep, Placement, Step, Unit
+from iron.program.steps import AnyTask, CoreStep, HostStep, Placement, Unit
 
 _INT64 = np.dtype(np.int64)
 
@@ -35,21 +35,23 @@ def avoid_unbuildable(plan: Plan, concessions: Concessions) -> Plan:
 
     @cache
     def unbuildable(unit: Unit, grids: tuple[Grid, ...]) -> Concession | None:
-        return concessions.against_unit(map(unit.image, grids))
+        return concessions.against_unit(unit.images(grids))
 
     @cache
     def objection(unit: Unit, grids: tuple[Grid, ...]) -> Concession | None:
-        return unbuildable(unit, grids) or concessions.against_kernels(map(unit.image, grids))
+        return unbuildable(unit, grids) or concessions.against_kernels(unit.images(grids))
 
-    def plainest(step: Step) -> Step:
-        while isinstance(step, CoreStep) and (concession := objection(step.task.unit, step.task.grids)):
-            if (plain := step.task.plain()) is None:
-                break
+    def plainest(task: AnyTask) -> AnyTask:
+        while (concession := objection(task.unit, task.grids)) and (plain := task.plain()):
             concessions.applied[concession] = None
-            step = replace(step, task=plain)
-        return step
+            task = plain
+        return task
 
-    plan = plan.with_steps([plainest(step) for step in plan.steps])
+    plan = plan.with_steps(
+        [replace(s, task=plainest(s.task)) if isinstance(s, CoreStep) else s for s in plan.steps]
+    )
+    companions = map(plainest, plan.companions)
+    plan.companions = [task for task in companions if not unbuildable(task.unit, task.grids)]
     return _move_to_cpu(plan, concessions, lambda step: unbuildable(step.task.unit, step.task.grids))
 
 

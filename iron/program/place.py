@@ -96,7 +96,7 @@ def _joined(a: _Request, b: _Request) -> _Request | None:
 
 
 def _is_refused(joined: _Request, concessions: Concessions) -> bool:
-    return concessions.against_joining(map(joined.unit.image, joined.grids)) is not None
+    return concessions.against_joining(joined.unit.images(joined.grids)) is not None
 
 
 def _has_room(requests: Sequence[_Request], image: set[int], number: int, concessions: Concessions) -> bool:

@@ -1,7 +1,7 @@
 """The steps of a plan, and what an operator gives for one: the cores that it needs, and their task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ from iron.backends.buffers import View
 from iron.dataflow import Design, Image
 from iron.dataflow.merge import Merged
 from iron.dataflow.patterns.wiring import Grid
+from iron.errors import DesignError
 
 
 class Unit(ABC):
@@ -21,6 +22,15 @@ class Unit(ABC):
     @abstractmethod
     def image(self, grid: Grid) -> Image:
         """Return the same object each time, in coordinates of its own from column 0."""
+
+    def images(self, grids: Sequence[Grid]) -> Iterator[Image]:
+        """Yield its image at each of these sizes at which it fits the NPU."""
+        for grid in grids:
+            try:
+                image = self.image(grid)
+            except DesignError:
+                continue
+            yield image
 
     @property
     def takes_blocks(self) -> bool:

@@ -68,11 +68,12 @@ def test_a_fault_only_at_the_models_size_and_then_a_lost_device(chip, expected):
     assert warning.startswith("running on cpu") and model.backend == "cpu"
 
 
-def test_one_operator_runs_on_cpu_in_the_middle_of_a_model(machine, chip, expected):
-    machine.tools.break_kernel("softmax.cc")
+@pytest.mark.parametrize(("file", "operator"), [("softmax.cc", "Attention"), ("glu.cc", "GLU")])
+def test_one_operator_runs_on_cpu_in_the_middle_of_a_model(machine, chip, expected, file, operator):
+    machine.tools.break_kernel(file)
     model = load("auto")
     (warning,) = converse(model, expected)
-    assert warning.startswith("running Attention on cpu") and model.backend == "npu"
+    assert warning.startswith(f"running {operator} on cpu") and model.backend == "npu"
 
 
 @pytest.mark.parametrize("fault", ["fail object", "TIMEOUT"])

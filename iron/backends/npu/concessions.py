@@ -125,7 +125,7 @@ class Concessions:
         if not (crowded := self.of(Rung.CROWDED)):
             return None
         images = list(images)
-        kernels = set(map(kernel_id, kernel_sources(images[0])))
+        kernels = {kernel_id(source) for image in images for source in kernel_sources(image)}
         splits = [each for each in crowded if each.room and not kernels.isdisjoint(dict(each.sizes))]
         return self._apply(splits[-1] if len(splits) >= _MOST_SPLITS else self.against_unit(images))
 
