@@ -34,6 +34,7 @@ struct CoreState {
   uint64_t slots[kSlotCount];
   // What the loops that are not pipelined add to the bound of the slots, and how many loops have begun.
   uint64_t stalls, loops;
+  unsigned block_streams; // that are open for reading
   // Ends the run with an error. It does not return.
   void (*fault)(CoreState *core, const char *message);
 };

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from iron.errors import IronWarning
 from iron.operators.add.op import Add
 from iron.operators.attention.op import Attention
+from iron.operators.block_float_matmul.op import BlockFloatMatmul
 from iron.operators.cast.op import Cast
 from iron.operators.causal_conv1d.op import CausalConv1d
 from iron.operators.combine.op import Combine
@@ -15,6 +16,7 @@ from iron.operators.common.accuracy import Verdict
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.trials import Trial
 from iron.operators.convert_fp8.op import ConvertFP8
+from iron.operators.dequant_bfp_bf16.op import DequantBFP
 from iron.operators.dequant_i32_bf16.op import DequantI32
 from iron.operators.dequant_mx_bf16.op import DequantMX
 from iron.operators.dequant_weight_bf16.op import DequantWeight
@@ -28,6 +30,7 @@ from iron.operators.gemm_i8.op import GemmI8
 from iron.operators.glu.op import GLU
 from iron.operators.layer_norm.op import LayerNorm
 from iron.operators.matmul.packed import PackedWeight
+from iron.operators.quantize_bfp.op import QuantizeBFP
 from iron.operators.quantize_i8.op import QuantizeI8
 from iron.operators.quantize_mx.op import QuantizeMX
 from iron.operators.rms_norm.op import RMSNorm
@@ -45,6 +48,8 @@ _REGISTERED: tuple[type[Operator], ...] = (
     DequantWeight,
     QuantizeMX,
     DequantMX,
+    QuantizeBFP,
+    DequantBFP,
     ConvertFP8,
     Combine,
     CombineBackwardMX,
@@ -52,6 +57,7 @@ _REGISTERED: tuple[type[Operator], ...] = (
     GemmI8,
     WeightOnlyMatmul,
     DynamicInt8Matmul,
+    BlockFloatMatmul,
     Experts,
     Attention,
     GatedDeltaRule,
@@ -114,12 +120,14 @@ __all__ = [
     "OPERATORS",
     "Add",
     "Attention",
+    "BlockFloatMatmul",
     "Case",
     "Cast",
     "CausalConv1d",
     "Combine",
     "CombineBackwardMX",
     "ConvertFP8",
+    "DequantBFP",
     "DequantI32",
     "DequantMX",
     "DequantWeight",
@@ -131,6 +139,7 @@ __all__ = [
     "Operator",
     "PackedExperts",
     "PackedWeight",
+    "QuantizeBFP",
     "QuantizeI8",
     "QuantizeMX",
     "RMSNorm",

@@ -13,9 +13,8 @@ from iron.backends.npu.concessions import Concessions
 from iron.dataflow import Design, Image, check, to_mlir
 from iron.dataflow.query import bind
 from iron.program.certify import trial_designs
-from iron.program.dispatch import designs, keep_steps_apart
+from iron.program.dispatch import designs, for_cpu
 from iron.program.link import link
-from iron.program.lower import lower
 from iron.program.plan import Plan
 from iron.program.retry import NpuExecutable
 from iron.program.run import Executable
@@ -35,7 +34,7 @@ def for_npu(plan: Plan) -> Plan:
 
 
 def for_backend(plan: Plan, backend: Backend) -> Plan:
-    return for_npu(plan) if backend.shares_images else keep_steps_apart(lower(plan))
+    return for_npu(plan) if backend.shares_images else for_cpu(plan)
 
 
 def make_executable(plan: Plan) -> Executable | NpuExecutable:

@@ -22,7 +22,7 @@ from iron.dataflow.device import QUEUE_DEPTH
 from iron.dataflow.patterns.script import numbered
 from iron.dataflow.query import relocated, transfers
 from iron.dataflow.sequence_checks import check_arguments
-from iron.program.lower import extents
+from iron.program.lower import extents, lower, portable
 from iron.program.plan import Plan
 from iron.program.steps import CoreStep, HostStep, Step, lowered
 from iron.program.watchdog import MAX_SECONDS, Watchdog
@@ -46,6 +46,11 @@ def join_steps(plan: Plan, concessions: Concessions | None = None, every_step: b
         plan.dispatches.append(_joined(on_cores, joined) if on_cores else steps[indices.start])
     check_fit(store_sizes(plan.dispatches))
     return plan
+
+
+def for_cpu(plan: Plan) -> Plan:
+    """Lower an optimized plan as `cpu` runs it."""
+    return keep_steps_apart(lower(portable(plan)))
 
 
 def keep_steps_apart(plan: Plan) -> Plan:

@@ -13,7 +13,7 @@ from iron.backends.buffers import Role, Store, View
 from iron.backends.npu.concessions import Concession, Concessions, Rung, image_id
 from iron.dataflow.patterns.wiring import Grid
 from iron.program.dispatch import keep_steps_apart
-from iron.program.lower import lower
+from iron.program.lower import lower, portable
 from iron.program.place import place
 from iron.program.plan import Plan
 from iron.program.steps import AnyTask, CoreStep, HostStep, Placement, Unit
@@ -47,6 +47,11 @@ def avoid_unbuildable(plan: Plan, concessions: Concessions) -> Plan:
             task = plain
         return task
 
+    for step in plan.core_steps:
+        if step.task.portable() and (concession := objection(step.task.unit, step.task.grids)):
+            concessions.applied[concession] = None
+            plan = portable(plan)
+            break
     plan = plan.with_steps(
         [replace(s, task=plainest(s.task)) if isinstance(s, CoreStep) else s for s in plan.steps]
     )

@@ -28,6 +28,16 @@ def lower(plan: Plan) -> Plan:
     return plan
 
 
+def portable(plan: Plan) -> Plan:
+    """Replace every task that has a portable one."""
+
+    def replaced(step: Step) -> Step:
+        task = step.task.portable() if isinstance(step, CoreStep) else None
+        return replace(step, task=task) if isinstance(step, CoreStep) and task else step
+
+    return plan.with_steps([replaced(step) for step in plan.steps])
+
+
 def write_designs(plan: Plan) -> Plan:
     """Have each task write its design: for its placement, or without one for the most cores it can use."""
     plan = plan.with_steps(plan.steps)

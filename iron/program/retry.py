@@ -19,9 +19,8 @@ from iron.backends.npu.run import NpuRun
 from iron.backends.npu.runtime import release_device, require_device
 from iron.program.blame import step_suspects
 from iron.program.certify import SuspectsError, certify
-from iron.program.dispatch import keep_steps_apart
+from iron.program.dispatch import for_cpu
 from iron.program.link import link
-from iron.program.lower import lower
 from iron.program.plan import Plan, with_derived
 from iron.program.run import Executable, Replan
 from iron.program.snapshots import Snapshot, overwritten_state
@@ -185,7 +184,7 @@ class _Climb:
         release_device()
 
     def _on_cpu(self, backend: NpuBackend) -> Linked:
-        plan = keep_steps_apart(lower(self._plan))
+        plan = for_cpu(self._plan)
         return Linked(plan, Executable(plan, get_backend("cpu")), backend)
 
 

@@ -71,6 +71,13 @@ class Task(ABC):
         """Return a task with the same inputs and outputs on other kernels, for when its own fail."""
         return None
 
+    def portable(self) -> "Task | None":
+        """Return a task that does without what only this chip has, for `cpu`, and for when that fails.
+
+        It has the same inputs and outputs, but may keep another form in them. So a plan's all change at once.
+        """
+        return None
+
     def sample(self, values: Sequence[int]) -> "Task | None":
         """Return a task that `sim` runs in a moment, on any ordinary values, for the cost model.
 
@@ -109,6 +116,8 @@ class AnyTask(Protocol):
     def without(self, unused: frozenset[int]) -> Any: ...
 
     def plain(self) -> Any: ...
+
+    def portable(self) -> Any: ...
 
     def sample(self, values: Sequence[int]) -> Any: ...
 

@@ -20,7 +20,7 @@ from iron.dataflow import Design
 from iron.program.array import Array
 from iron.program.blame import step_suspects
 from iron.program.certify import SuspectsError
-from iron.program.dispatch import join_steps, keep_steps_apart
+from iron.program.dispatch import for_cpu, join_steps
 from iron.program.fallback import CpuStep, values_view
 from iron.program.link import arrange
 from iron.program.lower import lower, write_designs
@@ -55,7 +55,7 @@ def _check(plan: Plan, buffers: list[HostBuffer], values: Sequence[int], linked:
     report(0, 1)
     call = RepeatedCall(plan, buffers, values)
     whole = call.outcome(linked.executable)
-    on_cpu = call.outcome(Executable(keep_steps_apart(lower(plan)), get_backend("cpu")))
+    on_cpu = call.outcome(Executable(for_cpu(plan), get_backend("cpu")))
     if _furthest(whole, on_cpu) > WHOLE_LIMIT:
         _look_closer(plan, linked, call, whole)
     verdicts.record_pass("a whole program", _key(linked.digest))

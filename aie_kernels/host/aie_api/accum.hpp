@@ -11,7 +11,11 @@ struct accfloat {
   using lane = float;
 };
 
+struct bfp16ebs8 {};
+
 namespace aie {
+
+template <class T, unsigned N> class block_vector;
 
 template <class Tag, unsigned N> class accum {
   using lane = typename Tag::lane;
@@ -24,6 +28,11 @@ public:
 
   template <class T> AIE_INLINE explicit accum(const vector<T, N> &v, int shift = 0) {
     from_vector(v, shift);
+  }
+
+  // The chip multiplies it by the identity.
+  template <class T> AIE_INLINE explicit accum(const block_vector<T, N> &tile) : lanes_(tile.floats()) {
+    host::count(host::kSlotV, 1);
   }
 
   template <class T> AIE_INLINE void from_vector(const vector<T, N> &v, int shift = 0) {

@@ -7,6 +7,7 @@
 
 #include "accum.hpp"
 #include "accumulate.hpp"
+#include "block_vector.hpp"
 #include "core.hpp"
 #include "elementwise.hpp"
 #include "iterator.hpp"

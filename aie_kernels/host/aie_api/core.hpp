@@ -55,16 +55,20 @@ inline void refund(Slot slot, unsigned operations) {
 inline bool rounds_to_even() { return core->rounding == unsigned(rounding_mode::conv_even); }
 inline bool saturates() { return core->saturation != unsigned(saturation_mode::none); }
 
-__attribute__((noinline)) inline void access(const void *pointer, unsigned bytes, bool store) {
+__attribute__((noinline)) inline void require_inside(const void *pointer, unsigned bytes, bool store) {
   const char *begin = static_cast<const char *>(pointer), *end = begin + bytes;
-  // The chip would drop the low address bits without a word.
-  if (uintptr_t(begin) % (bytes < kMemoryBits / 8 ? bytes : kMemoryBits / 8) != 0)
-    core->fault(core, store ? "misaligned vector store" : "misaligned vector load");
   bool inside = begin >= static_cast<const char *>(__builtin_frame_address(0)) && end <= core->stack_top;
   for (int i = 0; i < core->region_count; ++i)
     inside |= begin >= core->regions[i].begin && end <= core->regions[i].end;
   if (!inside)
     core->fault(core, store ? "out-of-bounds vector store" : "out-of-bounds vector load");
+}
+
+__attribute__((noinline)) inline void access(const void *pointer, unsigned bytes, bool store) {
+  // The chip would drop the low address bits without a word.
+  if (uintptr_t(pointer) % (bytes < kMemoryBits / 8 ? bytes : kMemoryBits / 8) != 0)
+    core->fault(core, store ? "misaligned vector store" : "misaligned vector load");
+  require_inside(pointer, bytes, store);
   count(store ? kSlotS : kLoads, steps(bytes * 8, kMemoryBits));
 }
 
@@ -124,6 +128,7 @@ AIE_INLINE void count(Slot, unsigned) {}
 AIE_INLINE void refund(Slot, unsigned) {}
 AIE_INLINE void access(const void *, unsigned, bool) {}
 #endif
+AIE_INLINE void require_inside(const void *, unsigned, bool) {}
 constexpr bool rounds_to_even() { return true; }
 constexpr bool saturates() { return true; }
 AIE_INLINE unsigned swap_mode(unsigned CoreState::*, unsigned value) { return value; }

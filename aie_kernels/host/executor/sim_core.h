@@ -142,7 +142,7 @@ private:
       state_.regions[state_.region_count++] = {pointer(i), pointer(i) + variable.value};
     }
     memset(state_.slots, 0, sizeof state_.slots);
-    state_.stalls = 0;
+    state_.stalls = state_.block_streams = 0;
     if (!call_kernel())
       return false;
     for (const int64_t i : arguments) {

@@ -172,9 +172,12 @@ class PackedMatmul(MatmulOperator):
         y, written = output(plan, (*x.shape[:-1], n), self._result_dtype(x))
         x = x.reshape(prod(x.shape[:-1]), k)
         x = x if order is None else plan.take(x, order)
-        convert = partial(self._convert, plan, weights)
-        declare(plan, self._grids, x, self._activations, convert, weights, slabs, written)
+        self._declare(plan, x, weights, slabs, written)
         return y
+
+    def _declare(self, plan: Plan, x: Array, weights: WeightInfo, slabs: Sequence[Array], y: Array) -> None:
+        convert = partial(self._convert, plan, weights)
+        declare(plan, self._grids, x, self._activations, convert, weights, slabs, y)
 
     def _reference(self, x: np.ndarray, packed: PackedWeight) -> np.ndarray:
         weight = packing.terms(packed).values()[:, : _width(packed)]

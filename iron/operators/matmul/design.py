@@ -136,6 +136,7 @@ class MatmulTask(Task):
     format: MatmulFormat
     product: Product
     later: tuple[Product, ...] = ()  # These are like `product`, but elsewhere in the same arguments.
+    in_int8: "MatmulTask | None" = None  # It stands in for a task in block floats.
 
     @property
     def slowdown(self) -> float:
@@ -146,6 +147,9 @@ class MatmulTask(Task):
         matmul = spec(unit)
         routine = matmul.routines[unit.ordered.index(self.format)]
         return matmul_design(matmul, grid, routine, self.product, *self.later)
+
+    def portable(self) -> "MatmulTask | None":
+        return self.in_int8
 
     def most_cycles(self, nbytes: int) -> float:
         own = self.product

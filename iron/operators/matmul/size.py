@@ -25,6 +25,7 @@ _KERNELS = {
     ("int8", "row"): _Operations(240, 40, 35, 130, 110, 130, 60),
     ("int8", "band"): _Operations(330, 20, 35, 100, 175, 20),
     ("int8", "gemm"): _Operations(515, 65, 35, 50, 240, -50, 330),
+    ("bfp", "gemm"): _Operations(300, 30, 30, 60, 200),
     ("weight_only", "row"): _Operations(255, two_levels=35, offsets=150),
     ("weight_only", "band"): _Operations(415, offsets=125),
     ("weight_only", "gemm"): _Operations(555, offsets=120),
@@ -51,5 +52,5 @@ def kernel_operations(family: str, kind: str, layout: Layout, has_row_scales: bo
         (counts.row_scales, has_row_scales),
     )
     total = counts.plain + sum(count for count, is_present in features if is_present)
-    share = _BF16_GEMM_ON_AIE2P if kind == "gemm" and family != "int8" else _ON_AIE2P[kind]
+    share = _BF16_GEMM_ON_AIE2P if kind == "gemm" and family in ("weight_only", "dense") else _ON_AIE2P[kind]
     return round(total * share) if target == "npu2" else total

@@ -53,7 +53,9 @@ def matmul_trials(
     k = weight.shape[1]
     x = np.abs(sample((few, k), variant["dtype"], 0))
     # Here all cancels but what is rounded down, however fine that is beside the sums.
-    half = x[:, : k // 2]
+    half = (x[:, : k // 2].astype(BF16).view(np.uint16) & 0xFFFE).view(
+        BF16
+    )  # Block floats hold -128, not 128.
     noise = 2.0**-21 * float(np.abs(_values(weight)).mean()) * k**0.5
     cancelling = trial("sums that cancel", np.hstack([half, -half]), _first_half_twice(weight))
     trials = [

@@ -16,14 +16,19 @@ from iron.operators.matmul.layout import CHANNELS, DENSE, DEPTH, Layout
 from iron.operators.rows.unit import RECORD
 from iron.program import Unit
 
-# A kernel takes plain rows of bf16 or int8, or else codes with a scale for each row or each slice.
-Activations = Literal["bf16", "plain", "row", "slice"]
+# A kernel takes plain rows of bf16 or int8, codes with a scale for each row or each slice, or block floats.
+Activations = Literal["bf16", "plain", "row", "slice", "block"]
 # A GEMV multiplies a row at each call, or a band of them.
 Kind = Literal["gemm", "row", "band"]
 
 _SMALL_RECORD = 9216  # a record of Q4_0
 _SIMILAR = 1.14  # records whose sizes are within this ratio share the larger object
-_WORK_BYTES = {"int8": 17408, "weight_only": 2 * CHANNELS * DEPTH, "dense": 8192}  # of each GEMM's kernel
+_WORK_BYTES = {
+    "int8": 17408,
+    "weight_only": 2 * CHANNELS * DEPTH,
+    "dense": 8192,
+    "bfp": 9280,
+}  # of each GEMM's kernel
 _HOST_ROWS = 32  # in an object of x
 
 
@@ -43,7 +48,7 @@ class MatmulFormat(NamedTuple):
         """Name the first part of its kernels' files."""
         if self.layout.is_dense:
             return "dense"
-        return "weight_only" if self.activations == "bf16" else "int8"
+        return {"bf16": "weight_only", "block": "bfp"}.get(self.activations, "int8")
 
     @property
     def tag(self) -> str:
@@ -69,6 +74,8 @@ class MatmulFormat(NamedTuple):
             defines |= {name: getattr(self.layout, name) for name in names}
         if self.family == "weight_only":
             defines["codes"] = self.layout.element or "int8"
+        elif self.family == "bfp":  # It reads the weights of int8's format for slices.
+            defines["activations"] = "slice"
         elif self.family == "int8":
             defines |= {"activations": self.activations, "row_major": self.layout.order == "rows"}
         untagged, tag = source(f"{self.family}_{stem}", **defines), self.tag + suffix
@@ -101,7 +108,7 @@ class MatmulUnit(Unit):
 
     @property
     def ordered(self) -> list[MatmulFormat]:
-        return sorted(self.formats, key=lambda each: each.tag)
+        return sorted(self.formats, key=lambda each: (each.tag, each.family))
 
     @property
     def quantized(self) -> list[MatmulFormat]:
@@ -159,10 +166,11 @@ def host_spec(unit: MatmulUnit, rows: int) -> Matmul:
     """Choose the cores on `cpu`, for a unit of one format.
 
     A processor pays for each row of a band, and gains nothing from tiles. So the GEMV's kernels take any
-    number of rows, from objects of many, and a row's bits are the same however many there are.
+    number of rows, from objects of many, and a row's bits are the same however many there are. Long
+    integer sums are faster in the GEMM, and the same. Block floats come here only to check an NPU's.
     """
     (own,) = unit.formats
-    if unit.gemm and own.activations in ("plain", "row"):  # Its sums are long, and those of the GEMV exactly.
+    if unit.gemm and own.activations in ("plain", "row", "block"):
         return spec(unit)
     return _host_gemv(
         replace(unit, gemm=False), min(round_up(rows, BAND_ROWS), _HOST_ROWS) if rows > 1 else 1
@@ -196,7 +204,7 @@ def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -
         x_bytes=x_bytes,
         w_bytes=w_bytes,
         y_bytes=CHANNELS * (4 if unit.output == "int32" else DTYPES[unit.output].itemsize),
-        work_bytes=_WORK_BYTES[family] if unit.gemm else 0,
+        work_bytes=max(_WORK_BYTES[each.family] for each in unit.formats) if unit.gemm else 0,
         object_rows=object_rows,
     )
 

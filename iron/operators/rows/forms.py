@@ -48,13 +48,13 @@ def quantized(plan: Plan, op: Any, x: Array, form: Quantized, any_width: bool = 
     """
     if (q := plan.form(x, form)) is None:
         q = _records(plan, x)
-        work, sources = _quantizing(plan, x, form.group_size, any_width)
+        work, sources = quantizing_work(plan, x, form.group_size, any_width)
         declare(plan, op, work, sources, (q,))
         plan.offer(x, form, q)
     return q
 
 
-def _quantizing(
+def quantizing_work(
     plan: Plan, x: Array, group_size: int | None, any_width: bool
 ) -> tuple[RowWork, tuple[Array, ...]]:
     """A row that is not whole groups is read with what follows it, which the core then zeroes."""

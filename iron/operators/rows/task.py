@@ -147,7 +147,7 @@ def _design(given: RowWork, unit: RowsUnit, grid: Grid) -> Design:
         for block in blocks:
             for core, first in enumerate(firsts[wave : wave + len(cores)]):
                 count = min(lines, work.lines - first)
-                _JobWriter(script, work, values, cores[core], core, first, count).write(unit, block)
+                JobWriter(script, work, values, cores[core], core, first, count).write(unit, block)
             script.wait()
         script.end_wave()
     return Design(image, script.sequence(work.input_count + len(work.outputs)))
@@ -164,7 +164,7 @@ def _lines_of_a_job(work: RowWork, cores: int) -> int:
 
 
 @dataclass
-class _JobWriter:
+class JobWriter:
     """Queues `count` lines from `first` on one core. Only the last job reads and writes past its lines."""
 
     script: Script

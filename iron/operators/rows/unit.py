@@ -51,6 +51,7 @@ OPERATIONS = {
     "convert": (51, 79, 86),
     "own": (0, 0, 0),  # A user's kernel is compiled to count them.
     "groups": (214, 273, 273),
+    "blocks": (90, 90, 90),  # It is for AIE2P alone.
     "codes": (131, 152, 95),
 }
 _UNALIGNED = 141  # RoPE takes so many more for runs that begin anywhere.
@@ -213,7 +214,7 @@ class RowsUnit(Unit):
     @property
     def quantizes(self) -> bool:
         """Only a unit that quantizes takes a second output channel."""
-        return any(call.routine.kind in ("groups", "codes") for call in self.calls)
+        return any(call.routine.kind in ("groups", "blocks", "codes") for call in self.calls)
 
     @cached_property
     def program_bytes(self) -> int:

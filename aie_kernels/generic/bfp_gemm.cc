@@ -1,0 +1,116 @@
+// Bands of bfp16 activations times one record of integer weights, which is first expanded to bfp16 too.
+// Only AIE2P has these products. They need no scaling afterwards, so a tile takes one instruction.
+#include <iron/bfp.h>
+#include <iron/int8_tiles.h>
+
+using namespace iron;
+
+namespace {
+
+using BfpBand = aie::mmul<kBandRows, 8, 8, bfp16ebs8, bfp16ebs8>;
+
+// The factors of a span's 32 channels.
+struct Factors {
+  alignas(64) uint8_t scale[64], centre[64], offset[64];
+};
+
+// A code of under 8 bits, put in the mantissa of 128.0, reads as 128 more.
+constexpr int kExcess = IRON_BITS < 8 ? 128 : 0;
+
+IRON_INLINE WideBf16 as_floats(const Codes &codes) {
+  if constexpr (kExcess) {
+    const auto [low, high] = aie::interleave_zip(codes, aie::broadcast<uint8_t, 64>(power_of_two(7) >> 8), 1);
+    return aie::concat(low, high).cast_to<bfloat16>();
+  } else {
+    return aie::to_float<bfloat16>(codes.cast_to<int8_t>());
+  }
+}
+
+// The weights of a record need not be finite, and bfp16 must be. So a channel's first such factor goes to the
+// state, from where it spoils the channel's sums, and zero stands in for it here.
+IRON_INLINE Bits finite(const Bf16 &factor, uint8_t *spoiled) {
+  const Bits bits = as_bits(factor);
+  const auto is_wild = aie::ge(aie::bit_and(kMagnitude, bits), i16(power_of_two(119)));
+  store(spoiled, aie::select(load<int16_t>(spoiled), kNan, is_wild));
+  return aie::select(bits, i16(0), is_wild);
+}
+
+IRON_INLINE void keep_factors(Factors &to, const Record &record, unsigned group, uint8_t *spoiled) {
+  if constexpr (kHasGroupScales)
+    store_halves(to.scale, finite(record.short_scale(group), spoiled));
+  if constexpr (IRON_ZEROS)
+    store_halves(to.centre,
+                 as_bits(aie::to_float<bfloat16>(aie::add(record.zeros(group).unpack(), i16(kExcess)))));
+  if constexpr (IRON_OFFSETS)
+    store_halves(to.offset, finite(narrow(record.offset(group)), spoiled));
+}
+
+struct Work {
+  uint8_t tiles[kSlices * 4 * kTilesPerBand * kBfpTileBytes]; // [channel][k], ordered [k / 8][channel / 8]
+  uint8_t spoiled[64];                                        // bf16: NaN or zero for each channel
+};
+
+static_assert(sizeof(Work) == 9280);
+
+// Half a slice, which is eight tiles. Each channel's factors fill its row of a tile.
+IRON_INLINE void expand_half(const uint8_t *codes, unsigned half, const Factors &factors, Output tiles) {
+  const WideBf16 one = aie::broadcast<int16_t, 64>(kOne).cast_to<bfloat16>();
+  BfpWriter out(as_bfp(tiles));
+  IRON_PIPELINE (pair, 2 * kTilesPerBand) {
+    const unsigned at = 16 * (pair % kTilesPerBand);
+    const auto [first, second] = load_pair<IRON_BITS>(codes, pair);
+    const WideBf16 scale = kHasGroupScales ? along_rows(factors.scale + at) : one;
+    WideSum weights = aie::mul(as_floats(half ? second : first), scale);
+    if constexpr (IRON_ZEROS)
+      weights = aie::msc(weights, along_rows(factors.centre + at), scale);
+    else if constexpr (kExcess + kMidpoint != 0)
+      weights = aie::msc(weights, aie::broadcast<bfloat16, 64>(bfloat16(float(kExcess + kMidpoint))), scale);
+    if constexpr (IRON_OFFSETS)
+      weights = aie::mac(weights, along_rows(factors.offset + at), one);
+    out.push(weights);
+  }
+}
+
+} // namespace
+
+extern "C" void IRON_TAGGED(bfp_expand)(Input w, Output work_bytes, Output state_bytes) {
+  const Modes modes;
+  State &state = State::at(state_bytes);
+  Work &work = *reinterpret_cast<Work *>(work_bytes);
+  Record::Room room;
+  const Record record(w, state, room);
+  if (state.is_first_record())
+    clear<64>(work.spoiled);
+  Factors factors;
+  IRON_NO_UNROLL
+  for (unsigned i = 0; i < 2 * record.slices; ++i) {
+    if (16 * i % IRON_GROUP == 0)
+      keep_factors(factors, record, 16 * i / IRON_GROUP, work.spoiled);
+    expand_half(record.codes(i / 2), i % 2, factors, work.tiles + 8 * kBfpTileBytes * i);
+  }
+  // The record that brings the bias is the last, so this has its turn after it.
+  store(state.bias, aie::add(Sum(load<float>(state.bias)), load<bfloat16>(work.spoiled)).to_vector<float>());
+}
+
+extern "C" void IRON_TAGGED(bfp_gemm)(Input x, Input work_bytes, Output sums, Output state_bytes) {
+  State &state = State::at(state_bytes);
+  if (const unsigned slices = state.slices()) { // else the record holds only the bias
+    sums += state.part * kBandSumsBytes;
+    const auto tile = [=](unsigned j)
+                          IRON_ALWAYS { return BfpBand(WideSum(load<float, 64>(sums + 256 * j))); };
+    BfpBand c[] = {tile(0), tile(1), tile(2), tile(3)};
+    BfpReader rows(as_bfp(x)), weights(as_bfp(work_bytes));
+    IRON_PIPELINE_AT_LEAST (4, k, 4 * slices) {
+      const BfpTile a = rows.pop();
+      IRON_UNROLL
+      for (BfpBand &each : c) {
+        const BfpTile b = weights.pop();
+        each.mac(a, aie::op_transpose(b));
+      }
+    }
+    IRON_UNROLL
+    for (unsigned j = 0; j < kTilesPerBand; ++j)
+      store(sums + 256 * j, c[j].to_accum().to_vector<float>());
+  }
+  state.next_part();
+}
