@@ -45,29 +45,45 @@ IRON_INLINE void keep_factors(Factors &to, const Record &record, unsigned group,
     store_halves(to.offset, finite(narrow(record.offset(group)), spoiled));
 }
 
+// Tiles are [channel][k], in the order of their use: within a slice [k / 8 % 2][channel / 8][k / 16], since
+// that is how codes share their bytes.
 struct Work {
-  uint8_t tiles[kSlices * 4 * kTilesPerBand * kBfpTileBytes]; // [channel][k], ordered [k / 8][channel / 8]
-  uint8_t spoiled[64];                                        // bf16: NaN or zero for each channel
+  uint8_t tiles[kSlices][4 * kTilesPerBand * kBfpTileBytes];
+  uint8_t spoiled[64]; // bf16: NaN or zero for each channel
 };
 
 static_assert(sizeof(Work) == 9280);
 
-// Half a slice, which is eight tiles. Each channel's factors fill its row of a tile.
-IRON_INLINE void expand_half(const uint8_t *codes, unsigned half, const Factors &factors, Output tiles) {
+// The factors of eight channels. Each fills its own row of a tile.
+class TileFactors {
   const WideBf16 one = aie::broadcast<int16_t, 64>(kOne).cast_to<bfloat16>();
+  const WideBf16 scale, centre, offset;
+
+public:
+  IRON_INLINE TileFactors(const Factors &of_span, unsigned j)
+      : scale(kHasGroupScales ? along_rows(of_span.scale + 16 * j) : one),
+        centre(IRON_ZEROS ? along_rows(of_span.centre + 16 * j)
+                          : aie::broadcast<bfloat16, 64>(bfloat16(float(kExcess + kMidpoint)))),
+        offset(IRON_OFFSETS ? along_rows(of_span.offset + 16 * j) : one) {}
+
+  IRON_INLINE WideSum weights(const Codes &codes) const {
+    WideSum values = aie::mul(as_floats(codes), scale);
+    if constexpr (IRON_ZEROS || kExcess + kMidpoint != 0)
+      values = aie::msc(values, centre, scale);
+    return IRON_OFFSETS ? aie::mac(values, offset, one) : values;
+  }
+};
+
+IRON_INLINE void expand_slice(const uint8_t *codes, const Factors *factors, Output tiles) {
   BfpWriter out(as_bfp(tiles));
   IRON_PIPELINE (pair, 2 * kTilesPerBand) {
-    const unsigned at = 16 * (pair % kTilesPerBand);
     const auto [first, second] = load_pair<IRON_BITS>(codes, pair);
-    const WideBf16 scale = kHasGroupScales ? along_rows(factors.scale + at) : one;
-    WideSum weights = aie::mul(as_floats(half ? second : first), scale);
-    if constexpr (IRON_ZEROS)
-      weights = aie::msc(weights, along_rows(factors.centre + at), scale);
-    else if constexpr (kExcess + kMidpoint != 0)
-      weights = aie::msc(weights, aie::broadcast<bfloat16, 64>(bfloat16(float(kExcess + kMidpoint))), scale);
-    if constexpr (IRON_OFFSETS)
-      weights = aie::mac(weights, along_rows(factors.offset + at), one);
-    out.push(weights);
+    const TileFactors lower(factors[0], pair % kTilesPerBand);
+    out.push(lower.weights(first));
+    if constexpr (kSpansPerSlice == 1)
+      out.push(lower.weights(second));
+    else
+      out.push(TileFactors(factors[1], pair % kTilesPerBand).weights(second));
   }
 }
 
@@ -81,14 +97,15 @@ extern "C" void IRON_TAGGED(bfp_expand)(Input w, Output work_bytes, Output state
   const Record record(w, state, room);
   if (state.is_first_record())
     clear<64>(work.spoiled);
-  Factors factors;
+  Factors factors[kSpansPerSlice];
   IRON_NO_UNROLL
-  for (unsigned i = 0; i < 2 * record.slices; ++i) {
-    if (16 * i % IRON_GROUP == 0)
-      keep_factors(factors, record, 16 * i / IRON_GROUP, work.spoiled);
-    expand_half(record.codes(i / 2), i % 2, factors, work.tiles + 8 * kBfpTileBytes * i);
+  for (unsigned slice = 0; slice < record.slices; ++slice) {
+    IRON_UNROLL
+    for (unsigned half = 0; half < kSpansPerSlice; ++half)
+      keep_factors(factors[half], record, (slice * kSlice + half * kSpan) / IRON_GROUP, work.spoiled);
+    expand_slice(record.codes(slice), factors, work.tiles[slice]);
   }
-  // The record that brings the bias is the last, so this has its turn after it.
+  // The last record has already left the bias there.
   store(state.bias, aie::add(Sum(load<float>(state.bias)), load<bfloat16>(work.spoiled)).to_vector<float>());
 }
 
@@ -100,14 +117,15 @@ extern "C" void IRON_TAGGED(bfp_gemm)(Input x, Input work_bytes, Output sums, Ou
                           IRON_ALWAYS { return BfpBand(WideSum(load<float, 64>(sums + 256 * j))); };
     BfpBand c[] = {tile(0), tile(1), tile(2), tile(3)};
     BfpReader rows(as_bfp(x)), weights(as_bfp(work_bytes));
-    IRON_PIPELINE_AT_LEAST (4, k, 4 * slices) {
-      const BfpTile a = rows.pop();
+    for_any_turns(2 * slices, [&](unsigned) IRON_ALWAYS {
+      const BfpTile lower = rows.pop(), upper = rows.pop();
       IRON_UNROLL
       for (BfpBand &each : c) {
-        const BfpTile b = weights.pop();
-        each.mac(a, aie::op_transpose(b));
+        const BfpTile first = weights.pop(), second = weights.pop();
+        each.mac(lower, aie::op_transpose(first));
+        each.mac(upper, aie::op_transpose(second));
       }
-    }
+    });
     IRON_UNROLL
     for (unsigned j = 0; j < kTilesPerBand; ++j)
       store(sums + 256 * j, c[j].to_accum().to_vector<float>());

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from iron.dataflow import COLUMNS
 from iron.formats.dtypes import BF16, DTYPES
 from iron.llm.cache import CacheInput, CacheLayout, Track
 from iron.llm.config import Config
@@ -53,7 +54,14 @@ class Decoder:
             self.prefill = RoutedProgram(network, self._context, Combine(**place), has_head=False)
         else:
             self.logits, self.prefill = Program(self._logits), Program(self._prefill)
-        self.verified: set[tuple[int, str]] = set()  # These kinds of feed have been checked on the NPU.
+        # A narrow block leaves attention a quarter of the columns, so that one image holds all its steps.
+        self.narrow_prefill = None if network.routed or self.delta_rules else Program(self._narrow_prefill)
+        columns = COLUMNS[self.rope.target] // 4
+        self._narrow_attentions = {
+            spec: Attention(spec.scale, spec.window, num_aie_columns=columns, **place)
+            for spec in self.attentions
+        }
+        self.verified: set[tuple[int, str, bool]] = set()  # These kinds of feed have been checked on the NPU.
 
     @property
     def backend(self) -> str:
@@ -71,11 +79,19 @@ class Decoder:
         """Fill the cache. Nothing is returned, so the head and most of the last layer fall away."""
         self._logits(*inputs)
 
-    def _context(self, angles: Sequence[Angles], cache: CacheInput) -> "_CachedContext":
+    def _narrow_prefill(
+        self, x: Array, angles: Sequence[Angles], cache: CacheInput, out: None = None
+    ) -> None:
+        self.network.start(x, self._context(angles, cache, is_narrow=True))
+
+    def _context(
+        self, angles: Sequence[Angles], cache: CacheInput, is_narrow: bool = False
+    ) -> "_CachedContext":
         cache, pasts = CacheInput(*cache), dict[int, tuple[Array, int]]()
         for layers, (arrays, start) in zip(self._layers.values(), cache.tracks, strict=True):
             pasts |= {layer: (past, start) for layer, past in zip(layers, chain(*arrays), strict=True)}
-        return _CachedContext(self, dict(zip(self.ropes, angles, strict=True)), pasts, cache)
+        attentions = self._narrow_attentions if is_narrow else self.attentions
+        return _CachedContext(self, attentions, dict(zip(self.ropes, angles, strict=True)), pasts, cache)
 
 
 class _CachedContext:
@@ -84,12 +100,14 @@ class _CachedContext:
     def __init__(
         self,
         decoder: Decoder,
+        attentions: Mapping[AttentionSpec, Attention],
         angles: Mapping[Rope, Angles],
         pasts: Mapping[int, tuple[Array, int]],
         cache: CacheInput,
     ) -> None:
         """`pasts` has each layer's rows of the cache, and the row where these tokens start."""
         self._decoder, self._angles, self._pasts, self._cache = decoder, angles, pasts, cache
+        self._attentions = attentions
 
     def attend(
         self, spec: AttentionSpec, q: Array, k: Array | None, v: Array | None, sinks: np.ndarray | None = None
@@ -104,7 +122,7 @@ class _CachedContext:
             else:
                 decoder.cast(self._turn(k, spec.rope), out=keys[start:end])
             decoder.cast(v, out=values[start:end])
-        return decoder.attentions[spec](q, keys[:end], values[:end], sinks=sinks)
+        return self._attentions[spec](q, keys[:end], values[:end], sinks=sinks)
 
     def with_history(self, spec: HistorySpec, x: Array) -> Array:
         (rows,), start = self._pasts[spec.layer]

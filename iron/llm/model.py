@@ -94,7 +94,11 @@ class Model:
 
     def warm_up(self) -> None:
         """Build the kernels that generating needs, so that no answer waits for a compiler."""
-        self.new_state().feed_prompt([0] * min(_WARM_UP_TOKENS, self.context))
+        ids = [0] * min(_WARM_UP_TOKENS, self.context)
+        self.new_state().feed_prompt(ids)
+        if self.backend == "npu":  # A long prompt has images of its own.
+            block = next(self.new_state().passes(ids, 0, "prompt", narrow=False))
+            block.program(*block.inputs)
 
     def cost(self, tokens: int = 1, position: int = 0) -> Cost:
         """Model what it costs the NPU to feed so many tokens after `position` others."""
@@ -125,13 +129,19 @@ class Model:
         """Give one design on each image that generating needs on the NPU, whatever the prompt."""
         by_image = {}
         short = [self._npu_passes(rows, 0) for rows in SHORT_ROWS if rows <= self.context]
-        for forward in chain(self._npu_passes(min(33, self.context), 0, "prompt"), *short):
+        tokens = min(_WARM_UP_TOKENS, self.context)
+        blocks = [self._npu_passes(tokens, 0, "prompt", narrow) for narrow in (False, True)]
+        for forward in chain(*blocks, *short):
             for design in forward.program.all_designs(*forward.inputs):
                 by_image[design.image] = design
         return list(by_image.values())
 
-    def _npu_passes(self, tokens: int, position: int, feed: Feed = "last") -> Iterator[ForwardPass]:
-        return State(self._decoder, self._embedding, self.context, "npu").passes([0] * tokens, position, feed)
+    def _npu_passes(
+        self, tokens: int, position: int, feed: Feed = "last", narrow: bool = True
+    ) -> Iterator[ForwardPass]:
+        return State(self._decoder, self._embedding, self.context, "npu").passes(
+            [0] * tokens, position, feed, narrow
+        )
 
     def __repr__(self) -> str:
         path, family = str(self.checkpoint.path), self.config.family

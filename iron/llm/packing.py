@@ -15,7 +15,14 @@ from iron.formats.minifloat import pack_nibbles
 from iron.formats.mx import BLOCK
 from iron.formats.packing import row_chunks
 from iron.formats.quantize import quantize_int8_groups
-from iron.operators import DynamicInt8Matmul, Experts, PackedExperts, PackedWeight, WeightOnlyMatmul
+from iron.operators import (
+    BlockFloatMatmul,
+    DynamicInt8Matmul,
+    Experts,
+    PackedExperts,
+    PackedWeight,
+    WeightOnlyMatmul,
+)
 from iron.program import Array
 
 GROUP = 32  # of the activations, and of a dense matrix that is held as int8
@@ -95,11 +102,16 @@ def _split(y: Array, widths: Sequence[int]) -> list[Array]:
 
 
 class Packer:
-    """A dense matrix becomes `scheme`, or else int8 in groups. With `floats`, activations stay bf16."""
+    """A dense matrix becomes `scheme`, or else int8 in groups. With `floats`, activations stay bf16.
 
-    def __init__(self, scheme: str | None, group_size: int, floats: bool, **place: Any) -> None:
+    With `block_floats`, npu2 reads a prompt in those rather than in int8.
+    """
+
+    def __init__(
+        self, scheme: str | None, group_size: int, floats: bool, block_floats: bool = False, **place: Any
+    ) -> None:
         self.scheme, self._group_size, self._floats = scheme, group_size, floats
-        self._place = place
+        self._block_floats, self._place = block_floats, place
 
     @classmethod
     def for_checkpoint(
@@ -114,7 +126,8 @@ class Packer:
         has_mx_experts = any(name.endswith("_proj_blocks") for name in checkpoint.dense_names) or any(
             name.endswith("_exps") and checkpoint.describe(name).scheme == "mxfp4_gguf" for name in checkpoint
         )
-        return cls(quantize, group_size, has_mx_experts or len(floats) > len(schemes) / 2, **place)
+        mostly_floats = has_mx_experts or len(floats) > len(schemes) / 2
+        return cls(quantize, group_size, mostly_floats, block_floats=True, **place)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -172,7 +185,9 @@ class Packer:
         products = []
         for run in self._runs(parts, scheme):
             op: DynamicInt8Matmul | WeightOnlyMatmul
-            if self._takes_int8(run[0].weight):
+            if self._takes_int8(run[0].weight) and self._block_floats and not out_dtype:
+                op = BlockFloatMatmul(**self._place)
+            elif self._takes_int8(run[0].weight):
                 op = DynamicInt8Matmul(GROUP, out_dtype, **self._place)
             else:
                 op = WeightOnlyMatmul(out_dtype, **self._place)

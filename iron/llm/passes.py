@@ -2,8 +2,10 @@
 
 A *short* pass has up to 8 tokens. On the NPU it is one dispatch, and a token gets the same bits in any such
 pass. A *block* has more, and runs on images of its own, which round in another way. On `cpu` the two agree.
+A *narrow* block has one image for all its steps, and the bits of any other block.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -15,19 +17,22 @@ from iron.program.timing import NPUS
 # "last" and "all" say whose logits are wanted. A "prompt" wants the last, and must not depend on its cuts.
 Feed = Literal["last", "all", "prompt"]
 
-# The most tokens in a block. The NPU switches images twice a layer, and a processor's caches are small.
+# The most tokens in a block. The NPU may switch images twice a layer, and a processor's caches are small.
 BLOCKS = {"npu": 1024, "sim": 1024, "cpu": 256}
 # Each number of rows is traced once, so passes come in few sizes.
 SHORT_ROWS = (1, 2, 4, 8)
 MOST_SHORT = SHORT_ROWS[-1]
 _SMALL_GRANULE, _LARGE_GRANULE = 16, PADDING
 _STEPS_A_LAYER = 12
+# A narrow block loses a second for so many multiply-adds of its matmuls, and of attention's scores.
+_NARROW_RATES = {"npu1": (0.97e12, 1.7e10), "npu2": (13e12, 1.2e11)}
 
 
 class PassSize(NamedTuple):
     tokens: int
     rows: int  # These are the tokens and their padding.
     has_logits: bool
+    is_narrow: bool = False  # Attention makes do with a few cores, so that the block needs one image.
 
     @property
     def is_block(self) -> bool:
@@ -39,15 +44,24 @@ def short_rows(tokens: int) -> int:
 
 
 def cut_passes(
-    tokens: int, feed: Feed, config: Config, backend: str, target: str, tail: int = 1
+    tokens: int,
+    feed: Feed,
+    config: Config,
+    backend: str,
+    target: str,
+    tail: int = 1,
+    position: int | None = None,
 ) -> Iterator[PassSize]:
-    """Plan the passes that append so many tokens. No block holds both the last `tail` and any before them."""
+    """Plan the passes that append so many tokens. No block holds both the last `tail` and any before them.
+
+    `position` is that of the first, or None if no block may be narrow.
+    """
     if backend == "cpu" or feed == "all":
         few = MOST_SHORT
     elif feed == "prompt":
         few = 1
     else:
-        few = _worth_a_block(config, target)
+        few = _worth_a_block(config, target, position)
     while tokens:
         if tokens <= few:
             count = min(tokens, MOST_SHORT)
@@ -57,19 +71,49 @@ def cut_passes(
             left = tail if tokens > tail else 1
             count = min(tokens if feed == "all" else tokens - left, BLOCKS[backend])
             granule = _SMALL_GRANULE if count <= _LARGE_GRANULE else _LARGE_GRANULE
-            yield PassSize(count, round_up(count, granule), has_logits=feed == "all")
+            rows, has_logits = round_up(count, granule), feed == "all"
+            is_narrow = (
+                backend != "cpu"
+                and not has_logits
+                and _narrow_seconds(config, target, rows, position) < _wide_seconds(config, target)
+            )
+            yield PassSize(count, rows, has_logits, is_narrow)
         tokens -= count
+        position = None if position is None else position + count
 
 
-def _worth_a_block(config: Config, target: str) -> int:
+def _wide_seconds(config: Config, target: str) -> float:
+    """Estimate what a block spends on switching images, twice a layer, if attention has all the cores."""
+    npu = NPUS[target]
+    return 2 * config.layers * (npu.switch_seconds + npu.dispatch_seconds)
+
+
+def _narrow_seconds(config: Config, target: str, rows: int, position: int | None) -> float:
+    """Estimate what a narrow block spends on two switches, and loses by sharing out the cores."""
+    if position is None:
+        return math.inf
+    for_matmuls, for_attention = _NARROW_RATES[target]
+    scores = config.heads * config.head_size * (position + rows / 2)
+    lost = config.layers * rows * (_layer_weights(config) / for_matmuls + scores / for_attention)
+    return 2 * NPUS[target].switch_seconds + lost
+
+
+def _layer_weights(config: Config) -> int:
+    attention = 2 * (config.heads + config.kv_heads) * config.head_size
+    return config.hidden * (attention + 3 * config.intermediate)
+
+
+def _worth_a_block(config: Config, target: str, position: int | None) -> int:
     """Estimate how many tokens the NPU feeds in short passes in the time of one block and its last token.
 
     Each of those two reads the weights as a short pass does, and the block also switches images.
     """
     npu = NPUS[target]
-    attention = 2 * (config.heads + config.kv_heads) * config.head_size
-    layer_bytes = config.hidden * (attention + 3 * config.intermediate)
-    layer_seconds = layer_bytes / npu.dram_bytes_per_second + _STEPS_A_LAYER * max(npu.step_seconds)
+    layer_seconds = _layer_weights(config) / npu.dram_bytes_per_second + _STEPS_A_LAYER * max(
+        npu.step_seconds
+    )
     pass_seconds = npu.dispatch_seconds + config.layers * layer_seconds
-    switches_seconds = 2 * config.layers * npu.switch_seconds
+    switches_seconds = min(
+        _wide_seconds(config, target), _narrow_seconds(config, target, _LARGE_GRANULE, position)
+    )
     return MOST_SHORT * (2 + int(switches_seconds / pass_seconds))

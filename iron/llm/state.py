@@ -11,7 +11,7 @@ from iron.formats.checks import integer
 from iron.formats.dtypes import F32
 from iron.llm.cache import DecoderCache
 from iron.llm.decoder import Decoder
-from iron.llm.passes import BLOCKS, MOST_SHORT, Feed, cut_passes
+from iron.llm.passes import BLOCKS, MOST_SHORT, Feed, PassSize, cut_passes
 from iron.llm.routing import RoutedProgram
 from iron.llm.tokens import as_ids, context_error
 from iron.program import Array, Program
@@ -105,16 +105,24 @@ class State:
     def __deepcopy__(self, memo: object) -> "State":
         return self.copy()
 
-    def passes(self, ids: list[int], position: int, feed: Feed = "last") -> Iterator[ForwardPass]:
-        """Plan how to append tokens at `position`."""
-        length = position + len(ids)
+    def passes(
+        self, ids: list[int], position: int, feed: Feed = "last", narrow: bool = True
+    ) -> Iterator[ForwardPass]:
+        """Plan how to append tokens at `position`. Without `narrow`, every block is cut as a long one is."""
+        length, decoder = position + len(ids), self.decoder
         self._cache.reserve(length)
-        tail = _PROMPT_TAIL if feed == "prompt" and self._cache.is_recurrent else 1
-        for cut in cut_passes(len(ids), feed, self._config, self._backend, self.decoder.rope.target, tail):
+        for cut in self._cuts(len(ids), position, feed, narrow):
             tokens, ids = ids[: cut.tokens], ids[cut.tokens :]
-            program = self.decoder.logits if cut.has_logits else self.decoder.prefill
+            program = decoder.logits if cut.has_logits else decoder.prefill
+            if cut.is_narrow and decoder.narrow_prefill:
+                program = decoder.narrow_prefill
             yield ForwardPass(program, self._inputs(tokens, cut.rows, position, length), tokens, cut.is_block)
             position += cut.tokens
+
+    def _cuts(self, tokens: int, position: int, feed: Feed, narrow: bool = True) -> Iterator[PassSize]:
+        tail = _PROMPT_TAIL if feed == "prompt" and self._cache.is_recurrent else 1
+        start = position if narrow and self.decoder.narrow_prefill else None
+        return cut_passes(tokens, feed, self._config, self._backend, self.decoder.rope.target, tail, start)
 
     def _inputs(self, ids: list[int], rows: int, position: int, length: int) -> tuple[Any, ...]:
         embedded = self._embedded(ids)
@@ -144,22 +152,26 @@ class State:
 
     def _verify_once(self, tokens: int, feed: Feed) -> None:
         """Before the first feed of each kind on the NPU, check a short one against cpu, in another state."""
+        if self.decoder.backend != "npu":
+            return
+        cuts = self._cuts(tokens, self._cache.length, feed)
+        narrow = all(cut.is_narrow or cut.has_logits for cut in cuts)
         if feed != "all" or tokens == 1:
-            self._verify(_SAMPLE_TOKENS, "prompt")
+            self._verify(_SAMPLE_TOKENS, "prompt", narrow)
         if feed != "prompt" and tokens > 1:  # These may be passes of several rows, each with its logits.
-            self._verify(_SAMPLE_TOKENS - 1 if feed == "all" and tokens > MOST_SHORT else 2, "all")
+            self._verify(_SAMPLE_TOKENS - 1 if feed == "all" and tokens > MOST_SHORT else 2, "all", True)
 
-    def _verify(self, count: int, kind: Feed) -> None:
-        if (count, kind) in self.decoder.verified or self.decoder.backend != "npu":
+    def _verify(self, count: int, kind: Feed, narrow: bool) -> None:
+        if (count, kind, narrow) in self.decoder.verified or self.decoder.backend != "npu":
             return
         ids = np.linspace(0, self._config.vocabulary - 1, min(count, self.context), dtype=int).tolist()
         other = State(self.decoder, self._embedding, self.context, "npu")
-        for forward in other.passes(ids, 0, kind):
+        for forward in other.passes(ids, 0, kind, narrow):
             if forward.program.verify(*forward.inputs):
                 forward.program(*forward.inputs)
             other._cache.advance(len(forward.ids))
         if self.decoder.backend == "npu":
-            self.decoder.verified.add((count, kind))
+            self.decoder.verified.add((count, kind, narrow))
 
     def _turns_keys_anew(self, length: int) -> bool:
         return any(rope.is_long(length) != rope.is_long(self._rope_length) for rope in self.decoder.ropes)

@@ -67,7 +67,7 @@ def test_so_it_has_for_calls_far_larger_than_their_samples(operator, inputs):
 
 
 @pytest.mark.extensive
-@pytest.mark.parametrize("tokens", [1, 5, 200])
+@pytest.mark.parametrize("tokens", [1, 5, 209])
 def test_so_it_has_for_a_decoder(tokens):
     state = iron.llm.load(decoders.locate(decoders.GGUFS[0]), backend="sim", target="npu1").new_state()
     state.feed([1] * 20)

@@ -13,14 +13,14 @@ struct HalfTiles {
   Bits of[4];
 };
 
-// Thirty-two values of four rows, as four halves of tiles.
+// Thirty-two values of four rows, as four halves of tiles, in the order in which the GEMM takes them.
 IRON_INLINE HalfTiles four_rows(const uint8_t *x) {
   const auto row = [=](unsigned i) IRON_ALWAYS { return load<int16_t>(x + i * kPitch); };
   const auto [upper_even, upper_odd] = aie::interleave_unzip(row(0), row(1), 8);
   const auto [lower_even, lower_odd] = aie::interleave_unzip(row(2), row(3), 8);
   const auto [first, third] = aie::interleave_unzip(upper_even, lower_even, 8);
   const auto [second, fourth] = aie::interleave_unzip(upper_odd, lower_odd, 8);
-  return {first, second, third, fourth};
+  return {first, third, second, fourth};
 }
 
 IRON_INLINE void convert(Input x, Output blocks) {

@@ -42,13 +42,13 @@ _WORK = RowWork(
 class InBlocks:
     """This form holds bf16 x [M, K] as uint8 [ceil(K / 256), M rounded up to 16, 288].
 
-    A record's bytes are [band][k / 8][row of the band], each a block. What lies past M or K is junk.
-    Where the plan has turned portable, the same bytes hold `Quantized(32)` instead.
+    A record's bytes are blocks [band][k / 32][k / 8 % 2][k / 16 % 2][row of the band]. What lies past M or K
+    is junk. Where the plan has turned portable, the same bytes hold `Quantized(32)` instead.
     """
 
     def check(self, q: np.ndarray, x: np.ndarray) -> bool:
-        (rows, k), blocks = x.shape, RECORD_VALUES // BFP_VALUES
-        by_row = q.reshape(len(q), -1, blocks, BAND_ROWS, BFP_BYTES).transpose(1, 3, 0, 2, 4)
+        (rows, k), slices = x.shape, RECORD_VALUES // GROUP
+        by_row = q.reshape(len(q), -1, slices, 2, 2, BAND_ROWS, BFP_BYTES).transpose(1, 5, 0, 2, 4, 3, 6)
         if np.array_equal(
             by_row.reshape(q.shape[1], -1)[:rows, : k // BFP_VALUES * BFP_BYTES], quantize_bfp(x)
         ):
