@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.host_designs import run_kernel
 from support.numerics import BF16, F32, assert_identical, normal, relative_l2, wide
 
 import iron
-from iron.errors import IronValueError
+from iron.errors import IronValueError, SimulationError
 from iron.formats.bfp import dequantize_bfp, quantize_bfp
 from iron.operators import BlockFloatMatmul, DequantBFP, DynamicInt8Matmul, QuantizeBFP
 from iron.operators.common.sample_weights import sample_weight
@@ -92,3 +93,21 @@ def test_matmuls_share_the_blocks_of_their_input_and_one_dispatch():
     program, x = iron.Program(lambda x: (op(x, a), op(x, b))), normal((32, 256), BF16)
     assert len(program.plan(x).steps) == 3
     assert (program.cost(x).dispatches, program.cost(x).host_steps) == (1, 0)
+
+
+def stream_kernel(name):
+    return run_kernel(CHIP, "blocks.cc", name, [np.zeros((1, 64), BF16)], [(64, BF16)])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("seeking_after_eight", "pop_seek gives wrong data"),
+        ("opening_at_the_second", "multiple of 64 bytes"),
+        ("opening_three", "third stream"),
+    ],
+)
+def test_sim_refuses_the_misuses_of_a_stream(name, message):
+    assert (wide(stream_kernel("seeking_after_seven")) == 10).all()
+    with pytest.raises(SimulationError, match=message):
+        stream_kernel(name)
