@@ -109,8 +109,8 @@ def test_completion_scripts(iron, shell):
     ("line", "expected"),
     [
         ("iron c", ["cache", "chat", "compile", "completion"]),
-        ("iron mlir quant", ["quantize_mx", "quantize_i8"]),
-        ("iron compile --target npu1 ge", ["gemm_i8"]),
+        ("iron mlir quant", ["quantize_mx", "quantize_bfp", "quantize_i8"]),
+        ("iron compile --target npu1 gem", ["gemm_i8"]),
         ("iron compile QuantizeMX --sc", ["--scale-rule"]),
         ("iron selftest --target n", ["npu1", "npu2"]),
     ],

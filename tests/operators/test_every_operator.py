@@ -221,8 +221,8 @@ def test_traffic_and_elements(operator):
 
 def test_every_exported_operator_is_registered_under_its_folder():
     exported = [getattr(iron.operators, name) for name in iron.operators.__all__]
-    classes = {c for c in exported if inspect.isclass(c) and issubclass(c, Operator)} - {Operator}
-    assert classes == set(OPERATORS.values())
+    classes = {c for c in exported if inspect.isclass(c) and issubclass(c, Operator)}
+    assert classes - {Operator, iron.operators.RowsOperator} == set(OPERATORS.values())
     assert all(c.__module__ == f"iron.operators.{name}.op" and c.__doc__ for name, c in OPERATORS.items())
 
 

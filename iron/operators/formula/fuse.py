@@ -13,6 +13,7 @@ import numpy as np
 from iron.backends import base
 from iron.backends.buffers import Role, Store, View
 from iron.dataflow import Int
+from iron.dataflow.device import LIMITS
 from iron.dataflow.patterns.wiring import Grid
 from iron.errors import DesignError
 from iron.formats.dtypes import F32, U8
@@ -22,7 +23,7 @@ from iron.operators.formula.dense import dense_product
 from iron.operators.formula.graph import BROADCASTING, Node, Value
 from iron.operators.formula.task import FormulaTask
 from iron.operators.formula.trials import FormulaOrigin
-from iron.operators.rows.interpreter import TILE, Opcode
+from iron.operators.rows.interpreter import Opcode
 from iron.operators.rows.task import RowsOperator, all_grids
 from iron.program import Array, CoreStep, HostStep, Plan, Step, add_pass
 from iron.program.arithmetic import BOOL, REDUCTIONS, Operation
@@ -262,8 +263,9 @@ class _Fuser:
 def _grids(caller: Any, target: str) -> tuple[Grid, ...]:
     if not isinstance(caller, RowsOperator):
         return all_grids(target)
-    if (caller.tile_size or 0) > TILE:
-        raise DesignError(f"a formula's tile has {TILE:,} values; choose a smaller tile_size, or none")
+    # The interpreter has one size of tile, but what no core could hold is a mistake as for any operator.
+    if (tile := caller.tile_size or 0) * F32.itemsize > LIMITS["core"].memory:
+        raise DesignError(f"a tile of {tile:,} values does not fit a core; choose a smaller tile_size")
     return caller.grids
 
 

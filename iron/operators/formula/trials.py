@@ -92,4 +92,4 @@ def _judge(results: list[np.ndarray]) -> None:
         with np.errstate(all="ignore"):
             expected = function(**wide).astype(np.float64)
         if not np.allclose(result.astype(np.float64), expected, allowed, 2.0**-100, equal_nan=True):
-            raise DeviceError(f"the interpreter of formulas gets {name} wrong")
+            raise DeviceError(f"the interpreter of formulas differs from its reference, in {name}")
