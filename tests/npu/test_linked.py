@@ -64,9 +64,7 @@ def test_the_stack_follows_the_calls_in_the_objects(tools, is_chain, stack):
 def test_too_large_a_program_names_its_operator(tools, sabotage):
     link(tools, code=16384)
     tools.sabotage(sabotage)
-    with pytest.raises(
-        BuildError, match=r"patterns is too large .*\(0, 2\).* 16,4.. bytes of program"
-    ):
+    with pytest.raises(BuildError, match=r"patterns is too large .*\(0, 2\).* 16,4.. bytes of program"):
         design_entries(sums())
     assert "npu-xclbin" not in {entry.kind for entry in cache.entries()}
 

@@ -18,7 +18,7 @@ from support.numerics import (
 
 import iron
 from iron.operators import GLU, Add, Cast, ConvertFP8, QuantizeI8, RMSNorm, RoPE
-from iron.operators.rows.forms import Quantized, as_bf16, quantized
+from iron.operators.forms.records import Quantized, as_bf16, quantized
 
 
 class Taker(QuantizeI8):

@@ -6,10 +6,10 @@ from typing import Any
 
 from iron.dataflow.patterns.wiring import Grid
 from iron.formats.packing import round_up
+from iron.operators.forms.blocks import MOST_PITCH, ROW_GRANULE, in_blocks
+from iron.operators.forms.records import MOST_ROWS
 from iron.operators.matmul.design import gemv_rows, matmul_task
 from iron.operators.matmul.layout import SLICE, WeightInfo
-from iron.operators.rows.blocks import MOST_PITCH, ROW_GRANULE, in_blocks
-from iron.operators.rows.forms import MOST_ROWS
 from iron.operators.rows.unit import RECORD
 from iron.program import Array, Plan
 

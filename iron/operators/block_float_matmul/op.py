@@ -6,9 +6,9 @@ import numpy as np
 from iron.operators.block_float_matmul import design, reference
 from iron.operators.common.base import Case
 from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
+from iron.operators.forms.records import as_bf16
 from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.layout import SLICE, WeightInfo
-from iron.operators.rows.forms import as_bf16
 from iron.operators.weight_only_matmul.reference import linear
 from iron.program import Array, Plan
 

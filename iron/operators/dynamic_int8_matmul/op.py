@@ -8,11 +8,11 @@ from iron.formats.checks import integer
 from iron.operators.common.base import Case
 from iron.operators.common.weights import expect_weight
 from iron.operators.dynamic_int8_matmul import reference
+from iron.operators.forms.records import Quantized, quantized
 from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.base import PackedMatmul
 from iron.operators.matmul.layout import SLICE, Layout, WeightInfo
 from iron.operators.matmul.unit import Activations
-from iron.operators.rows.forms import Quantized, quantized
 from iron.program import Array, Plan
 
 _GROUPED: dict[str, Any] = {"group_size": SLICE}

@@ -20,11 +20,11 @@ from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
 from iron.operators.experts.design import declare
 from iron.operators.experts.packed import PackedExperts
 from iron.operators.experts.reference import each_input, experts
+from iron.operators.forms.records import MOST_ROWS
 from iron.operators.matmul.base import MatmulOperator, PackedMatmul
 from iron.operators.matmul.design import output, padded_columns
 from iron.operators.matmul.layout import SLICE, WeightInfo
 from iron.operators.matmul.trials import MANY_ROWS
-from iron.operators.rows.forms import MOST_ROWS
 from iron.operators.weight_only_matmul.op import WeightOnlyMatmul
 from iron.program import Array, Plan
 

@@ -9,10 +9,10 @@ from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
+from iron.operators.forms.records import declare_with_records
 from iron.operators.glu.design import design
 from iron.operators.glu.reference import glu
 from iron.operators.rows.accuracy import TINY, share_of, ulp
-from iron.operators.rows.forms import declare_with_records
 from iron.operators.rows.task import RowsOperator, alike, streamed
 from iron.program import Array, Plan
 

@@ -13,9 +13,9 @@ from iron.dataflow.patterns.wiring import Grid
 from iron.formats.dtypes import I32, NAMES
 from iron.formats.packing import ceil_div, round_up
 from iron.limits import MAX_ELEMENTS, check_limit
+from iron.operators.forms.records import MOST_ROWS
 from iron.operators.matmul.layout import SLICE, SLICES, STRIP, WeightInfo
 from iron.operators.matmul.unit import Activations, MatmulFormat, MatmulUnit, host_spec, spec
-from iron.operators.rows.forms import MOST_ROWS
 from iron.program import Array, Plan, Task, Unit
 
 _SAMPLE_VALUES = 1 << 16  # of x

@@ -13,8 +13,7 @@ from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_i8.design import design
 from iron.operators.quantize_i8.reference import check_codes, quantize_i8
-from iron.operators.rows.forms import in_groups
-from iron.operators.rows.task import RowsOperator, declare, streamed
+from iron.operators.rows.task import RowsOperator, declare, in_groups, streamed
 from iron.operators.rows.work import GROUP
 from iron.program import Array, Plan
 

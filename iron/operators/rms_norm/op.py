@@ -12,10 +12,10 @@ from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
+from iron.operators.forms.records import declare_with_records
 from iron.operators.rms_norm.design import design, lanes_for
 from iron.operators.rms_norm.reference import bound, rms_norm
 from iron.operators.rows.accuracy import checked_eps, share_of
-from iron.operators.rows.forms import declare_with_records
 from iron.operators.rows.task import RowsOperator, alike, declare
 from iron.program import Array, Plan
 

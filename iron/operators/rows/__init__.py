@@ -7,5 +7,4 @@ Read it in this order:
 - `task.py` shares the work out among the cores, and writes their commands and transfers.
 - `interpreter.py` has a second kind of core, which runs formulas and shares the first one's inputs.
 - `elementwise.py` lets a user's own kernel be a routine.
-- `forms.py` uses the unit to turn activations into what the matmuls take.
 """

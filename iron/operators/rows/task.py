@@ -71,6 +71,12 @@ def line_axes(*arrays: Array) -> int:
     return 2 if any(x.strides[-3] != x.shape[-2] * x.strides[-2] for x in heads) else 1
 
 
+def in_groups(plan: Plan, x: Array) -> Array:
+    """Pad each row with zeros to whole groups, and to one group at least."""
+    width = round_up(x.shape[-1], GROUP) or GROUP
+    return x if width == x.shape[-1] else plan.padded(x, width)
+
+
 def streamed(
     plan: Plan, *arrays: Array, axes: int = 1, as_they_lie: bool = True
 ) -> tuple[tuple[Array, ...], tuple[RowStream, ...]]:

@@ -6,12 +6,12 @@ from iron.formats import QuantizedWeight
 from iron.formats.checks import check_size, matrix
 from iron.formats.dtypes import WIDE
 from iron.operators.common.base import Case
+from iron.operators.forms.records import as_bf16
 from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.base import PackedMatmul
 from iron.operators.matmul.layout import DENSE, Layout, WeightInfo
 from iron.operators.matmul.records import AnyWeight
 from iron.operators.matmul.unit import Activations
-from iron.operators.rows.forms import as_bf16
 from iron.operators.weight_only_matmul import reference
 from iron.program import Array, Plan
 

@@ -17,7 +17,7 @@ from iron.dataflow.patterns.wiring import Grid, share_evenly
 from iron.formats.bfp import BFP_BYTES, BFP_VALUES, quantize_bfp
 from iron.formats.dtypes import U8
 from iron.formats.packing import ceil_div, round_up
-from iron.operators.rows.forms import Quantized, quantizing_work
+from iron.operators.forms.records import Quantized, quantizing_work
 from iron.operators.rows.task import JobWriter, RowsTask, all_grids
 from iron.operators.rows.unit import RECORD, RECORD_VALUES, RowPass, RowsUnit, routine, wired
 from iron.operators.rows.work import GROUP, ColumnBlock, RowStream, RowWork

@@ -1,4 +1,4 @@
-"""The forms in which the matmuls take activations, and the steps that make them."""
+"""Activations as records of int8, or as bf16."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from iron.formats.packing import ceil_div, round_up
 from iron.operators.common.accuracy import ulps
 from iron.operators.quantize_i8.design import design as quantizing
 from iron.operators.quantize_i8.reference import check_codes
-from iron.operators.rows.task import declare, streamed
+from iron.operators.rows.task import declare, in_groups, streamed
 from iron.operators.rows.unit import RECORD, RECORD_VALUES, routine
 from iron.operators.rows.work import GROUP, RowWork
 from iron.program import Array, Plan
@@ -104,12 +104,6 @@ def as_bf16(plan: Plan, op: Any, x: Array) -> Array:
         declare(plan, op, RowWork.over(x.shape, streams, add=narrow), sources, (y,))
         plan.offer(x, Narrowed(), y)
     return y
-
-
-def in_groups(plan: Plan, x: Array) -> Array:
-    """Pad each row with zeros to whole groups, and to one group at least."""
-    width = round_up(x.shape[-1], GROUP) or GROUP
-    return x if width == x.shape[-1] else plan.padded(x, width)
 
 
 def _records(plan: Plan, x: Array) -> Array:
