@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iron.dataflow.device import COLUMNS, CORES_PER_COLUMN, LIMITS, Device, Tile
 from iron.dataflow.image_checks import check_image
@@ -160,7 +160,8 @@ class _MovedImage:
         ]
 
     def step(self, step: Instruction) -> Instruction:
-        return type(step)(**vars(step) | {"fifo": self.fifos[step.fifo.name]})  # `replace` is slow.
+        fields: dict[str, Any] = vars(step) | {"fifo": self.fifos[step.fifo.name]}
+        return type(step)(**fields)  # `replace` is slow.
 
     def _place(self, image: Image, free: _FreeTiles) -> dict[str, int]:
         streams, homes, columns = _streams(image), dict[int, int](), dict[str, int]()

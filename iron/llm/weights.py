@@ -308,7 +308,7 @@ class HeaderTensors(Tensors):
     @classmethod
     def for_checking(cls, checkpoint: Checkpoint) -> Self:
         place = {"backend": "cpu", "target": "npu2"}
-        return cls(checkpoint, Packer(None, GROUP, False, **place), place)
+        return cls(checkpoint, Packer(None, GROUP, floats=False, block_floats=False, **place), place)
 
     def table(self, name: str, shape: Shape) -> Table:
         self.expect(f"{name}.weight", shape)

@@ -157,7 +157,7 @@ class _Dense:
 
     def __init__(self, step: DenseStep, place: Mapping[str, str]) -> None:
         checkpoint = load_weights(step.folder)
-        tensors = Tensors(checkpoint, Packer("bf16", GROUP, True, **place), place)
+        tensors = Tensors(checkpoint, Packer("bf16", GROUP, floats=True, block_floats=False, **place), place)
         self._linear = tensors.pack(tensors.matrix("linear", step.outputs, step.inputs, step.has_bias))
         tensors.refuse_unused("Dense", "")
         self._step, self.program = step, Program(self._apply)

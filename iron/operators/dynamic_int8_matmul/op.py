@@ -26,7 +26,7 @@ class DynamicInt8Matmul(PackedMatmul):
     """
 
     name = "dynamic_int8_matmul"
-    cases = (
+    cases: ClassVar[tuple[Case, ...]] = (
         Case("int8 GEMM", variant={"scheme": "int8", "group_size": -1, "rows": 128, "bias": True}),
         Case("int8 GEMV", variant={"scheme": "int8", "group_size": -1}),
         Case("int4 GEMM", variant={"rows": 128}),
