@@ -13,6 +13,7 @@ from iron.formats.minifloat import round_to
 from iron.nn import ops
 from iron.nn.stack import Matmuls, Projection, Stack, StackMember
 from iron.operators import DynamicInt8Matmul
+from iron.operators.common.weights import expect_weight
 from iron.tensors import as_dtype, as_numpy, to_torch
 
 
@@ -38,7 +39,7 @@ class Linear(torch.nn.Module):
         target: str | None = None,
     ) -> None:
         super().__init__()
-        op = Matmuls(activations, backend, target).preferred()
+        weight, op = expect_weight(weight), Matmuls(activations, backend, target).preferred()
         stack = Stack([StackMember.pack(op, weight, None if bias is None else as_numpy(bias, "bias"))])
         self._hold(Projection(stack, 0), torch.get_default_dtype())
 

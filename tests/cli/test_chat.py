@@ -192,7 +192,8 @@ def test_the_command_answers_as_the_library_does():
     messages = [{"role": "system", "content": "b"}, *user("a")]
     expected = "".join(iron.llm.load(path).generate(messages, max_tokens=6, temperature=0.7, seed=3))
     result = chat("a\n", path, "--system", "b", "-n", 6, "--temperature", 0.7, "--seed", 3)
-    assert (result.exit_code, result.stdout) == (0, f"{expected}\n")
+    shown = "".join(filter(str.isprintable, expected))  # No control character reaches a terminal.
+    assert (result.exit_code, result.stdout) == (0, f"{shown}\n")
 
 
 def test_a_template_can_be_given_in_a_file(tmp_path):

@@ -86,8 +86,8 @@ def test_the_command_in_the_error_builds_the_missing_bundle(machine, operator):
 
 def test_one_copy_of_a_weight_serves_gemv_and_gemm(chip):
     op = WeightOnlyMatmul(backend="npu")
-    x, packed = op.example((1024, 1024), rows=5)
-    for rows in (1, 5):
+    x, packed = op.example((1024, 1024), rows=9)
+    for rows in (1, 9):
         assert op.check(op(x[:rows], packed), x[:rows], packed).ok
     made, sent = chip.counts["host_only buffers"], chip.counts["host_only bytes sent"]
     op(x[:1], packed)

@@ -12,6 +12,7 @@ from support.weights import FORMATS, INTEGER_FORMATS, random_weight
 from iron.backends import get_backend
 from iron.dataflow import check
 from iron.operators import (
+    BlockFloatMatmul,
     CombineBackwardMX,
     ConvertFP8,
     DequantI32,
@@ -38,7 +39,8 @@ def without_sequence(text):
 
 @each_case
 def test_two_shapes_differ_only_in_the_runtime_sequence(operator, case, target):
-    op, small = example(operator, (3, 100), case, target=target)
+    width = 96 if operator is BlockFloatMatmul else 100  # It multiplies a ragged K in int8.
+    op, small = example(operator, (3, width), case, target=target)
     large = op.example((1100, 640), **case.variant)
     assert op.mlir(*small) != op.mlir(*large)
     assert without_sequence(op.mlir(*small)) == without_sequence(op.mlir(*large))

@@ -231,7 +231,7 @@ def test_a_failed_check_names_the_worst_index_and_its_values(operator):
     op, inputs = example(operator, (6, 256))
     results = [np.array(each) for each in as_tuple(op.reference(*inputs))]
     index = tuple(size // 2 for size in results[0].shape)
-    results[0][index] = 100 if abs(float(results[0][index]) - 100) > 50 else -100
+    results[0][index] = 100 if abs(float(results[0][index]) - 100) > 50 else 0
     verdict = op.check(tuple(results), *inputs)
     assert (verdict.ok, verdict.index) == (False, index)
     assert f"at {list(index)}: {float(results[0][index]):g} where " in str(verdict)

@@ -48,7 +48,7 @@ def test_the_kernel_works_on_the_tensors_own_memory(host, monkeypatch):
         addresses.update(b.ctypes.data for b in buffers if isinstance(b, np.ndarray))
         run(buffers, values)
 
-    monkeypatch.setattr(runner, "prepare", lambda schedule: partial(spy, prepare(schedule)))
+    monkeypatch.setattr(runner, "prepare", lambda *arguments: partial(spy, prepare(*arguments)))
     x, out = torch.ones(64, 256, dtype=torch.bfloat16), torch.empty(64, 256, dtype=torch.bfloat16)
     codes, scales = QuantizeMX(backend=host)(x)
     DequantMX(backend=host)(codes, scales.view(torch.float8_e8m0fnu), out=out)

@@ -3,12 +3,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from iron.formats.dtypes import WIDE
 from iron.operators.block_float_matmul import design, reference
+from iron.operators.common.arrays import operand
 from iron.operators.common.base import Case
+from iron.operators.common.trials import Trial
 from iron.operators.dynamic_int8_matmul.op import DynamicInt8Matmul
 from iron.operators.forms.records import as_bf16
 from iron.operators.matmul.accuracy import Terms
 from iron.operators.matmul.layout import SLICE, WeightInfo
+from iron.operators.matmul.packed import PackedWeight
 from iron.operators.weight_only_matmul.reference import linear
 from iron.program import Array, Plan
 
@@ -42,6 +46,14 @@ class BlockFloatMatmul(DynamicInt8Matmul):
             design.declare(plan, self, self._grids, x, weights, slabs, y)
         else:
             super()._declare(plan, x, weights, slabs, y)
+
+    def trials(self, x: Any, packed: PackedWeight) -> list[Trial]:
+        """Keep those that take the kernels of this call, which for many rows on npu2 depend on K."""
+        trials = super().trials(x, packed)
+        if self.target != "npu2" or self.variant(operand(x, "x", WIDE), packed)["rows"] == 1:
+            return trials
+        is_whole = packed.shape[1] % SLICE == 0
+        return [trial for trial in trials if (trial.inputs[1].shape[1] % SLICE == 0) == is_whole]
 
     def _linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
         return linear(x, weight, bias, self._result_dtype(x))
