@@ -70,15 +70,25 @@ template <class T, class V> AIE_INLINE auto reinterpret(V v) {
 
 template <class, unsigned... Is> struct Indices {};
 
+template <unsigned N> using FirstIndices = __make_integer_seq<Indices, unsigned, N>;
+
+template <auto Pick, class V, unsigned... Is> AIE_INLINE auto picked(V a, V b, Indices<unsigned, Is...>) {
+  return __builtin_shufflevector(a, b, Pick(Is)...);
+}
+
 // Lane i of the result is lane `Pick(i)` of `a` followed by `b`.
 template <unsigned N, auto Pick, class V> AIE_INLINE auto permute(V a, V b) {
-  return [&]<unsigned... Is>(Indices<unsigned, Is...>) __attribute__((always_inline)) {
-    return __builtin_shufflevector(a, b, Pick(Is)...);
-  }(__make_integer_seq<Indices, unsigned, N>{});
+  return picked<Pick>(a, b, FirstIndices<N>{});
+}
+
+// Neighbouring lanes of `a` followed by `b`. This compiles much faster than `permute`.
+template <unsigned First, class V, unsigned... Is>
+AIE_INLINE auto lanes_from(V a, V b, Indices<unsigned, Is...>) {
+  return __builtin_shufflevector(a, b, (First + Is)...);
 }
 
 template <class V> AIE_INLINE auto join(V a, V b) {
-  return permute<2 * kLength<V>, [](unsigned i) { return i; }>(a, b);
+  return lanes_from<0>(a, b, FirstIndices<2 * kLength<V>>{});
 }
 
 // `v` with part `index` replaced.
@@ -93,8 +103,8 @@ template <unsigned N, class V> AIE_INLINE auto part(V v, unsigned index) {
     return v;
   } else {
     constexpr unsigned kHalf = kLength<V> / 2, kParts = kHalf / N;
-    const auto low = permute<kHalf, [](unsigned i) { return i; }>(v, v);
-    const auto high = permute<kHalf, [](unsigned i) { return i + kHalf; }>(v, v);
+    const auto low = lanes_from<0>(v, v, FirstIndices<kHalf>{});
+    const auto high = lanes_from<kHalf>(v, v, FirstIndices<kHalf>{});
     return part<N>(index < kParts ? low : high, index % kParts);
   }
 }
