@@ -74,7 +74,7 @@ def _run_sample(step: CoreStep, values: Sequence[int]) -> Cores:
 def _ordinary_values(nbytes: int) -> np.ndarray:
     """Make bytes that are finite, and neither tiny nor huge, as bf16, f16, f32 or e4m3."""
     halves = np.random.default_rng(0).integers(0, 1 << 16, nbytes // 2 + 1, np.uint16)
-    return (halves & 0x81BF | 0x3E00).view(np.uint8)[:nbytes]
+    return (halves & 0x83BF | 0x3C00).view(np.uint8)[:nbytes]
 
 
 def _of_operator(origin: Origin, placement: Placement, names: set[str]) -> KernelCycles:

@@ -17,7 +17,7 @@ from iron.errors import BuildError
 COPY = """
     import sys
     import numpy as np
-    from support.host_designs import unary_design, words
+    from support.host_designs import run_design, unary_design, words
     from iron.backends.host import CpuBackend
     spawned = []
     sys.addaudithook(lambda event, _: event == "subprocess.Popen" and spawned.append(event))

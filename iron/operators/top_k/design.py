@@ -1,6 +1,7 @@
 """A core in each column takes whole rows. It has one channel each way, so it fits beside other units."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from iron.dataflow import Call, Design, Image, Kernel, Loop, ObjectFifo, Rtp, Tile
@@ -18,6 +19,7 @@ _RESULT_BYTES = 256  # in an object
 _JOB_BYTES = 64
 _WORK_BYTES = _JOB_BYTES + 3 * WORD * (16 + MOST_K) + 2 * WORD * _RESULTS
 _JOB_VALUES = 1 << 22  # A job takes no further rows once it has so many values.
+_SAMPLE_VALUES = 1 << 18
 _X, _VALUES, _INDICES, _SPARE = range(4)
 
 
@@ -54,6 +56,10 @@ class TopKTask(Task):
 
     def design(self, unit: TopKUnit, grid: Grid) -> Design:
         return _design(self, grid)
+
+    def sample(self, values: Sequence[int]) -> "TopKTask":
+        """A wide row moves the list less often for each value, so the sample keeps the width."""
+        return replace(self, rows=min(self.rows, ceil_div(_SAMPLE_VALUES, self.pitch)))
 
 
 @wired_once
