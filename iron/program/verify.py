@@ -66,7 +66,8 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> float:
     """Find the largest error of a row in the 2-norm, relative to that row, or to a typical one if larger."""
     if not expected.size:
         return 0.0
-    a, b = (np.atleast_2d(each).astype(np.float64) for each in (actual, expected))
+    with np.errstate(invalid="ignore"):  # Junk may be a signalling NaN.
+        a, b = (np.atleast_2d(each).astype(np.float64) for each in (actual, expected))
     finite = np.isfinite(a) & np.isfinite(b)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
         return np.inf
@@ -74,6 +75,10 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> float:
     errors, norms = np.linalg.norm(a - b, axis=-1), np.linalg.norm(b, axis=-1)
     least = max(np.sqrt(np.mean(norms**2)), np.finfo(np.float32).tiny)
     return float((errors / np.maximum(norms, least)).max())
+
+
+def _by(apart: float) -> str:
+    return f"by {apart:.0%}" if np.isfinite(apart) else "in what is not finite"
 
 
 def _furthest(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -112,7 +117,7 @@ def _look_closer(plan: Plan, linked: Linked, call: RepeatedCall, whole: list[np.
         raise SuspectsError(step_suspects(write_designs(placed), faults, call.all_values))
     if (apart := _furthest(whole, by_steps)) > SAME_LIMIT:
         raise WrongDispatchError(
-            f"a program's results on the NPU differ by {apart:.0%} from those of its steps, run one by one",
+            f"a program's results on the NPU differ {_by(apart)} from those of its steps, run one by one",
             repeats=_furthest(call.outcome(linked.executable), by_steps) > SAME_LIMIT,
         )
 
@@ -161,7 +166,7 @@ class _Twin:
 
     def fault(self, steps: int) -> WrongImageError:
         return WrongImageError(
-            f"step {self.index + 1} of {steps}, {self._label}, differs by {self.distance:.0%} between "
+            f"step {self.index + 1} of {steps}, {self._label}, differs {_by(self.distance)} between "
             "the NPU and cpu, on the same inputs"
         )
 

@@ -5,7 +5,7 @@ from support.slots import busiest, slot_cycles
 
 from iron.backends.host import profile
 from iron.dataflow import TARGETS
-from iron.operators import OPERATORS, Attention, Case, DynamicInt8Matmul
+from iron.operators import OPERATORS, Attention, Case, DynamicInt8Matmul, GatedDeltaRule, TopK
 from iron.operators.matmul.base import MatmulOperator
 
 CASES = {(name, case.label): case for name, operator in OPERATORS.items() for case in operator.cases}
@@ -43,11 +43,14 @@ CYCLES = [
     (MINIFLOAT, 0.8, 0.6),
     (INT4_GEMV, 0.25, 0.12),
 ]
-STREAMING = [key for key in CASES if not issubclass(OPERATORS[key[0]], MatmulOperator | Attention)]
+# These do work for each value that grows with the shape or an option, so DRAM is no target for them.
+HEAVY = MatmulOperator | Attention | GatedDeltaRule | TopK
+STREAMING = [key for key in CASES if not issubclass(OPERATORS[key[0]], HEAVY)]
 
 # A miss that is mended fails its test until it is taken out.
 F16 = "the chip has no f16, so each value is decoded in integer lanes"
 ONE_CORE = "by up to a third: the rows unit has one core a column, and copies each object"
+FORMULA = "it is a formula, whose interpreter has one core a column and works in f32"
 KNOWN_MISSES = {
     ("dequant_weight_bf16", "int4, groups of 32", "npu2"): "each vector broadcasts its scale and zero point",
     ("dequant_weight_bf16", "q2_k"): "by 0.05%: groups of 16 have two levels of scales and offsets",
@@ -61,6 +64,14 @@ KNOWN_MISSES = {
     ("rope", "24 of 32"): ONE_CORE,
     ("cast", "bf16 to e4m3"): ONE_CORE,
     ("cast", "f32 to bf16"): ONE_CORE,
+    ("gelu", "erf"): "by 70%: a rational function, on one core a column",
+    ("gelu", "tanh, f32"): ONE_CORE,
+    ("causal_conv1d", "4 taps, SiLU"): FORMULA,
+    ("layer_norm", "bf16"): FORMULA,
+    ("layer_norm", "f16, with no bias"): FORMULA,
+    ("softmax", "bf16"): FORMULA,
+    ("softmax", "f32"): FORMULA,
+    ("softmax", "f16"): FORMULA,
 }
 
 

@@ -149,6 +149,6 @@ def test_ctrl_c_stops_the_compilers(machine, tmp_path):
         errors = process.communicate(timeout=20)[1]
     finally:
         process.kill()
-    assert (process.returncode, errors) == (130, "Interrupted.\n")
+    assert process.returncode == 130 and errors.endswith("for the NPU\nInterrupted.\n")
     assert not Path("/proc", started.read_text().strip()).exists()
     assert not list((machine.root / "cache").glob("*.tmp"))

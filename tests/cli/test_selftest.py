@@ -135,7 +135,11 @@ def test_the_stored_words_are_unpacked_and_a_huge_layer_is_cut(monkeypatch):
 @pytest.mark.extensive
 def test_a_mistake_in_repack_fails(iron, monkeypatch):
     repack = WeightOnlyMatmul.repack
-    monkeypatch.setattr(WeightOnlyMatmul, "repack", lambda op, w: repack(op, replace(w, scales=w.scales * 2)))
+
+    def mistaken(op, weight, *bias):  # Only Experts passes a bias.
+        return repack(op, weight if bias else replace(weight, scales=weight.scales * 2), *bias)
+
+    monkeypatch.setattr(WeightOnlyMatmul, "repack", mistaken)
     rows = iron("selftest", golden.checkpoint("gptq-4bit-g128-sym"), "--json", status=1)["results"]
     assert {(row["operator"], row["error"]) for row in rows if not row["ok"]} == {
         ("weight_only_matmul", "repack changed the weight")

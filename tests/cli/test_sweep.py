@@ -13,6 +13,7 @@ from support.fake_toolchain import write_program
 from support.processes import start_python, wait_until
 
 from iron import IronError, testing
+from iron.backends.npu import remembered
 from iron.operators import OPERATORS, Case, UnpackInt
 from iron.program.timing import NPUS
 
@@ -113,7 +114,7 @@ def test_it_survives_whatever_a_point_does(iron, monkeypatch, tmp_path):
         "it hung: no result after 2 s",
         "it crashed its process: Killed",
         "ZeroDivisionError('a bug')",
-        "differs from its reference by 1 ulp (allowed: 0)",
+        "differs from its reference by 1 ulp (allowed: 0), at [0, 0]: 16 where 15 is right",
         "a later call gave another result",
         "",
     ]
@@ -122,25 +123,30 @@ def test_it_survives_whatever_a_point_does(iron, monkeypatch, tmp_path):
 
 
 @pytest.mark.extensive
-def test_a_dispatch_that_hangs_or_a_wrong_image_fails_its_own_rows(iron, machine):
+def test_a_dispatch_that_hangs_once_is_repeated_and_a_wrong_image_fails_its_own_rows(iron, machine):
     machine.install_toolchain()
     chip = machine.plug_in("npu2")
     chip.outcomes.append("hang")
     chip.miscompiled.add("dequant_i32_bf16")
     report = iron(*ONE, "dequant_i32_bf16", "--backend", "npu", "--sizes", "64,128", "--json", status=1)
-    hung, right, *wrong = (row["error"] for row in report["results"])
-    assert "timed out" in hung and right is None and all("IRON_PEANO_FLAGS" in error for error in wrong)
+    errors = [row["error"] for row in report["results"]]
+    assert errors[:2] == [None, None] and ["IRON_PEANO_FLAGS" in error for error in errors[2:]] == [
+        True,
+        True,
+    ]
 
 
 @pytest.mark.extensive
 def test_a_build_that_fails_or_hangs_fails_its_own_rows(iron, machine):
     tools = machine.install_toolchain()
     machine.plug_in("npu2")
-    words = *ONE, "--backend", "npu", "--sizes", "64,128", "--json"
+    words = *ONE, "--backend", "npu", "--sizes", "64,128", "--jobs", 1, "--json"
     iron(*words, "--columns", 2)
     tools.sabotage("fail xclbin")
     rows = iron(*words, "--columns", "1,2", status=1)["results"]
     assert ["no xclbin today" in (row["error"] or "") for row in rows] == [True, True, False, False]
+    remembered.forget()
+    machine.restart()
     write_program(tools.mlir_aie / "bin/aiecc", "import time; time.sleep(100)")
     rows = iron(*words, "--columns", "1,2", "--build-timeout", 1, status=1)["results"]
     assert [row["error"] for row in rows] == ["its build hung: not done after 1 s"] * 2 + [None] * 2

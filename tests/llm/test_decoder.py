@@ -71,7 +71,7 @@ def test_on_the_chip_a_token_is_one_run_that_makes_no_buffer(chip):
     for token in IDS[9:12]:
         logits = state.feed([token])
     more = chip.counts - before
-    assert (more["runs"], more["bytes fetched"]) == (3, 3 * 2 * logits.size)
+    assert (more["runs"], more["bytes fetched"]) == (3, 3 * logits.nbytes)
     assert more["host_only buffers"] == more["cacheable buffers"] == more["contexts"] == 0
 
 

@@ -101,7 +101,8 @@ def test_thousands_of_tokens_against_transformers(family, tmp_path):
                 tensors[name] = parameter.data
         save_file(tensors, folder / "slow.safetensors")
         (folder / "slow.safetensors").replace(folder / "model.safetensors")
-    expected, state = judged(judge, IDS), iron.llm.load(folder).new_state()
+    # In bf16, no error of int8 can hide a drift of the state.
+    expected, state = judged(judge, IDS), iron.llm.load(folder, quantize="bf16").new_state()
     state.feed(IDS[:2700])
     assert_close(np.array([state.feed([token]) for token in IDS[2700:]]), expected[2700:])
     state.truncate(2500)

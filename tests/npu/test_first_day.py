@@ -114,7 +114,8 @@ def test_the_report_has_sizes_and_times_and_no_private_path(machine, chip, tmp_p
     assert not any(str(path) in text for path in (tmp_path, decoders.root(), iron.__path__[0], "site "))
     report = json.loads(text)
     assert "glu.cc is compiled with other flags" in [each["what"] for each in report["given_up"]]
-    assert all(core["program"] >= 100 for image in report["model"]["images"] for core in image["cores"])
+    cores = [core for image in report["model"]["images"] for core in image["cores"] or ()]
+    assert cores and all(core["program"] >= 100 for core in cores)
     steps = report["model"]["passes"][-1]
     assert {"Attention", "GLU"} < {step["operator"] for step in steps}
     assert all(step["measured_seconds"] > 0 and step["modelled_seconds"] > 0 for step in steps)

@@ -15,7 +15,10 @@ from iron.backends.cache import define_flags
 from iron.backends.host.build import INCLUDE_DIRS, find_compiler
 from iron.dataflow import KernelSource, kernel_sources
 
-FLAGS = "--target=riscv32-none-elf -ffreestanding -fno-exceptions -std=c++20 -O2 -DNDEBUG -D__AIE_ARCH__=21"
+FLAGS = (
+    "--target=riscv32-none-elf -ffreestanding -fno-exceptions -std=c++20 -O2 -DNDEBUG -D__AIE_ARCH__=21 "
+    "-DIRON_NO_TWINS"
+)
 HAZARDS = {
     "an integer of over 64 bits": r"\bi(?:6[5-9]|[7-9]\d|\d{3,})\b",
     "a double or a half": r"\b(?:double|half|fp128)\b",

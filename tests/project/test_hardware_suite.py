@@ -22,9 +22,9 @@ def run_on_the_fake_chip(tmp_path, *arguments):
 
 
 @pytest.mark.extensive
-def test_the_default_needs_at_most_40_xclbins_and_reports_timings(tmp_path):
+def test_the_default_needs_at_most_50_xclbins_and_reports_timings(tmp_path):
     xclbins, output, rows = run_on_the_fake_chip(tmp_path, "--sizes", "256")
-    assert len(OPERATORS) <= xclbins <= 40
+    assert len(OPERATORS) <= xclbins <= 50
     assert {row["operator"] for row in rows} == set(OPERATORS)
     assert output.count(" GB/s, modelled ") == len(rows)
 

@@ -78,15 +78,25 @@ IRON_INLINE void keep_limbs(int32_t (&to)[2], const Limbs<2> &limbs) {
   to[1] = as_bits(limbs.limb[1])[0];
 }
 
+// Rounds in integer lanes. No trial could show a wrong mode here, since it would barely move the factor.
+IRON_INLINE Limbs<2> nearest_limbs(const Sum &v) {
+  const auto nearest = [](const Sum &x) IRON_ALWAYS {
+    return as_bf16(aie::filter_odd(aie::add(as_words(x), 0x8000).cast_to<int16_t>(), 1));
+  };
+  const Bf16 high = nearest(v);
+  return {high, nearest(aie::msc(v, high, constant<kOne>()))};
+}
+
 // Works out the rest of a head's scales from the keys' own. A capped product is a tanh, whose factor is the
 // cap.
 IRON_INLINE void derive(Scales &scales, const Job &job) {
-  Sum factor = product<1>(split_word(job.factor), split_word(scales.key));
+  Sum factor = product<1>(nearest_limbs(as_sum(everywhere(job.factor))),
+                          nearest_limbs(as_sum(everywhere(scales.key))));
   if (kHasCap && job.cap) {
-    keep_limbs(scales.slope, split<2>(factor));
+    keep_limbs(scales.slope, nearest_limbs(factor));
     factor = as_sum(everywhere(job.cap));
   }
-  keep_limbs(scales.factor, split<2>(factor));
+  keep_limbs(scales.factor, nearest_limbs(factor));
   const Limbs<2> inverse = split<2>(reciprocal(factor));
   const Limbs<2> lowest{constant<bf16_bits(-127)>(), constant<power_of_two(-2)>()};
   scales.floor = as_words(product<1>(inverse, lowest))[0];

@@ -67,6 +67,7 @@ class Concession:
     # With CROWDED, no core may hold kernels whose sizes add up to more than `room`.
     sizes: tuple[tuple[str, int], ...] = ()
     room: int = 0
+    cores: int = 0  # If it is not 0, that holds only in a unit of so many cores.
 
     @staticmethod
     def to(fault: Exception, rung: Rung, subject: str, what: str, level: int = 0) -> "Concession":
@@ -107,10 +108,12 @@ class Concessions:
         """Find why a unit cannot be built, given its images at the sizes that it may have."""
         if not (crowded := self.of(Rung.CROWDED)):
             return None
-        cores = {core_ids(worker) for image in images for worker in image.workers}
+        cores = {(len(image.workers), core_ids(worker)) for image in images for worker in image.workers}
         for each in crowded:
-            if any(sum(size for kernel, size in each.sizes if kernel in core) > each.room for core in cores):
-                return each
+            for count, held in cores:
+                nbytes = sum(size for kernel, size in each.sizes if kernel in held)
+                if each.cores in (0, count) and nbytes > each.room:
+                    return each
         return None
 
     def against_kernels(self, images: Iterable[Image]) -> Concession | None:

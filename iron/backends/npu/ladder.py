@@ -106,12 +106,27 @@ class Ladder:
                     made = [each for core in fault.cores for each in _shrunk(core, under)]
                     self._concede(made, lasting=True)
                 case LayoutError():
-                    self._concede(_simplified(image, fault, under), lasting=True)
+                    self._simplify(image, fault, under)
                 case MissingBuildError():
                     what = f"the image {image.name} is missing"
                     self._concede([Concession.to(fault, Rung.MISSING, image_id(image), what)], lasting=False)
                 case _:
                     self.leave(fault, lasting=isinstance(fault, EncodingError))
+
+    def _simplify(self, image: Image, fault: BuildError, under: Concessions) -> None:
+        """Put fewer units in the image. A unit that fails alone may not link, so its kernels change next."""
+        if len(unit_names(image.name)) > 1:
+            apart = Concession.to(fault, Rung.APART, image.name, f"the image {image.name} is split")
+            return self._concede([apart], lasting=True)
+        sources = kernel_sources(image)
+        if unrolled := [source for source in sources if under.recipe(source) is not Recipe.PLAIN]:
+            made = [_compiled(source, Recipe.PLAIN, fault, Rung.RECOMPILE) for source in unrolled]
+            return self._concede(made, lasting=True)
+        # The plain versions did not help, and the unit may well be laid out at its other sizes.
+        kernels = set(map(kernel_id, sources))
+        lifted = [each for each in under.of(Rung.RECOMPILE) if each.subject in kernels]
+        cores = set(map(core_ids, image.workers))
+        self._concede([_not_all(each, fault, image, len(image.workers)) for each in cores], True, lifted)
 
     def cut(self, image: Image, cut: Cut, fault: Exception, lasting: bool) -> None:
         what = f"{image.name} takes {_CUTS[cut]}"
@@ -216,9 +231,10 @@ def _compiled(source: KernelSource, recipe: Recipe, fault: Exception, rung: Rung
     return Concession.to(fault, rung, kernel_id(source), what, recipe)
 
 
-def _crowded(sizes: dict[str, int], room: int, fault: Exception, what: str) -> Concession:
+def _crowded(sizes: dict[str, int], room: int, fault: Exception, what: str, cores: int = 0) -> Concession:
     listed = tuple(sorted(sizes.items()))
-    return replace(Concession.to(fault, Rung.CROWDED, digest(listed, room), what), sizes=listed, room=room)
+    concession = Concession.to(fault, Rung.CROWDED, digest(listed, room, cores), what)
+    return replace(concession, sizes=listed, room=room, cores=cores)
 
 
 def _unused(source: KernelSource) -> str:
@@ -229,9 +245,9 @@ def _banned(source: KernelSource, fault: Exception) -> Concession:
     return _crowded({kernel_id(source): 1}, 0, fault, _unused(source))
 
 
-def _not_all(kernels: frozenset[str], fault: Exception, image: Image) -> Concession:
+def _not_all(kernels: frozenset[str], fault: Exception, image: Image, cores: int = 0) -> Concession:
     what = f"a core of {image.name} holds fewer kernels"
-    return _crowded(dict.fromkeys(kernels, 1), len(kernels) - 1, fault, what)
+    return _crowded(dict.fromkeys(kernels, 1), len(kernels) - 1, fault, what, cores)
 
 
 def _recompiled(source: KernelSource, fault: BuildError, under: Concessions) -> Concession:
@@ -269,13 +285,3 @@ def _shrunk(core: LinkedCore, under: Concessions) -> Iterator[Concession]:
     total = sum(core.code.values())
     sizes = {kernel_id(source): -(-size * core.program // total) for source, size in core.code.items()}
     yield _crowded(sizes, PROGRAM_BYTES, fault, f"a core of {core.image.name} holds fewer kernels")
-
-
-def _simplified(image: Image, fault: BuildError, under: Concessions) -> list[Concession]:
-    """Put fewer units in the image. A unit that fails alone may not link, so its kernels change next."""
-    if len(unit_names(image.name)) > 1:
-        return [Concession.to(fault, Rung.APART, image.name, f"the image {image.name} is split")]
-    sources = [source for source in kernel_sources(image) if under.recipe(source) is not Recipe.PLAIN]
-    if sources:
-        return [_compiled(source, Recipe.PLAIN, fault, Rung.RECOMPILE) for source in sources]
-    return [_not_all(kernels, fault, image) for kernels in set(map(core_ids, image.workers))]
