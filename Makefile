@@ -18,7 +18,7 @@ run: $(VENV)/.installed $(SAMPLE)
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
-# With the tests marked `extensive`.
+# With the tests marked `extensive` and `exhaustive`.
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --dist worksteal -m "" $(ARGS)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import decoders
 from support.real_shapes import shaped
-from support.registry import each_leading_case, example
+from support.registry import each_case, example
 
 import iron.llm
 from iron.backends.host import profile
@@ -37,7 +37,7 @@ def assert_agrees_with_sim(cost, call):
             assert max(modelled[tile] for tile in tiles) == pytest.approx(counted, rel=0.03, abs=64)
 
 
-@each_leading_case
+@each_case
 @pytest.mark.first(2)
 def test_the_model_has_the_cycles_that_sim_counts(operator, case):
     op, inputs = example(operator, (192, 576), case, backend="sim", target="npu1")

@@ -108,6 +108,7 @@ def test_cycles_per_element(name, label, npu, most):
 
 @pytest.mark.parametrize(("name", "label"), [guard(key) for key in STREAMING + INT4_GEMV])
 @pytest.mark.first(2)
+@pytest.mark.spread(24)
 def test_npu2_waits_for_dram(name, label):
     case = CASES[name, label]
     op = OPERATORS[name](**case.options, backend="cpu", target="npu2")

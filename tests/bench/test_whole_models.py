@@ -114,6 +114,7 @@ def test_the_best_round_has_the_highest_rate_or_the_lowest_time(unit, ratio):
     assert reports.compare("it", unit, {OURS: [9, 24], PEER: [10, 20]})["ratio"] == pytest.approx(ratio)
 
 
+@pytest.mark.extensive
 def test_profile(tmp_path):
     done = bench(*SMALL, "--profile", "--save", tmp_path / "report")
     results = json.loads((tmp_path / "report").read_text())["results"]

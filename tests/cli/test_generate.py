@@ -89,6 +89,7 @@ def test_the_context_can_be_set(folder, prompt, engine):
 
 
 @each_engine
+@pytest.mark.variants
 def test_names_the_back_end(folder, backend, engine):
     one_token = transformers.AutoTokenizer.from_pretrained(folder).decode([10])
     result = generate(folder, one_token, "-n", 1, "--backend", backend, engine=engine)
@@ -150,6 +151,7 @@ def test_bad_input(folder, prompt, engine):
     assert "tokenizer" in generate(folder, prompt, engine=engine).stderr.splitlines()[-1]
 
 
+@pytest.mark.extensive
 def test_without_the_extra(folder, prompt):
     def run(*options):
         script = "import sys; sys.modules['torch'] = None; from iron.cli import main; main()"
@@ -166,6 +168,7 @@ def test_without_the_extra(folder, prompt):
 
 @pytest.mark.parametrize("scheme", ["int4", "int8", "mxfp8"])
 @each_engine
+@pytest.mark.spread(3)
 def test_a_real_model_answers(smollm, scheme, engine):
     result = generate(smollm, "What is the capital of France?", "--quantize", scheme, "-n", 12, engine=engine)
     assert "Paris" in result.stdout

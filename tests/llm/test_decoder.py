@@ -48,6 +48,7 @@ def test_golden_quantized_folders(name):
 
 @pytest.mark.extensive
 @pytest.mark.parametrize("name", [FIRST, "qwen2-q4_k_m-fallback"])
+@pytest.mark.spread(2)
 def test_on_every_back_end(name, anywhere):
     expected, model = decoders.expected(name), load(name, context=64, **anywhere)
     ids, state = expected["input_ids"].tolist(), model.new_state()

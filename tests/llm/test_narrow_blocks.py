@@ -9,6 +9,7 @@ import iron.llm
 
 
 @pytest.mark.first(1)
+@pytest.mark.extensive
 def test_a_short_prompt_switches_images_twice_and_a_long_one_in_each_layer(tmp_path, target):
     model = iron.llm.load(
         shaped("Llama 3.2 1B", tmp_path / "model.gguf", layers=4), backend="cpu", target=target

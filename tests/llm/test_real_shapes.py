@@ -21,6 +21,7 @@ def shaped(name, target, folder):
 
 @pytest.mark.first(1)
 @pytest.mark.parametrize("name", sorted(MODELS, key=lambda name: MODELS[name][1]))
+@pytest.mark.spread(2)
 def test_a_token_is_one_dispatch_and_no_prompt_needs_the_host(name, target, tmp_path):
     model = shaped(name, target, tmp_path)
     cost = model.cost(position=5000)

@@ -28,6 +28,7 @@ def default_case(operator, shape=SHAPE, **placement):
 @each_operator
 @each_device
 @pytest.mark.first(3)
+@pytest.mark.spread(16)
 def test_results_are_right_after_a_trial(machine, tools, operator, device):
     chip = machine.plug_in(device)
     op, inputs = default_case(operator, backend="auto")
@@ -40,6 +41,7 @@ def test_results_are_right_after_a_trial(machine, tools, operator, device):
 
 @each_operator
 @pytest.mark.first(3)
+@pytest.mark.spread(8)
 def test_a_wrong_image_returns_no_data(chip, operator):
     op, inputs = default_case(operator, backend="npu")
     chip.miscompiled = {design.image.name for design in op.designs(*inputs)}
@@ -53,6 +55,7 @@ def test_a_wrong_image_returns_no_data(chip, operator):
 
 @each_operator
 @each_device
+@pytest.mark.first(4)
 def test_shapes_and_trials_differ_only_in_the_runtime_sequence(operator, device):
     for case in operator.cases:
         op = operator(**case.options, backend="npu", target=device)

@@ -51,6 +51,8 @@ def test_the_tests_marked_xrt_pass_on_the_real_one(xrt, tmp_path):
         REAL_XCLBINUTIL: str(xrt.launcher("xclbinutil")),
     }
     options = ["-p", "support.mock_driver", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
-    command = [python, "-m", "pytest", *options, "-m", "xrt", "tests/npu"]
+    # Other files import packages that were built for our own Python.
+    files = [file for file in (ROOT / "tests/npu").glob("test_*.py") if "mark.xrt" in file.read_text()]
+    command = [python, "-m", "pytest", *options, "-m", "xrt", *files]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import fake_pyxrt
 from support.numerics import as_tuple, wide
-from support.registry import each_leading_case, example, kernel_names
+from support.registry import each_case, example, kernel_names
 
 from iron.backends import cache
 from iron.backends.host import SimBackend, program
@@ -53,7 +53,9 @@ def miscompile(machine, tools, monkeypatch):
     return start
 
 
-@each_leading_case
+@each_case
+@pytest.mark.spread(24)
+@pytest.mark.first(2)
 def test_an_emptied_kernel_is_refused(operator, case, miscompile, tmp_path):
     load = program.load_kernels
     (tmp_path / "nothing.cc").write_text('extern "C" void nothing() {}\n')
@@ -85,7 +87,8 @@ def left_in_floor(source, folder):
 
 
 @pytest.mark.extensive
-@each_leading_case
+@each_case
+@pytest.mark.spread(14)
 def test_a_kernel_left_in_floor_rounding_is_refused(operator, case, miscompile, tmp_path):
     load = program.load_kernels
     op, inputs = example(operator, SHAPE, case, backend="sim", target="npu1")

@@ -79,6 +79,7 @@ def test_the_reference_is_torchs(tokens, window, scale):
 
 @each_model
 @pytest.mark.parametrize("is_shared", [False, True], ids=["alone", "shared"])
+@pytest.mark.spread(4)
 def test_a_token_of_a_real_model(layout, is_shared, on):
     op = Attention(num_aie_columns=SHARED[on["target"]] if is_shared else None, **on)
     for positions in (1, 77, 1100):
@@ -88,6 +89,7 @@ def test_a_token_of_a_real_model(layout, is_shared, on):
 
 
 @each_model
+@pytest.mark.spread(3)
 def test_a_block_of_a_real_model(layout, on):
     assert_right(Attention(**on), *inputs(37, 70, layout))
 
@@ -129,6 +131,7 @@ def test_every_head_layout_fits_a_core(query, cache):
     ],
     ids=str,
 )
+@pytest.mark.spread(4)
 def test_ragged_heads_over_a_cache(tokens, layout, dtype, cache, on):
     op, (q, k, v) = Attention(window=40, **on), inputs(tokens, 90, layout, dtype=dtype, cache=cache)
     attend, fill = cached(op, k, v)
@@ -312,6 +315,8 @@ def test_a_position_before_the_first_token_is_refused():
         pytest.param((32, 32, 80), {}, None, marks=pytest.mark.extensive),
     ],
 )
+@pytest.mark.spread(1)
+@pytest.mark.first(1)
 def test_a_token_of_any_head_size_takes_no_host_step(layout, formats, channels, on):
     q, k, v = inputs(1, 300, layout, **formats)
     for columns in (None, SHARED[on["target"]]):
@@ -362,6 +367,7 @@ def test_a_block_has_the_same_bits_however_a_prompt_is_cut(window, on):
     ],
     ids=str,
 )
+@pytest.mark.spread(2)
 def test_on_cpu_blocks_and_passes_have_the_same_bits(layout, formats):
     arrays, sinks = rising_inputs(300, layout, **formats), np.linspace(0, 40, layout[0])
     for window, keywords in ((None, {}), (70, {"k_scale": 0.7, "v_scale": 1.3, "sinks": sinks})):

@@ -65,6 +65,7 @@ def test_designs_lists_what_a_call_runs(operator, monkeypatch):
 
 @each_operator
 @pytest.mark.variants
+@pytest.mark.first(4)
 def test_a_call_after_compile_builds_nothing(operator, place, monkeypatch):
     op, inputs = example(operator, tile_size=3000, **place)
     op.compile(*inputs)
@@ -146,6 +147,7 @@ def test_only_the_last_object_has_padding(shape, target):
     assert cost.dispatches == 1 and 0 <= cost.dram_bytes - op.traffic(*inputs) < an_object
 
 
+@pytest.mark.extensive
 def test_the_text_is_the_same_in_every_process():
     code = """
         from iron.operators import OPERATORS

@@ -49,6 +49,8 @@ def test_empty_inputs(operator, case, place):
 
 @each_operator
 @pytest.mark.variants
+@pytest.mark.spread(14)
+@pytest.mark.first(4)
 def test_the_result_does_not_depend_on_the_grid(operator, on):
     op, inputs = example(operator, (300, 520), **on)
     expected = assert_right(op, inputs)
@@ -71,6 +73,8 @@ def test_an_odd_tile_size_is_rounded_up(operator, place):
 
 @each_operator
 @pytest.mark.variants
+@pytest.mark.spread(10)
+@pytest.mark.first(4)
 def test_a_long_job_on_one_core(operator, place):
     """Streams then take several dispatches, and matmuls more rounds than two batches of transfers hold."""
     one_core = {"num_aie_columns": 1, "num_channels": 1, "tile_size": 1}
@@ -164,6 +168,7 @@ def test_check_refuses_results_that_are_3_percent_off(operator, case):
 
 
 @each_case
+@pytest.mark.spread(40)
 def test_every_case_passes_its_trials(operator, case, place):
     op, inputs = example(operator, case=case, **place)
     for trial in op.trials(*inputs):

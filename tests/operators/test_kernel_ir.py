@@ -9,7 +9,7 @@ import re
 import subprocess
 
 import pytest
-from support.registry import each_leading_case, example
+from support.registry import each_case, example
 
 from iron.backends.cache import define_flags
 from iron.backends.host.build import INCLUDE_DIRS, find_compiler
@@ -53,8 +53,9 @@ def hazards(source):
     }
 
 
-@each_leading_case
+@each_case
 @pytest.mark.extensive
+@pytest.mark.spread(40)
 def test_no_kernel_has_what_peano_cannot_legalize(operator, case):
     op, inputs = example(operator, case=case)
     for source in {source for design in op.all_designs(*inputs) for source in kernel_sources(design.image)}:

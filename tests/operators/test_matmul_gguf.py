@@ -82,6 +82,7 @@ def test_records_are_as_wide_as_the_file(matmul, scheme, bits):
 @each_matmul
 @each_design
 @each_scheme
+@pytest.mark.spread(20)
 def test_every_type(matmul, scheme, rows, place):
     op, weight = MATMULS[matmul](**place, **SMALL), sample_weight((70, 544), 0, scheme, 32)
     x = normal((rows, weight.shape[1]), BF16)

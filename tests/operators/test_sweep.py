@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.hardware
+@pytest.mark.spread(120)
 def test_point(point, request):
     result = point.run() if request.config.getoption("--backend") else point.run(repeats=1)
     request.node.user_properties.append(("sweep", asdict(result)))

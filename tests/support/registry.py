@@ -57,19 +57,3 @@ def map_arrays(change, inputs):
 def as_out(arrays):
     """What `out=` takes for these results."""
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
-
-
-# Every case, but only the leading ones are in the fast suite. For tests that build each case's kernels.
-each_leading_case = pytest.mark.parametrize(
-    ("operator", "case"),
-    [
-        pytest.param(
-            operator,
-            case,
-            id=f"{name}: {case.label}",
-            marks=[] if case in leading_cases(operator) else [pytest.mark.extensive],
-        )
-        for name, operator in OPERATORS.items()
-        for case in operator.cases
-    ],
-)

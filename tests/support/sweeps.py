@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 
 def _points(config, backend, target):
-    """By default the leading cases on their own grids. With a grid, or as `extensive`, every case."""
+    """Take the first cases, or on the NPU the leading ones. With a grid, or as `extensive`, take all."""
     from support.registry import leading_cases
 
     given = {name: config.getoption(name) for name in GRID if config.getoption(name) is not None}
@@ -27,8 +27,10 @@ def _points(config, backend, target):
         return [pytest.param(point, id=f"{backend}-{point}") for point in sweep(**given, **place)]
     on_npu = backend == "npu"
     sizes = given.get("sizes", GRID["sizes"] if on_npu else "256")
-    usual = [p for p in sweep(sizes=sizes, **place) if p.case in leading_cases(p.operator)]
-    if on_npu:  # another grid is another xclbin, so the two patterns of design stand for all
+    usual = sweep(sizes=sizes, cases=1, **place)
+    if on_npu:
+        usual = [p for p in sweep(sizes=sizes, **place) if p.case in leading_cases(p.operator)]
+        # Another grid is another xclbin, so the two patterns of design stand for all.
         usual += sweep(["dequant_i32_bf16", "weight_only_matmul"], sizes, [1, 2], [1], cases=1, **place)
     # On the host a grid runs the same kernels as any other, so the first case stands for the rest.
     full = sweep(**GRID | {"sizes": sizes}, cases=None if on_npu else 1, **place) + sweep(
