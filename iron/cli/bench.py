@@ -1,6 +1,9 @@
 """`iron bench`: time the operators or a whole model, on `cpu` or the NPU, or model them."""
 
 import json
+import os
+import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -44,6 +47,19 @@ class _CountsType(click.ParamType):
         return tuple(dict.fromkeys(counts))
 
 
+class _CommandType(click.ParamType):
+    name = "COMMAND"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            words = [value] if shutil.which(value) else shlex.split(value)  # A path may hold spaces.
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        if not (words and (program := shutil.which(os.path.expanduser(words[0])))):
+            self.fail(f"{value!r} does not begin with a program that can be run.", param, ctx)
+        return [program, *words[1:]]
+
+
 _MODEL_OPTIONS = [
     click.Option(["--model"], help="Time this whole model instead: a GGUF file, a folder or a Hub id."),
     click.Option(
@@ -63,6 +79,12 @@ _MODEL_OPTIONS = [
         help=f"Tokens of each task that times drafts, or 0. [default: {drafts.ANSWER_TOKENS}; modelled, 0]",
     ),
     click.Option(["--answers-from"], metavar="MODEL", help="With --modelled, this model answers the tasks."),
+    click.Option(
+        ["--llama-bench"],
+        type=_CommandType(),
+        multiple=True,
+        help='Race this llama-bench too, with any options of its own, as in "./llama-bench -rtr 1".',
+    ),
     click.Option(["--profile"], is_flag=True, help="Give the time of each kind of the model's steps."),
     click.Option(["--target"], type=click.Choice(TARGETS), help="The model's NPU generation."),
     QUANTIZE_OPTION,
@@ -183,6 +205,7 @@ def _bench_model(
     decode: int,
     answer: int | None,
     answers_from: str | None,
+    llama_bench: Sequence[Sequence[str]],
     profile: bool,
     revision: str | None,
     is_modelled: bool,
@@ -192,6 +215,8 @@ def _bench_model(
     """`options` are keywords of `iron.llm.load`."""
     if profile and options["backend"] != "cpu":
         raise click.UsageError("--profile times the steps of cpu, so leave out --backend")
+    if llama_bench and (profile or is_modelled):
+        raise click.UsageError("--llama-bench races, so leave out --profile and --modelled")
     if answers_from and not is_modelled:
         raise click.UsageError("--answers-from goes with --modelled")
     if answer and profile and not is_modelled:
@@ -204,6 +229,8 @@ def _bench_model(
     else:
         checkpoint = load_weights(model, revision=revision, check=read_config)
         config = read_config(checkpoint)
+    if llama_bench and not checkpoint.gguf:
+        raise click.UsageError("--llama-bench needs a GGUF file")
     try:
         scenarios = reports.choose_scenarios(prefill, depth, decode, is_modelled, config.context)
     except IronValueError as error:
@@ -234,7 +261,7 @@ def _bench_model(
     shown = []
     if scenarios:
         with announcements() as announce:
-            report |= reports.measure(checkpoint, config, scenarios, rounds, options, announce)
+            report |= reports.measure(checkpoint, config, scenarios, rounds, options, announce, llama_bench)
         shown += model_tables.measured_tables(report)
     if answer or (answer is None and decode and drafts.can_answer(checkpoint, config)):
         loaded = llm.load(checkpoint, **options)

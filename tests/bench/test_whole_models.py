@@ -99,6 +99,30 @@ def test_a_peer_that_fails_is_left_out(monkeypatch, tmp_path):
     assert list(json.loads(done.stdout)["engines"]) == [OURS]
 
 
+LLAMA_BENCH = """
+import json, sys
+given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if "-d" in given:
+    sys.exit("error: invalid parameter for argument: -d")
+print("=== a banner ===")
+print(json.dumps([{"avg_ts": int(given["-rtr"]) * int(given["-p"]) + int(given["-n"])}], indent=2))
+"""
+
+
+@pytest.mark.extensive
+def test_any_llama_bench_is_a_further_peer(monkeypatch, tmp_path):
+    monkeypatch.setattr(reports, "has_peer", lambda: False)
+    monkeypatch.setattr(reports, "_start_up", lambda *_: [])
+    program = tmp_path / "my fork; $x"
+    program.write_text(f"#!{sys.executable}{LLAMA_BENCH}")
+    program.chmod(0o755)
+    done = bench(*SMALL, "--llama-bench", f"'{program}' -rtr 10", "--save", tmp_path / "report")
+    results = json.loads((tmp_path / "report").read_text())["results"]
+    assert [result["best"].get("llama-bench 1") for result in results[:3]] == [120, 2, None]
+    assert "invalid parameter for argument: -d" in done.stderr and "-rtr 10" in done.stdout
+    assert "a program that can be run" in bench("--llama-bench", tmp_path / "absent").stderr
+
+
 @pytest.mark.extensive
 def test_a_process_that_fails_says_why(tmp_path, monkeypatch):
     with pytest.raises(IronError, match=r"absent failed \(exit status 1\).*No module named absent"):

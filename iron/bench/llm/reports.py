@@ -17,6 +17,7 @@ import numpy as np
 
 from iron.backends.host import get_num_threads
 from iron.bench.child import ChildError, ChildProcess, describe_exit
+from iron.bench.llm.llama_bench import LlamaBench
 from iron.bench.llm.scenarios import DECODE, OURS, PEER, PREFILL, Contestant, Feeder, Scenario
 from iron.bench.measured import machine
 from iron.bench.modelled import summary
@@ -84,11 +85,16 @@ def measure(
     rounds: int,
     options: dict[str, Any],
     announce: Callable[[str], None],
+    llama_benches: Sequence[Sequence[str]] = (),
 ) -> dict[str, Any]:
     """Race the engines. `options` are keywords of `iron.llm.load`, and `announce` is told what comes next."""
     here, path, threads = machine(), str(checkpoint.path.absolute()), get_num_threads()
     context = max(scenario.context for scenario in scenarios)
     names = (OURS, PEER) if checkpoint.gguf and has_peer() else (OURS,)
+    further = {
+        f"llama-bench {number}": LlamaBench(command, path, threads)
+        for number, command in enumerate(llama_benches, 1)
+    }
     engines, children = {}, {}
     with ExitStack() as stack:
         for name in names:
@@ -102,13 +108,19 @@ def measure(
                     raise
                 warnings.warn(f"{PEER} is left out: {error}", IronWarning, stacklevel=1)
         block = BLOCKS[engines[OURS]["backend"]]
-        results = [_race(children, each, config.vocabulary, block, rounds, announce) for each in scenarios]
+        results = []
+        for scenario in scenarios:
+            for name, child in children.items():
+                announce(f"{scenario.label}: warming up {name}")
+                child("prepare", scenario, config.vocabulary, block)
+            results.append(_race(children, further, scenario, rounds, announce))
         results += _memory(children)
     announce("Start-up")
     results += _start_up(list(children), path, threads, rounds, options)
     if peer := engines.get(PEER):
         offered = [_AVX[flag] for flag in here["features"] if flag in _AVX]
         peer["unused_avx"] = [name for name in offered if name not in peer["features"]]
+    engines |= {name: {"command": bench.command} for name, bench in further.items()}
     return {"rounds": rounds, "machine": here, "engines": engines, "context": context, "results": results}
 
 
@@ -122,16 +134,12 @@ def compare(name: str, unit: str, rounds: Mapping[str, list[float]]) -> dict[str
 
 def _race(
     children: Mapping[str, ChildProcess],
+    further: Mapping[str, LlamaBench],
     scenario: Scenario,
-    vocabulary: int,
-    block: int,
     rounds: int,
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
-    for name, child in children.items():
-        announce(f"{scenario.label}: warming up {name}")
-        child("prepare", scenario, vocabulary, block)
-    rates: dict[str, list[float]] = {name: [] for name in children}
+    rates: dict[str, list[float]] = {name: [] for name in (*children, *further)}
     logits = {}
     for number in range(rounds):
         for name, child in children.items():
@@ -140,6 +148,13 @@ def _race(
             lap = child("run")
             rates[name].append(scenario.tokens / lap.seconds)
             logits[name] = lap.logits
+        for name in [name for name in further if name in rates]:
+            announce(f"{scenario.label}: {name}, round {number + 1} of {rounds}")
+            try:
+                rates[name].append(further[name].tokens_per_second(scenario))
+            except IronError as error:
+                warnings.warn(f'{name} is left out of "{scenario.label}": {error}', IronWarning, stacklevel=1)
+                del rates[name]
     result = compare(scenario.label, RATE, rates)
     if PEER in logits:
         difference = np.linalg.norm(logits[OURS] - logits[PEER]) / np.linalg.norm(logits[PEER])

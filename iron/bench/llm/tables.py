@@ -14,14 +14,21 @@ def measured_tables(report: BenchReport) -> list[Table]:
     engines, rows = report["engines"], []
     headers = ["Measure", *engines]
     if PEER in engines:
-        headers.append("Ratio")
+        headers.append(f"Over {PEER}")
     for result in report["results"]:
-        row = [f"{result['name']}, {result['unit']}", *(figure(result["best"][name]) for name in engines)]
+        best = result["best"]
+        row = [
+            f"{result['name']}, {result['unit']}",
+            *(figure(best[n]) if n in best else "" for n in engines),
+        ]
         if PEER in engines:
             row.append(f"{result['ratio']:.2f}x")
         rows.append(row)
     backend = engines[OURS]["backend"]
     caption = f"{_model(report)}, measured on `{backend}`. {_conditions(report)} {_peer(report)}"
+    for name, engine in engines.items():
+        if "command" in engine:
+            caption += f" {name} is `{engine['command']}`."
     return [Table(caption, headers, rows, headers[1:])]
 
 
