@@ -12,9 +12,10 @@ from iron.llm.cache import CacheInput, CacheLayout, Track
 from iron.llm.config import Config
 from iron.llm.network import DecoderNetwork
 from iron.llm.parts import AttentionSpec, DeltaSpec, HistorySpec
+from iron.llm.passes import MOST_SHORT
 from iron.llm.rope import Rope
 from iron.llm.routing import RoutedProgram
-from iron.operators import Attention, Cast, Combine, GatedDeltaRule, RoPE
+from iron.operators import Attention, BlockFloatAttention, Cast, Combine, GatedDeltaRule, RoPE
 from iron.program import Array, Program
 
 Angles = tuple[Array, Array]  # The cosines and the sines.
@@ -26,7 +27,9 @@ class Decoder:
     It appends the tokens to the cache, which has this `layout`. `logits` may write to `out`.
     """
 
-    def __init__(self, config: Config, network: DecoderNetwork, kv: str, **place: Any) -> None:
+    def __init__(
+        self, config: Config, network: DecoderNetwork, kv: str, block_floats: bool, **place: Any
+    ) -> None:
         self.config, self.network, self.kv, self.ropes = config, network, kv, network.ropes
         self.rope, self.cast = RoPE(**place), Cast(kv, infinity_to_nan=True, **place)
         self.attentions: dict[AttentionSpec, Attention] = {}
@@ -54,8 +57,16 @@ class Decoder:
             self.prefill = RoutedProgram(network, self._context, Combine(**place), has_head=False)
         else:
             self.logits, self.prefill = Program(self._logits), Program(self._prefill)
-        # A narrow block leaves attention a quarter of the columns, so that one image holds all its steps.
-        self.narrow_prefill = None if network.routed or self.delta_rules else Program(self._narrow_prefill)
+        # In block floats, attention runs on the matmuls' cores, so that one image holds all of a block.
+        is_plain = not network.routed and not self.delta_rules
+        self.shares_cores = is_plain and block_floats and kv == "bf16" and all(map(_fits, self.attentions))
+        self._block_attentions: Mapping[AttentionSpec, Attention] = self.attentions
+        if self.shares_cores:
+            self._block_attentions = {
+                spec: BlockFloatAttention(spec.scale, **place) for spec in self.attentions
+            }
+        # Otherwise a narrow block leaves attention a quarter of the columns, to the same end.
+        self.narrow_prefill = Program(self._narrow_prefill) if is_plain and not self.shares_cores else None
         columns = COLUMNS[self.rope.target] // 4
         self._narrow_attentions = {
             spec: Attention(spec.scale, spec.window, num_aie_columns=columns, **place)
@@ -90,8 +101,12 @@ class Decoder:
         cache, pasts = CacheInput(*cache), dict[int, tuple[Array, int]]()
         for layers, (arrays, start) in zip(self._layers.values(), cache.tracks, strict=True):
             pasts |= {layer: (past, start) for layer, past in zip(layers, chain(*arrays), strict=True)}
-        attentions = self._narrow_attentions if is_narrow else self.attentions
+        attentions = self._narrow_attentions if is_narrow else self._block_attentions
         return _CachedContext(self, attentions, dict(zip(self.ropes, angles, strict=True)), pasts, cache)
+
+
+def _fits(spec: AttentionSpec) -> bool:
+    return spec.window is None and BlockFloatAttention.accepts(spec.heads, spec.kv_heads, spec.head_size)
 
 
 class _CachedContext:
@@ -105,7 +120,10 @@ class _CachedContext:
         pasts: Mapping[int, tuple[Array, int]],
         cache: CacheInput,
     ) -> None:
-        """`pasts` has each layer's rows of the cache, and the row where these tokens start."""
+        """`pasts` has each layer's rows of the cache, and the row where these tokens start.
+
+        `attentions` are those for a block.
+        """
         self._decoder, self._angles, self._pasts, self._cache = decoder, angles, pasts, cache
         self._attentions = attentions
 
@@ -122,7 +140,8 @@ class _CachedContext:
             else:
                 decoder.cast(self._turn(k, spec.rope), out=keys[start:end])
             decoder.cast(v, out=values[start:end])
-        return self._attentions[spec](q, keys[:end], values[:end], sinks=sinks)
+        attentions = self._attentions if len(q) > MOST_SHORT else decoder.attentions
+        return attentions[spec](q, keys[:end], values[:end], sinks=sinks)
 
     def with_history(self, spec: HistorySpec, x: Array) -> Array:
         (rows,), start = self._pasts[spec.layer]

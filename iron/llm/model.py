@@ -236,5 +236,5 @@ class LoadOptions(NamedTuple):
             raise IronValueError(f"context must be from 1 to the model's {limit} tokens, but is {context}")
         with tensors.keeping() if kind is Tensors else nullcontext():
             network = family.load(tensors)
-        decoder = Decoder(family.config, network, self.kv, **self.place)
+        decoder = Decoder(family.config, network, self.kv, tensors.packer.has_block_floats, **self.place)
         return Model(tensors, decoder, context)

@@ -71,7 +71,7 @@ class _BlankTensors(HeaderTensors):
         return pack([self._sample(matrix) for matrix in matrices]).blank(_rows(matrices))
 
     def _pack_experts(self, experts: Sequence[Sequence[StoredMatrix]]) -> PackedExpertLinear:
-        sample = self._packer.experts([[self._sample(matrix) for matrix in experts[0]]])
+        sample = self.packer.experts([[self._sample(matrix) for matrix in experts[0]]])
         return sample.blank(_rows(experts[0]), len(experts))
 
     def _sample(self, matrix: StoredMatrix) -> LinearWeights:

@@ -130,6 +130,11 @@ class Packer:
         return cls(quantize, group_size, mostly_floats, block_floats=True, **place)
 
     @property
+    def has_block_floats(self) -> bool:
+        """Tell whether the layers read a prompt in block floats."""
+        return self._block_floats and not self._floats and self._place["target"] == "npu2"
+
+    @property
     def options(self) -> dict[str, Any]:
         return {"quantize": self.scheme, "group_size": self.scheme and self._group_size}
 

@@ -51,17 +51,19 @@ def cut_passes(
     target: str,
     tail: int = 1,
     position: int | None = None,
+    shares_cores: bool = False,
 ) -> Iterator[PassSize]:
     """Plan the passes that append so many tokens. No block holds both the last `tail` and any before them.
 
-    `position` is that of the first, or None if no block may be narrow.
+    `position` is that of the first, or None if no block may be narrow. With `shares_cores`, every block has
+    one image.
     """
     if backend == "cpu" or feed == "all":
         few = MOST_SHORT
     elif feed == "prompt":
         few = 1
     else:
-        few = _worth_a_block(config, target, position)
+        few = _worth_a_block(config, target, position, shares_cores)
     while tokens:
         if tokens <= few:
             count = min(tokens, MOST_SHORT)
@@ -103,7 +105,7 @@ def _layer_weights(config: Config) -> int:
     return config.hidden * (attention + 3 * config.intermediate)
 
 
-def _worth_a_block(config: Config, target: str, position: int | None) -> int:
+def _worth_a_block(config: Config, target: str, position: int | None, shares_cores: bool) -> int:
     """Estimate how many tokens the NPU feeds in short passes in the time of one block and its last token.
 
     Each of those two reads the weights as a short pass does, and the block also switches images.
@@ -116,4 +118,6 @@ def _worth_a_block(config: Config, target: str, position: int | None) -> int:
     switches_seconds = min(
         _wide_seconds(config, target), _narrow_seconds(config, target, _LARGE_GRANULE, position)
     )
+    if shares_cores:
+        switches_seconds = 2 * npu.switch_seconds
     return MOST_SHORT * (2 + int(switches_seconds / pass_seconds))

@@ -121,8 +121,11 @@ class State:
 
     def _cuts(self, tokens: int, position: int, feed: Feed, narrow: bool = True) -> Iterator[PassSize]:
         tail = _PROMPT_TAIL if feed == "prompt" and self._cache.is_recurrent else 1
-        start = position if narrow and self.decoder.narrow_prefill else None
-        return cut_passes(tokens, feed, self._config, self._backend, self.decoder.rope.target, tail, start)
+        decoder, target = self.decoder, self.decoder.rope.target
+        start = position if narrow and decoder.narrow_prefill else None
+        return cut_passes(
+            tokens, feed, self._config, self._backend, target, tail, start, decoder.shares_cores
+        )
 
     def _inputs(self, ids: list[int], rows: int, position: int, length: int) -> tuple[Any, ...]:
         embedded = self._embedded(ids)

@@ -88,7 +88,7 @@ class Tensors:
     ) -> None:
         self.checkpoint = checkpoint
         self.nbytes = 0  # This counts the matrices packed so far.
-        self._packer, self._place, self._head_scheme, self._progress = packer, place, head, progress
+        self.packer, self._place, self._head_scheme, self._progress = packer, place, head, progress
         self._dense = frozenset(checkpoint.dense_names)
         self._used: set[str] = set()
         self._operators: dict[tuple[Any, ...], Any] = {}
@@ -99,7 +99,7 @@ class Tensors:
     @contextmanager
     def keeping(self) -> Iterator[None]:
         """Within this, what is packed comes from the cache, or is added to it if all goes well."""
-        options = self._packer.options | {"head": self._head_scheme}
+        options = self.packer.options | {"head": self._head_scheme}
         self._kept = KeptWeights(self.checkpoint, options, self._place)
         try:
             yield
@@ -191,16 +191,16 @@ class Tensors:
 
     def pack(self, *matrices: StoredMatrix) -> PackedLinear:
         """Read some matrices that share an input, and pack them for a matmul."""
-        return self._counted(self._pack(self._packer.linear, matrices))
+        return self._counted(self._pack(self.packer.linear, matrices))
 
     def pack_wide(self, *matrices: StoredMatrix) -> PackedLinear:
         """Pack them as bf16, with results in f32. A router needs that, as a near tie decides an expert."""
-        return self._counted(self._pack(self._packer.wide, matrices))
+        return self._counted(self._pack(self.packer.wide, matrices))
 
     def pack_head(self, matrix: StoredMatrix) -> PackedLinear:
         self._has_dense_head = matrix.layer not in self.checkpoint
         return self._counted(
-            self._pack(lambda parts: self._packer.head(parts[0], self._head_scheme), [matrix])
+            self._pack(lambda parts: self.packer.head(parts[0], self._head_scheme), [matrix])
         )
 
     def pack_experts(self, *stacks: Sequence[StoredMatrix]) -> PackedExpertLinear:
@@ -216,7 +216,7 @@ class Tensors:
             description = " + ".join(scheme for scheme, _ in schemes.most_common())
             held = "as bf16" if head == DENSE else f"quantized to {head} on loading"
             return f"{description}, with the head {held}" if head else description
-        layers, stored = self._packer.scheme or "int8", self._dense_types.most_common(1)[0][0]
+        layers, stored = self.packer.scheme or "int8", self._dense_types.most_common(1)[0][0]
         verb = "rounded" if layers == DENSE else "quantized"
         description = "bf16, as stored" if layers == stored else f"{layers}, {verb} from {stored} on loading"
         if self._has_mx_experts:
@@ -240,7 +240,7 @@ class Tensors:
         return self._packed(pack.__name__, [matrices], lambda: pack(next(self._read([matrices]))))
 
     def _pack_experts(self, experts: Sequence[Sequence[StoredMatrix]]) -> PackedExpertLinear:
-        return self._packed("experts", experts, lambda: self._packer.experts(self._read(experts)))
+        return self._packed("experts", experts, lambda: self.packer.experts(self._read(experts)))
 
     def _packed(
         self, how: str, groups: Sequence[Sequence[StoredMatrix]], pack: Callable[[], _Packed]

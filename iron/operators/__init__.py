@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from iron.errors import IronWarning
 from iron.operators.add.op import Add
 from iron.operators.attention.op import Attention
+from iron.operators.block_float_attention.op import BlockFloatAttention
 from iron.operators.block_float_matmul.op import BlockFloatMatmul
 from iron.operators.cast.op import Cast
 from iron.operators.causal_conv1d.op import CausalConv1d
@@ -60,6 +61,7 @@ _REGISTERED: tuple[type[Operator], ...] = (
     BlockFloatMatmul,
     Experts,
     Attention,
+    BlockFloatAttention,
     GatedDeltaRule,
     CausalConv1d,
     TopK,
@@ -120,6 +122,7 @@ __all__ = [
     "OPERATORS",
     "Add",
     "Attention",
+    "BlockFloatAttention",
     "BlockFloatMatmul",
     "Case",
     "Cast",

@@ -9,7 +9,7 @@ import iron.llm
 from iron.backends.host.size import PROGRAM_BYTES, estimated_bytes, operations, program_bytes
 from iron.dataflow import TARGETS, KernelSource
 from iron.dataflow.patterns.wiring import Grid
-from iron.operators import DynamicInt8Matmul, WeightOnlyMatmul
+from iron.operators import BlockFloatAttention, BlockFloatMatmul, DynamicInt8Matmul, WeightOnlyMatmul
 from iron.operators.rows.unit import RowsUnit
 
 LOOPS = KernelSource(Path(__file__).parent / "kernels" / "calibration.cc")
@@ -42,6 +42,7 @@ def test_the_estimate_is_near_peanos_objects_and_errs_on_the_large_side():
         ((DynamicInt8Matmul, 32), "q4_k", "npu1"),
         ((DynamicInt8Matmul, 32), "q6_k", "npu2"),
         ((DynamicInt8Matmul,), "int4", "npu1"),
+        ((BlockFloatMatmul,), "q5_k", "npu2"),
         ((WeightOnlyMatmul,), "fp8", "npu2"),
         ((WeightOnlyMatmul,), "bf16", "npu1"),
     ],
@@ -52,6 +53,18 @@ def test_the_matmuls_table_agrees_with_the_estimate(options, scheme, npu, rows):
     unit = iron.Program(lambda x: op(x, packed)).plan(x).core_steps[-1].task.unit
     estimate = program_bytes(unit.image(Grid(npu, 1, 2)).workers[0], npu)
     assert 0.97 * estimate < unit.program_bytes < 1.35 * estimate  # It counts on staging and gathering.
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("size", [64, 128])
+def test_so_it_does_with_attention_as_a_guest(size):
+    matmul, attention = BlockFloatMatmul(target="npu2"), BlockFloatAttention(target="npu2")
+    x, packed = matmul.example((64, 256), scheme="q4_k", rows=16)
+    inputs = attention.example((64, 256), tokens=16, head_size=size)
+    steps = iron.Program(lambda: (matmul(x, packed), attention(*inputs))).plan().core_steps
+    unit = steps[-2].task.unit.joined(steps[-1].task.unit)
+    estimate = program_bytes(unit.image(Grid("npu2", 1, 2)).workers[0], "npu2")
+    assert estimate < unit.program_bytes < 1.2 * estimate
 
 
 @pytest.mark.extensive

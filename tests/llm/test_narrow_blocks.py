@@ -8,12 +8,10 @@ from support.real_shapes import shaped
 import iron.llm
 
 
-@pytest.mark.first(1)
 @pytest.mark.extensive
 def test_a_short_prompt_switches_images_twice_and_a_long_one_in_each_layer(tmp_path, target):
-    model = iron.llm.load(
-        shaped("Llama 3.2 1B", tmp_path / "model.gguf", layers=4), backend="cpu", target=target
-    )
+    path = shaped("Llama 3.2 1B", tmp_path / "model.gguf", layers=4)
+    model = iron.llm.load(path, kv="fp8", backend="cpu", target=target)  # It takes no block floats.
     images = {design.image for design in model.designs()}
     for tokens, position, switches in [(48, 0, 2), (48, 8000, 8), (1024, 0, 8)]:
         passes = list(model._npu_passes(tokens, position, "prompt"))
@@ -24,7 +22,8 @@ def test_a_short_prompt_switches_images_twice_and_a_long_one_in_each_layer(tmp_p
 
 @pytest.mark.extensive
 def test_both_kinds_of_block_leave_the_same_cache(target):
-    model, logits = iron.llm.load(decoders.locate(decoders.GGUFS[0]), backend="sim", target=target), []
+    logits = []
+    model = iron.llm.load(decoders.locate(decoders.GGUFS[0]), kv="fp8", backend="sim", target=target)
     for narrow in (False, True):
         state = model.new_state()
         for forward in state.passes(list(range(20)), 0, "prompt", narrow):
@@ -33,3 +32,10 @@ def test_both_kinds_of_block_leave_the_same_cache(target):
             state._cache.advance(len(forward.ids))
         logits.append(result.numpy().copy())
     assert_identical(*logits)
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("layer_type", ["Q4_0", None], ids=["Q4_0", "Q4_K_M"])
+def test_in_block_floats_any_prompt_switches_images_twice(tmp_path, layer_type):
+    model = iron.llm.outline(shaped("Llama 3.2 1B", tmp_path / "model.gguf", 4, 1024, layer_type), target="npu2")
+    assert [model.cost(*each).image_switches for each in [(48, 0), (48, 8000), (3000, 0)]] == [2, 2, 2]

@@ -4,7 +4,7 @@ import pytest
 from support.numerics import BF16, assert_identical, normal
 
 from iron.errors import IronWarning
-from iron.operators import BlockFloatMatmul, DynamicInt8Matmul
+from iron.operators import Attention, BlockFloatAttention, BlockFloatMatmul, DynamicInt8Matmul
 from iron.operators.common.sample_weights import sample_weight
 
 
@@ -21,3 +21,13 @@ def test_the_product_stays_on_the_npu_in_int8(machine, chip, broken):
     chip.fault = lambda design: seen.append(design.image.name) or fault(design)
     op(x, packed)
     assert seen == ["rows+int8_gemm"]
+
+
+@pytest.mark.extensive
+def test_attention_stays_on_the_npu_in_bf16(machine, chip):
+    machine.tools.break_kernel("bfp.cc", None)
+    op = BlockFloatAttention(backend="npu")
+    inputs = op.example((64, 128), tokens=16)
+    with pytest.warns(IronWarning, match="bfp.cc"):
+        y = op(*inputs)
+    assert_identical(y, Attention(backend="sim", target="npu2")(*inputs))

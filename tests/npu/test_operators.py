@@ -45,6 +45,7 @@ def test_results_are_right_after_a_trial(machine, tools, operator, device):
 def test_a_wrong_image_returns_no_data(chip, operator):
     op, inputs = default_case(operator, backend="npu")
     chip.miscompiled = {design.image.name for design in op.designs(*inputs)}
+    chip.miscompiled.add("attention")  # BlockFloatAttention would fall back to it.
     runs = []
     for _ in range(2):
         with pytest.raises(WrongImageError, match="differs from its reference"):

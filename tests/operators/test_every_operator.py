@@ -58,8 +58,9 @@ def test_the_result_does_not_depend_on_the_grid(operator, on):
         for channels in range(1, operator.max_channels + 1):
             op, inputs = example(operator, (300, 520), num_aie_columns=columns, num_channels=channels, **on)
             cores = len(op.designs(*inputs)[0].image.workers)
-            # A matmul takes cores in pairs, and may bring one that quantizes.
-            assert cores == columns * channels or (isinstance(op, MatmulOperator) and cores >= columns)
+            # A matmul and its guest take cores in pairs, and it may bring one that quantizes.
+            in_pairs = isinstance(op, MatmulOperator | iron.operators.BlockFloatAttention)
+            assert cores == columns * channels or (in_pairs and cores >= columns)
             assert_identical(op(*inputs), expected)
 
 

@@ -28,22 +28,6 @@ IRON_INLINE Sum below(const Scales &scales, const Words &product, const Words &t
   return exp2_in_range(Exponent(scales)(aie::sub(as_sum(product), as_sum(top))));
 }
 
-// Combines the 8 lanes of each query, and gives each of them the result.
-template <class F> IRON_INLINE Words across(Words v, F combine) {
-  IRON_UNROLL
-  for (unsigned step = 1; step < kAcross; step *= 2) {
-    const auto [even, odd] = aie::interleave_unzip(v.extract<16>(0), v.extract<16>(1), step);
-    const auto [low, high] = aie::interleave_zip(odd, even, step);
-    v = combine(v, aie::concat(low, high));
-  }
-  return v;
-}
-
-IRON_INLINE Words larger(const Words &a, const Words &b) {
-  const Words high = aie::max(a, b);
-  return aie::select(high, aie::min(a, b), aie::lt(high, 0));
-}
-
 IRON_INLINE void rescale(Output sums, const Table &factors) {
   IRON_NO_UNROLL
   for (unsigned row = 0; row < kDown; ++row, sums += 4 * kDepth) {
@@ -62,7 +46,7 @@ __attribute__((noinline)) void raise(Work &work, unsigned v, const uint8_t *prod
   IRON_NO_UNROLL
   for (unsigned i = 1; i < count; ++i)
     peak = larger(peak, load<int32_t>(products + 128 * i));
-  peak = across(peak, [](const Words &a, const Words &b) IRON_ALWAYS { return larger(a, b); });
+  peak = across<kAcross>(peak, [](const Words &a, const Words &b) IRON_ALWAYS { return larger(a, b); });
   const Words old = load<int32_t>(work.tops[v]);
   const auto moves = aie::lt(scales.margin, as_words(aie::sub(as_sum(peak), as_sum(old))));
   const Words top = aie::select(old, peak, moves);
@@ -161,7 +145,7 @@ IRON_INLINE Sum total(uint8_t *weights, unsigned cells) {
   }
   const auto add = [](const Words &a, const Words &b)
                        IRON_ALWAYS { return as_words(aie::add(as_sum(a), as_sum(b))); };
-  return as_sum(across(as_words(sums[0]), add));
+  return as_sum(across<kAcross>(as_words(sums[0]), add));
 }
 
 // Turns the products of one vector's queries into weights, at the positions of this span that any sees.
@@ -195,7 +179,7 @@ IRON_INLINE void soften(Work &work, unsigned head, unsigned row) {
 
 // A query's lanes all hold its total, but for a NaN, whose bits are more than any total's.
 IRON_INLINE Words whole_total(const Work &work, unsigned v) {
-  return across(load<int32_t>(work.totals[v]), [](const Words &a, const Words &b) IRON_ALWAYS {
+  return across<kAcross>(load<int32_t>(work.totals[v]), [](const Words &a, const Words &b) IRON_ALWAYS {
     return aie::max(a.cast_to<uint32_t>(), b.cast_to<uint32_t>()).cast_to<int32_t>();
   });
 }

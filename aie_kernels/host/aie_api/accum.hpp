@@ -52,7 +52,7 @@ public:
   }
 
   // Shifts right, rounds and saturates, each by the core's mode.
-  template <class T> AIE_INLINE vector<T, N> to_vector(int shift = 0) const {
+  template <host::Real T> AIE_INLINE vector<T, N> to_vector(int shift = 0) const {
     static_assert(kFloat ? host::OneOf<T, bfloat16, float>
                          : host::OneOf<T, int8, uint8, int16, uint16, int32>);
     if constexpr (__is_same(T, float)) {
@@ -76,6 +76,13 @@ public:
         return vector<T, N>(host::shorten<T>(whole), host::Origin::shifted);
       }
     }
+  }
+
+  template <class T>
+    requires __is_same(T, bfp16ebs8)
+  AIE_INLINE block_vector<T, N> to_vector() const {
+    host::count(host::kSlotS, 1);
+    return block_vector<T, N>(lanes_);
   }
 
   template <class Other> AIE_INLINE accum<Other, N> cast_to() const {

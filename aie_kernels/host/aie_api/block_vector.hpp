@@ -122,6 +122,10 @@ public:
     const uint8 *from = next(slot);
     follows_eighth_pop = tiles % 8 == 0;
     block_vector<T, N> tile;
+    if constexpr (IRON_SIZING) { // The scalar code below would count, though the chip has none of it.
+      __builtin_memcpy(&tile, from, host::kBlockTileBytes);
+      return tile;
+    }
     host::lanes<int64_t, 8> words;
     host::for_each<8>([&]<unsigned I>() __attribute__((always_inline)) {
       int64_t word;
@@ -149,10 +153,11 @@ public:
   AIE_INLINE block_vector_output_buffer_stream(T *start) : BlockStream(reinterpret_cast<uint8 *>(start)) {}
 
   // It converts on the way.
-  AIE_INLINE void push(const accum<accfloat, N> &values) {
+  AIE_INLINE void push(const accum<accfloat, N> &values) { push(block_vector<T, N>(values.lanes_)); }
+
+  AIE_INLINE void push(const block_vector<T, N> &tile) {
     uint8 *to = next(host::kSlotS);
     if constexpr (!IRON_SIZING) {
-      const block_vector<T, N> tile(values.lanes_);
       const auto words = host::reinterpret<int64_t>(tile.mantissas_);
       host::for_each<8>([&]<unsigned I>() __attribute__((always_inline)) {
         const int64_t word = words[I];
@@ -174,6 +179,11 @@ public:
   AIE_INLINE mmul(const Accum &c) : sums(c.lanes_) {}
 
   AIE_INLINE void mac(const host::BlockTile &a, const host::Transposed &b) {
+    if constexpr (IRON_SIZING) {
+      host::count(host::kSlotV, 1);
+      sums += host::convert<float>(a.mantissas_ * b.tile.mantissas_);
+      return;
+    }
     const auto turned =
         host::permute<64, [](unsigned i) { return i % 8 * 8 + i / 8; }>(b.tile.mantissas_, b.tile.mantissas_);
     host::Product<int8, 8> integers;

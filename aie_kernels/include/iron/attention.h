@@ -5,8 +5,8 @@
 // their length, a key that a query does not see adds exactly zero, and wide and narrow code add in one order.
 #pragma once
 
+#include "softmax.h"
 #include "unaligned.h"
-#include "wide.h"
 
 namespace iron {
 
@@ -96,11 +96,6 @@ struct alignas(64) Work {
 };
 static_assert(sizeof(Job) == 128 && sizeof(Work) == IRON_WORK_BYTES);
 
-// A masked product, and the top before any is seen.
-constexpr int32_t kHidden = (0x8000u | power_of_two(100)) << 16, kNoTop = (0x8000u | power_of_two(99)) << 16;
-
-IRON_INLINE Sum load_sum(const uint8_t *from) { return Sum(load<float>(from)); }
-IRON_INLINE void store_sum(uint8_t *to, const Sum &v) { store(to, v.to_vector<float>()); }
 IRON_INLINE Bf16 spread(int32_t bits) { return as_bf16(aie::broadcast<int16_t, kLanes>(i16(bits))); }
 IRON_INLINE int32_t limited(int32_t v, int32_t low, int32_t high) {
   return v < low ? low : v > high ? high : v;

@@ -11,9 +11,30 @@ namespace iron {
 constexpr unsigned kBfpValues = 8, kBfpBytes = 9, kBfpTileBytes = 8 * kBfpBytes;
 
 // The format has no infinity and no NaN. They, and the one value that would round up to them, saturate.
-template <unsigned N> IRON_INLINE aie::vector<int16_t, N> within_bfp(const aie::vector<int16_t, N> &bits) {
-  const auto below = aie::min(bits, i16(kInfinity - 2)).template cast_to<uint16_t>();
-  return aie::min(below, uint16_t(0x8000 | (kInfinity - 2))).template cast_to<int16_t>();
+template <int Most = kInfinity - 2, unsigned N>
+IRON_INLINE aie::vector<int16_t, N> within_bfp(const aie::vector<int16_t, N> &bits) {
+  const auto below = aie::min(bits, i16(Most)).template cast_to<uint16_t>();
+  return aie::min(below, uint16_t(0x8000 | Most)).template cast_to<int16_t>();
+}
+
+struct RowTiles {
+  aie::vector<int16_t, 64> of[4];
+};
+
+// Thirty-two bf16 values of each of 8 rows, as four tiles [row][value].
+IRON_INLINE RowTiles row_tiles(const uint8_t *rows, unsigned pitch) {
+  Bits halves[2][4];
+  IRON_UNROLL
+  for (unsigned half = 0; half < 2; ++half) {
+    const auto row = [=](unsigned i) IRON_ALWAYS { return load<int16_t>(rows + (4 * half + i) * pitch); };
+    const auto [upper_even, upper_odd] = aie::interleave_unzip(row(0), row(1), 8);
+    const auto [lower_even, lower_odd] = aie::interleave_unzip(row(2), row(3), 8);
+    const auto [first, third] = aie::interleave_unzip(upper_even, lower_even, 8);
+    const auto [second, fourth] = aie::interleave_unzip(upper_odd, lower_odd, 8);
+    halves[half][0] = first, halves[half][1] = second, halves[half][2] = third, halves[half][3] = fourth;
+  }
+  const auto tile = [&](unsigned i) IRON_ALWAYS { return aie::concat(halves[0][i], halves[1][i]); };
+  return {tile(0), tile(1), tile(2), tile(3)};
 }
 
 #if __AIE_ARCH__ == 21

@@ -6,12 +6,14 @@ so that the result is row-major. A core knows several routines, and its command 
 
 A GEMV takes up to eight rows of x, each as an object, so that one row costs the traffic of one. It multiplies
 them in turn, or gathers them into a band.
+
+A GEMM's cores may also have a guest: other work that uses their streams and their memory between products.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from iron.dataflow.device import MAX_REPEAT, MAX_STRIDE, Tile
 from iron.dataflow.expression import Int
@@ -50,6 +52,7 @@ _DIRECT, _WINDOWS, _PIECES, _SPAN, _X_OBJECTS, _GATHERS, _Y_OBJECTS = range(16, 
 _STEPS, _BANDS = 24, 32  # Each has a word for each routine.
 _STRIPS, _UNUSED_X, _UNUSED_W = 40, 48, 56  # Each has a word for each column.
 MAX_ROUTINES = _BANDS - _STEPS
+_GUEST = _STRIPS - 1  # A GEMM has no bands. The words before this one are the guest's, in its rounds.
 
 
 class _KernelCommand(NamedTuple):
@@ -82,6 +85,24 @@ class Routine:
     band_has_tiles: bool = False  # of sums, as every GEMM has
 
 
+class GuestCore(NamedTuple):
+    """What a guest finds in one core, which is number `member` of its column's."""
+
+    column: int
+    member: int
+    command: Buffer
+    work: Buffer
+    sums: Buffer
+    x: ObjectFifo
+    w: ObjectFifo
+    y: ObjectFifo
+
+
+class Guest(Protocol):
+    def statements(self, core: GuestCore) -> tuple[Statement, ...]:
+        """Return what a core does after a `guest_command`."""
+
+
 @dataclass(frozen=True)
 class Matmul:
     """What the cores can do. A record that is larger than an object is first staged, in a GEMV only."""
@@ -97,6 +118,7 @@ class Matmul:
     y_bytes: int  # of one row, from one core
     work_bytes: int = 0  # of a GEMM
     object_rows: int = 1  # of x
+    guest: Guest | None = None
 
     @property
     def is_gemm(self) -> bool:
@@ -119,6 +141,12 @@ class Matmul:
     @property
     def gathered_bytes(self) -> int:
         return BAND_ROWS * self.x_object_bytes if any(routine.band for routine in self.routines) else 0
+
+    @property
+    def spare_bytes(self) -> int:
+        """Count what a GEMM leaves of a core's memory."""
+        objects = 2 * (self.x_object_bytes + self.y_bytes) + self.w_bytes
+        return _FREE_BYTES - objects - self.work_bytes - self.core_rows * _ROW_SUMS_BYTES
 
     @property
     def staged_bytes(self) -> int:
@@ -151,7 +179,7 @@ class Product:
     w_offset: Int = 0
 
 
-class _Wired(NamedTuple):
+class WiredMatmul(NamedTuple):
     image: Image
     x: tuple[ObjectFifo, ...]  # for each group of rows
     w: tuple[ObjectFifo, ...]
@@ -165,12 +193,12 @@ def used_grid(grid: Grid, gemm: bool) -> Grid:
 
 
 def matmul_image(spec: Matmul, grid: Grid) -> Image:
-    return _wire(spec, grid).image
+    return wire_matmul(spec, grid).image
 
 
 def matmul_design(spec: Matmul, grid: Grid, routine: Routine, *products: Product) -> Design:
     """Each product's transfers are queued while the one before it still runs."""
-    wired, script = _wire(spec, grid), Script()
+    wired, script = wire_matmul(spec, grid), Script()
     for product in products:
         keep = 1
         for starts, rows in _row_blocks(spec, product, len(wired.x)):
@@ -181,8 +209,17 @@ def matmul_design(spec: Matmul, grid: Grid, routine: Routine, *products: Product
     return Design(wired.image, script.sequence(3))
 
 
+def guest_command(words: Sequence[Int], unused_x: Sequence[Int]) -> list[Int]:
+    """Make a command that runs the guest. Each column then drops its number of objects of x."""
+    command: list[Int] = [0] * (COMMAND_BYTES // 4)
+    command[: len(words)] = words
+    command[_GUEST] = 1
+    command[_UNUSED_X : _UNUSED_X + len(unused_x)] = unused_x
+    return command
+
+
 @wired_once
-def _wire(spec: Matmul, grid: Grid) -> _Wired:
+def wire_matmul(spec: Matmul, grid: Grid) -> WiredMatmul:
     wiring = Wiring(grid)
     cores = [[Tile.core(c, i) for i in range(grid.channels)] for c in range(grid.columns)]
     x, w, y = [], [], []
@@ -204,12 +241,12 @@ def _wire(spec: Matmul, grid: Grid) -> _Wired:
         w.append(outer)
         y.append(results.shim)
         for i, tile in enumerate(tiles):
-            wiring.workers.append(_worker(spec, wiring, tile, i % 2, x[i // 2], inner, results.cores[i]))
-    return _Wired(wiring.image(spec.name), tuple(x), tuple(w), tuple(y))
+            wiring.workers.append(_worker(spec, wiring, tile, i, x[i // 2], inner, results.cores[i]))
+    return WiredMatmul(wiring.image(spec.name), tuple(x), tuple(w), tuple(y))
 
 
 def _worker(
-    spec: Matmul, wiring: Wiring, tile: Tile, half: int, x: ObjectFifo, w: ObjectFifo, y: ObjectFifo
+    spec: Matmul, wiring: Wiring, tile: Tile, member: int, x: ObjectFifo, w: ObjectFifo, y: ObjectFifo
 ) -> Worker:
     command = wiring.buffer("command", tile, COMMAND_BYTES)
     state = wiring.buffer("state", tile, _STATE_BYTES)
@@ -237,8 +274,12 @@ def _worker(
     direct = {i: r for i, r in enumerate(spec.routines) if r.record_bytes <= spec.w_bytes}
     larger = {i: r for i, r in enumerate(spec.routines) if i not in direct}
     records: list[Statement] = []
+    guest: list[Statement] = []
     if spec.is_gemm:
         work = wiring.buffer("work", tile, spec.work_bytes)
+        if spec.guest:
+            core = GuestCore(tile.column, member, command, work, sums, x, w, y)
+            guest.append(loop(_GUEST, *spec.guest.statements(core)))
         expand = chosen(_STEPS, {i: Call(r.expand, (w, work, state)) for i, r in direct.items() if r.expand})
         records.append(loop(_DIRECT, Acquire(w), *expand, Release(w), *multiply(direct, work)))
     elif direct:
@@ -247,9 +288,11 @@ def _worker(
         staged = wiring.buffer("staged", tile, spec.staged_bytes)
         stage = loop(_PIECES, *apply(spec.stage, w, staged, state))
         records.append(loop(_WINDOWS, stage, loop(_SPAN, *multiply(larger, staged))))
-    begin, finish = Call(spec.begin, (command, sums, state, half)), apply(spec.finish, sums, state, y)
+    begin, finish = Call(spec.begin, (command, sums, state, member % 2)), apply(spec.finish, sums, state, y)
+    strips = loop(_STRIPS + tile.column, begin, *records, loop(_Y_OBJECTS, *finish))
     body = (
-        loop(_STRIPS + tile.column, begin, *records, loop(_Y_OBJECTS, *finish)),
+        *([strips] if spec.routines else []),
+        *guest,
         loop(_UNUSED_X + tile.column, Acquire(x), Release(x)),  # for a strip fewer than other columns have
         *([loop(_UNUSED_W + tile.column, Acquire(w), Release(w))] if spec.is_paired else []),
     )
@@ -321,7 +364,7 @@ def _command(
 def _write_round(
     script: Script,
     spec: Matmul,
-    wired: _Wired,
+    wired: WiredMatmul,
     routine: Routine,
     product: Product,
     starts: tuple[int, ...],

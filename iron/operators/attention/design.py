@@ -26,6 +26,7 @@ from iron.formats.packing import ceil_div
 from iron.operators.attention.layout import AttentionJob, Extra
 from iron.operators.attention.unit import AttentionUnit, Team, wired
 from iron.program import Array, Plan, Task
+from iron.program.steps import AnyTask
 
 NO_WINDOW = 1 << 30
 _SAMPLE_TOKENS, _SAMPLE_POSITIONS, _SAMPLE_SCORES = 256, 2048, 1 << 20
@@ -104,9 +105,19 @@ class AttentionTask(Task):
 
 
 def attend(
-    plan: Plan, task: AttentionTask, q: Array, k: Array, v: Array, extras: dict[Extra, Array], y: Array
+    plan: Plan,
+    task: AttentionTask,
+    q: Array,
+    k: Array,
+    v: Array,
+    extras: dict[Extra, Array],
+    y: Array,
+    block_task: Callable[[AttentionTask], AnyTask],
 ) -> None:
-    """Declare the steps. In a block, heads that are no multiple of 32 values take host steps for q and y."""
+    """Declare the steps. In a block, heads that are no multiple of 32 values take host steps for q and y.
+
+    `block_task` may put another task in the place of a block's.
+    """
     unit = task.unit
     if unit.head.size * k.itemsize % WORD:  # the DMA cannot find the start of such a head
         size = unit.head.size + 2
@@ -119,7 +130,7 @@ def attend(
     task = replace(task, unit=unit, problem=problem)
     y = plan.cropped(y, width)
     if not unit.decodes:
-        plan.step(task, (*inputs, *extras.values()), (y,))
+        plan.step(block_task(task), (*inputs, *extras.values()), (y,))
         return
     # The grid is chosen later. On one that needs no merging, the first step writes y and the second is empty.
     parts = plan.scratch((max(_JobsWriter(task, grid).partial_bytes for grid in task.grids),), U8)

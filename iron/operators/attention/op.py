@@ -1,6 +1,6 @@
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from iron.operators.common.base import Case, Operator
 from iron.operators.common.trials import Trial
 from iron.program import Array, Plan
 from iron.program.parameters import derive
+from iron.program.steps import AnyTask
 
 
 class Attention(Operator):
@@ -38,7 +39,7 @@ class Attention(Operator):
     # These are for operators that were pickled before the two options.
     causal = True
     softcap: float | None = None
-    cases = (
+    cases: ClassVar[tuple[Case, ...]] = (
         Case("40 tokens", variant={"tokens": 40}),
         Case("one token"),
         Case("5 tokens", variant={"tokens": 5}),
@@ -137,8 +138,14 @@ class Attention(Operator):
             )
             encodes = lengths is not None or not self.causal
             sizes = grids(unit, self.target, self.num_aie_columns, self.num_channels, encodes)
-            attend(plan, AttentionTask(unit, sizes, problem), q, k, v, extras, y)
+            given = q, k, k_scale, v_scale, lengths, sinks
+            task = AttentionTask(unit, sizes, problem)
+            attend(plan, task, q, k, v, extras, y, lambda block: self._block_task(block, *given))
         return y
+
+    def _block_task(self, task: AttentionTask, *operands: Any) -> AnyTask:
+        """Choose the task of a block of tokens, for a subclass that has another."""
+        return task
 
     def _scale(self, size: int) -> float:
         return self.scale or 1 / math.sqrt(size)

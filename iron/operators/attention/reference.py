@@ -22,21 +22,30 @@ class Scoring(NamedTuple):
     softcap: float | None = None
 
 
+class Leeway(NamedTuple):
+    """Further error that each result may have: at most, and as its share of the 2-norm."""
+
+    most: np.ndarray
+    usual: np.ndarray
+
+
 def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> np.ndarray:
     """Compute it in float64. q is the last of the positions."""
     y = np.empty(q.shape)
     with np.errstate(all="ignore"):
-        for at, weights, values, _ in _weighed(q, k, v, scoring):
+        for at, weights, values, _ in weighed(q, k, v, scoring):
             y[at] = weights @ values
         return y * _for_each_head(scoring.v_scale, q)
 
 
-def verdict(y: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> Verdict:
+def verdict(
+    y: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring, leeway: Leeway | None = None
+) -> Verdict:
     """Hold y to the promise of docs/attention.md: for each result, and for all in the 2-norm."""
     exact, mean, terms, drift = np.empty((4, *q.shape))
     lost = _TINY if scoring.sinks is None else 2.0**-60  # a sink takes at most 2^99 times a key's weight
     with np.errstate(all="ignore"):
-        for at, weights, values, reach in _weighed(q, k, v, scoring):
+        for at, weights, values, reach in weighed(q, k, v, scoring):
             largest = np.abs(values).max(0, initial=0)
             exact[at], terms[at] = weights @ values, np.sqrt(weights**2 @ values**2)
             mean[at] = weights @ np.abs(values) + lost * largest
@@ -46,9 +55,10 @@ def verdict(y: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring:
         given = to_float64(y) / _for_each_head(scoring.v_scale, q)
         error, floor = np.abs(given - exact), _TINY * max(1, 1 / np.min(scoring.v_scale))
     real = ~(np.isnan(exact) & np.isnan(given))
-    each = worst_ratio(error[real], 2.0**-5 * mean[real] + drift[real] + floor)
-    error, exact, terms, drift = (np.linalg.norm(part[real]) for part in (error, exact, terms, drift))
-    whole = worst_ratio(np.array(error), 0.01 * max(exact, terms) + drift / 64 + floor * np.sqrt(y.size + 1))
+    most, usual = (drift + leeway.most, drift / 64 + leeway.usual) if leeway else (drift, drift / 64)
+    each = worst_ratio(error[real], 2.0**-5 * mean[real] + most[real] + floor)
+    error, exact, terms, usual = (np.linalg.norm(part[real]) for part in (error, exact, terms, usual))
+    whole = worst_ratio(np.array(error), 0.01 * max(exact, terms) + usual + floor * np.sqrt(y.size + 1))
     return Verdict(max(each, whole), 1, "of the bound")
 
 
@@ -71,7 +81,7 @@ def _visible(own: np.ndarray, positions: int, scoring: Scoring) -> np.ndarray:
     return visible
 
 
-def _weighed(
+def weighed(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring
 ) -> Iterator[tuple[Any, np.ndarray, np.ndarray, np.ndarray]]:
     """Yield where some queries are, their softmax, its values, and each one's largest scale * |q| . |k|."""

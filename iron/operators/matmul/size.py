@@ -25,7 +25,7 @@ _KERNELS = {
     ("int8", "row"): _Operations(240, 40, 35, 130, 110, 130, 60),
     ("int8", "band"): _Operations(330, 20, 35, 100, 175, 20),
     ("int8", "gemm"): _Operations(515, 65, 35, 50, 240, -50, 330),
-    ("bfp", "gemm"): _Operations(300, 30, 30, 60, 200),
+    ("bfp", "gemm"): _Operations(120, 45, 40, 75, 150),  # This is the expansion alone.
     ("weight_only", "row"): _Operations(255, two_levels=35, offsets=150),
     ("weight_only", "band"): _Operations(415, offsets=125),
     ("weight_only", "gemm"): _Operations(555, offsets=120),
@@ -38,6 +38,7 @@ _BF16_GEMM_ON_AIE2P = 0.67  # It has other code there.
 
 # The loop nest, the command's copy and matmul_ends.cc have so many, and each call of a kernel so many more.
 SHARED_OPERATIONS = {"npu1": 400, "npu2": 340}
+BFP_PRODUCT_OPERATIONS = 128  # All the formats of a unit in block floats share this kernel.
 SHARED_FUNCTIONS, CALL_OPERATIONS = 5, 12
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from iron.backends.host.size import PROGRAM_BYTES, estimated_bytes
 from iron.dataflow import Image, Kernel, KernelSource
-from iron.dataflow.patterns.matmul import BAND_ROWS, MAX_ROUTINES, Matmul, Routine, matmul_image
+from iron.dataflow.patterns.matmul import BAND_ROWS, MAX_ROUTINES, Guest, Matmul, Routine, matmul_image
 from iron.dataflow.patterns.wiring import ALIGNMENT, Grid
 from iron.formats.dtypes import DTYPES
 from iron.formats.packing import round_up
@@ -30,6 +30,7 @@ _WORK_BYTES = {
     "bfp": 9280,
 }  # of each GEMM's kernel
 _HOST_ROWS = 32  # in an object of x
+_GUEST_GRANULE = 256  # A guest's objects are whole rows of up to so many bytes.
 
 
 class MatmulFormat(NamedTuple):
@@ -84,6 +85,8 @@ class MatmulFormat(NamedTuple):
 
     def routine(self, kinds: tuple[Kind, ...]) -> Routine:
         record = self.layout.record_bytes
+        if self.family == "bfp":  # Once they are expanded, all formats are alike.
+            return Routine(Kernel("bfp_gemm", source("bfp_gemm")), record, self.kernel("expand"))
         if "gemm" in kinds:
             return Routine(self.kernel("gemm"), record, self.kernel("gemm", "expand"))
         routine = Routine(self.kernel("gemv", rows=1) if "row" in kinds else None, record)
@@ -94,12 +97,22 @@ class MatmulFormat(NamedTuple):
         return replace(routine, band=self.kernel("gemv", suffix="_band", rows=BAND_ROWS))
 
 
+class MatmulGuest(Guest, Protocol):
+    """Other work on the cores of a GEMM in block floats, and the room that it needs."""
+
+    work_bytes: ClassVar[int]
+    least_w_bytes: ClassVar[int]
+    operations: ClassVar[int]
+    functions: ClassVar[int]
+
+
 @dataclass(frozen=True)
 class MatmulUnit(Unit):
     target: str
     gemm: bool
     output: str  # "bf16", "f16", "f32" or "int32"
     formats: frozenset[MatmulFormat]
+    guest: MatmulGuest | None = None
     share: ClassVar[float] = 8  # nearly all the bytes and the work of a model are a matmul's
 
     @property
@@ -141,6 +154,10 @@ class MatmulUnit(Unit):
         ]
         functions = 2 * len(counts) if self.gemm else len(counts)  # A GEMM's format also has its expansion.
         operations = size.SHARED_OPERATIONS[self.target] + sum(counts) + size.CALL_OPERATIONS * functions
+        if in_blocks := [own for own in self.formats if own.family == "bfp"]:
+            operations, functions = operations + size.BFP_PRODUCT_OPERATIONS, functions + 1 - len(in_blocks)
+        if self.guest:
+            operations, functions = operations + self.guest.operations, functions + self.guest.functions
         return estimated_bytes(operations, size.SHARED_FUNCTIONS + functions)
 
     def image(self, grid: Grid) -> Image:
@@ -148,10 +165,16 @@ class MatmulUnit(Unit):
 
     def joined(self, other: Unit) -> Unit | None:
         """Dense weights join any others, since their kernels take x from objects of any size."""
-        if not isinstance(other, MatmulUnit) or replace(other, formats=self.formats) != self:
+        if not isinstance(other, MatmulUnit):
             return None
-        both = replace(self, formats=self.formats | other.formats)
+        both = replace(self, formats=self.formats | other.formats, guest=self.guest or other.guest)
+        if replace(other, formats=both.formats, guest=other.guest or self.guest) != both:
+            return None
         if len({each.x_bytes for each in both.quantized}) > 1 or len(both.formats) > MAX_ROUTINES:
+            return None
+        if both.guest and (
+            any(each.family != "bfp" for each in both.quantized) or spec(both).spare_bytes < 0
+        ):
             return None
         return both if both.program_bytes <= PROGRAM_BYTES else None
 
@@ -185,7 +208,12 @@ def _host_gemv(unit: MatmulUnit, object_rows: int) -> Matmul:
 
 
 def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -> Matmul:
-    x_bytes, w_bytes = max(each.x_bytes for each in unit.formats), _object_bytes(unit)
+    x_sizes = [each.x_bytes for each in unit.formats]
+    work_sizes = [_WORK_BYTES[each.family] for each in unit.formats]
+    if unit.guest:
+        x_sizes.append(RECORD)
+        work_sizes.append(unit.guest.work_bytes)
+    x_bytes, w_bytes = max(x_sizes), _object_bytes(unit)
     is_staged = any(routine.record_bytes > w_bytes for routine in routines)
     ends = source(
         "matmul_ends",
@@ -193,7 +221,7 @@ def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -
         object=w_bytes if is_staged else 0,
         gathered=round_up(x_bytes, ALIGNMENT) if any(routine.band for routine in routines) else 0,
     )
-    family = unit.quantized[0].family if unit.quantized else "dense"
+    family = "bfp" if unit.guest else unit.quantized[0].family if unit.quantized else "dense"
     return Matmul(
         name=f"{family}_{'gemm' if unit.gemm else 'gemv'}",
         routines=routines,
@@ -204,14 +232,17 @@ def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -
         x_bytes=x_bytes,
         w_bytes=w_bytes,
         y_bytes=CHANNELS * (4 if unit.output == "int32" else DTYPES[unit.output].itemsize),
-        work_bytes=max(_WORK_BYTES[each.family] for each in unit.formats) if unit.gemm else 0,
+        work_bytes=max(work_sizes) if unit.gemm else 0,
         object_rows=object_rows,
+        guest=unit.guest,
     )
 
 
 def _object_bytes(unit: MatmulUnit) -> int:
     """Choose the size in which all the unit's weights arrive."""
     sizes = [each.layout.record_bytes for each in unit.formats]
+    if unit.guest:
+        return round_up(max([*sizes, unit.guest.least_w_bytes]), _GUEST_GRANULE)
     # A GEMM has no room to stage records, and DRAM has time to spare.
     if unit.gemm or max(sizes) <= _SIMILAR * min(sizes):
         return max(sizes)
