@@ -37,5 +37,7 @@ def test_both_kinds_of_block_leave_the_same_cache(target):
 @pytest.mark.extensive
 @pytest.mark.parametrize("layer_type", ["Q4_0", None], ids=["Q4_0", "Q4_K_M"])
 def test_in_block_floats_any_prompt_switches_images_twice(tmp_path, layer_type):
-    model = iron.llm.outline(shaped("Llama 3.2 1B", tmp_path / "model.gguf", 4, 1024, layer_type), target="npu2")
+    model = iron.llm.outline(
+        shaped("Llama 3.2 1B", tmp_path / "model.gguf", 4, 1024, layer_type), target="npu2"
+    )
     assert [model.cost(*each).image_switches for each in [(48, 0), (48, 8000), (3000, 0)]] == [2, 2, 2]

@@ -1,6 +1,10 @@
 // The two products of attention: queries times keys, and weights times values.
 #include <iron/attention.h>
 
+#ifdef IRON_TWINS
+#include <twins/attention.hpp>
+#endif
+
 using namespace iron;
 
 namespace {
@@ -38,6 +42,9 @@ IRON_INLINE const uint8_t *rows_of(Input object, Work &work, Positions seen) {
   return work.staged;
 }
 
+#ifdef IRON_ATTENTION_TWINS
+using twins::score_wide, twins::weigh;
+#else
 // The sums gain 8 terms each: the same 8 vectors, times factors of the sum's own.
 template <unsigned N, unsigned Count, class Term>
 IRON_INLINE void add_terms(aie::accum<accfloat, N> (&sums)[Count], const uint8_t *factors, unsigned pitch,
@@ -77,6 +84,34 @@ IRON_INLINE void score_wide(Input keys, Input queries, Output cells) {
                 sums[i % kKeys].template extract<32>(i / kKeys));
   }
 }
+
+// Four queries' weights, times N columns of the values that they see.
+template <unsigned N> IRON_INLINE void weigh_columns(Input values, Input weights, Output to, Positions seen) {
+  aie::accum<accfloat, N> sums[4];
+  IRON_UNROLL
+  for (unsigned i = 0; i < 4; ++i)
+    sums[i] = aie::accum<accfloat, N>(load<float, N>(to + 4 * kDepth * i));
+  values += seen.first * kPitch;
+  weights += seen.first / 8 * 64 * kCell;
+  // Junk times a weight of zero may be NaN, so the last row that is seen stands in for all that are not.
+  // The places of those before the first wrap round, and so are past the last too.
+  const unsigned skipped = seen.first % 8, last = (seen.end - 1 - seen.first) * kPitch;
+  IRON_LOOP (cell, (seen.end + 7) / 8 - seen.first / 8)
+    add_terms(sums, weights + 64 * kCell * cell, 16, [&](unsigned k) IRON_ALWAYS {
+      return values + at_most((8 * cell + k - skipped) * kPitch, last);
+    });
+  IRON_UNROLL
+  for (unsigned i = 0; i < 4; ++i)
+    store(to + 4 * kDepth * i, sums[i].template to_vector<float>());
+}
+
+IRON_INLINE void weigh(Input values, Input weights, Output to, Positions seen) {
+  constexpr unsigned N = kDepth % 64 ? 32 : 64;
+  IRON_NO_UNROLL
+  for (unsigned d = 0; d < kDepth; d += N)
+    weigh_columns<N>(values + 2 * d, weights, to + 4 * d, seen);
+}
+#endif
 
 // A few queries are the rows of a matrix product, for which a grain of keys is transposed, 8 at a time.
 IRON_INLINE void turn(Input keys, Output turned) {
@@ -177,26 +212,6 @@ IRON_INLINE void score_head(Work &work, const uint8_t *keys, unsigned head, unsi
   }
 }
 
-// Four queries' weights, times N columns of the values that they see.
-template <unsigned N> IRON_INLINE void weigh(Input values, Input weights, Output to, Positions seen) {
-  aie::accum<accfloat, N> sums[4];
-  IRON_UNROLL
-  for (unsigned i = 0; i < 4; ++i)
-    sums[i] = aie::accum<accfloat, N>(load<float, N>(to + 4 * kDepth * i));
-  values += seen.first * kPitch;
-  weights += seen.first / 8 * 64 * kCell;
-  // Junk times a weight of zero may be NaN, so the last row that is seen stands in for all that are not.
-  // The places of those before the first wrap round, and so are past the last too.
-  const unsigned skipped = seen.first % 8, last = (seen.end - 1 - seen.first) * kPitch;
-  IRON_LOOP (cell, (seen.end + 7) / 8 - seen.first / 8)
-    add_terms(sums, weights + 64 * kCell * cell, 16, [&](unsigned k) IRON_ALWAYS {
-      return values + at_most((8 * cell + k - skipped) * kPitch, last);
-    });
-  IRON_UNROLL
-  for (unsigned i = 0; i < 4; ++i)
-    store(to + 4 * kDepth * i, sums[i].template to_vector<float>());
-}
-
 } // namespace
 
 extern "C" void attention_score(Input object, Work *__restrict work) {
@@ -221,7 +236,6 @@ extern "C" void attention_score(Input object, Work *__restrict work) {
 
 extern "C" void attention_weigh(Input object, Work *__restrict work) {
   const Modes modes;
-  constexpr unsigned N = kDepth % 64 ? 32 : 64;
   Job &job = work->job;
   const unsigned number = count_up(job.weighed);
   if (const Positions all = seen_by(*work, 0, kRows, number); !all.empty()) {
@@ -230,9 +244,8 @@ extern "C" void attention_weigh(Input object, Work *__restrict work) {
       const Positions seen = seen_by(*work, row, 4, number);
       const uint8_t *weights =
           work->cells[vector_at(head, row)][0] + 16 * (number * kShare / 8 * kDown + row % kDown);
-      IRON_NO_UNROLL
-      for (unsigned d = 0; !seen.empty() && d < kDepth; d += N)
-        weigh<N>(values + 2 * (head * kDepth + d), weights, work->sums[head * kRows + row] + 4 * d, seen);
+      if (!seen.empty())
+        weigh(values + 2 * head * kDepth, weights, work->sums[head * kRows + row], seen);
     });
   }
   if (job.weighed == job.scored) {

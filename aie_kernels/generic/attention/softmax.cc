@@ -20,7 +20,7 @@ public:
   // Negative floats order as their bits do, and all positive ones lie below them.
   IRON_INLINE Sum operator()(const Sum &difference) const {
     const auto bits = aie::min(as_words(difference).cast_to<uint32_t>(), floor);
-    return product<1>(split<2>(Sum(bits.cast_to<float>())), factor);
+    return wide::times(Sum(bits.cast_to<float>()), factor);
   }
 };
 
@@ -173,7 +173,7 @@ IRON_INLINE void soften(Work &work, unsigned head, unsigned row) {
   IRON_PIPELINE_AT_LEAST (kTurns, i, count)
     store_sum(products + 128 * i, exponent(aie::sub(load_sum(products + 128 * i), top)));
   IRON_PIPELINE_AT_LEAST (kTurns, i, count)
-    store(weights + 64 * i, narrow(exp2_in_range(load_sum(products + 128 * i))));
+    store(weights + 64 * i, narrow(wide::rough_exp2(load_sum(products + 128 * i))));
   store_sum(work.totals[v], aie::add(load_sum(work.totals[v]), total(weights, cells)));
 }
 

@@ -1,6 +1,6 @@
 // SiLU or GELU of a, times b if there is an IRON_B. Each is g / (1 + 2^-p(g)), for a polynomial p.
-#include <iron/elementary.h>
 #include <iron/rows.h>
+#include <iron/wide.h>
 
 using namespace iron;
 using namespace iron::rows;
@@ -47,23 +47,20 @@ template <unsigned N> IRON_INLINE Sum exponent(const Limbs<N> &g) {
 // There are three loops, since one would be too long for a core to pipeline or for a CPU to overlap.
 IRON_INLINE void denominators(Input gate, Output sums, unsigned vectors) {
   IRON_PIPELINE_AT_LEAST (kLeastTurns, i, vectors) {
-    store(sums, aie::add(exp2_in_range(exponent(load_value<IRON_A>(gate))), one()).to_vector<float>());
+    store(sums, aie::add(wide::rough_exp2(exponent(load_value<IRON_A>(gate))), one()).to_vector<float>());
     gate += vector_bytes(IRON_A), sums += 128;
   }
 }
 
 IRON_INLINE void invert_all(Input sums, Output inverses, unsigned vectors) {
   IRON_PIPELINE_AT_LEAST (kLeastTurns, i, vectors) {
-    const Inverse inverse = invert(split<2>(Sum(load<float>(sums))));
-    store(inverses, inverse.guess);
-    store(inverses + 64, inverse.correction);
+    wide::store_inverse(inverses, Sum(load<float>(sums)));
     sums += 128, inverses += 128;
   }
 }
 
-template <unsigned N> IRON_INLINE Bf16 activate(const Limbs<N> &g, const Inverse &inverse) {
-  const Sum rough = product<1>(g, Limbs<1>{inverse.guess});
-  const Bits near = as_bits(narrow(aie::mac(rough, narrow(rough), inverse.correction)));
+template <unsigned N> IRON_INLINE Bf16 activate(const Limbs<N> &g, const uint8_t *inverse) {
+  const Bits near = as_bits(narrow(wide::times_inverse(g, inverse)));
   // As integers, -infinity and the NaNs lie above all finite negative values. They are passed on.
   const Bits bits = as_bits(g.limb[0]),
              far = aie::select(bits, i16(0), aie::lt(bits, i16(kSign | kInfinity)));
@@ -72,8 +69,7 @@ template <unsigned N> IRON_INLINE Bf16 activate(const Limbs<N> &g, const Inverse
 
 IRON_INLINE void multiply(Input gate, Input inverses, Input up, Output y, unsigned vectors) {
   IRON_PIPELINE_AT_LEAST (kLeastTurns, i, vectors) {
-    const Inverse inverse{load<bfloat16>(inverses), load<bfloat16>(inverses + 64)};
-    const Bf16 activated = activate(load_value<IRON_A>(gate), inverse);
+    const Bf16 activated = activate(load_value<IRON_A>(gate), inverses);
 #ifdef IRON_B
     store(y, scaled(activated, load_value<IRON_B>(up)));
 #else

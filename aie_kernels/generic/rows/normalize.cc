@@ -1,5 +1,6 @@
 // RMSNorm's second pass: x * r * 2^-e * weight, with r from the first table and e from the second.
 #include <iron/rows.h>
+#include <iron/wide.h>
 
 using namespace iron;
 using namespace iron::rows;
@@ -10,7 +11,9 @@ IRON_INLINE void normalize(Input x, Input weight, unsigned lo, Output y, unsigne
   const Limbs<2> inverse = spread(factor);
   IRON_PIPELINE_REPEATING (turn, count / IRON_LANES) {
     const unsigned i = turn * IRON_LANES;
-    const Bf16 unit = narrow(product<1>(load_value<IRON_X, IRON_LANES>(x + bytes_of(IRON_X, i)), inverse));
+    const uint8_t *from = x + bytes_of(IRON_X, i);
+    const Bf16 unit = narrow(IRON_X == kBf16 ? product<1>(load_value<kBf16, IRON_LANES>(from), inverse)
+                                             : wide::times(load_sum<IRON_X, IRON_LANES>(from), inverse));
     store_some<IRON_LANES>(y + 2 * i, scaled(unit, load_held<IRON_LIMBS, IRON_LANES>(weight + 2 * i, lo)));
   }
 }

@@ -91,6 +91,20 @@ public:
   }
 #endif
 
+  // For an `a` that is never -128, and so can take the sign of b. That spares widening a b that is used once.
+  AIE_INLINE void add_symmetric(DotInts a, DotInts b, unsigned largest) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+    if constexpr (kSigned<T>) {
+      const auto bytes = reinterpret<char>(b);
+      const auto signed_a = __builtin_ia32_psignb256(reinterpret<char>(a), bytes);
+      const auto pairs = __builtin_ia32_pmaddubsw256(__builtin_elementwise_abs(bytes), signed_a);
+      wide = dot(wide, reinterpret<int32>(pairs), DotInts(0x10001));
+      return;
+    }
+#endif
+    add(a, b, largest);
+  }
+
   AIE_INLINE void set(DotInts sums) {
     *this = ByteSums();
     wide = sums;

@@ -1,7 +1,8 @@
 // The twins of `ActivationSums` and `SliceProduct` in generic/int8_gemv.cc, for activations in groups of 32.
 //
 // A processor multiplies four neighbouring values of K in each lane, and has f32 arithmetic. So a slice's
-// codes are put in that order once for all rows, and its sums are scaled with no limbs.
+// codes are put in that order once for all rows, and its sums are scaled with no limbs. One row takes the
+// codes as they lie, with two lanes for each channel, and adds those at the end.
 #pragma once
 
 #include <iron/int8_matmul.h>
@@ -102,8 +103,8 @@ class SliceProduct {
         join(join(tiles[0].lanes_, tiles[1].lanes_), join(tiles[2].lanes_, tiles[3].lanes_)) ^ uint8(kAdded));
     for_each<kBlocks>([&]<unsigned B>() IRON_ALWAYS {
       const DotInts first = part<kDotLanes>(all, 2 * B), second = part<kDotLanes>(all, 2 * B + 1);
-      codes[B][2 * Eighth] = opaque(even(first, second));
-      codes[B][2 * Eighth + 1] = opaque(odd(first, second));
+      codes[B][2 * Eighth] = IRON_ROWS == 1 ? first : opaque(even(first, second));
+      codes[B][2 * Eighth + 1] = IRON_ROWS == 1 ? second : opaque(odd(first, second));
     });
   }
 
@@ -120,6 +121,18 @@ class SliceProduct {
     } else {
       return 1;
     }
+  }
+
+  // Sums one row's products with a block of channels, over span H.
+  template <unsigned H> AIE_INLINE DotInts of_one_row(const uint8_t *x, unsigned block) const {
+    ByteSums<Byte> halves[2];
+    for_each<kSpanQuads>([&]<unsigned Q>() IRON_ALWAYS {
+      constexpr unsigned kQuad = H * kSpanQuads + Q;
+      const lanes<int64_t, kDotLanes / 2> eight = reinterpret_cast<const int64_t *>(x)[kQuad / 2];
+      halves[Q % 2].add_symmetric(reinterpret<int32>(eight), codes[block][kQuad], (1 << IRON_BITS) - 1);
+    });
+    const DotInts first = halves[0].get(), second = halves[1].get();
+    return even(first, second) + odd(first, second);
   }
 
 public:
@@ -156,7 +169,7 @@ public:
       ByteSums<Byte> products[kRowsAtOnce][kBlocks];
       if constexpr (kZero)
         each([&](unsigned row, unsigned b) IRON_ALWAYS { products[row][b].set(x_sums[row].starts[span]); });
-      for_each<kSpanQuads>([&]<unsigned Q>() IRON_ALWAYS {
+      for_each<IRON_ROWS == 1 ? 0 : kSpanQuads>([&]<unsigned Q>() IRON_ALWAYS {
         each([&](unsigned row, unsigned b) IRON_ALWAYS {
           const int32 *quads = reinterpret_cast<const int32 *>(x + row * kQuantizedBytes + slice * kSlice);
           products[row][b].add(quads[H * kSpanQuads + Q], codes[b][H * kSpanQuads + Q], (1 << IRON_BITS) - 1);
@@ -167,6 +180,8 @@ public:
             reinterpret_cast<const float *>(x + row * kQuantizedBytes + kActivationScalesAt);
         uint8_t *own = sums + row * kRowSumsBytes + b * kRegisterBytes;
         DotInts centred = products[row][b].get();
+        if constexpr (IRON_ROWS == 1)
+          centred += of_one_row<H>(x + slice * kSlice, b);
         if constexpr (IRON_ZEROS)
           centred -= block(zeros[H], b) * x_sums[row].sums[span];
         DotFloats total = read<float, kDotLanes>(own);

@@ -8,7 +8,7 @@ namespace iron::twins {
 // On the chip a DMA brings the weights ahead of time. Here each load asks for those that will soon be needed.
 // They go to the second cache, since the nearest can await too few lines to keep DRAM busy.
 template <class Lane, unsigned N> IRON_INLINE aie::vector<Lane, N> load_streamed(const uint8_t *from) {
-  constexpr unsigned kAhead = 8192;
+  constexpr unsigned kAhead = 2048;
   for (unsigned line = 0; line < N * sizeof(Lane); line += 64)
     __builtin_prefetch(from + kAhead + line, 0, 2);
   return load<Lane, N>(from);

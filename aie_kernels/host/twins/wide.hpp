@@ -31,6 +31,24 @@ AIE_INLINE Words exp2(const Sum &x) {
   return Words(reinterpret<int32>(reinterpret<uint32>(power) + (reinterpret<uint32>(shifted) << 23)));
 }
 
+template <class Limbs> AIE_INLINE Floats sum_of(const Limbs &limbs) {
+  Floats sum = limbs.limb[0].floats_;
+  for (unsigned i = 1; i < sizeof limbs.limb / sizeof limbs.limb[0]; ++i)
+    sum += limbs.limb[i].floats_;
+  return sum;
+}
+
+AIE_INLINE Sum rough_exp2(const Sum &x) { return Sum(floats(exp2(x))); }
+template <class Limbs> AIE_INLINE Sum times(const Sum &x, const Limbs &factor) { return Sum(x.lanes_ * sum_of(factor)); }
+
+AIE_INLINE void store_inverse(uint8 *to, const Sum &x) {
+  store_v(reinterpret_cast<float *>(to), vector<float, 32>(1 / x.lanes_));
+}
+
+template <class Limbs> AIE_INLINE Sum times_inverse(const Limbs &x, const uint8 *inverse) {
+  return Sum(sum_of(x) * load_v<32>(reinterpret_cast<const float *>(inverse)).lanes_);
+}
+
 AIE_INLINE Sum scaled(const Sum &x, float factor) { return Sum(x.lanes_ * factor); }
 AIE_INLINE Words quotient(const Sum &dividend, const Sum &divisor) {
   return words(dividend.lanes_ / divisor.lanes_);

@@ -104,6 +104,22 @@ IRON_INLINE Words exp2(const Sum &x) {
   return as_words(aie::add(power.cast_to<acc32>(), IntSum(n, 23)).cast_to<accfloat>());
 }
 
+// The next four are as exact as a result in bf16 needs.
+IRON_INLINE Sum rough_exp2(const Sum &x) { return exp2_in_range(x); }
+IRON_INLINE Sum times(const Sum &x, const Limbs<2> &factor) { return product<1>(split<2>(x), factor); }
+
+// Keeps 1 / x in 128 bytes, for `times_inverse`.
+IRON_INLINE void store_inverse(uint8_t *to, const Sum &x) {
+  const Inverse inverse = invert(split<2>(x));
+  store(to, inverse.guess);
+  store(to + 64, inverse.correction);
+}
+
+template <unsigned N> IRON_INLINE Sum times_inverse(const Limbs<N> &x, const uint8_t *inverse) {
+  const Sum rough = product<1>(x, Limbs<1>{load<bfloat16>(inverse)});
+  return aie::mac(rough, narrow(rough), load<bfloat16>(inverse + 64));
+}
+
 // For a finite x, and a factor that the compiler knows.
 IRON_INLINE Sum scaled(const Sum &x, float factor) {
   const int high = bf16_bits(factor), low = bf16_bits(factor - __builtin_bit_cast(float, high << 16));
