@@ -47,10 +47,11 @@ class ModelLoader:
         self._options = for_iron(options) if self.engine == "iron" else for_torch(options)
         self.text = self._iron_text() if self.engine == "iron" else self._torch_text()
 
-    def load(self, for_many_answers: bool = False) -> "LanguageModel":
-        """Read the weights, and build the kernels."""
+    def load(self, for_many_answers: bool = False, is_brief: bool = False) -> "LanguageModel":
+        """Read the weights, and build the kernels. On cpu, a brief prompt builds only those that it needs."""
         model = llm.load(self._checkpoint, **self._options) if self.engine == "iron" else self._torch_model()
-        llm.warm_up(model)
+        if not (is_brief and self.engine == "iron" and model.backend == "cpu"):
+            llm.warm_up(model)
         if for_many_answers and self._draft != "none" and self.engine == "iron":
             with progress("Preparing drafts"):
                 self.text.prepare_drafts(model.new_state())

@@ -1,6 +1,8 @@
 """`iron generate`: text from a language model."""
 
+import gc
 import warnings
+from functools import partial
 from typing import Any
 
 import click
@@ -9,6 +11,7 @@ from iron.cli import llm
 from iron.cli.engines import ModelLoader
 from iron.errors import IronWarning
 from iron.llm.decoding import Generation
+from iron.llm.passes import BLOCKS
 from iron.llm.sampling import Sampling
 
 
@@ -53,6 +56,9 @@ def generate(
     Example:
       iron generate HuggingFaceTB/SmolLM2-135M-Instruct "What is an NPU?" --quantize int4
     """
+    # Loading and tracing make many objects and little garbage, and one answer is soon over.
+    click.get_current_context().call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(100_000)
     settings: dict[str, Any] = {"temperature": temperature, "seed": seed}
     Sampling().overridden(**settings)  # A mistake is reported before any download.
     if prompt is None and llm.stdin_is_terminal():
@@ -63,12 +69,13 @@ def generate(
     asked = _as_messages(prompt, system) if loader.text.has_template and not raw else prompt
     if system is not None and isinstance(asked, str):
         raise click.UsageError("--system needs a chat template, but the model has none or --raw is given.")
-    loader.text.prompt(asked, loader.context)  # A prompt that cannot fit is refused before the long wait.
+    # A prompt that cannot fit is refused before the long wait.
+    is_brief = len(loader.text.prompt(asked, loader.context)) <= BLOCKS["cpu"]
     if not isinstance(asked, str) and prompt.strip() not in loader.text.render(asked):
         warnings.warn(
             "the chat template leaves the prompt out; --raw does without it", IronWarning, stacklevel=1
         )
-    loaded = loader.load()
+    loaded = loader.load(is_brief=is_brief)
     settings |= {
         "max_tokens": max_new_tokens,
         "reasoning_effort": reasoning_effort,
@@ -76,7 +83,7 @@ def generate(
     }
     answer = loader.text.generate(loaded.new_state(), asked, fit=True, **settings)
     with llm.prompt_progress(answer.state):
-        llm.print_answer(answer.pieces(), verbatim=True)
+        llm.print_answer(llm.begun(answer.pieces()) if is_brief else answer.pieces(), verbatim=True)
     if answer.finish_reason == "length" and len(answer.ids) < max_new_tokens:
         click.echo(f"The context of {loaded.context} tokens is full: see --context.", err=True)
     click.echo(f"backend: {loaded.backend} | {_rates(answer)} | engine: {loader.engine}", err=True)

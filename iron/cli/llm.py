@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, islice
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -39,6 +40,7 @@ effort_option = click.option(
     type=click.Choice(["none", "low", "medium", "high"]),
     help="How much it should think.",
 )
+_PREPARING = "Preparing kernels, which the first run must build"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # With these, a model could command the terminal.
 
 
@@ -65,8 +67,15 @@ def load(
 
 
 def warm_up(model: "LanguageModel") -> None:
-    with build_progress("Preparing kernels, which the first run must build"):
+    with build_progress(_PREPARING):
         model.warm_up()
+
+
+def begun(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
+    """Await the first piece behind a progress bar, since it may need kernels that are not built."""
+    with build_progress(_PREPARING):
+        first = list(islice(pieces, 1))
+    return chain(first, pieces)
 
 
 def print_answer(pieces: Iterable["Piece"], verbatim: bool = False) -> None:

@@ -1,6 +1,5 @@
 """The generation loop: one answer, pass by pass, on any decoder that keeps a state."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from iron.llm.reading import AnswerReader, Piece, ToolCall
 from iron.llm.sampling import Sampler
 from iron.llm.stream import TextStream
 from iron.llm.tokens import context_error
+from iron.program import running_seconds
 
 if TYPE_CHECKING:
     from iron.llm.grammar import Constraint
@@ -56,7 +56,7 @@ class Generation(Iterator[str]):
         self.finish_reason: str | None = None  # It becomes "stop", "tool_calls", "length" or "cancelled".
         self.cached_tokens = 0  # The state already held so many tokens of the prompt.
         self.thinking_tokens = 0
-        self.prefill_seconds = 0.0  # The prompt and the first new token took this long.
+        self.prefill_seconds = 0.0  # The prompt and the first new token took this long, less any builds.
         self.passes = 0  # All further tokens took so many passes over the weights.
         self.decode_seconds = 0.0  # Those passes took this long.
         self.drafted = self.accepted = 0  # So many tokens were guessed, and so many guesses were right.
@@ -97,13 +97,13 @@ class Generation(Iterator[str]):
 
     def _step(self) -> None:
         self.before_pass()
-        start = time.perf_counter()
+        start = running_seconds()
         if self.ids:
             self._decode()
-            self.decode_seconds += time.perf_counter() - start
+            self.decode_seconds += running_seconds() - start
         else:
             self._begin()
-            self.prefill_seconds = time.perf_counter() - start
+            self.prefill_seconds = running_seconds() - start
 
     def _begin(self) -> None:
         rules = self._rules
@@ -184,9 +184,9 @@ class Generation(Iterator[str]):
         return self._drafter.propose(most) if self._drafter and most > 0 else []
 
     def _forward(self, tokens: list[int]) -> np.ndarray:
-        start = time.perf_counter()
+        start = running_seconds()
         rows = self.state.feed_all(tokens)
-        self._rules.pass_times.record(len(tokens) - 1, time.perf_counter() - start)
+        self._rules.pass_times.record(len(tokens) - 1, running_seconds() - start)
         self.passes += 1
         return rows
 

@@ -6,7 +6,6 @@ was sampled. So nothing here can change the text, only the time that it takes.
 
 import math
 import statistics
-import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
@@ -15,6 +14,7 @@ import numpy as np
 
 from iron.llm.passes import SHORT_ROWS, short_rows
 from iron.llm.protocols import DecoderState, shared_length
+from iron.program import running_seconds
 
 _LONGEST_MATCH = 16
 # Before an answer has shown otherwise, a match of 1, 2, 3... tokens goes on with these chances.
@@ -161,10 +161,10 @@ class ModelDrafter:
             length = max(length, 1)
         guesses: list[int] = []
         while len(guesses) < length:
-            start = time.perf_counter()
+            start = running_seconds()
             logits = self._state.feed_all(guesses[-1:])[0] if guesses else self._catch_up()
             guesses.append(int(logits[: self._vocabulary].argmax()))
-            self._seconds.append(time.perf_counter() - start)
+            self._seconds.append(running_seconds() - start)
         self._guesses = deque(guesses)
         return guesses
 

@@ -10,6 +10,7 @@ Each stage takes a Plan (plan.py) and returns one. compile.py leads a plan throu
 from iron.backends.buffers import Role
 from iron.program import eager as eager  # It lets arithmetic outside a program run.
 from iron.program.array import Array
+from iron.program.clock import running_seconds
 from iron.program.cost import Cost
 from iron.program.measure import MeasuredStep
 from iron.program.optimize import add_pass
@@ -34,4 +35,5 @@ __all__ = [
     "Task",
     "Unit",
     "add_pass",
+    "running_seconds",
 ]

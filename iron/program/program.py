@@ -14,6 +14,7 @@ from iron.backends.npu import MissingBuildError
 from iron.dataflow import Design
 from iron.errors import IronError, IronTypeError, IronValueError
 from iron.program.array import Array
+from iron.program.clock import clock_stopped
 from iron.program.compile import PlanCache, all_npu_designs, build, mlir_texts, npu_designs
 from iron.program.constants import FirstConstants
 from iron.program.cost import Cost, cost_of
@@ -246,8 +247,9 @@ class Program:
 
     def _compile(self, call: _ProgramCall) -> Executable | NpuExecutable:
         try:
-            plan = self._plan(call)
-            return self._memory.cache.add_executable(self._memory.key(call), plan)
+            with clock_stopped():
+                plan = self._plan(call)
+                return self._memory.cache.add_executable(self._memory.key(call), plan)
         except MissingBuildError as error:
             raise MissingBuildError(
                 f"{error}\nWhere the toolchain is, call the program's `.compile(...)` with the same shapes, "

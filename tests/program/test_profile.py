@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from support.numerics import assert_identical
 
+import iron
 from iron import Program
 from iron.backends import get_backend
 from iron.backends.base import HostStep, copy
 from iron.backends.buffers import BYTE, Role, Store, View
 from iron.errors import IronValueError
 from iron.operators import UnpackInt
-from iron.program import Profile
+from iron.program import Profile, running_seconds
 
 
 def test_each_time_goes_to_its_own_step():
@@ -53,3 +54,15 @@ def test_only_this_thread_within_the_block_is_timed():
 def test_other_back_ends_are_refused():
     with pytest.raises(IronValueError, match="only cpu"), Profile():
         UnpackInt(4, backend="sim")(np.zeros(256, np.uint8))
+
+
+def test_the_clock_of_rates_stands_still_while_a_program_is_traced():
+    def slow(x):
+        time.sleep(0.3)
+        return x
+
+    start = running_seconds()
+    iron.Program(slow)(np.ones(4, np.float32))
+    traced = running_seconds()
+    time.sleep(0.1)
+    assert traced - start < 0.25 and running_seconds() - traced >= 0.1
