@@ -79,8 +79,8 @@ public:
   }
 
   template <class T>
-    requires __is_same(T, bfp16ebs8)
-  AIE_INLINE block_vector<T, N> to_vector() const {
+    requires __is_same
+  (T, bfp16ebs8) AIE_INLINE block_vector<T, N> to_vector() const {
     host::count(host::kSlotS, 1);
     return block_vector<T, N>(lanes_);
   }

@@ -34,7 +34,8 @@ public:
   }
 
   AIE_INLINE void get(unsigned i, uint8_t *to) const {
-    const Row row = permute<kWidth, [](unsigned lane) { return lane % 2 * kDotLanes + lane / 2; }>(even[i], odd[i]);
+    const Row row =
+        permute<kWidth, [](unsigned lane) { return lane % 2 * kDotLanes + lane / 2; }>(even[i], odd[i]);
     __builtin_memcpy(to, &row, sizeof row);
   }
 
@@ -73,12 +74,15 @@ AIE_INLINE void score_wide(Input keys, Input queries, Output cells) {
 AIE_INLINE void weigh(Input values, Input weights, Output to, Positions seen) {
   alignas(64) float factors[4][kShare];
   for (unsigned cell = seen.first / 8; cell < (seen.end + 7) / 8; ++cell)
-    for_each<4>([&]<unsigned I>() IRON_ALWAYS { widen_to<8>(factors[I] + 8 * cell, weights + 64 * kCell * cell + 16 * I); });
+    for_each<4>([&]<unsigned I>() IRON_ALWAYS {
+      widen_to<8>(factors[I] + 8 * cell, weights + 64 * kCell * cell + 16 * I);
+    });
 #pragma clang loop unroll(disable)
   for (unsigned d = 0; d < kDepth; d += kWidth) {
     QuadSums sums;
     for_each<4>([&]<unsigned I>() IRON_ALWAYS { sums.set(I, to + 4 * (kDepth * I + d)); });
-    sums.add<kShare>(factors[0] + seen.first, values + seen.first * kPitch + 2 * d, kPitch, seen.end - seen.first);
+    sums.add<kShare>(factors[0] + seen.first, values + seen.first * kPitch + 2 * d, kPitch,
+                     seen.end - seen.first);
     for_each<4>([&]<unsigned I>() IRON_ALWAYS { sums.get(I, to + 4 * (kDepth * I + d)); });
   }
 }

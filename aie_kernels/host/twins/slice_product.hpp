@@ -42,6 +42,17 @@ template <class V> AIE_INLINE V odd(V a, V b) {
   return permute<kLength<V>, [](unsigned i) { return 2 * i + 1; }>(a, b);
 }
 
+// Adds neighbouring lanes, of a and then of b.
+AIE_INLINE DotInts pair_sums(DotInts a, DotInts b) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  const auto sums =
+      opaque(reinterpret<int64_t>(__builtin_ia32_phaddd256(a, b))); // They stay in their halves.
+  return reinterpret<int32>(__builtin_shufflevector(sums, sums, 0, 2, 1, 3));
+#else
+  return even(a, b) + odd(a, b);
+#endif
+}
+
 template <class V> AIE_INLINE auto neighbours_added(V v) {
   constexpr unsigned kHalf = kLength<V> / 2;
   return even(part<kHalf>(v, 0), part<kHalf>(v, 1)) + odd(part<kHalf>(v, 0), part<kHalf>(v, 1));
@@ -92,19 +103,24 @@ class SliceProduct {
   using Floats = lanes<float, kLanes>;
   static constexpr unsigned kQuads = kSlice / 4, kSpanQuads = kQuads / kSpansPerSlice;
 
+  const Record &record;
   const unsigned slice;
   DotInts codes[kBlocks][kQuads];
   Floats scales[kSpansPerSlice], offsets[kSpansPerSlice];
   lanes<int32, kLanes> zeros[kSpansPerSlice];
 
-  // A tile has 8 values of K for each of 8 channels, which are two quads.
-  template <unsigned Eighth> AIE_INLINE void arrange(const Codes (&tiles)[kTilesPerBand]) {
-    const auto all = reinterpret<int32>(
-        join(join(tiles[0].lanes_, tiles[1].lanes_), join(tiles[2].lanes_, tiles[3].lanes_)) ^ uint8(kAdded));
-    for_each<kBlocks>([&]<unsigned B>() IRON_ALWAYS {
-      const DotInts first = part<kDotLanes>(all, 2 * B), second = part<kDotLanes>(all, 2 * B + 1);
-      codes[B][2 * Eighth] = IRON_ROWS == 1 ? first : opaque(even(first, second));
-      codes[B][2 * Eighth + 1] = IRON_ROWS == 1 ? second : opaque(odd(first, second));
+  // Calls take<Eighth>(first, second) with each 8 values of K, for the two halves of block B's channels.
+  template <unsigned B, class Take> AIE_INLINE void unpack(Take take) const {
+    constexpr unsigned kTiles = kDotLanes / 8; // A tile has 8 values of K for each of 8 channels.
+    for_each<2>([&]<unsigned S>() IRON_ALWAYS {
+      const unsigned pair = kTilesPerBand * S + kTiles * B;
+      const CodePair a = load_pair<IRON_BITS>(record.codes(slice), pair);
+      const CodePair b = kTiles == 1 ? a : load_pair<IRON_BITS>(record.codes(slice), pair + 1);
+      const auto half = [](const Codes &tile, unsigned i) IRON_ALWAYS {
+        return part<kDotLanes>(reinterpret<int32>(tile.lanes_ ^ uint8(kAdded)), i);
+      };
+      take.template operator()<S>(half(a.first, 0), half(b.first, 2 - kTiles));
+      take.template operator()<S + 2>(half(a.second, 0), half(b.second, 2 - kTiles));
     });
   }
 
@@ -123,28 +139,47 @@ class SliceProduct {
     }
   }
 
-  // Sums one row's products with a block of channels, over span H.
-  template <unsigned H> AIE_INLINE DotInts of_one_row(const uint8_t *x, unsigned block) const {
-    ByteSums<Byte> halves[2];
-    for_each<kSpanQuads>([&]<unsigned Q>() IRON_ALWAYS {
-      constexpr unsigned kQuad = H * kSpanQuads + Q;
-      const lanes<int64_t, kDotLanes / 2> eight = reinterpret_cast<const int64_t *>(x)[kQuad / 2];
-      halves[Q % 2].add_symmetric(reinterpret<int32>(eight), codes[block][kQuad], (1 << IRON_BITS) - 1);
+  // Scales the products of one row, one span and one block, and adds them to the row's sums.
+  template <unsigned H>
+  AIE_INLINE void add_scaled(DotInts centred, unsigned b, uint8_t *sums, const uint8_t *x,
+                             const ActivationSums &x_sums) const {
+    const auto block = [=](const auto &lanes) IRON_ALWAYS { return part<kDotLanes>(lanes, b); };
+    const unsigned span = slice * kSpansPerSlice + H;
+    const float x_scale = reinterpret_cast<const float *>(x + kActivationScalesAt)[slice];
+    if constexpr (IRON_ZEROS)
+      centred -= block(zeros[H]) * x_sums.sums[span];
+    DotFloats total = read<float, kDotLanes>(sums + b * kRegisterBytes);
+    total = multiply_add(total, convert<float>(centred), block(scales[H]) * x_scale);
+    if constexpr (IRON_OFFSETS)
+      total = multiply_add(total, block(offsets[H]), DotFloats(x_sums.scaled[span]));
+    write(sums + b * kRegisterBytes, total);
+  }
+
+  // It unpacks as it goes, so that the codes stay in registers.
+  AIE_INLINE void add_one_row(uint8_t *sums, const uint8_t *x, const ActivationSums &x_sums) const {
+    for_each<kBlocks>([&]<unsigned B>() IRON_ALWAYS {
+      ByteSums<Byte> halves[kSpansPerSlice][2];
+      unpack<B>([&]<unsigned Eighth>(DotInts first, DotInts second) IRON_ALWAYS {
+        const lanes<int64_t, kDotLanes / 2> eight =
+            reinterpret_cast<const int64_t *>(x + slice * kSlice)[Eighth];
+        ByteSums<Byte> *own = halves[2 * Eighth / kSpanQuads];
+        own[0].add_symmetric(reinterpret<int32>(eight), first, (1 << IRON_BITS) - 1);
+        own[1].add_symmetric(reinterpret<int32>(eight), second, (1 << IRON_BITS) - 1);
+      });
+      for_each<kSpansPerSlice>([&]<unsigned H>() IRON_ALWAYS {
+        const DotInts products = pair_sums(halves[H][0].get(), halves[H][1].get());
+        add_scaled<H>(products + (kZero ? x_sums.starts[slice * kSpansPerSlice + H] : 0), B, sums, x, x_sums);
+      });
     });
-    const DotInts first = halves[0].get(), second = halves[1].get();
-    return even(first, second) + odd(first, second);
   }
 
 public:
-  AIE_INLINE SliceProduct(const Record &record, unsigned slice) : slice(slice) {
-    for_each<2>([&]<unsigned S>() IRON_ALWAYS {
-      Codes first[kTilesPerBand], second[kTilesPerBand];
-      for_each<kTilesPerBand>([&]<unsigned J>() IRON_ALWAYS {
-        const CodePair pair = load_pair<IRON_BITS>(record.codes(slice), kTilesPerBand * S + J);
-        first[J] = pair.first, second[J] = pair.second;
+  AIE_INLINE SliceProduct(const Record &record, unsigned slice) : record(record), slice(slice) {
+    for_each<IRON_ROWS == 1 ? 0 : kBlocks>([&]<unsigned B>() IRON_ALWAYS {
+      unpack<B>([&]<unsigned Eighth>(DotInts first, DotInts second) IRON_ALWAYS {
+        codes[B][2 * Eighth] = opaque(even(first, second));
+        codes[B][2 * Eighth + 1] = opaque(odd(first, second));
       });
-      arrange<S>(first);
-      arrange<S + 2>(second);
     });
     for_each<kSpansPerSlice>([&]<unsigned H>() IRON_ALWAYS {
       const unsigned group = (slice * kSlice + H * kSpan) / IRON_GROUP;
@@ -160,35 +195,25 @@ public:
   static constexpr unsigned kRowsAtOnce = at_most(IRON_ROWS, 8 / kBlocks);
 
   AIE_INLINE void add_to(uint8_t *sums, const uint8_t *x, const ActivationSums *x_sums) const {
+    if constexpr (IRON_ROWS == 1)
+      return add_one_row(sums, x, *x_sums);
     const auto each = [](auto body) IRON_ALWAYS {
       for_each<kRowsAtOnce * kBlocks>([&]<unsigned I>() IRON_ALWAYS { body(I / kBlocks, I % kBlocks); });
     };
-    const auto block = [](const auto &lanes, unsigned b) IRON_ALWAYS { return part<kDotLanes>(lanes, b); };
     for_each<kSpansPerSlice>([&]<unsigned H>() IRON_ALWAYS {
       const unsigned span = slice * kSpansPerSlice + H;
       ByteSums<Byte> products[kRowsAtOnce][kBlocks];
       if constexpr (kZero)
         each([&](unsigned row, unsigned b) IRON_ALWAYS { products[row][b].set(x_sums[row].starts[span]); });
-      for_each<IRON_ROWS == 1 ? 0 : kSpanQuads>([&]<unsigned Q>() IRON_ALWAYS {
+      for_each<kSpanQuads>([&]<unsigned Q>() IRON_ALWAYS {
         each([&](unsigned row, unsigned b) IRON_ALWAYS {
           const int32 *quads = reinterpret_cast<const int32 *>(x + row * kQuantizedBytes + slice * kSlice);
           products[row][b].add(quads[H * kSpanQuads + Q], codes[b][H * kSpanQuads + Q], (1 << IRON_BITS) - 1);
         });
       });
       each([&](unsigned row, unsigned b) IRON_ALWAYS {
-        const float *x_scales =
-            reinterpret_cast<const float *>(x + row * kQuantizedBytes + kActivationScalesAt);
-        uint8_t *own = sums + row * kRowSumsBytes + b * kRegisterBytes;
-        DotInts centred = products[row][b].get();
-        if constexpr (IRON_ROWS == 1)
-          centred += of_one_row<H>(x + slice * kSlice, b);
-        if constexpr (IRON_ZEROS)
-          centred -= block(zeros[H], b) * x_sums[row].sums[span];
-        DotFloats total = read<float, kDotLanes>(own);
-        total = multiply_add(total, convert<float>(centred), block(scales[H], b) * x_scales[slice]);
-        if constexpr (IRON_OFFSETS)
-          total = multiply_add(total, block(offsets[H], b), DotFloats(x_sums[row].scaled[span]));
-        write(own, total);
+        add_scaled<H>(products[row][b].get(), b, sums + row * kRowSumsBytes, x + row * kQuantizedBytes,
+                      x_sums[row]);
       });
     });
   }

@@ -39,7 +39,9 @@ template <class Limbs> AIE_INLINE Floats sum_of(const Limbs &limbs) {
 }
 
 AIE_INLINE Sum rough_exp2(const Sum &x) { return Sum(floats(exp2(x))); }
-template <class Limbs> AIE_INLINE Sum times(const Sum &x, const Limbs &factor) { return Sum(x.lanes_ * sum_of(factor)); }
+template <class Limbs> AIE_INLINE Sum times(const Sum &x, const Limbs &factor) {
+  return Sum(x.lanes_ * sum_of(factor));
+}
 
 AIE_INLINE void store_inverse(uint8 *to, const Sum &x) {
   store_v(reinterpret_cast<float *>(to), vector<float, 32>(1 / x.lanes_));
