@@ -109,13 +109,23 @@ class SliceProduct {
   Floats scales[kSpansPerSlice], offsets[kSpansPerSlice];
   lanes<int32, kLanes> zeros[kSpansPerSlice];
 
+  // Bytes are read in four strands, and DRAM is a third slower if it is asked for them in that order.
+  // So `turn` counts the pairs as they are read, and the prefetches follow that.
+  AIE_INLINE CodePair read_pair(unsigned pair, unsigned turn) const {
+    const uint8_t *from = record.codes(slice);
+    if constexpr (IRON_BITS != 8)
+      return load_pair<IRON_BITS>(from, pair);
+    prefetch_ahead<128>(from + 128 * turn);
+    return {load<uint8_t, 64>(from + 64 * pair), load<uint8_t, 64>(from + 64 * (8 + pair))};
+  }
+
   // Calls take<Eighth>(first, second) with each 8 values of K, for the two halves of block B's channels.
   template <unsigned B, class Take> AIE_INLINE void unpack(Take take) const {
     constexpr unsigned kTiles = kDotLanes / 8; // A tile has 8 values of K for each of 8 channels.
     for_each<2>([&]<unsigned S>() IRON_ALWAYS {
       const unsigned pair = kTilesPerBand * S + kTiles * B;
-      const CodePair a = load_pair<IRON_BITS>(record.codes(slice), pair);
-      const CodePair b = kTiles == 1 ? a : load_pair<IRON_BITS>(record.codes(slice), pair + 1);
+      const CodePair a = read_pair(pair, kTiles * (2 * B + S));
+      const CodePair b = kTiles == 1 ? a : read_pair(pair + 1, kTiles * (2 * B + S) + 1);
       const auto half = [](const Codes &tile, unsigned i) IRON_ALWAYS {
         return part<kDotLanes>(reinterpret<int32>(tile.lanes_ ^ uint8(kAdded)), i);
       };

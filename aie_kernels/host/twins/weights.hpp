@@ -7,10 +7,14 @@ namespace iron::twins {
 
 // On the chip a DMA brings the weights ahead of time. Here each load asks for those that will soon be needed.
 // They go to the second cache, since the nearest can await too few lines to keep DRAM busy.
-template <class Lane, unsigned N> IRON_INLINE aie::vector<Lane, N> load_streamed(const uint8_t *from) {
+template <unsigned Bytes> IRON_INLINE void prefetch_ahead(const uint8_t *from) {
   constexpr unsigned kAhead = 2048;
-  for (unsigned line = 0; line < N * sizeof(Lane); line += 64)
+  for (unsigned line = 0; line < Bytes; line += 64)
     __builtin_prefetch(from + kAhead + line, 0, 2);
+}
+
+template <class Lane, unsigned N> IRON_INLINE aie::vector<Lane, N> load_streamed(const uint8_t *from) {
+  prefetch_ahead<N * sizeof(Lane)>(from);
   return load<Lane, N>(from);
 }
 
