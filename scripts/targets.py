@@ -18,10 +18,8 @@ SPEED_UPS = {
     "DequantI32": 1.5,
     ("DequantWeight", "int4, groups of 128"): 4,
     "QuantizeMX": 3,
-    ("WeightOnlyMatmul", "int4, groups of 128, 1 row"): 1,
-    ("WeightOnlyMatmul", "int4, groups of 128, 128 rows"): 0.8,
-    **dict.fromkeys(("GemmI8", "RMSNorm", "GLU", "RoPE", "Add", "Cast", "Attention"), 1),
 }
+LEAST_SPEED_UP = 1  # No other operator may lose to torch.
 # An overhead takes at most so many seconds. The key is its name up to the first comma.
 OVERHEADS = {
     "Cached call": 50e-6,
@@ -45,16 +43,18 @@ SHAPES = {(2048, 8192, 16, 128256): LLAMA, (576, 1536, 30, 49152): SMOL}
 GGUF_FILE_TYPES = {2: "Q4_0", 7: "Q8_0", 15: "Q4_K_M"}
 
 # On `cpu` we have at least so many times llama.cpp's tokens/s, and at most so many times its time and memory.
-_EACH = {"Decode": 1.0, "Prefill of 256 tokens": 1.0, "Prefill of 2048 tokens": 1.0, "Start-up": 4.0}
+_PREFILLS = "Prefill of 256 tokens", "Prefill of 2048 tokens"
+_EACH = {"Decode": 1.15} | dict.fromkeys(_PREFILLS, 1.5)
 _EACH_1B = _EACH | {"Peak memory": 1.25}
+_Q4_0 = {"Decode after 4096 tokens": 1.0, "Start-up": 1.25, "Memory at the end, less mapped files": 0.5}
 RATIOS = {
-    Subject(LLAMA, "Q4_0"): _EACH_1B | {"Decode": 1.1, "Decode after 4096 tokens": 1.0},
-    Subject(LLAMA, "Q4_K_M"): _EACH_1B,
+    Subject(LLAMA, "Q4_0"): _EACH_1B | _Q4_0,
+    Subject(LLAMA, "Q4_K_M"): _EACH_1B | dict.fromkeys(_PREFILLS, 1.35),
     Subject(LLAMA, "Q8_0"): _EACH_1B,
     Subject(SMOL, "Q4_0"): _EACH,
 }
 # These are tokens/s at 1024 positions, modelled for npu2.
-MODELLED_PREFILL = 2400
+MODELLED_PREFILL = {Subject(LLAMA, "Q4_0"): 6500, Subject(LLAMA, "Q4_K_M"): 5500}
 MODELLED_DECODE = {
     Subject(LLAMA, "int4/128", "int4/128"): 75,
     Subject(LLAMA, "Q4_0"): 64,
@@ -100,7 +100,7 @@ def _operator_scores(report: dict[str, Any]) -> Iterator[Score]:
         for peer in result["peers"]:
             target = None
             if is_judged and peer["library"] == "torch":
-                target = SPEED_UPS.get((operator, case), SPEED_UPS.get(operator))
+                target = SPEED_UPS.get((operator, case), SPEED_UPS.get(operator, LEAST_SPEED_UP))
             yield Score(operator, case, peer["speedup"], target, peer["library"])
     for each in report["overheads"]:
         target = OVERHEADS.get(each["name"].partition(",")[0])
@@ -131,8 +131,11 @@ def _race_scores(report: dict[str, Any]) -> Iterator[Score]:
 
 def _modelled_scores(report: dict[str, Any]) -> Iterator[Score]:
     targets = {}
-    if report["target"] == "npu2" and (decode := MODELLED_DECODE.get(_subject(report))):
-        targets = {"Decode after 1024 tokens": decode, "Prefill of 1024 tokens": MODELLED_PREFILL}
+    if report["target"] == "npu2":
+        targets = {
+            "Decode after 1024 tokens": MODELLED_DECODE.get(_subject(report)),
+            "Prefill of 1024 tokens": MODELLED_PREFILL.get(_subject(report)),
+        }
     for result in report["results"]:
         # The host's steps count as no time, so with any of them the rate is only an upper bound.
         success = "undecided" if result["host_steps"] else "reached in the model"

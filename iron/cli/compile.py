@@ -179,7 +179,7 @@ def _build_for_npu(
     except MissingBuildError:
         raise click.ClickException(f"cannot build for the NPU: {find_toolchain()}.") from None
     firsts = {design.image: design for design in designs}
-    entries = [e for image, d in firsts.items() for e in design_entries(d, concessions.recipes(image))]
+    entries = [e for image, d in firsts.items() for e in design_entries(d, concessions.modes(image))]
     # The other machine must give up the same, to ask for the same images.
     entries += [entry for entry in recall(target).values() if BUILD_FAULT in entry.name]
     if not concessions.moved:

@@ -22,7 +22,7 @@ except ImportError:  # as a program
 
 PEANO = "22.0.0.2026092101+0006955e"
 REAL_XCLBINUTIL = "IRON_TEST_XCLBINUTIL"  # If this variable names one, aiecc writes real xclbins.
-_RECIPES = ("-O1", "-DIRON_PLAIN")
+_MODES = ("-O1", "-DIRON_PLAIN")
 
 
 def digest(text):
@@ -170,7 +170,7 @@ def aiecc(site, versions):
     image = re.sub(
         r"cons_ports = \[#aie.end_port<DMA : (\d)>\]", r"cons_dma_channels = array<i32: \1>", image
     )
-    flags = {file: [word for word in _RECIPES if word in words] for file, words in made_with.items()}
+    flags = {file: [word for word in _MODES if word in words] for file, words in made_with.items()}
     uuid = os.urandom(16).hex()  # as with the real one, no two xclbins are alike
     made = {"mlir": digest(image), "uuid": uuid, "pins": fake_firmware.pins(text), "flags": flags}
     Path(options["--xclbin-name"]).write_text(json.dumps(made))

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from iron.backends.base import Backend, Dispatch, Dispatches
 from iron.backends.buffers import Store
 from iron.backends.npu import DispatchError, WrongImageError, build
-from iron.backends.npu.concessions import Concessions, Recipes
+from iron.backends.npu.concessions import BuildModes, Concessions
 from iron.backends.npu.contexts import Binary
 from iron.backends.npu.footprints import CoreSizeError
 from iron.backends.npu.hardware import Obstacle
@@ -36,7 +36,7 @@ class ImagesError(BuildError):
 
 @dataclass
 class _Loaded:
-    recipes: Recipes
+    modes: BuildModes
     build: build.ImageBuild
     xclbin: Binary
     faults: dict[str, str | None] = field(default_factory=dict)  # These are the verdicts, by trial.
@@ -69,15 +69,15 @@ class NpuBackend(Backend):
 
     def compile(self, design: Design) -> None:
         check_step(design)
-        build.build_image(design.image, self.concessions.recipes(design.image))
+        build.build_image(design.image, self.concessions.modes(design.image))
 
     def find_build(self, image: Image) -> build.ImageBuild | None:
         """Find the xclbin that the image needs now, after all that has been given up."""
-        return build.find_build(image, self.ladder(image.device.target).concessions().recipes(image))
+        return build.find_build(image, self.ladder(image.device.target).concessions().modes(image))
 
     def build_images(self, images: Iterable[Image], jobs: int | None = None) -> None:
         """Build in parallel those that are missing."""
-        wanted = {image: self.concessions.recipes(image) for image in images}
+        wanted = {image: self.concessions.modes(image) for image in images}
         if faults := build.build_images({i: r for i, r in wanted.items() if not self._held(i, r)}, jobs):
             raise ImagesError(faults)
 
@@ -126,13 +126,13 @@ class NpuBackend(Backend):
         """Say False if Peano recorded no frames for a core, so that nothing checked its stack."""
         return all(core["stack"] is not None for core in self._load(image).build.sizes)
 
-    def _held(self, image: Image, recipes: Recipes) -> _Loaded | None:
+    def _held(self, image: Image, modes: BuildModes) -> _Loaded | None:
         loaded = self._images.get(image)
-        return loaded if loaded and loaded.recipes == recipes else None
+        return loaded if loaded and loaded.modes == modes else None
 
     def _load(self, image: Image) -> _Loaded:
-        recipes = self.concessions.recipes(image)
-        if (loaded := self._held(image, recipes)) is None:
-            built = build.build_image(image, recipes)
-            loaded = self._images[image] = _Loaded(recipes, built, Binary.read(built.folder / build.XCLBIN))
+        modes = self.concessions.modes(image)
+        if (loaded := self._held(image, modes)) is None:
+            built = build.build_image(image, modes)
+            loaded = self._images[image] = _Loaded(modes, built, Binary.read(built.folder / build.XCLBIN))
         return loaded

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from iron.backends import cache
 from iron.backends.cache.compiler import CompilerStoppedError
 from iron.backends.npu import MissingBuildError
-from iron.backends.npu.concessions import INCLUDES, Recipe, Recipes, digest
+from iron.backends.npu.concessions import INCLUDES, BuildMode, BuildModes, digest
 from iron.backends.npu.footprints import measure_cores
 from iron.backends.npu.hardware import Obstacle
 from iron.backends.npu.probe import compare, probe
@@ -58,11 +58,11 @@ PEANO_FLAGS = (
 # npu1 is reported to misread half of a fresh broadcast without this (llvm-aie #1038).
 _TARGET_FLAGS = {"npu1": ("-mllvm", "-aie-disable-fold-imm"), "npu2": ()}
 # -O1 is reported to avoid a miscompile (mlir-aie #3792). -Os is no rung, since it makes our kernels larger.
-_RECIPE_FLAGS = {Recipe.USUAL: (), Recipe.OTHER_FLAGS: ("-O1",), Recipe.PLAIN: ("-DIRON_PLAIN",)}
+_MODE_FLAGS = {BuildMode.USUAL: (), BuildMode.OTHER_FLAGS: ("-O1",), BuildMode.PLAIN: ("-DIRON_PLAIN",)}
 
 _OBJECT = "kernel.o"
 _IDENTITY = "identity.txt"
-_RECIPES = "recipes.json"  # Only an xclbin with a kernel that is not compiled as usual has this file.
+_MODES = "modes.json"  # Only an xclbin with a kernel that is not compiled as usual has this file.
 _SIZES = "sizes.json"
 _PROGRESS = re.compile(r"\(\d+/\d+\)")
 
@@ -95,27 +95,27 @@ class ImageBuild(NamedTuple):
 class _Object(NamedTuple):
     source: KernelSource
     target: str
-    recipe: Recipe
+    mode: BuildMode
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return *PEANO_FLAGS, *_TARGET_FLAGS[self.target], *_RECIPE_FLAGS[self.recipe]
+        return *PEANO_FLAGS, *_TARGET_FLAGS[self.target], *_MODE_FLAGS[self.mode]
 
     @property
     def key(self) -> tuple[object, ...]:
         return cache.source_digest(self.source, INCLUDES), ARCHITECTURES[self.target], self.flags
 
 
-def design_entries(design: Design, recipes: Recipes | None = None) -> list[Path]:
+def design_entries(design: Design, modes: BuildModes | None = None) -> list[Path]:
     """Check the design, and build its image. Returns the entries that it needs, for `cache.export`."""
     check_step(design)
-    image = build_image(design.image, recipes)
+    image = build_image(design.image, modes)
     return [_identity_entry(image.identity), image.folder]
 
 
-def find_build(image: Image, recipes: Recipes | None = None) -> ImageBuild | None:
+def find_build(image: Image, modes: BuildModes | None = None) -> ImageBuild | None:
     """Find the xclbin that `build_image` would return, if it is in the cache."""
-    portable = _portable_key(image, recipes or {})
+    portable = _portable_key(image, modes or {})
     found = [
         ImageBuild.read(folder, identity)
         for identity in usable_identities()
@@ -123,11 +123,11 @@ def find_build(image: Image, recipes: Recipes | None = None) -> ImageBuild | Non
     ]
     if found:
         return max(found, key=lambda build: build.folder.stat().st_mtime_ns)  # the last to be imported
-    return _plainer_build(image, recipes or {}) if isinstance(find_toolchain(), Obstacle) else None
+    return _plainer_build(image, modes or {}) if isinstance(find_toolchain(), Obstacle) else None
 
 
-def can_build(image: Image, recipes: Recipes) -> bool:
-    return not isinstance(find_toolchain(), Obstacle) or find_build(image, recipes) is not None
+def can_build(image: Image, modes: BuildModes) -> bool:
+    return not isinstance(find_toolchain(), Obstacle) or find_build(image, modes) is not None
 
 
 def usable_identities() -> list[str]:
@@ -146,8 +146,8 @@ def imported_identities() -> list[str]:
     return identities
 
 
-def build_image(image: Image, recipes: Recipes | None = None) -> ImageBuild:
-    toolchain, wanted = find_toolchain(), recipes or {}
+def build_image(image: Image, modes: BuildModes | None = None) -> ImageBuild:
+    toolchain, wanted = find_toolchain(), modes or {}
     if isinstance(toolchain, Obstacle):
         if found := find_build(image, wanted):
             return found
@@ -158,12 +158,12 @@ def build_image(image: Image, recipes: Recipes | None = None) -> ImageBuild:
     return ImageBuild.read(folder, toolchain.identity)
 
 
-def build_images(images: dict[Image, Recipes], jobs: int | None = None) -> dict[Image, BuildError]:
+def build_images(images: dict[Image, BuildModes], jobs: int | None = None) -> dict[Image, BuildError]:
     """Build in parallel all the missing kernels, and then the images. Return the fault of each that fails."""
-    missing = {image: recipes for image, recipes in images.items() if not find_build(image, recipes)}
+    missing = {image: modes for image, modes in images.items() if not find_build(image, modes)}
     faults: dict[Image, BuildError] = {}
     if missing and not isinstance(toolchain := find_toolchain(), Obstacle):
-        objects = {image: _objects(image, recipes) for image, recipes in missing.items()}
+        objects = {image: _objects(image, modes) for image, modes in missing.items()}
         distinct = list(dict.fromkeys(each for own in objects.values() for each in own))
         failed = _failures(partial(_compile, toolchain), distinct, "Compiling kernels for the NPU", jobs)
         for image, own in objects.items():
@@ -190,14 +190,14 @@ def _failures(
     return {item: error for item, error in zip(items, errors, strict=True) if error}
 
 
-def _plainer_build(image: Image, recipes: Recipes) -> ImageBuild | None:
+def _plainer_build(image: Image, modes: BuildModes) -> ImageBuild | None:
     """Find the imported xclbin of this image that gives up least, of those that give up enough."""
     usual = digest(_portable_key(image, {}))
     found = []
-    for folder in cache.sound_entries("npu-xclbin", having=_RECIPES):
-        made = json.loads((folder / _RECIPES).read_bytes())
-        levels = made["recipes"]
-        if made["usual"] == usual and all(levels.get(object_name(s), 0) >= r for s, r in recipes.items()):
+    for folder in cache.sound_entries("npu-xclbin", having=_MODES):
+        made = json.loads((folder / _MODES).read_bytes())
+        levels = made["modes"]
+        if made["usual"] == usual and all(levels.get(object_name(s), 0) >= r for s, r in modes.items()):
             found.append((sum(levels.values()), folder, made["identity"]))
     return ImageBuild.read(*min(found)[1:]) if found else None
 
@@ -220,13 +220,13 @@ def _identity_entry(identity: str) -> Path:
     return cache.get_or_build("npu-toolchain", (identity,), build, identity)
 
 
-def _objects(image: Image, recipes: Recipes) -> list[_Object]:
+def _objects(image: Image, modes: BuildModes) -> list[_Object]:
     target = image.device.target
-    return [_Object(source, target, recipes.get(source, Recipe.USUAL)) for source in kernel_sources(image)]
+    return [_Object(source, target, modes.get(source, BuildMode.USUAL)) for source in kernel_sources(image)]
 
 
-def _portable_key(image: Image, recipes: Recipes) -> tuple[object, ...]:
-    objects = [(object_name(each.source), each.key) for each in _objects(image, recipes)]
+def _portable_key(image: Image, modes: BuildModes) -> tuple[object, ...]:
+    objects = [(object_name(each.source), each.key) for each in _objects(image, modes)]
     return image_mlir(image), objects, XCLBIN_FLAGS
 
 
@@ -255,9 +255,9 @@ def _compile(toolchain: Toolchain, wanted: _Object) -> Path:
     return cache.get_or_build("npu-object", (*wanted.key, toolchain.identity), build, label) / _OBJECT
 
 
-def _aiecc(toolchain: Toolchain, image: Image, recipes: Recipes, folder: Path) -> None:
+def _aiecc(toolchain: Toolchain, image: Image, modes: BuildModes, folder: Path) -> None:
     design, scratch = probe(image), folder / SCRATCH
-    objects = {each.source: _compile(toolchain, each) for each in _objects(image, recipes)}
+    objects = {each.source: _compile(toolchain, each) for each in _objects(image, modes)}
     for source, original in objects.items():
         shutil.copyfile(original, folder / object_name(source))
     flags = (*XCLBIN_FLAGS, *INSTRUCTION_FLAGS)
@@ -283,10 +283,10 @@ def _aiecc(toolchain: Toolchain, image: Image, recipes: Recipes, folder: Path) -
 
     if cores:
         (folder / _SIZES).write_text(json.dumps([core.sizes() for core in cores], indent=1), "utf-8")
-    if recipes:
-        levels = {object_name(source): recipe for source, recipe in recipes.items()}
-        made = {"usual": digest(_portable_key(image, {})), "recipes": levels, "identity": toolchain.identity}
-        (folder / _RECIPES).write_text(json.dumps(made, indent=1), "utf-8")
+    if modes:
+        levels = {object_name(source): mode for source, mode in modes.items()}
+        made = {"usual": digest(_portable_key(image, {})), "modes": levels, "identity": toolchain.identity}
+        (folder / _MODES).write_text(json.dumps(made, indent=1), "utf-8")
     shutil.rmtree(scratch, ignore_errors=True)
     for source in objects:
         (folder / object_name(source)).unlink()

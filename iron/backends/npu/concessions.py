@@ -24,7 +24,7 @@ _ERRORS = (MissingBuildError, BuildError, WrongImageError, DispatchError)  # Sub
 _MOST_SPLITS = 3  # After so many failures of units with some of its kernels, a unit joins no other.
 
 
-class Recipe(enum.IntEnum):
+class BuildMode(enum.IntEnum):
     """The ways to compile a kernel, in the order in which they are tried."""
 
     USUAL = 0
@@ -32,7 +32,7 @@ class Recipe(enum.IntEnum):
     PLAIN = 2
 
 
-Recipes = dict[KernelSource, Recipe]  # It lists only the kernels that are not compiled as usual.
+BuildModes = dict[KernelSource, BuildMode]  # It lists only the kernels that are not compiled as usual.
 
 
 class Cut(enum.IntEnum):
@@ -46,8 +46,8 @@ class Cut(enum.IntEnum):
 class Rung(enum.StrEnum):
     """The kinds of concession. Each comment says what the subject of one is."""
 
-    RECOMPILE = "recompile"  # A kernel does not compile, or is too large. The level is a Recipe.
-    MISCOMPILE = "miscompile"  # A kernel may be what went wrong on the device. The level is a Recipe.
+    RECOMPILE = "recompile"  # A kernel does not compile, or is too large. The level is a BuildMode.
+    MISCOMPILE = "miscompile"  # A kernel may be what went wrong on the device. The level is a BuildMode.
     CROWDED = "crowded"  # Some kernels may not share a core, or one may not be on any.
     APART = "apart"  # An image's units may not share one.
     MISSING = "missing"  # An image is in no bundle.
@@ -94,15 +94,15 @@ class Concessions:
     def of(self, *rungs: Rung) -> list[Concession]:
         return [each for each in self.made if each.rung in rungs]
 
-    def recipes(self, image: Image) -> Recipes:
-        found = {source: self.recipe(source) for source in kernel_sources(image)} if self else {}
-        return {source: recipe for source, recipe in found.items() if recipe}
+    def modes(self, image: Image) -> BuildModes:
+        found = {source: self.mode(source) for source in kernel_sources(image)} if self else {}
+        return {source: mode for source, mode in found.items() if mode}
 
-    def recipe(self, source: KernelSource) -> Recipe:
+    def mode(self, source: KernelSource) -> BuildMode:
         subject = kernel_id(source)
         own = [each for each in self.of(Rung.RECOMPILE, Rung.MISCOMPILE) if each.subject == subject]
         last = self._apply(max(own, key=lambda each: each.level, default=None))
-        return Recipe(last.level if last else Recipe.USUAL)
+        return BuildMode(last.level if last else BuildMode.USUAL)
 
     def against_unit(self, images: Iterable[Image]) -> Concession | None:
         """Find why a unit cannot be built, given its images at the sizes that it may have."""

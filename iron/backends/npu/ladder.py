@@ -19,10 +19,10 @@ from iron.backends import cache
 from iron.backends.npu import DispatchError, MissingBuildError, remembered
 from iron.backends.npu.build import KernelError, LayoutError, can_build
 from iron.backends.npu.concessions import (
+    BuildMode,
     Concession,
     Concessions,
     Cut,
-    Recipe,
     Rung,
     core_ids,
     digest,
@@ -38,7 +38,7 @@ from iron.errors import BuildError, CacheError, IronWarning
 FIRST_PAUSE = 60.0  # A fault that may pass is tried again after so many seconds, and then ever more seldom.
 
 _LONGEST_PAUSE = 3600.0
-_RECIPES = {Recipe.OTHER_FLAGS: "with other flags", Recipe.PLAIN: "in its plain version"}
+_MODES = {BuildMode.OTHER_FLAGS: "with other flags", BuildMode.PLAIN: "in its plain version"}
 _CUTS = {Cut.LAYER: "a dispatch for each layer", Cut.STEP: "a dispatch for each step"}
 _COMMAND = re.compile(r"^Command: .*\n(?=Full log)", re.MULTILINE)
 _LISTED = 4  # A warning names so many concessions.
@@ -119,8 +119,8 @@ class Ladder:
             apart = Concession.to(fault, Rung.APART, image.name, f"the image {image.name} is split")
             return self._concede([apart], lasting=True)
         sources = kernel_sources(image)
-        if unrolled := [source for source in sources if under.recipe(source) is not Recipe.PLAIN]:
-            made = [_compiled(source, Recipe.PLAIN, fault, Rung.RECOMPILE) for source in unrolled]
+        if unrolled := [source for source in sources if under.mode(source) is not BuildMode.PLAIN]:
+            made = [_compiled(source, BuildMode.PLAIN, fault, Rung.RECOMPILE) for source in unrolled]
             return self._concede(made, lasting=True)
         # The plain versions did not help, and the unit may well be laid out at its other sizes.
         kernels = set(map(kernel_id, sources))
@@ -134,13 +134,13 @@ class Ladder:
 
     def blame(self, suspect: Suspect, under: Concessions, lasting: bool) -> None:
         """Compile its kernels in the next way that can be had. After the last, give them up."""
-        fault, recipes = suspect.fault, under.recipes(suspect.image)
+        fault, modes = suspect.fault, under.modes(suspect.image)
         # Now that the fault has a name, dispatches may be whole again.
         lifted = [each for each in under.of(Rung.CUT) if each.subject == suspect.image.name]
-        for recipe in (Recipe.OTHER_FLAGS, Recipe.PLAIN):
-            raised = {source: recipe for source in suspect.kernels if recipes.get(source, 0) < recipe}
-            if raised and can_build(suspect.image, recipes | raised):
-                made = [_compiled(source, recipe, fault, Rung.MISCOMPILE) for source in raised]
+        for mode in (BuildMode.OTHER_FLAGS, BuildMode.PLAIN):
+            raised = {source: mode for source in suspect.kernels if modes.get(source, 0) < mode}
+            if raised and can_build(suspect.image, modes | raised):
+                made = [_compiled(source, mode, fault, Rung.MISCOMPILE) for source in raised]
                 return self._concede(made, lasting, lifted)
         kernels = set(map(kernel_id, suspect.kernels))
         lifted += [each for each in under.of(Rung.MISCOMPILE) if each.subject in kernels]  # None helped.
@@ -226,9 +226,9 @@ def _listed(losses: Sequence[str]) -> str:
     return "; ".join([*losses[:_LISTED], *more])
 
 
-def _compiled(source: KernelSource, recipe: Recipe, fault: Exception, rung: Rung) -> Concession:
-    what = f"{source.path.name} is compiled {_RECIPES[recipe]}"
-    return Concession.to(fault, rung, kernel_id(source), what, recipe)
+def _compiled(source: KernelSource, mode: BuildMode, fault: Exception, rung: Rung) -> Concession:
+    what = f"{source.path.name} is compiled {_MODES[mode]}"
+    return Concession.to(fault, rung, kernel_id(source), what, mode)
 
 
 def _crowded(sizes: dict[str, int], room: int, fault: Exception, what: str, cores: int = 0) -> Concession:
@@ -251,9 +251,9 @@ def _not_all(kernels: frozenset[str], fault: Exception, image: Image, cores: int
 
 
 def _recompiled(source: KernelSource, fault: BuildError, under: Concessions) -> Concession:
-    if (recipe := under.recipe(source)) is Recipe.PLAIN:
+    if (mode := under.mode(source)) is BuildMode.PLAIN:
         return _banned(source, fault)
-    return _compiled(source, Recipe(recipe + 1), fault, Rung.RECOMPILE)
+    return _compiled(source, BuildMode(mode + 1), fault, Rung.RECOMPILE)
 
 
 def _shrunk(core: LinkedCore, under: Concessions) -> Iterator[Concession]:
@@ -261,8 +261,8 @@ def _shrunk(core: LinkedCore, under: Concessions) -> Iterator[Concession]:
     fault = BuildError(core.excess())
     if core.program <= PROGRAM_BYTES:  # The stack is too deep.
         culprits = [core.deepest] if core.deepest else list(core.code)
-        unrolled = [source for source in culprits if under.recipe(source) is not Recipe.PLAIN]
-        yield from (_compiled(source, Recipe.PLAIN, fault, Rung.RECOMPILE) for source in unrolled)
+        unrolled = [source for source in culprits if under.mode(source) is not BuildMode.PLAIN]
+        yield from (_compiled(source, BuildMode.PLAIN, fault, Rung.RECOMPILE) for source in unrolled)
         if not unrolled:
             yield (
                 _banned(core.deepest, fault)
@@ -270,11 +270,11 @@ def _shrunk(core: LinkedCore, under: Concessions) -> Iterator[Concession]:
                 else _not_all(core_ids(core.worker), fault, core.image)
             )
         return
-    unrolled = [source for source in core.code if under.recipe(source) is not Recipe.PLAIN]
+    unrolled = [source for source in core.code if under.mode(source) is not BuildMode.PLAIN]
     excess = core.program - PROGRAM_BYTES
     for source in sorted(unrolled, key=core.code.__getitem__, reverse=True):
         if excess > 0:
-            yield _compiled(source, Recipe.PLAIN, fault, Rung.RECOMPILE)
+            yield _compiled(source, BuildMode.PLAIN, fault, Rung.RECOMPILE)
             excess -= core.code[source] // 2  # This is a guess. If it is too hopeful, the next build says so.
     if unrolled:
         return
