@@ -10,7 +10,7 @@ from iron.dataflow.query import known, transfers
 
 # Cores are taken to need so many times the bound that their issue slots give. Real ones need up to 2.9.
 COMPUTE_FACTOR, SLOW_COMPUTE_FACTOR = 2, 2.9
-HOST_SECONDS = 0.5e-3  # of a call as large as a 1B model's token, measured over a device that answers at once
+HOST_SECONDS = 0.75e-3  # of a 1B model's token, measured over a device that answers at once
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,11 @@ AIE_INLINE accum<accfloat, N> mac(const accum<accfloat, N> &sum, const vector<T,
   return mac(sum, a, host::constant<T, N>(b));
 }
 
+template <host::OneOf<int16> T, unsigned N>
+AIE_INLINE accum<acc32, N> mac(const accum<acc32, N> &sum, const vector<T, N> &a, T b) {
+  return sum.computed(sum.lanes_ + host::convert<int32>(a.lanes_) * int32(b));
+}
+
 template <host::OneOf<bfloat16, int16> T, unsigned N> AIE_INLINE auto mul_square(const vector<T, N> &v) {
   return mul(v, v);
 }

@@ -16,11 +16,29 @@ struct LevelPair {
   WeightPairs first, second;
 };
 
+// Decodes e2m1 codes whose signs are extended. A core runs out of adds and compares first, so those take 64
+// bytes at a time, and the multiplier puts the fields of each bf16 in their places.
+IRON_INLINE WeightPairs e2m1_levels(const aie::vector<int8_t, 64> &codes) {
+  const auto sizes = aie::bit_and(int8_t(7), codes), signs = aie::bit_and(int8_t(-128), codes);
+  // This is the exponent, less 125, and the first bit of the mantissa. It makes the subnormal code normal.
+  const auto fields = aie::add(sizes, aie::min(sizes, int8_t(2)));
+  const auto is_nonzero = aie::min(sizes, int8_t(1));
+  const auto half = [&](unsigned i) IRON_ALWAYS {
+    auto bits = aie::mul(fields.extract<kLanes>(i).unpack(), i16(64));
+    bits = aie::mac(bits, is_nonzero.extract<kLanes>(i).unpack(), i16(125 << 7));
+    bits = aie::mac(bits, signs.extract<kLanes>(i).unpack(), i16(256));
+    return as_bf16(bits.to_vector<int16_t>());
+  };
+  return {half(0), half(1)};
+}
+
 class Decoder {
   aie::vector<int8_t, 64> zeros;
 
   IRON_INLINE WeightPairs levels(const aie::vector<int8_t, 64> &codes) const {
-    if constexpr (IRON_CODES != kInt8) {
+    if constexpr (IRON_CODES == kE2m1) {
+      return e2m1_levels(codes);
+    } else if constexpr (IRON_CODES != kInt8) {
       const auto half = [&](unsigned i) IRON_ALWAYS {
         const Decoded d = decode_codes<IRON_CODES>(codes.extract<kLanes>(i).unpack());
         return as_bf16(with_sign(d.high, d.sign));
