@@ -18,7 +18,7 @@ constexpr unsigned kBands = 512 / kSize, kQueries = 8 * kBands;
 constexpr unsigned kTiles = 256 / kSize, kSpan = 8 * kTiles; // of positions. Keys take two objects a span.
 constexpr unsigned kSumsBytes = 256, kPairsBytes = 2 * kColumns * kBfpTileBytes;
 
-constexpr int kMostPower = 48;     // Inputs saturate here, so that no product overflows.
+constexpr int kMostPower = 48;       // Inputs saturate here, so that no product overflows.
 constexpr int32_t kMargin = bits(8); // A top moves only when a weight would pass 256.
 
 using Product = aie::mmul<8, 8, 8, bfp16ebs8, bfp16ebs8>;
@@ -205,7 +205,8 @@ IRON_INLINE void weigh_exactly(Input weights, Input rows, unsigned last_row, Out
   alignas(64) uint8_t by_position[128];
   store(by_position, aie::transpose(load<int16_t, 64>(weights), 8, 8));
   IRON_PIPELINE (row, 8)
-    store(spread + 128 * row, aie::transpose(load<int16_t, 8>(by_position + 16 * row).grow_replicate<64>(), 8, 8));
+    store(spread + 128 * row,
+          aie::transpose(load<int16_t, 8>(by_position + 16 * row).grow_replicate<64>(), 8, 8));
   IRON_NO_UNROLL
   for (unsigned column = 0; column < kColumns; ++column) {
     WideSum sum = load_tile(sums + kSumsBytes * column);
