@@ -96,7 +96,9 @@ def changing_calls(calls: int, seed: int) -> None:
         op, variant = cases[call % len(cases)]
         columns = int(rng.integers(1, MOST_COLUMNS))
         shape = int(rng.integers(1, MOST_ELEMENTS // columns + 1)), columns
-        rows = {"rows": int(rng.integers(1, 6))} if "rows" in inspect.signature(op.example).parameters else {}
+        # One row has kernels of its own, so each operator gets every count in turn.
+        count = call // len(cases) % 5 + 1
+        rows = {"rows": count} if "rows" in inspect.signature(op.example).parameters else {}
         op(*op.example(shape, **(variant | rows)))
 
 

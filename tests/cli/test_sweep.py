@@ -130,10 +130,8 @@ def test_a_dispatch_that_hangs_once_is_repeated_and_a_wrong_image_fails_its_own_
     chip.miscompiled.add("dequant_i32_bf16")
     report = iron(*ONE, "dequant_i32_bf16", "--backend", "npu", "--sizes", "64,128", "--json", status=1)
     errors = [row["error"] for row in report["results"]]
-    assert errors[:2] == [None, None] and ["IRON_PEANO_FLAGS" in error for error in errors[2:]] == [
-        True,
-        True,
-    ]
+    assert errors[:2] == [None, None]
+    assert ["computes wrong results" in error for error in errors[2:]] == [True, True]
 
 
 @pytest.mark.extensive

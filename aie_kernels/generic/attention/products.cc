@@ -27,7 +27,7 @@ IRON_INLINE const uint8_t *rows_of(Input object, Work &work, Positions seen) {
   for (unsigned j = seen.first; j < seen.end; ++j, from += kSlab * kHeadBytes) {
     uint8_t *to = work.staged + j * kPitch;
     IRON_NO_UNROLL
-    for (unsigned i = 0; i < job.heads * kDepth / 32; ++i) {
+    for (unsigned i = 0; i < job.heads * (kDepth / 32); ++i) {
       Bits bits;
       if constexpr (kCache == kBf16) {
         bits = load<int16_t>(from + 64 * i);
