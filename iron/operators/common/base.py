@@ -16,7 +16,7 @@ from iron.formats.checks import integer, one_of
 from iron.operators.common import calls
 from iron.operators.common.accuracy import Verdict, located, ulps
 from iron.operators.common.arrays import as_tuple, like, plain
-from iron.operators.common.trials import Trial
+from iron.operators.common.trials import Trial, with_extremes
 from iron.program import Array, Cost, Plan
 from iron.program.compile import all_npu_designs, build, mlir_texts, npu_designs
 from iron.program.cost import cost_of
@@ -45,6 +45,8 @@ class Operator(ABC):
     name: ClassVar[str]
     cases: ClassVar[tuple[Case, ...]] = (Case("default"),)
     trial_shape: ClassVar[tuple[int, int]] = (64, 2048)
+    # This is set where the kernels take other branches for huge, tiny, zero or non-finite values.
+    tries_extremes: ClassVar[bool] = False
     # The command line renames these options of the constructor, since `example` has keywords of those names.
     flag_names: ClassVar[dict[str, str]] = {}
     default_channels: ClassVar[int] = 2
@@ -127,7 +129,10 @@ class Operator(ABC):
     def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
         """List calls on the same image that between them reach each of its kernels and branches."""
         own = self.trial_inputs(*inputs, **keywords)
-        return [Trial("random values", own, noise=self._allowed_error(*own))]
+        trials = [Trial("random values", own, noise=self._allowed_error(*own))]
+        if self.tries_extremes:
+            trials.append(with_extremes(own))
+        return trials
 
     def elements(self, *inputs: Any, **keywords: Any) -> int:
         """Count the values that the call handles, or for a matmul its multiply-adds."""

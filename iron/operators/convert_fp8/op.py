@@ -11,7 +11,6 @@ from iron.operators.common.accuracy import Verdict, ulps
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.streaming import stream
-from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.convert_fp8.design import design, factor_record
 from iron.operators.convert_fp8.reference import convert_fp8, divides
 from iron.program import Array, Plan
@@ -31,6 +30,7 @@ class ConvertFP8(Operator):
     """
 
     name = "convert_fp8"
+    tries_extremes = True
     floats_vary = True
     cases: ClassVar[tuple[Case, ...]] = (
         Case("bf16 to e4m3", {"dtype": "e4m3"}),
@@ -87,10 +87,6 @@ class ConvertFP8(Operator):
 
     def variant(self, x: np.ndarray, scale: Any = 1.0) -> dict[str, Any]:
         return {"source": NAMES[x.dtype]}
-
-    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        (plain,) = super().trials(*inputs, **keywords)
-        return [plain, with_extremes(plain.inputs)]
 
     def example(
         self, shape: tuple[int, int], seed: int = 0, source: str = "bf16"

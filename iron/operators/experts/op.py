@@ -24,7 +24,6 @@ from iron.operators.forms.records import MOST_ROWS
 from iron.operators.matmul.base import MatmulOperator, PackedMatmul
 from iron.operators.matmul.design import output, padded_columns
 from iron.operators.matmul.layout import SLICE, WeightInfo
-from iron.operators.matmul.trials import MANY_ROWS
 from iron.operators.weight_only_matmul.op import WeightOnlyMatmul
 from iron.program import Array, Plan
 
@@ -116,11 +115,7 @@ class Experts(MatmulOperator):
         return verdicts[at]
 
     def all_designs(self, x: Any, packed: PackedExperts, chosen: Any) -> list[Design]:
-        """Cover both the GEMV and the GEMM, since the number of rows chooses between them."""
-        own, x = super().all_designs(x, packed, chosen), operand(x, "x", WIDE)
-        for rows in (1, MANY_ROWS):
-            own += super().all_designs(np.zeros((rows, x.shape[-1]), x.dtype), packed, chosen)
-        return list(dict.fromkeys(own))
+        return self._designs_for_any_rows(x, packed, chosen)
 
     def trials(self, x: Any, packed: PackedExperts, chosen: Any) -> list[Trial]:
         """These are the matmul's own, as the second of two experts, and then once more straight after."""

@@ -8,7 +8,6 @@ from iron.formats.minifloat import round_to
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
-from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.forms.records import declare_with_records
 from iron.operators.gelu.design import design
 from iron.operators.gelu.reference import gelu
@@ -24,6 +23,7 @@ class GELU(RowsOperator):
     """
 
     name = "gelu"
+    tries_extremes = True
     cases = (Case("erf"), Case("tanh, f32", {"approximate": True}, {"dtype": "f32"}))
 
     def __init__(self, approximate: bool = False, **placement: Any) -> None:
@@ -49,10 +49,6 @@ class GELU(RowsOperator):
 
     def variant(self, x: np.ndarray) -> dict[str, Any]:
         return {"dtype": NAMES[x.dtype]}
-
-    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        (plain,) = super().trials(*inputs, **keywords)
-        return [plain, with_extremes(plain.inputs)]
 
     def example(self, shape: tuple[int, int], seed: int = 0, dtype: str = "bf16") -> tuple[np.ndarray]:
         return (sample(shape, dtype, seed),)

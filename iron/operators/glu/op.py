@@ -8,7 +8,6 @@ from iron.formats.minifloat import round_to, to_float64
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
-from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.forms.records import declare_with_records
 from iron.operators.glu.design import design
 from iron.operators.glu.reference import glu
@@ -24,6 +23,7 @@ class GLU(RowsOperator):
     """
 
     name = "glu"
+    tries_extremes = True
     cases = (
         Case("silu"),
         Case("gelu", {"activation": "gelu"}),
@@ -55,10 +55,6 @@ class GLU(RowsOperator):
 
     def variant(self, gate: np.ndarray, up: np.ndarray) -> dict[str, Any]:
         return {"gate": NAMES[gate.dtype], "up": NAMES[up.dtype]}
-
-    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        (plain,) = super().trials(*inputs, **keywords)
-        return [plain, with_extremes(plain.inputs)]
 
     def example(
         self, shape: tuple[int, int], seed: int = 0, gate: str = "bf16", up: str = "bf16"

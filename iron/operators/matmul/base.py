@@ -65,6 +65,13 @@ class MatmulOperator(Operator):
     def trial_inputs(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
         return self.trials(*inputs, **keywords)[0].inputs
 
+    def _designs_for_any_rows(self, x: Any, *rest: Any) -> list[Design]:
+        """Cover both the GEMV and the GEMM, since the number of rows chooses between them."""
+        own, x = super().all_designs(x, *rest), operand(x, "x", WIDE)
+        for rows in (1, MANY_ROWS):
+            own += super().all_designs(np.zeros((rows, x.shape[-1]), x.dtype), *rest)
+        return list(dict.fromkeys(own))
+
 
 class PackedMatmul(MatmulOperator):
     """`packed = op.repack(weight, bias)` once, and then `op(x, packed)` gives `x @ weight.T + bias`.
@@ -196,11 +203,7 @@ class PackedMatmul(MatmulOperator):
             return check_product(results[0], wide, weight, sizes, bias, promised, moved)
 
     def all_designs(self, x: Any, packed: PackedWeight) -> list[Design]:
-        """Cover both the GEMV and the GEMM, since the number of rows chooses between them."""
-        own, x = super().all_designs(x, packed), operand(x, "x", WIDE)
-        for rows in (1, MANY_ROWS):
-            own += super().all_designs(np.zeros((rows, x.shape[-1]), x.dtype), packed)
-        return list(dict.fromkeys(own))
+        return self._designs_for_any_rows(x, packed)
 
     def trials(self, x: Any, packed: PackedWeight) -> list[Trial]:
         variant = self.variant(operand(x, "x", WIDE), self._own(packed))

@@ -8,7 +8,6 @@ from iron.formats.packing import ceil_div
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Operator
 from iron.operators.common.streaming import stream
-from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_bfp.design import design
 from iron.operators.quantize_bfp.reference import quantize_bfp
 from iron.program import Array, Plan
@@ -22,6 +21,7 @@ class QuantizeBFP(Operator):
     """
 
     name = "quantize_bfp"
+    tries_extremes = True
 
     def _plan(self, plan: Plan, x: Any) -> Array:
         x = operand(x, "x", (BF16,))
@@ -36,10 +36,6 @@ class QuantizeBFP(Operator):
 
     def elements(self, x: Any) -> int:
         return int(operand(x, "x", (BF16,)).size)
-
-    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        (plain,) = super().trials(*inputs, **keywords)
-        return [plain, with_extremes(plain.inputs)]
 
     def example(self, shape: tuple[int, int], seed: int = 0) -> tuple[np.ndarray]:
         return (sample(shape, "bf16", seed),)

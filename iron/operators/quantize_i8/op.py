@@ -10,7 +10,6 @@ from iron.limits import MAX_K, check_limit
 from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
-from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_i8.design import design
 from iron.operators.quantize_i8.reference import check_codes, quantize_i8
 from iron.operators.rows.task import RowsOperator, declare, in_groups, streamed
@@ -26,6 +25,7 @@ class QuantizeI8(RowsOperator):
     """
 
     name = "quantize_i8"
+    tries_extremes = True
     group_size: int | None = None  # pickles of the first release have none
     cases = (
         *(Case(dtype, variant={"dtype": dtype}) for dtype in ("bf16", "f16", "f32")),
@@ -69,10 +69,6 @@ class QuantizeI8(RowsOperator):
 
     def variant(self, x: np.ndarray) -> dict[str, Any]:
         return {"dtype": NAMES[x.dtype]}
-
-    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        (plain,) = super().trials(*inputs, **keywords)
-        return [plain, with_extremes(plain.inputs)]
 
     def example(self, shape: tuple[int, int], seed: int = 0, dtype: str = "bf16") -> tuple[np.ndarray]:
         return (sample(shape, dtype, seed),)

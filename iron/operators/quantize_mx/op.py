@@ -10,7 +10,6 @@ from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case, Operator
 from iron.operators.common.mx import BLOCK_BYTES, CODE_DTYPES
 from iron.operators.common.streaming import stream
-from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.quantize_mx.design import design
 from iron.operators.quantize_mx.reference import quantize_mx
 from iron.program import Array, Plan
@@ -24,6 +23,7 @@ class QuantizeMX(Operator):
     """
 
     name = "quantize_mx"
+    tries_extremes = True
     cases = (
         Case("e4m3"),
         Case("e5m2 from f16, rceil", {"element": "e5m2", "scale_rule": "rceil"}, {"dtype": "f16"}),
@@ -56,10 +56,6 @@ class QuantizeMX(Operator):
 
     def variant(self, x: np.ndarray) -> dict[str, Any]:
         return {"dtype": NAMES[x.dtype]}
-
-    def trials(self, *inputs: Any, **keywords: Any) -> list[Trial]:
-        (plain,) = super().trials(*inputs, **keywords)
-        return [plain, with_extremes(plain.inputs)]
 
     def example(self, shape: tuple[int, int], seed: int = 0, dtype: str = "bf16") -> tuple[np.ndarray]:
         return (sample(shape, dtype, seed),)
