@@ -138,6 +138,14 @@ def system_python_folders() -> list[Path]:
     return [*system_libraries("python3*/dist-packages"), *system_libraries("python3.*/site-packages")]
 
 
+def zeroed_pages(nbytes: int) -> mmap.mmap:
+    """Map zeros that take memory only as they are written, a small page at a time."""
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # A kernel without huge pages refuses the advice.
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return pages
+
+
 def map_file(descriptor: int, start: int) -> memoryview:
     """Map a file from `start` to its end, for reading. Its pages come at once, which spares faults."""
     flags = mmap.MAP_SHARED | mmap.MAP_POPULATE

@@ -14,6 +14,7 @@ from iron.backends.buffers import BYTE, Role, Store, Variable, View
 from iron.dataflow.expression import Expression, Int, same
 from iron.errors import IronError, IronTypeError, IronValueError, NotAnArrayError
 from iron.limits import MAX_ELEMENTS, check_limit
+from iron.linux import zeroed_pages
 from iron.program import arithmetic, deferred, views
 from iron.program.parameters import is_users_turn, librarys_turn, pinned, refuse, scrutiny, unwrap, wrap
 from iron.tensors import as_dtype, as_numpy
@@ -41,6 +42,7 @@ class Tracer(Protocol):
 
 tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
 _MOST_WAITING = 100  # A longer chain is computed in parts, so that a loop does not hold all its history.
+_HUGE_PAGE = 2 << 20
 _stores: WeakValueDictionary[int, Store] = WeakValueDictionary()
 
 
@@ -61,24 +63,17 @@ class Array(arithmetic.Arithmetic):
             self.where = plan.scratch(values.shape, values.dtype).where
             self[...] = values
         else:
-            self.where = Array.zeros(values.shape, values.dtype).where
+            self.where = _allocate(values.shape, values.dtype).where
             self.where.over(self._variable("Array").data)[...] = values
 
     @staticmethod
     def zeros(shape: int | Sequence[int], dtype: Any) -> "Array":
         """Make an Array of zeros. On the host, its pages take no memory until they are written."""
-        sizes = [int(size) for size in np.broadcast_shapes(shape)]
-        dtype = as_dtype(dtype)
-        if dtype.kind in "OSUTMm":
-            raise IronTypeError(f"an Array must be of numbers, but got {dtype}")
-        check_limit("the size of an Array", math.prod(sizes), MAX_ELEMENTS)
+        sizes, dtype = [int(size) for size in np.broadcast_shapes(shape)], as_dtype(dtype)
         if tracing.get():
+            _check_array(sizes, dtype)
             return Array(np.zeros(sizes, dtype))
-        nbytes = math.prod(sizes) * dtype.itemsize
-        raw = np.zeros(nbytes + 63, BYTE)
-        start = -raw.ctypes.data % 64  # It begins on a cache line.
-        store = store_of(Variable(raw[start : start + nbytes]))
-        return Array.of(views.contiguous(store, 0, sizes, dtype))
+        return _allocate(sizes, dtype, is_sparse=True)
 
     @staticmethod
     def of(where: View) -> "Array":
@@ -274,12 +269,31 @@ def _waiting(name: str, operands: list[Any], shape: tuple[int, ...], dtype: np.d
                 length += earlier.length
             else:
                 each._variable("arithmetic")
-    result = Array.zeros(shape, dtype)
+    result = _allocate(shape, dtype)
     if result.size:
         kept = tuple(each.copy() if isinstance(each, np.ndarray) else each for each in operands)
         with deferred.lock:
             deferred.waiting[result._variable("arithmetic")] = deferred.Waiting(name, kept, dtype, length)
     return result
+
+
+def _check_array(shape: Sequence[int], dtype: np.dtype) -> None:
+    if dtype.kind in "OSUTMm":
+        raise IronTypeError(f"an Array must be of numbers, but got {dtype}")
+    check_limit("the size of an Array", math.prod(shape), MAX_ELEMENTS)
+
+
+def _allocate(shape: Sequence[int], dtype: np.dtype, is_sparse: bool = False) -> Array:
+    """Make zeros on the host. NumPy's huge pages are faster to fill, but one value costs a whole one."""
+    _check_array(shape, dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if is_sparse and nbytes >= _HUGE_PAGE:
+        data = np.frombuffer(zeroed_pages(nbytes), BYTE)
+    else:
+        raw = np.zeros(nbytes + 63, BYTE)
+        start = -raw.ctypes.data % 64  # It begins on a cache line.
+        data = raw[start : start + nbytes]
+    return Array.of(views.contiguous(store_of(Variable(data)), 0, list(shape), dtype))
 
 
 def store_of(variable: Variable) -> Store:

@@ -210,6 +210,9 @@ class TestSmolLM2:
             else:
                 chat(client, user(f"Is {n} {'very ' * (n % 3)}large?"), n % 2 == 0, max_tokens=2)
 
+        # Each size of pass keeps a plan of a few MB. Drafts choose sizes by the clock, so meet all first.
+        for tokens in (2, 4, 8, 17, 33, 49, 65):
+            client.completions.create(model=SMOLLM, prompt=[tokens + 100] * tokens, max_tokens=2)
         for n in range(100, 170):  # of three digits, so that no later request is larger
             ask(n)
         before = resident(process)
@@ -218,6 +221,7 @@ class TestSmolLM2:
         growth = resident(process) - before
         print(f"{before / 1e6:.1f} MB grew by {growth / 1e6:.2f} MB")
         assert growth < 4e6
+        assert before < 1e9  # A cache takes memory only for the tokens that it holds.
 
     def test_serving_takes_under_5_percent_of_the_decoders_time(self, server):
         """In CPU time, which other load disturbs little. The event loop is the main thread."""

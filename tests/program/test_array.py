@@ -1,5 +1,7 @@
 import copy
+import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,3 +128,14 @@ def test_an_array_moves_between_back_ends(chip):
         data[row] += data[row - 1] + 1
     array[0] = data[0] = data[3]
     assert_identical(SumAndDifference(backend="npu")(array, array)[0].numpy(), 2 * data + 1)
+
+
+def test_zeros_take_memory_only_where_they_are_written():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    before, cache = resident(), Array.zeros((64, 1 << 20), "f32")
+    for layer in cache:
+        layer[:8] = 1.0
+    assert resident() - before < cache.nbytes / 16
+    assert cache[63, 4:12].numpy().tolist() == [1] * 4 + [0] * 4
