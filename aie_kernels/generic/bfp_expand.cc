@@ -6,9 +6,23 @@ using namespace iron;
 
 namespace {
 
-// The factors of a span's 32 channels.
+// One factor of each of 32 channels. Each fills its own row of a tile.
+class SpreadFactor {
+  alignas(64) uint8_t tiles[kTilesPerBand][128];
+
+public:
+  IRON_INLINE void set(const Bits &factors) {
+    alignas(64) uint8_t plain[64];
+    store_halves(plain, factors);
+    IRON_PIPELINE (j, kTilesPerBand)
+      store(tiles[j], along_rows(plain + 16 * j));
+  }
+  IRON_INLINE WideBf16 operator[](unsigned j) const { return load<bfloat16, 64>(tiles[j]); }
+};
+
+// The factors of a span are spread once, for all its tiles.
 struct Factors {
-  alignas(64) uint8_t scale[64], centre[64], offset[64];
+  SpreadFactor scale, centre, offset;
 };
 
 // A code of under 8 bits, put in the mantissa of 128.0, reads as 128 more.
@@ -34,12 +48,11 @@ IRON_INLINE Bits finite(const Bf16 &factor, uint8_t *spoiled) {
 
 IRON_INLINE void keep_factors(Factors &to, const Record &record, unsigned group, uint8_t *spoiled) {
   if constexpr (kHasGroupScales)
-    store_halves(to.scale, finite(record.short_scale(group), spoiled));
+    to.scale.set(finite(record.short_scale(group), spoiled));
   if constexpr (IRON_ZEROS)
-    store_halves(to.centre,
-                 as_bits(aie::to_float<bfloat16>(aie::add(record.zeros(group).unpack(), i16(kExcess)))));
+    to.centre.set(as_bits(aie::to_float<bfloat16>(aie::add(record.zeros(group).unpack(), i16(kExcess)))));
   if constexpr (IRON_OFFSETS)
-    store_halves(to.offset, finite(narrow(record.offset(group)), spoiled));
+    to.offset.set(finite(narrow(record.offset(group)), spoiled));
 }
 
 // Tiles are [channel][k], in the order of their use: within a slice [k / 8 % 2][channel / 8][k / 16], since
@@ -47,21 +60,22 @@ IRON_INLINE void keep_factors(Factors &to, const Record &record, unsigned group,
 struct Work {
   uint8_t tiles[kSlices][4 * kTilesPerBand * kBfpTileBytes];
   uint8_t spoiled[64]; // bf16: NaN or zero for each channel
+  Factors factors[2];  // of the present slice's spans
 };
 
-static_assert(sizeof(Work) == 9280);
+static_assert(sizeof(Work) == 12352);
 
-// The factors of eight channels. Each fills its own row of a tile.
+// The factors of eight channels.
 class TileFactors {
   const WideBf16 one = aie::broadcast<int16_t, 64>(kOne).cast_to<bfloat16>();
   const WideBf16 scale, centre, offset;
 
 public:
   IRON_INLINE TileFactors(const Factors &of_span, unsigned j)
-      : scale(kHasGroupScales ? along_rows(of_span.scale + 16 * j) : one),
-        centre(IRON_ZEROS ? along_rows(of_span.centre + 16 * j)
+      : scale(kHasGroupScales ? of_span.scale[j] : one),
+        centre(IRON_ZEROS ? of_span.centre[j]
                           : aie::broadcast<bfloat16, 64>(bfloat16(float(kExcess + kMidpoint)))),
-        offset(IRON_OFFSETS ? along_rows(of_span.offset + 16 * j) : one) {}
+        offset(IRON_OFFSETS ? of_span.offset[j] : one) {}
 
   IRON_INLINE WideSum weights(const Codes &codes) const {
     WideSum values = aie::mul(as_floats(codes), scale);
@@ -94,13 +108,12 @@ extern "C" void IRON_TAGGED(bfp_expand)(Input w, Output work_bytes, Output state
   const Record record(w, state, room);
   if (state.is_first_record())
     clear<64>(work.spoiled);
-  Factors factors[kSpansPerSlice];
   IRON_NO_UNROLL
   for (unsigned slice = 0; slice < record.slices; ++slice) {
     IRON_UNROLL
     for (unsigned half = 0; half < kSpansPerSlice; ++half)
-      keep_factors(factors[half], record, (slice * kSlice + half * kSpan) / IRON_GROUP, work.spoiled);
-    expand_slice(record.codes(slice), factors, work.tiles[slice]);
+      keep_factors(work.factors[half], record, (slice * kSlice + half * kSpan) / IRON_GROUP, work.spoiled);
+    expand_slice(record.codes(slice), work.factors, work.tiles[slice]);
   }
   // The last record has already left the bias there.
   store(state.bias, aie::add(Sum(load<float>(state.bias)), load<bfloat16>(work.spoiled)).to_vector<float>());

@@ -17,13 +17,15 @@ constexpr unsigned kPitch = kActivations == Activations::kPlain ? kSlices * kSli
 
 struct Work {
   uint8_t weights[kSlices][4][kTilesPerBand][64]; // tiles [k][channel]
-  uint8_t factors[2 * kSlices][kGroupBytes];
-  uint8_t x[kSlices][4][64];             // tiles [row][k]
-  uint8_t x_scales[kSlices][128];        // bf16 tiles, with each row's own in all of it
-  uint8_t scaled_sums[2 * kSlices][128]; // the same, of a span's codes times kMidpoint and that scale
+  uint8_t x[kSlices][4][64];                      // tiles [row][k]
+  uint8_t x_scales[kSlices][128];                 // bf16 tiles, with each row's own in all of it
+  uint8_t factors[2 * kSlices][kGroupBytes];      // Only groups of 16 need the second half.
+  uint8_t scaled_sums[2 * kSlices]
+                     [128]; // For offsets: tiles of a span's codes times kMidpoint and x's scale.
 };
 
-static_assert(sizeof(Work) == 17408);
+// A format that needs neither of those has no room for them.
+static_assert(sizeof(Work) == 17408 && __builtin_offsetof(Work, factors[kSlices]) == 13312);
 
 IRON_INLINE void expand_codes(const Record &record, Work &work) {
   IRON_LOOP (slice, record.slices) {

@@ -1,5 +1,7 @@
 // What every format shares: how a strip starts and ends, the staging of records that take several objects of
 // IRON_OBJECT bytes, and the gathering of a band from rows of IRON_GATHERED bytes.
+// IRON_WHOLE_ROWS says that some format's x has one scale for each row, or none.
+// With IRON_GATES_AT, a strip may be one of gates, which then multiply the next: see matmul_gate.cc.
 #include <iron/encode.h>
 #include <iron/limbs.h>
 #include <iron/matmul.h>
@@ -20,19 +22,23 @@ IRON_INLINE Sum times(const Sum &v, const aie::vector<float, kLanes> &scale) {
 }
 
 template <Format Out>
-IRON_INLINE void finish(const uint8_t *sums, const State &state, unsigned row, uint8_t *y) {
+IRON_INLINE void finish(const uint8_t *sums, const State &state, unsigned row, uint8_t *work, uint8_t *y) {
   const auto bits = load_row(sums, row, state.command.has_tiles);
   if constexpr (Out == kInt32) {
     store(y, bits);
   } else {
     const Command &command = state.command;
-    Sum v(command.has_integer_sums ? aie::to_float<float>(bits) : bits.cast_to<float>());
+    Sum v(IRON_WHOLE_ROWS && command.has_integer_sums ? aie::to_float<float>(bits) : bits.cast_to<float>());
     if (command.has_channel_scales)
       v = times(v, load<float>(state.channel_scales));
-    if (command.has_row_scales)
+    if (IRON_WHOLE_ROWS && command.has_row_scales)
       v = times(v, aie::broadcast<int32_t, kLanes>(state.row_scales[row % kGemmRows]).cast_to<float>());
     v = aie::add(v, Sum(load<float>(state.bias)));
-    if (Out == kBf16 && command.is_in_pieces)
+    if (IRON_GATES_AT && state.is_gates)
+      store(work + 64 * row, narrow(v));
+    else if (IRON_GATES_AT && command.is_gated)
+      store(y, scaled(load<bfloat16>(work + IRON_GATES_AT + 64 * row), Limbs<1>{narrow(v)}));
+    else if (Out == kBf16 && command.is_in_pieces)
       store(y, (state.piece ? v.extract<16>(1) : v.extract<16>(0)).to_vector<float>());
     else
       store_sum<Out>(y, v);
@@ -41,10 +47,12 @@ IRON_INLINE void finish(const uint8_t *sums, const State &state, unsigned row, u
 
 } // namespace
 
-extern "C" void matmul_begin(Input command, Output sums, Output state_bytes, int32_t half) {
+// The first bit of `role` is the core's half of the strip, and the second says that it is one of gates.
+extern "C" void matmul_begin(Input command, Output sums, Output state_bytes, int32_t role) {
   State &state = State::at(state_bytes);
   store(state_bytes, load<int32_t, 16>(command));
-  state.command.half += half;
+  state.command.half += role & 1;
+  state.is_gates = role >> 1;
   state.slices_left = state.command.slices;
   state.part = state.record_at = state.staged_bytes = state.gathered_rows = 0;
   state.finished_rows = state.piece = 0;
@@ -74,10 +82,15 @@ extern "C" void matmul_gather(Input x, Output band, Output state_bytes) {
 #endif
 
 // One row at each call. Rows that leave in pieces all give their first piece, and then all their second.
+#if IRON_GATES_AT
+extern "C" void matmul_finish(Input sums, Output state_bytes, Output work, Output y) {
+#else
 extern "C" void matmul_finish(Input sums, Output state_bytes, Output y) {
+  uint8_t *const work = nullptr;
+#endif
   const Modes modes;
   State &state = State::at(state_bytes);
-  finish<IRON_OUTPUT>(sums, state, state.finished_rows, y);
+  finish<IRON_OUTPUT>(sums, state, state.finished_rows, work, y);
   if (++state.finished_rows == state.command.rows)
     state.finished_rows = 0, ++state.piece;
 }

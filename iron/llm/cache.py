@@ -53,6 +53,11 @@ class CacheInput(NamedTuple):
     next_state: Array | None  # The pass writes them here, so that one that fails spoils nothing.
     tokens: int  # The rows after so many are padding.
 
+    def last_token(self) -> "CacheInput":
+        """Give the input of a further pass over the last of these tokens."""
+        tracks = [TrackInput(arrays, start + self.tokens - 1) for arrays, start in self.tracks]
+        return self._replace(tracks=tracks, tokens=1)
+
 
 class CacheLayout(NamedTuple):
     tracks: Mapping[Track, int]  # This counts the layers of each.
@@ -197,6 +202,8 @@ class DecoderCache:
 
     def advance(self, count: int) -> None:
         """Count the tokens of a pass that has succeeded."""
+        if not count:
+            return
         self.length, self._states = self.length + count, self._states[::-1]
         if self.length % _SNAPSHOT_PERIOD < count:
             self.take_snapshot()

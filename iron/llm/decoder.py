@@ -10,13 +10,13 @@ from iron.dataflow import COLUMNS
 from iron.formats.dtypes import BF16, DTYPES
 from iron.llm.cache import CacheInput, CacheLayout, Track
 from iron.llm.config import Config
-from iron.llm.network import DecoderNetwork
+from iron.llm.network import DecoderNetwork, nothing_to_add
 from iron.llm.parts import AttentionSpec, DeltaSpec, HistorySpec
 from iron.llm.passes import MOST_SHORT
 from iron.llm.rope import Rope
 from iron.llm.routing import RoutedProgram
-from iron.operators import Attention, BlockFloatAttention, Cast, Combine, GatedDeltaRule, RoPE
-from iron.program import Array, Program
+from iron.operators import Add, Attention, BlockFloatAttention, Cast, Combine, GatedDeltaRule, RoPE
+from iron.program import Array, Program, SharedImages
 
 Angles = tuple[Array, Array]  # The cosines and the sines.
 
@@ -25,6 +25,10 @@ class Decoder:
     """Each program takes the embeddings x of some tokens, their angles for each of `ropes`, and the cache.
 
     It appends the tokens to the cache, which has this `layout`. `logits` may write to `out`.
+
+    Only the last token of a prompt needs the layers from `split` on, but for the keys and values of the
+    first of them. So a block stops there, and writes that token's residual stream to `out`. `finish` takes
+    it on to the logits.
     """
 
     def __init__(
@@ -49,6 +53,15 @@ class Decoder:
                 track = Track(2, (spec.kv_heads, spec.head_size), DTYPES[kv], reach)
             self._layers.setdefault(track, {})[spec.layer] = None
         self.layout = CacheLayout({track: len(layers) for track, layers in self._layers.items()}, state)
+
+        # A recurrent state has no way to take one token again.
+        self.split = max(
+            spec.layer + 1 if spec in self.delta_rules else spec.layer for spec in network.memory
+        )
+        self._add, self._images = Add("f32", **place), SharedImages()
+        self.finish = (
+            Program(self._finish, images=self._images) if self.split and not network.routed else None
+        )
 
         self.logits: Program | RoutedProgram
         self.prefill: Program | RoutedProgram
@@ -86,14 +99,35 @@ class Decoder:
         assert not isinstance(h, tuple)
         return self.network.logits(h, out)
 
-    def _prefill(self, *inputs: Any) -> None:
-        """Fill the cache. Nothing is returned, so the head and most of the last layer fall away."""
-        self._logits(*inputs)
+    def finish_on_decodings_image(self, *one_token: Any) -> None:
+        """Spare a switch of images before the next token. Threads that race here add the same units."""
+        if not self._images.tasks and isinstance(self.logits, Program):
+            self._images.add(self.logits.plan(*one_token))
+
+    def _prefill(self, x: Array, angles: Sequence[Angles], cache: CacheInput, out: Array | None) -> None:
+        self._fill_cache(x, self._context(angles, cache), CacheInput(*cache).tokens, out)
 
     def _narrow_prefill(
-        self, x: Array, angles: Sequence[Angles], cache: CacheInput, out: None = None
+        self, x: Array, angles: Sequence[Angles], cache: CacheInput, out: Array | None
     ) -> None:
-        self.network.start(x, self._context(angles, cache, is_narrow=True))
+        self._fill_cache(x, self._context(angles, cache, is_narrow=True), CacheInput(*cache).tokens, out)
+
+    def _fill_cache(self, embedded: Array, context: "_CachedContext", tokens: int, out: Array | None) -> None:
+        network = self.network
+        x, extras = network.unpack(embedded)
+        h, x = network.run(range(self.split), nothing_to_add(x), x, context, extras)
+        if out is not None:
+            self._add(h[tokens - 1 : tokens], x[tokens - 1 : tokens], out=out)
+        if self.split < len(network.blocks):  # Nobody reads its result, so most of this layer falls away.
+            network.run(range(self.split, self.split + 1), h, x, context, extras)
+
+    def _finish(
+        self, embedded: Array, angles: Sequence[Angles], cache: CacheInput, out: Array, x: Array
+    ) -> Array:
+        _, extras = self.network.unpack(embedded)
+        h = self.network.resume(self.split, nothing_to_add(x), x, self._context(angles, cache), extras)
+        assert not isinstance(h, tuple)
+        return self.network.logits(h, out)
 
     def _context(
         self, angles: Sequence[Angles], cache: CacheInput, is_narrow: bool = False

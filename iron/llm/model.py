@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 __all__ = ["KV_TYPES", "Model", "State", "load"]
 
 KV_TYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp8": "e4m3", "e4m3": "e4m3"}
-_WARM_UP_TOKENS = 17  # They make the smallest block, and a single token.
+_WARM_UP_TOKENS = 16  # They make the smallest block.
 
 
 class Model:
@@ -96,6 +96,7 @@ class Model:
         """Build the kernels that generating needs, so that no answer waits for a compiler."""
         ids = [0] * min(_WARM_UP_TOKENS, self.context)
         self.new_state().feed_prompt(ids)
+        self.new_state().feed(ids[:1])
         if self.backend == "npu":  # A long prompt has images of its own.
             block = next(self.new_state().passes(ids, 0, "prompt", narrow=False))
             block.program(*block.inputs)

@@ -1,6 +1,6 @@
 """A whole model: its embedding, its blocks, its last norm and, but for an encoder, its head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,12 @@ from iron.llm.rope import Rope
 from iron.program import Array
 
 AnyBlock = BlockFunction | RoutedBlock
+Extras = Mapping[int, tuple[Array, ...]]  # These layers' blocks take these further arguments.
+
+
+def nothing_to_add(x: Array) -> Any:
+    """Give the h that goes with a residual stream which is complete."""
+    return np.zeros(x.shape, BF16)
 
 
 class DecoderNetwork:
@@ -30,17 +36,33 @@ class DecoderNetwork:
         self.memory = parts.memory
         self.routed = [(at, each) for at, each in enumerate(self.blocks) if isinstance(each, RoutedBlock)]
 
-    def start(self, x: Array, context: TokenContext) -> Array | Routing:
+    def start(self, embedded: Array, context: TokenContext) -> Array | Routing:
         """Run from the embeddings, f32 [T, hidden], to the last norm's result, or to the first router."""
-        h: Any = np.zeros(x.shape, BF16)
-        return self.resume(0, h, x, context)
+        x, extras = self.unpack(embedded)
+        return self.resume(0, nothing_to_add(x), x, context, extras)
 
-    def resume(self, layer: int, h: Array, x: Array, context: TokenContext) -> Array | Routing:
-        for block in self.blocks[layer:]:
-            if isinstance(block, RoutedBlock):
-                return block.route(h, x, context)
-            h, x = block(h, x, context)
+    def unpack(self, embedded: Array) -> tuple[Array, Extras]:
+        """Give the residual stream before the first layer, and what else the embeddings hold for each."""
+        return embedded, {}
+
+    def resume(
+        self, first: int, h: Array, x: Array, context: TokenContext, extras: Extras | None = None
+    ) -> Array | Routing:
+        end = next((layer for layer, _ in self.routed if layer >= first), len(self.blocks))
+        h, x = self.run(range(first, end), h, x, context, extras or {})
+        if end < len(self.blocks):
+            return dict(self.routed)[end].route(h, x, context)
         return self.norm(h, x)[0]
+
+    def run(
+        self, layers: range, h: Array, x: Array, context: TokenContext, extras: Extras
+    ) -> tuple[Array, Array]:
+        """Run some layers, none of which has a router."""
+        for layer in layers:
+            block = self.blocks[layer]
+            assert not isinstance(block, RoutedBlock)
+            h, x = block(h, x, context, *extras.get(layer, ()))
+        return h, x
 
     def logits(self, h: Array, out: Array | None = None) -> Array:
         return self.head(h, out)[0]

@@ -3,6 +3,9 @@
 A *short* pass has up to 8 tokens. On the NPU it is one dispatch, and a token gets the same bits in any such
 pass. A *block* has more, and runs on images of its own, which round in another way. On `cpu` the two agree.
 A *narrow* block has one image for all its steps, and the bits of any other block.
+
+Only one token's logits are wanted after a prompt, so its blocks skip the head. That token is *finished* by a
+pass of its own over the last layer and the head.
 """
 
 import math
@@ -25,7 +28,7 @@ MOST_SHORT = SHORT_ROWS[-1]
 _SMALL_GRANULE, _LARGE_GRANULE = 16, PADDING
 _STEPS_A_LAYER = 12
 # A narrow block loses a second for so many multiply-adds of its matmuls, and of attention's scores.
-_NARROW_RATES = {"npu1": (0.97e12, 1.7e10), "npu2": (13e12, 1.2e11)}
+_NARROW_RATES = {"npu1": (1.2e12, 6.9e10), "npu2": (13e12, 1.2e11)}
 
 
 class PassSize(NamedTuple):
@@ -33,6 +36,7 @@ class PassSize(NamedTuple):
     rows: int  # These are the tokens and their padding.
     has_logits: bool
     is_narrow: bool = False  # Attention makes do with a few cores, so that the block needs one image.
+    is_finished: bool = False  # A pass for its last token follows.
 
     @property
     def is_block(self) -> bool:
@@ -49,39 +53,46 @@ def cut_passes(
     config: Config,
     backend: str,
     target: str,
-    tail: int = 1,
+    tail: int = 0,
     position: int | None = None,
     shares_cores: bool = False,
+    can_finish: bool = True,
 ) -> Iterator[PassSize]:
     """Plan the passes that append so many tokens. No block holds both the last `tail` and any before them.
 
     `position` is that of the first, or None if no block may be narrow. With `shares_cores`, every block has
-    one image.
+    one image. Without `can_finish`, the last token goes alone through all layers.
     """
     if backend == "cpu" or feed == "all":
         few = MOST_SHORT
     elif feed == "prompt":
-        few = 1
+        few = 0 if can_finish else 1
     else:
-        few = _worth_a_block(config, target, position, shares_cores)
+        few = _worth_a_block(config, target, position, shares_cores, can_finish)
     while tokens:
         if tokens <= few:
             count = min(tokens, MOST_SHORT)
             yield PassSize(count, short_rows(count), has_logits=True)
         else:
-            # The last token goes alone, so that no block has to run the head.
-            left = tail if tokens > tail else 1
-            count = min(tokens if feed == "all" else tokens - left, BLOCKS[backend])
-            granule = _SMALL_GRANULE if count <= _LARGE_GRANULE else _LARGE_GRANULE
-            rows, has_logits = round_up(count, granule), feed == "all"
+            count = tokens - tail if tokens > tail else tokens
+            # A processor pays for padding, so there a last token that would begin a granule goes alone.
+            is_spare = backend == "cpu" and _block_rows(count - 1) < _block_rows(count)
+            if count == tokens and feed != "all" and (is_spare or not can_finish):
+                count -= 1
+            count = min(count, BLOCKS[backend])
+            rows, has_logits = _block_rows(count), feed == "all"
             is_narrow = (
                 backend != "cpu"
                 and not has_logits
                 and _narrow_seconds(config, target, rows, position) < _wide_seconds(config, target)
             )
-            yield PassSize(count, rows, has_logits, is_narrow)
+            yield PassSize(count, rows, has_logits, is_narrow, count == tokens and not has_logits)
         tokens -= count
         position = None if position is None else position + count
+
+
+def _block_rows(tokens: int) -> int:
+    return round_up(tokens, _SMALL_GRANULE if tokens <= _LARGE_GRANULE else _LARGE_GRANULE)
 
 
 def _wide_seconds(config: Config, target: str) -> float:
@@ -105,10 +116,12 @@ def _layer_weights(config: Config) -> int:
     return config.hidden * (attention + 3 * config.intermediate)
 
 
-def _worth_a_block(config: Config, target: str, position: int | None, shares_cores: bool) -> int:
+def _worth_a_block(
+    config: Config, target: str, position: int | None, shares_cores: bool, can_finish: bool
+) -> int:
     """Estimate how many tokens the NPU feeds in short passes in the time of one block and its last token.
 
-    Each of those two reads the weights as a short pass does, and the block also switches images.
+    A block reads the weights as a short pass does, and switches images. A lone token reads them too.
     """
     npu = NPUS[target]
     layer_seconds = _layer_weights(config) / npu.dram_bytes_per_second + _STEPS_A_LAYER * max(
@@ -120,4 +133,5 @@ def _worth_a_block(config: Config, target: str, position: int | None, shares_cor
     )
     if shares_cores:
         switches_seconds = 2 * npu.switch_seconds
-    return MOST_SHORT * (2 + int(switches_seconds / pass_seconds))
+    reads = 1 if can_finish else 2
+    return MOST_SHORT * (reads + int(switches_seconds / pass_seconds))

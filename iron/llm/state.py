@@ -1,6 +1,7 @@
 """The tokens so far, and their KV cache."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from iron.checkpoints.tables import Table
 from iron.errors import DeviceError, IronValueError, NonFiniteError
 from iron.formats.checks import integer
 from iron.formats.dtypes import F32
-from iron.llm.cache import DecoderCache
+from iron.llm.cache import CacheInput, DecoderCache
 from iron.llm.decoder import Decoder
 from iron.llm.passes import BLOCKS, MOST_SHORT, Feed, PassSize, cut_passes
 from iron.llm.routing import RoutedProgram
@@ -29,6 +30,7 @@ class ForwardPass(NamedTuple):
     inputs: tuple[Any, ...]
     ids: list[int]
     is_block: bool
+    skipped: int = 0  # So many of `ids` were only in the block before it, and get no logits.
 
 
 class State:
@@ -116,25 +118,38 @@ class State:
             program = decoder.logits if cut.has_logits else decoder.prefill
             if cut.is_narrow and decoder.narrow_prefill:
                 program = decoder.narrow_prefill
-            yield ForwardPass(program, self._inputs(tokens, cut.rows, position, length), tokens, cut.is_block)
+            x, angles = self._padded(tokens, cut.rows), self._angles(position, cut.rows, length)
+            cache = self._cache.inputs(position, cut.rows, cut.tokens)
+            out = self._logits if cut.rows == 1 else None
+            if decoder.finish and not cut.has_logits:
+                out = self._stream
             position += cut.tokens
+            # Tokens count as appended only once the last of them has its logits.
+            yield ForwardPass(
+                program, (x, angles, cache, out), [] if cut.is_finished else tokens, cut.is_block
+            )
+            if cut.is_finished:
+                yield self._finishing_pass(tokens, cache, position, length)
+
+    def _finishing_pass(self, ids: list[int], cache: CacheInput, end: int, length: int) -> ForwardPass:
+        decoder = self.decoder
+        assert decoder.finish is not None
+        inputs = (
+            self._embedded(ids[-1:]),
+            self._angles(end - 1, 1, length),
+            cache.last_token(),
+            self._logits,
+        )
+        if self._backend != "cpu":
+            decoder.finish_on_decodings_image(*inputs)
+        return ForwardPass(decoder.finish, (*inputs, self._stream), ids, is_block=False, skipped=len(ids) - 1)
 
     def _cuts(self, tokens: int, position: int, feed: Feed, narrow: bool = True) -> Iterator[PassSize]:
-        tail = _PROMPT_TAIL if feed == "prompt" and self._cache.is_recurrent else 1
+        tail = _PROMPT_TAIL if feed == "prompt" and self._cache.is_recurrent else 0
         decoder, target = self.decoder, self.decoder.rope.target
         start = position if narrow and decoder.narrow_prefill else None
-        return cut_passes(
-            tokens, feed, self._config, self._backend, target, tail, start, decoder.shares_cores
-        )
-
-    def _inputs(self, ids: list[int], rows: int, position: int, length: int) -> tuple[Any, ...]:
-        embedded = self._embedded(ids)
-        x = np.zeros((rows, embedded.shape[1]), F32)
-        x[: len(ids)] = embedded
-        positions = np.arange(position, position + rows)
-        angles = [rope.rows(positions, length) for rope in self.decoder.ropes]
-        out = self._logits if rows == 1 else None
-        return x, angles, self._cache.inputs(position, rows, len(ids)), out
+        abilities = decoder.shares_cores, decoder.finish is not None
+        return cut_passes(tokens, feed, self._config, self._backend, target, tail, start, *abilities)
 
     def _run(self, ids: Sequence[int], feed: Feed) -> np.ndarray:
         tokens = self._checked_tokens(ids)
@@ -169,7 +184,10 @@ class State:
             return
         ids = np.linspace(0, self._config.vocabulary - 1, min(count, self.context), dtype=int).tolist()
         other = State(self.decoder, self._embedding, self.context, "npu")
-        for forward in other.passes(ids, 0, kind, narrow):
+        passes = other.passes(ids, 0, kind, narrow)
+        if kind == "prompt":  # A decoded token follows it.
+            passes = chain(other.passes(ids[:-1], 0, kind, narrow), other.passes(ids[-1:], len(ids) - 1))
+        for forward in passes:
             if forward.program.verify(*forward.inputs):
                 forward.program(*forward.inputs)
             other._cache.advance(len(forward.ids))
@@ -188,19 +206,26 @@ class State:
         if feed == "all" and wanted == 1:
             feed = "last"  # Tokens that are fed once more need no logits.
         for forward in self.passes(sequence[start:], start, feed):
-            if feed == "prompt" and self._cache.is_recurrent and self._cache.length == tail_start:
+            if (
+                feed == "prompt"
+                and self._cache.is_recurrent
+                and self._cache.length == tail_start
+                and not forward.skipped
+            ):
                 self._cache.take_snapshot()
             result = forward.program(*forward.inputs)
+            if not forward.ids:
+                continue
             position, end = self._cache.length, self._cache.length + len(forward.ids)
             if end > first_wanted:
-                first = max(position, first_wanted)
+                first, row_zero = max(position, first_wanted), position + forward.skipped
                 rows = logits[first - first_wanted : end - first_wanted]
-                rows[...] = result[first - position : end - position].numpy()
+                rows[...] = result[first - row_zero : end - row_zero].numpy()
                 _check_finite(rows)
             self.ids += sequence[len(self.ids) : end]
             self._cache.advance(len(forward.ids))
-            if forward.is_block and self._in_blocks == position:
-                self._in_blocks = end
+            if self._in_blocks == position:
+                self._in_blocks = end if forward.is_block else position + forward.skipped
             if self.progress and len(sequence) - start > BLOCKS[self._backend]:
                 self.progress(end - start, len(sequence) - start)
         return logits
@@ -222,11 +247,21 @@ class State:
     def _embedded(self, ids: list[int]) -> np.ndarray:
         return np.multiply(self._embedding(ids), self._config.embedding_scale, dtype=F32)
 
+    def _padded(self, ids: list[int], rows: int) -> np.ndarray:
+        embedded = self._embedded(ids)
+        x = np.zeros((rows, embedded.shape[1]), F32)
+        x[: len(ids)] = embedded
+        return x
+
+    def _angles(self, position: int, rows: int, length: int) -> list[Any]:
+        return [rope.rows(np.arange(position, position + rows), length) for rope in self.decoder.ropes]
+
     def _drop_cache(self) -> None:
         # The cache may hold only the first of `ids`. The next feed computes the others anew.
         self._cache = DecoderCache(self.decoder.layout, self.context, BLOCKS[self._backend])
         # Every token's logits go here, so that none needs a new buffer on the device.
         self._logits = Array.zeros((1, self._config.vocabulary), "f32")
+        self._stream = Array.zeros((1, self._config.hidden), "f32")  # A block leaves its last token's here.
 
 
 def _check_finite(logits: np.ndarray) -> None:

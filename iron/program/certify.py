@@ -17,6 +17,7 @@ from iron.program.array import Array
 from iron.program.blame import Called, called_by, suspects
 from iron.program.dispatch import designs, join_steps
 from iron.program.fallback import place_despite_faults
+from iron.program.fuse import fuse
 from iron.program.lower import lower
 from iron.program.optimize import optimize
 from iron.program.plan import Plan
@@ -89,17 +90,27 @@ def plan_on(
     placement: Placement, call: Callable[[], Any], concessions: Concessions | None = None
 ) -> Plan | None:
     """Trace and lower a call, with each step on this placement that can be. Return None if none can."""
-    plan = optimize(trace(partial(_call_with_forms, call)))
-    if plan.offers and not all(placement.unit_for(step.task) for step in plan.core_steps):
-        # The image has no code for some form, so nobody here asks for it.
-        plan = optimize(trace(lambda plan, _: (call(), [])))
     # What only a trial gives up is no loss to its program, so it is noted in a copy.
-    plan = place_despite_faults(
-        plan, Concessions(concessions.made if concessions else ()), preferred=placement
-    )
+    concessions = Concessions(concessions.made if concessions else ())
+    plan = _fused_for(placement, optimize(trace(partial(_call_with_forms, call))), concessions)
+    if plan.offers and not _runs_all(placement, plan):
+        # The image has no code for some form, so nobody here asks for it.
+        plan = _fused_for(placement, optimize(trace(lambda plan, _: (call(), []))), concessions)
+    plan = place_despite_faults(plan, concessions, preferred=placement)
     if not any(step.placement is placement for step in plan.core_steps):
         return None
     return join_steps(lower(plan))
+
+
+def _fused_for(placement: Placement, plan: Plan, concessions: Concessions) -> Plan:
+    """Fuse the steps only if the image has the cores for those that are new."""
+    fused = fuse(plan, concessions)
+    new = set(fused.core_steps) - set(plan.core_steps)
+    return fused if any(placement.unit_for(step.task) for step in new) else plan
+
+
+def _runs_all(placement: Placement, plan: Plan) -> bool:
+    return all(placement.unit_for(step.task) for step in plan.core_steps)
 
 
 def run_once(plan: Plan, backend: Backend) -> Any:

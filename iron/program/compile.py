@@ -14,6 +14,7 @@ from iron.dataflow import Design, Image, check, to_mlir
 from iron.dataflow.query import bind
 from iron.program.certify import trial_designs
 from iron.program.dispatch import designs, for_cpu
+from iron.program.fuse import fuse
 from iron.program.link import link
 from iron.program.plan import Plan
 from iron.program.retry import NpuExecutable
@@ -82,7 +83,7 @@ def all_npu_designs(plan: Plan, values: Sequence[int]) -> list[Design]:
     """Return the dispatches of the call and of its trials. Their images are all that a bundle needs."""
     concessions = npu_backend().ladder(plan.target).concessions()
     found: list[Design] = []
-    for each in [plan] if plan.dispatches else dict.fromkeys([plan, *separations(plan)]):
+    for each in [plan] if plan.dispatches else dict.fromkeys([plan, *separations(fuse(plan, concessions))]):
         linked = link(each, concessions) if concessions else for_npu(each)
         found += [*designs(linked, values), *trial_designs(linked, concessions)]
     return list(dict.fromkeys(found))

@@ -1,8 +1,8 @@
 """Steps that the NPU cannot run become their plain version, or else run on cpu, as steps of the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -37,9 +37,7 @@ def avoid_unbuildable(plan: Plan, concessions: Concessions) -> Plan:
     def unbuildable(unit: Unit, grids: tuple[Grid, ...]) -> Concession | None:
         return concessions.against_unit(unit.images(grids))
 
-    @cache
-    def objection(unit: Unit, grids: tuple[Grid, ...]) -> Concession | None:
-        return unbuildable(unit, grids) or concessions.against_kernels(unit.images(grids))
+    objection = cache(partial(_objection, concessions))
 
     def plainest(task: AnyTask) -> AnyTask:
         while (concession := objection(task.unit, task.grids)) and (plain := task.plain()):
@@ -47,17 +45,34 @@ def avoid_unbuildable(plan: Plan, concessions: Concessions) -> Plan:
             task = plain
         return task
 
-    for step in plan.core_steps:
-        if step.task.portable() and (concession := objection(step.task.unit, step.task.grids)):
-            concessions.applied[concession] = None
-            plan = portable(plan)
-            break
+    plan = portable_if_needed(plan, concessions)
     plan = plan.with_steps(
         [replace(s, task=plainest(s.task)) if isinstance(s, CoreStep) else s for s in plan.steps]
     )
     companions = map(plainest, plan.companions)
     plan.companions = [task for task in companions if not unbuildable(task.unit, task.grids)]
     return _move_to_cpu(plan, concessions, lambda step: unbuildable(step.task.unit, step.task.grids))
+
+
+def portable_if_needed(plan: Plan, concessions: Concessions) -> Plan:
+    """Do without what only this chip has, if any of its kernels has failed."""
+    special = (step.task for step in plan.core_steps if step.task.portable())
+    return portable(plan) if any_has_failed(special, concessions) else plan
+
+
+def any_has_failed(tasks: Iterable[AnyTask], concessions: Concessions) -> bool:
+    """Tell whether one of these tasks must be given up, and note the concession that says so."""
+    if not concessions.of(Rung.CROWDED, Rung.DISTRUST):
+        return False
+    for unit, grids in dict.fromkeys((task.unit, task.grids) for task in tasks):
+        if concession := _objection(concessions, unit, grids):
+            concessions.applied[concession] = None
+            return True
+    return False
+
+
+def _objection(concessions: Concessions, unit: Unit, grids: tuple[Grid, ...]) -> Concession | None:
+    return concessions.against_unit(unit.images(grids)) or concessions.against_kernels(unit.images(grids))
 
 
 def avoid_untrusted(plan: Plan, concessions: Concessions) -> Plan:

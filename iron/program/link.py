@@ -3,6 +3,7 @@
 from iron.backends.npu.concessions import Concessions
 from iron.program.dispatch import join_steps
 from iron.program.fallback import place_despite_faults
+from iron.program.fuse import fuse
 from iron.program.lower import lower
 from iron.program.plan import Plan
 from iron.program.separate import separate
@@ -13,4 +14,4 @@ def link(plan: Plan, concessions: Concessions) -> Plan:
 
 
 def arrange(plan: Plan, concessions: Concessions) -> Plan:
-    return place_despite_faults(separate(plan), concessions)
+    return place_despite_faults(separate(fuse(plan, concessions)), concessions)

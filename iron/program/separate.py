@@ -22,6 +22,7 @@ from iron.program.steps import CoreStep, Placement
 from iron.program.timing import COMPUTE_FACTOR, NPUS, gap_seconds, moving_seconds
 
 _MOST_VISITS = 3  # A unit that the steps come back to more often would switch too often.
+_MOST_APART = 3  # For more units, an image each would make bundles large.
 _LEAST_GAIN = 0.02  # For less, one image is simpler.
 
 Parts = tuple[int, ...]  # This has a number for each step of the cores. Unequal ones never share an image.
@@ -61,19 +62,31 @@ def _ways(plan: Plan) -> list[Parts]:
         return []
     heaviest = max(step.task.unit.share for step in steps)
     main = [index for index, step in enumerate(steps) if step.task.unit.share == heaviest]
-    ways = dict.fromkeys([*_without_visitors(units, main), *_halves(units, main)])
     origins = [id(step.origin) for step in steps]
+    ways = [
+        parts
+        for parts in dict.fromkeys([*_without_visitors(units, main), *_halves(units, main)])
+        if len(set(zip(origins, parts, strict=True))) == len(set(origins))
+    ]
+    if len(set(origins)) > 1 and len(set(units)) <= _MOST_APART and _lacks_cores(plan, main):
+        ways.append(tuple(units))
     scores = {}
     for parts in ways:
-        if len(set(zip(origins, parts, strict=True))) == len(set(origins)):
-            placements = _placements(_in_parts(plan, parts))
-            scores[parts] = [-_switches(placements), *(_cores(steps[i], placements[i]) for i in main)]
+        placements = _placements(_in_parts(plan, parts))
+        scores[parts] = [-_switches(placements), *(_cores(steps[i], placements[i]) for i in main)]
     # Leave out each way that another beats, with no more switches and no fewer cores for any main step.
     return [
         parts
         for parts, own in scores.items()
         if not any(other != own and all(map(operator.ge, other, own)) for other in scores.values())
     ]
+
+
+def _lacks_cores(plan: Plan, main: list[int]) -> bool:
+    """Tell whether a GEMM has lost a quarter of its cores. Then each unit may be worth an image."""
+    steps, placements = plan.core_steps, _placements(plan)
+    gemms = [i for i in main if steps[i].task.unit.takes_blocks]
+    return any(_cores(steps[i], placements[i]) <= 0.75 * steps[i].task.grids[0].cores for i in gemms)
 
 
 def _without_visitors(units: list[int], main: list[int]) -> Iterator[Parts]:

@@ -109,9 +109,9 @@ def test_a_formula_and_a_lora_in_each_block_cost_little(npu, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("layer_type", "npu", "most_ms"),
     [
-        ("Q4_0", "npu2", {1: 15.7, 4: 17.5, 8: 20.5, 1024: 238}),
-        (None, "npu2", {1: 16.4, 1024: 255}),
-        ("Q4_0", "npu1", {1: 60.5, 1024: 2830}),
+        ("Q4_0", "npu2", {1: 15.7, 4: 17.5, 8: 20.5, 1024: 172}),
+        (None, "npu2", {1: 16.4, 1024: 186}),
+        ("Q4_0", "npu1", {1: 60.5, 1024: 1860}),
     ],
     ids=["Q4_0 on npu2", "Q4_K_M on npu2", "Q4_0 on npu1"],
 )

@@ -115,7 +115,7 @@ def test_a_long_prompt_goes_in_blocks_and_the_cache_grows(monkeypatch):
     ids, state.progress = expected["input_ids"].tolist(), lambda *counts: told.append(counts)
     state.feed(ids[:7])
     assert_close(state.feed_prompt(ids[7:]), expected["logits"][-1])
-    assert told == [(16, 41), (32, 41), (40, 41), (41, 41)]
+    assert told == [(16, 41), (32, 41), (41, 41)]
 
 
 @pytest.mark.extensive

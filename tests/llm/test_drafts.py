@@ -159,10 +159,11 @@ def test_a_draft_with_another_vocabulary_is_refused(model):
 def test_passes_hold_every_token_and_end_with_logits(model, device, feed):
     for tokens in (*range(1, 70), 257, 1025, 1026, 2100):
         cuts = list(cut_passes(tokens, feed, model.config, device, "npu2"))
-        assert sum(cut.tokens for cut in cuts) == tokens and cuts[-1].has_logits
+        assert sum(cut.tokens for cut in cuts) == tokens and (cuts[-1].has_logits or cuts[-1].is_finished)
+        assert not any(cut.is_finished for cut in cuts[:-1])
         assert all(0 < cut.tokens <= cut.rows for cut in cuts)
         if (device, feed) == ("npu", "prompt"):
-            assert all(cut.is_block for cut in cuts[:-1]) and cuts[-1].rows == 1
+            assert all(cut.is_block for cut in cuts) and cuts[-1].is_finished
         elif tokens <= 8:
             assert len(cuts) == 1
 

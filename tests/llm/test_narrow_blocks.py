@@ -13,7 +13,8 @@ def test_a_short_prompt_switches_images_twice_and_a_long_one_in_each_layer(tmp_p
     path = shaped("Llama 3.2 1B", tmp_path / "model.gguf", layers=4)
     model = iron.llm.load(path, kv="fp8", backend="cpu", target=target)  # It takes no block floats.
     images = {design.image for design in model.designs()}
-    for tokens, position, switches in [(48, 0, 2), (48, 8000, 8), (1024, 0, 8)]:
+    longest = 8 if target == "npu2" else 34  # On npu1 each unit is then worth an image.
+    for tokens, position, switches in [(48, 0, 2), (48, 8000, 8), (1024, 0, longest)]:
         passes = list(model._npu_passes(tokens, position, "prompt"))
         block, last = (each.program.cost(*each.inputs) for each in passes)
         assert (block + last).image_switches == switches

@@ -8,6 +8,7 @@ from support import decoders
 
 import iron.llm
 from iron.errors import DeviceError, IronError, NonFiniteError
+from iron.llm.passes import BLOCKS
 
 MODEL = "gemma3-iq4_nl"
 IDS = np.random.default_rng(0).integers(10, 400, 48).tolist()
@@ -51,12 +52,14 @@ def test_a_length_must_be_an_integer(model):
         state.truncate(1.5)
 
 
-def test_truncating_to_before_a_bad_token_heals_the_state(model):
+def test_truncating_to_before_a_bad_token_heals_the_state(model, monkeypatch):
+    for backend in BLOCKS:
+        monkeypatch.setitem(BLOCKS, backend, 16)
     state = model.new_state()
     embedded = state._embedded
     state._embedded = lambda ids: np.where(np.equal(ids, BAD)[:, None], np.nan, embedded(ids))
     with pytest.raises(NonFiniteError):
-        state.feed([*IDS[:8], BAD, *IDS[8:12]])
+        state.feed([*IDS[:8], BAD, *IDS[8:26]])
     state.truncate(8)
     np.testing.assert_array_equal(state.feed(IDS[8:9]), after(model, IDS[:9]))
 

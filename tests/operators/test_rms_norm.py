@@ -148,3 +148,10 @@ def test_a_rows_bits_do_not_depend_on_where_a_tile_cuts_it():
     x, weight = normal((8000, 576), F32), normal(576, F32, 1)
     op = RMSNorm(backend="cpu")
     np.testing.assert_array_equal(op(x, weight)[1:].view(np.uint16), op(x[1:], weight).view(np.uint16))
+
+
+@pytest.mark.parametrize(("width", "reads"), [(2048, 1), (128, 1), (576, 2), (16384, 2)])
+def test_rows_that_fit_a_core_are_read_once(width, reads):
+    x, weight = np.ones((256, width), F32), np.ones(width, BF16)
+    moved = RMSNorm(target="npu1", num_aie_columns=1).cost(x, weight).dram_bytes
+    assert moved / x.size == pytest.approx(4 * reads + 2, rel=0.1)

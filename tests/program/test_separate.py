@@ -69,3 +69,12 @@ def test_one_operator_is_never_parted():
     plan = Program(op).plan(*op.example((2048, 2048), rows=2048))
     assert len(plan.core_steps) == 2
     assert separate.separations(plan) == [plan]
+
+
+@pytest.mark.extensive
+def test_each_unit_gets_an_image_where_the_steps_are_long_enough():
+    layers, _ = pieces("int8", 4096)
+    program, few, many = Program(layers), np.ones((64, 4096), BF16), np.ones((2048, 4096), BF16)
+    assert {step.unit for step in program.cost(few).steps} == {"rows, 1 core", "int8_gemm, 12 cores"}
+    assert {step.unit for step in program.cost(many).steps} == {"rows, 4 cores", "int8_gemm, 16 cores"}
+    assert {design.image for design in program.designs(many)} <= {d.image for d in program.all_designs(few)}

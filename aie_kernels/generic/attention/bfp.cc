@@ -66,7 +66,7 @@ IRON_INLINE WideBf16 limited(const aie::vector<int16_t, 64> &tile) {
 __attribute__((noinline)) void make_pairs(Input rows, Output pairs, int16_t high, int16_t low) {
   alignas(64) uint8_t tiles[kColumns][128];
   IRON_PIPELINE (part, kSize / 32) {
-    const RowTiles four = row_tiles(rows + 64 * part, kHeadBytes);
+    const auto four = four_tiles(rows + 64 * part, kHeadBytes);
     IRON_UNROLL
     for (unsigned i = 0; i < 4; ++i)
       store(tiles[4 * part + i], four.of[i]);
@@ -86,10 +86,10 @@ IRON_INLINE void convert_values(Input rows, Work &work) {
   for (unsigned part = 0; part < kSize / 32; ++part) {
     BfpWriter out(as_bfp(work.values[part]));
     IRON_PIPELINE (tile, kTiles) {
-      const RowTiles four = row_tiles(rows + 8 * tile * kHeadBytes + 64 * part, kHeadBytes);
+      const auto four = four_tiles(rows + 8 * tile * kHeadBytes + 64 * part, kHeadBytes);
       IRON_UNROLL
       for (unsigned i = 0; i < 4; ++i)
-        out.push(WideSum(limited(aie::transpose(four.of[i], 8, 8))));
+        push_bf16<power_of_two(kMostPower)>(out, aie::transpose(four.of[i], 8, 8));
     }
   }
 }

@@ -1,5 +1,6 @@
 // The two products of attention: queries times keys, and weights times values.
 #include <iron/attention.h>
+#include <iron/row_tiles.h>
 
 #ifdef IRON_TWINS
 #include <twins/attention.hpp>
@@ -42,8 +43,80 @@ IRON_INLINE const uint8_t *rows_of(Input object, Work &work, Positions seen) {
   return work.staged;
 }
 
+using TileProduct = aie::mmul<4, 8, 8, bfloat16, bfloat16>;
+
+// Gives the place of each value row in a cell. Junk times a weight of zero may be NaN, so the last row
+// that is seen stands in for all others. The places of those before the first wrap round, and so are past it.
+IRON_INLINE auto rows_seen(const uint8_t *values, Positions seen, unsigned cell) {
+  const unsigned skipped = seen.first % 8, last = (seen.end - 1 - seen.first) * kPitch;
+  values += seen.first * kPitch;
+  return [=](unsigned k) IRON_ALWAYS { return values + at_most((8 * cell + k - skipped) * kPitch, last); };
+}
+
 #ifdef IRON_ATTENTION_TWINS
 using twins::score_wide, twins::weigh;
+#else
+#if __AIE_ARCH__ == 20
+IRON_INLINE void store_rows(uint8_t *to, unsigned pitch, const TileProduct &tile) {
+  const Sum sum = tile.to_accum();
+  IRON_UNROLL
+  for (unsigned i = 0; i < 4; ++i)
+    store(to + pitch * i, sum.extract<8>(i).to_vector<float>());
+}
+
+// AIE2 has a unit for tiles of bf16, which is several times faster than its lanes. This scores 8 positions
+// for 16 queries at a time.
+IRON_INLINE void score_wide(Input keys, Input queries, Output cells) {
+  IRON_NO_UNROLL
+  for (unsigned row = 0; row < kRows; row += 16) {
+    TileProduct sums[4]; // by 4 positions, and then by 8 queries
+    IRON_UNROLL
+    for (TileProduct &sum : sums)
+      sum = aie::zeros<accfloat, kLanes>();
+    const uint8_t *q = queries + 2 * row;
+    IRON_NO_UNROLL
+    for (unsigned limb = 0; limb < kLimbs; ++limb) {
+      IRON_PIPELINE (d, kDepth / 16) {
+        const auto key_tiles = two_tiles(keys + 32 * d, kPitch);
+        IRON_UNROLL
+        for (const auto &key_tile : key_tiles.of) {
+          const auto query_tiles = two_tiles(q, 2 * kRows);
+          IRON_UNROLL
+          for (unsigned i = 0; i < 4; ++i)
+            sums[i].mac(as_bf16(key_tile.extract<kLanes>(i / 2)), query_tiles.of[i % 2].cast_to<bfloat16>());
+          q += 16 * kRows;
+        }
+      }
+    }
+    uint8_t *to = cells + row / 32 * sizeof(Work::cells[0]) + 4 * (row % 32);
+    IRON_UNROLL
+    for (unsigned i = 0; i < 4; ++i)
+      store_rows(to + 512 * (i / 2) + 32 * (i % 2), 128, sums[i]);
+  }
+}
+
+// Four queries' weights, times N columns of the values that they see.
+template <unsigned N> IRON_INLINE void weigh_columns(Input values, Input weights, Output to, Positions seen) {
+  TileProduct sums[N / 8];
+  IRON_UNROLL
+  for (unsigned j = 0; j < N / 8; ++j) {
+    const auto row = [=](unsigned i) IRON_ALWAYS { return load<float, 8>(to + 4 * kDepth * i + 32 * j); };
+    sums[j] = TileProduct(aie::concat(row(0), row(1), row(2), row(3)));
+  }
+  weights += seen.first / 8 * 64 * kCell;
+  IRON_LOOP (cell, (seen.end + 7) / 8 - seen.first / 8) {
+    const Bf16 shares = load<bfloat16>(weights + 64 * kCell * cell);
+    IRON_UNROLL
+    for (unsigned j = 0; j < N / 8; j += 2) {
+      const auto tiles = two_tiles(rows_seen(values + 16 * j, seen, cell));
+      sums[j].mac(shares, tiles.of[0].template cast_to<bfloat16>());
+      sums[j + 1].mac(shares, tiles.of[1].template cast_to<bfloat16>());
+    }
+  }
+  IRON_UNROLL
+  for (unsigned j = 0; j < N / 8; ++j)
+    store_rows(to + 32 * j, 4 * kDepth, sums[j]);
+}
 #else
 // The sums gain 8 terms each: the same 8 vectors, times factors of the sum's own.
 template <unsigned N, unsigned Count, class Term>
@@ -91,19 +164,14 @@ template <unsigned N> IRON_INLINE void weigh_columns(Input values, Input weights
   IRON_UNROLL
   for (unsigned i = 0; i < 4; ++i)
     sums[i] = aie::accum<accfloat, N>(load<float, N>(to + 4 * kDepth * i));
-  values += seen.first * kPitch;
   weights += seen.first / 8 * 64 * kCell;
-  // Junk times a weight of zero may be NaN, so the last row that is seen stands in for all that are not.
-  // The places of those before the first wrap round, and so are past the last too.
-  const unsigned skipped = seen.first % 8, last = (seen.end - 1 - seen.first) * kPitch;
   IRON_LOOP (cell, (seen.end + 7) / 8 - seen.first / 8)
-    add_terms(sums, weights + 64 * kCell * cell, 16, [&](unsigned k) IRON_ALWAYS {
-      return values + at_most((8 * cell + k - skipped) * kPitch, last);
-    });
+    add_terms(sums, weights + 64 * kCell * cell, 16, rows_seen(values, seen, cell));
   IRON_UNROLL
   for (unsigned i = 0; i < 4; ++i)
     store(to + 4 * kDepth * i, sums[i].template to_vector<float>());
 }
+#endif
 
 IRON_INLINE void weigh(Input values, Input weights, Output to, Positions seen) {
   constexpr unsigned N = kDepth % 64 ? 32 : 64;
@@ -131,7 +199,7 @@ IRON_INLINE void turn(Input keys, Output turned) {
 // Scores `Quads` times 4 queries. Each sum has its terms in the order that `score_wide` has them.
 template <unsigned Quads> IRON_INLINE void score_narrow(Input turned, Input queries, Output cells) {
   constexpr unsigned kCells = kGrain / 8, kTiles = kDepth / 8;
-  aie::mmul<4, 8, 8, bfloat16, bfloat16> sums[Quads * kCells];
+  TileProduct sums[Quads * kCells];
   IRON_UNROLL
   for (auto &sum : sums)
     sum = aie::zeros<accfloat, kLanes>();

@@ -12,7 +12,7 @@ constexpr unsigned kPitch = 2 * kRecordValues;
 IRON_INLINE void convert(Input x, Output blocks) {
   BfpWriter out(as_bfp(blocks));
   IRON_PIPELINE (slice, kRecordValues / kLanes) {
-    const RowTiles tiles = row_tiles(x + 64 * slice, kPitch);
+    const auto tiles = four_tiles(x + 64 * slice, kPitch);
     IRON_UNROLL
     for (unsigned s = 0; s < 4; ++s) // in the order in which the GEMM takes them
       push_bf16(out, tiles.of[s % 2 * 2 + s / 2]);

@@ -24,16 +24,18 @@ extern "C" void rows_begin(Input command, Output work) { copy<kJobBytes>(work, c
 extern "C" void rows_next(Output work, int32_t number) {
   Job &job = job_of(work);
   Pass &pass = job.passes[number];
-  job.cursors[kA] = job.at.a;
+  job.cursors[kA] = kJobBytes; // a comes first
   job.cursors[kB] = job.at.b;
   job.cursors[kOut] = pass.out;
   job.cursors[kRecords] = job.at.records;
+  if (!pass.a_objects) // It takes the tile that was just scanned.
+    return;
   job.count = pass.left < job.tile ? pass.left : job.tile;
   job.width = pass.width;
   job.row = job.next_row;
   job.column = job.next_column;
   pass.left -= job.count;
-  const uint32_t column = job.column + pass.tile_rest, wraps = column >= pass.width, last = --pass.tiles == 0;
+  const uint32_t column = job.column + pass.tile_rest, wraps = column >= pass.width, last = pass.left == 0;
   job.next_row = last ? 0 : job.row + pass.tile_rows + wraps;
   job.next_column = last ? 0 : column - (wraps ? pass.width : 0);
 }

@@ -30,7 +30,7 @@ extern "C" void IRON_NAME(Output work) {
     // Far from one, the factor's second limb would flush or its first overflow, so x takes a part of it.
     const int32_t shift = IRON_X == kF16 ? 0 : exponent > 100 ? -32 : exponent < -60 ? 64 : 0;
     if (shift)
-      shift_exponents<IRON_X, IRON_LANES>(x, s.length, shift);
+      shift_exponents<IRON_X, IRON_LANES>(x, x, s.length, shift);
     const bool defined = -200 < exponent && exponent < 200;
     const int32_t factor =
         defined ? table(work, at.first)[s.row] - (exponent + shift) * 0x800000 : kNan << 16;

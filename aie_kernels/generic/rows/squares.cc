@@ -66,8 +66,10 @@ IRON_INLINE uint32_t add_squares(Input x, unsigned count, Partial &partial) {
 }
 
 // Gives the sum of the row's squares up to the end of these values, which is `earlier` without them. If it
-// is near either end of f32's range, they are summed again on their own, from values moved to its middle.
-IRON_INLINE Wide sum_of_squares(uint8_t *x, unsigned count, Partial &partial, Wide earlier) {
+// is near either end of f32's range, they are summed again on their own, from `spare` copies moved to its
+// middle.
+IRON_INLINE Wide sum_of_squares(const uint8_t *x, uint8_t *spare, unsigned count, Partial &partial,
+                                Wide earlier) {
   for (int32_t shift = 0;;) {
     const uint32_t bits = add_squares(x, count, partial);
     const int32_t exponent = int32_t(bits >> 23 & 255) - 127;
@@ -79,7 +81,8 @@ IRON_INLINE Wide sum_of_squares(uint8_t *x, unsigned count, Partial &partial, Wi
       return sum;
     }
     shift = exponent < 0 ? 80 : -80;
-    shift_exponents<IRON_X, IRON_LANES>(x, count, shift);
+    shift_exponents<IRON_X, IRON_LANES>(x, spare, count, shift);
+    x = spare;
     restart(partial, earlier);
   }
 }
@@ -90,14 +93,15 @@ extern "C" void IRON_NAME(Output work) {
   const Modes modes;
   Job &job = job_of(work);
   const Wide share{job.constants[0], job.constants[1]}, epsilon{job.constants[2], job.constants[3]};
-  uint8_t *x = work + job.at.x;
+  uint8_t *x = work + job.at.x, *spare = work + job.at.spare;
   int32_t *mantissas = table(work, job.at.first), *exponents = table(work, job.at.second);
   Partial &partial = *reinterpret_cast<Partial *>(work + job.at.y);
   for_each_segment(job, [&](const Segment &s) IRON_ALWAYS {
     Wide sum{job.carried[0], job.carried[1]};
     if (!s.column)
       restart(partial, sum = kZero);
-    sum = sum_of_squares(x + bytes_of(IRON_X, s.offset), s.length, partial, sum);
+    const unsigned at = bytes_of(IRON_X, s.offset);
+    sum = sum_of_squares(x + at, spare + at, s.length, partial, sum);
     if (!s.ends_row) {
       job.carried[0] = sum.mantissa;
       job.carried[1] = sum.exponent;

@@ -50,12 +50,13 @@ struct Command {
   int32_t is_in_pieces; // a row leaves as two objects of f32, whatever the unit's own type is
   int32_t x_pitch;      // bytes from row to row in a part
   int32_t pairs;        // of values in all of K
+  int32_t is_gated;     // a strip of gates comes before each strip, and multiplies it
 };
 
 // How far a core is through a strip, and what it has gathered for the end.
 struct State {
   Command command;
-  int32_t slices_left, part, record_at, staged_bytes, gathered_rows, finished_rows, piece;
+  int32_t slices_left, part, record_at, staged_bytes, gathered_rows, finished_rows, piece, is_gates;
   alignas(64) uint8_t bias[kRowSumsBytes], channel_scales[kRowSumsBytes];
   int32_t row_scales[kGemmRows];
 

@@ -24,6 +24,7 @@ struct Places {
   uint32_t a, b;     // the inputs
   uint32_t sum;      // a + b, or room for as many f32
   uint32_t x, y, z;  // what is worked on, the result, and what is quantized
+  uint32_t spare;    // room for a copy of x, or x itself if it will be read again
   uint32_t records;  // quantized activations
   uint32_t held, lo; // limbs of what every tile needs: weights, or RoPE's tables. The second are `lo` further
   uint32_t first, second; // two tables, with a word for each row
@@ -35,6 +36,7 @@ struct Job {
   Pass passes[2]; // a scan, and the pass that needs its results
   Places at;
   uint32_t tile, rows, scale_objects;
+  uint32_t rounds; // If a tile is whole rows, each has a round of its own, of both passes.
   int32_t constants[5];
   // The rest changes as the job goes on.
   uint32_t cursors[kCursors];
@@ -150,17 +152,18 @@ template <> struct Storage<kF32> {
 template <Format F> using Word = typename Storage<F>::Word;
 template <Format F> constexpr Word<F> kMagnitudeBits = (1u << (bits_of(F) - 1)) - 1;
 
-// Multiplies bf16 or f32 values by 2^shift where they lie, for the rare row that is huge or tiny. No finite
-// value may overflow.
-template <Format F, unsigned Lanes> IRON_INLINE void shift_exponents(uint8_t *x, unsigned count, int shift) {
+// Multiplies bf16 or f32 values by 2^shift, for the rare row that is huge or tiny. No finite value may
+// overflow. They may stay where they lie.
+template <Format F, unsigned Lanes>
+IRON_INLINE void shift_exponents(const uint8_t *x, uint8_t *to, unsigned count, int shift) {
   using W = Word<F>;
   constexpr W kUnit = 1 << (bits_of(F) - 9);
   const W delta = W(shift * kUnit), least = W(shift < 0 ? kUnit - delta : kUnit);
   IRON_NO_UNROLL
-  for (unsigned i = 0; i < count; i += Lanes, x += bytes_of(F, Lanes)) {
+  for (unsigned i = 0; i < count; i += Lanes, x += bytes_of(F, Lanes), to += bytes_of(F, Lanes)) {
     const auto bits = load_some<W, Lanes>(x), size = aie::bit_and(kMagnitudeBits<F>, bits);
     const auto moved = aie::select(aie::add(bits, delta), W(0), aie::lt(size, least));
-    store_some<Lanes>(x, aie::select(moved, bits, aie::ge(size, W(255 * kUnit))));
+    store_some<Lanes>(to, aie::select(moved, bits, aie::ge(size, W(255 * kUnit))));
   }
 }
 

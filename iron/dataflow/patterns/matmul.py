@@ -7,11 +7,14 @@ so that the result is row-major. A core knows several routines, and its command 
 A GEMV takes up to eight rows of x, each as an object, so that one row costs the traffic of one. It multiplies
 them in turn, or gathers them into a band.
 
+A GEMM may be gated: before each strip it computes a strip of gates, activates those, and keeps them to
+multiply the other. That is a GLU whose inputs never reach DRAM.
+
 A GEMM's cores may also have a guest: other work that uses their streams and their memory between products.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
@@ -45,9 +48,11 @@ _STACK_BYTES = 3072
 _STATE_BYTES, _ROW_SUMS_BYTES = 896, 128
 _FREE_BYTES = (63 << 10) - _STACK_BYTES - _STATE_BYTES - COMMAND_BYTES  # Globals may take 1 KB of a core.
 _MOST_STAGED_OBJECTS = 4
+_GATES_ROLE = 2  # `begin` is given this and the core's half, for a strip of gates.
 _LARGE_X_OBJECT = 9 << 10  # Beside larger ones there is room for only half of the sums.
 
 # The words of a command begin with a `_KernelCommand`. These are the loop counts that follow it.
+_GATED = 14  # This word of the `_KernelCommand` is a loop count too.
 _DIRECT, _WINDOWS, _PIECES, _SPAN, _X_OBJECTS, _GATHERS, _Y_OBJECTS = range(16, 23)
 _STEPS, _BANDS = 24, 32  # Each has a word for each routine.
 _STRIPS, _UNUSED_X, _UNUSED_W = 40, 48, 56  # Each has a word for each column.
@@ -72,6 +77,7 @@ class _KernelCommand(NamedTuple):
     is_in_pieces: bool
     x_pitch: int
     pairs: int
+    is_gated: bool
 
 
 @dataclass(frozen=True)
@@ -109,16 +115,17 @@ class Matmul:
 
     name: str
     routines: tuple[Routine, ...]
-    begin: Kernel  # (command, sums, state, half)
+    begin: Kernel  # (command, sums, state, role)
     stage: Kernel  # (w, staged, state)
     gather: Kernel  # (x, gathered rows, state)
-    finish: Kernel  # (sums, state, y)
+    finish: Kernel  # (sums, state, y), or with a gate: (sums, state, work, y)
     x_bytes: int  # of one row, for one record
     w_bytes: int
     y_bytes: int  # of one row, from one core
     work_bytes: int = 0  # of a GEMM
     object_rows: int = 1  # of x
     guest: Guest | None = None
+    gate: Kernel | None = None  # (work, sums, state)
 
     @property
     def is_gemm(self) -> bool:
@@ -145,7 +152,7 @@ class Matmul:
     @property
     def spare_bytes(self) -> int:
         """Count what a GEMM leaves of a core's memory."""
-        objects = 2 * (self.x_object_bytes + self.y_bytes) + self.w_bytes
+        objects = 2 * (self.x_object_bytes + self.y_bytes) + self.w_bytes + (self.y_bytes if self.gate else 0)
         return _FREE_BYTES - objects - self.work_bytes - self.core_rows * _ROW_SUMS_BYTES
 
     @property
@@ -177,6 +184,12 @@ class Product:
     has_integer_sums: bool = False
     x_offset: int = 0
     w_offset: Int = 0
+    gates_offset: int | None = None  # This is where the weights of the gates begin, if it is gated.
+
+    @property
+    def passes(self) -> int:
+        """Count the strips of weights for each strip of y."""
+        return 1 if self.gates_offset is None else 2
 
 
 class WiredMatmul(NamedTuple):
@@ -258,8 +271,8 @@ def _worker(
 
     def chosen(first_word: int, calls: dict[int, Call]) -> list[Statement]:
         """Make the one of these calls that the command names, if it names any."""
-        if len(calls) == 1 and not gathered:
-            return [*calls.values()]
+        if len({call.kernel for call in calls.values()}) == 1 and not gathered:
+            return [next(iter(calls.values()))]
         return [loop(first_word + i, call) for i, call in calls.items()]
 
     def multiply(routines: dict[int, Routine], weights: ObjectFifo | Buffer) -> list[Statement]:
@@ -288,8 +301,18 @@ def _worker(
         staged = wiring.buffer("staged", tile, spec.staged_bytes)
         stage = loop(_PIECES, *apply(spec.stage, w, staged, state))
         records.append(loop(_WINDOWS, stage, loop(_SPAN, *multiply(larger, staged))))
-    begin, finish = Call(spec.begin, (command, sums, state, member % 2)), apply(spec.finish, sums, state, y)
-    strips = loop(_STRIPS + tile.column, begin, *records, loop(_Y_OBJECTS, *finish))
+
+    def strip(role: int, *finish: Statement) -> list[Statement]:
+        return [Call(spec.begin, (command, sums, state, role)), *records, loop(_Y_OBJECTS, *finish)]
+
+    if spec.gate:
+        unsent = wiring.buffer("unsent", tile, spec.y_bytes)  # It stands in for y, which gates do not reach.
+        gates = strip(member % 2 + _GATES_ROLE, Call(spec.finish, (sums, state, work, unsent)))
+        first = loop(_GATED, *gates, Call(spec.gate, (work, sums, state)))
+        each_strip = [first, *strip(member % 2, *apply(spec.finish, sums, state, work, y))]
+    else:
+        each_strip = strip(member % 2, *apply(spec.finish, sums, state, y))
+    strips = loop(_STRIPS + tile.column, *each_strip)
     body = (
         *([strips] if spec.routines else []),
         *guest,
@@ -346,6 +369,7 @@ def _command(
         is_in_pieces=product.y_pieces > 1,
         x_pitch=spec.x_bytes,
         pairs=product.pairs,
+        is_gated=product.gates_offset is not None,
     )
     words = [0] * (COMMAND_BYTES // 4)
     words[: len(for_kernels)] = map(int, for_kernels)
@@ -355,7 +379,7 @@ def _command(
     words[(_BANDS if is_band else _STEPS) + spec.routines.index(routine)] = 1
     for column, count in enumerate(counts):
         words[_STRIPS + column] = count
-        words[_UNUSED_X + column] = (counts[0] - count) * product.records * x_objects
+        words[_UNUSED_X + column] = (counts[0] - count) * product.passes * product.records * x_objects
         if spec.is_paired:
             words[_UNUSED_W + column] = count * (product.records // span) * pieces % 2
     return words
@@ -380,13 +404,18 @@ def _write_round(
     x_run = spec.x_object_bytes // spec.object_rows
     x_dims = (words[_X_OBJECTS] * spec.object_rows, row_stride), (product.records, record_stride)
     piece_y = 2 * spec.y_bytes
-    batch = MAX_REPEAT // product.y_pieces if product.strip_bytes <= MAX_STRIDE else 1
+    # A transfer has one stride between strips, so those that alternate with gates go one at a time.
+    is_regular = product.strip_bytes <= MAX_STRIDE and product.gates_offset is None
+    batch = MAX_REPEAT // product.y_pieces if is_regular else 1
     for done in range(0, counts[0], batch):
         script.wait(keep=1)
         for column, (w, y) in enumerate(zip(wired.w, wired.y, strict=True)):
             first, count = sum(counts[:column]) + done, min(batch, counts[column] - done)
             if count <= 0:
                 continue
+            if product.gates_offset is not None:
+                gates = replace(product, w_offset=product.gates_offset)
+                _send_weights(script, spec, w, routine.record_bytes, gates, first, count)
             _send_weights(script, spec, w, routine.record_bytes, product, first, count)
             if done + count == counts[column] and words[_UNUSED_W + column]:  # it completes the last pair
                 script.send(w, _W, 0, spec.w_bytes)
@@ -397,10 +426,9 @@ def _write_round(
             else:
                 dims = (2, (starts[1] - starts[0]) * product.y_pitch), (rows, product.y_pitch)
                 script.receive(y, _Y, at, piece_y, dims, pieces, piece_y)
+        repeats = product.passes * min(batch, counts[0] - done)
         for x, start in zip(wired.x, starts, strict=True):
-            script.send(
-                x, _X, product.x_offset + start * row_stride, x_run, x_dims, min(batch, counts[0] - done)
-            )
+            script.send(x, _X, product.x_offset + start * row_stride, x_run, x_dims, repeats)
 
 
 def _send_weights(

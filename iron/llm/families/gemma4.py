@@ -14,7 +14,7 @@ from iron.llm.families.gemma3 import GEMMA_NAMES
 from iron.llm.families.gemma4_sizes import LayerSizes, read_sizes
 from iron.llm.family import Family
 from iron.llm.layers import MLP, SandwichBlock, TokenContext
-from iron.llm.network import AnyBlock, DecoderNetwork
+from iron.llm.network import AnyBlock, DecoderNetwork, Extras
 from iron.llm.parts import ModelParts, Norm
 from iron.operators import GLU, RMSNorm
 from iron.program import Array
@@ -121,18 +121,14 @@ class _Gemma4Network(DecoderNetwork):
         norm = parts.operator(RMSNorm, config.eps * config.hidden)
         self.projection_norm = Norm(norm, parts.floats("layer_projection_norm", (size,)))
 
-    def start(self, x: Array, context: TokenContext) -> Array | Routing:
-        if not self.own_inputs:
-            return super().start(x, context)
-        x, looked_up = x[:, : self.config.hidden], x[:, self.config.hidden :]
-        h: Any = np.zeros(x.shape, BF16)
+    def unpack(self, embedded: Array) -> tuple[Array, Extras]:
+        if not (size := self.own_inputs):
+            return super().unpack(embedded)
+        x, looked_up = embedded[:, : self.config.hidden], embedded[:, self.config.hidden :]
         (projected,) = self.projection(x.astype(BF16))
-        projected = self.projection_norm(projected.reshape(len(x), -1, self.own_inputs))
+        projected = self.projection_norm(projected.reshape(len(x), -1, size))
         own = ((projected.reshape(looked_up.shape) + looked_up) * 0.5**0.5).astype(projected.dtype)
-        for layer, block in enumerate(self.blocks):
-            assert isinstance(block, _Gemma4Block)
-            h, x = block(h, x, context, own[:, layer * self.own_inputs : (layer + 1) * self.own_inputs])
-        return self.norm(h, x)[0]
+        return x, {layer: (own[:, layer * size : (layer + 1) * size],) for layer in range(len(self.blocks))}
 
     def logits(self, h: Array, out: Array | None = None) -> Array:
         if not self.cap:

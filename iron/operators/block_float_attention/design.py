@@ -39,7 +39,7 @@ class AttentionGuest:
     work_bytes: ClassVar[int] = 21696
     least_w_bytes: ClassVar[int] = _VALUES_BYTES
     # These are for the estimate of the program's size, to which tests/bench/test_size.py holds them.
-    operations: ClassVar[int] = 990
+    operations: ClassVar[int] = 1035
     functions: ClassVar[int] = 7
 
     @property

@@ -9,6 +9,7 @@ from iron.operators.common.accuracy import Verdict
 from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.forms.records import declare_with_records
+from iron.operators.glu import fusion  # noqa: F401 - Importing it adds its rule.
 from iron.operators.glu.design import design
 from iron.operators.glu.reference import glu
 from iron.operators.rows.accuracy import TINY, share_of, ulp

@@ -153,7 +153,7 @@ class MatmulTask(Task):
 
     def most_cycles(self, nbytes: int) -> float:
         own = self.product
-        multiply_adds = own.rows * own.strips * STRIP * 2 * own.pairs
+        multiply_adds = own.rows * own.passes * own.strips * STRIP * 2 * own.pairs
         return nbytes + multiply_adds / (32 if self.unit.gemm else 8)
 
     def sample(self, values: Sequence[int]) -> "MatmulTask":
@@ -167,7 +167,10 @@ class MatmulTask(Task):
         small = replace(
             own, rows=rows, strips=1, x_strides=(pitch, records_apart), y_offset=0, y_pitch=y_pitch
         )
-        return replace(self, product=replace(small, x_offset=0, w_offset=0), later=())
+        gates_offset = None if own.gates_offset is None else 0
+        return replace(
+            self, product=replace(small, x_offset=0, w_offset=0, gates_offset=gates_offset), later=()
+        )
 
     def host_design(self) -> Design:
         rows = self.product.rows

@@ -6,13 +6,21 @@ from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from iron.backends.host.size import PROGRAM_BYTES, estimated_bytes
 from iron.dataflow import Image, Kernel, KernelSource
-from iron.dataflow.patterns.matmul import BAND_ROWS, MAX_ROUTINES, Guest, Matmul, Routine, matmul_image
+from iron.dataflow.patterns.matmul import (
+    BAND_ROWS,
+    MAX_ROUTINES,
+    MOST_CORE_ROWS,
+    Guest,
+    Matmul,
+    Routine,
+    matmul_image,
+)
 from iron.dataflow.patterns.wiring import ALIGNMENT, Grid
 from iron.formats.dtypes import DTYPES
 from iron.formats.packing import round_up
 from iron.operators.common.kernels import source
 from iron.operators.matmul import size
-from iron.operators.matmul.layout import CHANNELS, DENSE, DEPTH, Layout
+from iron.operators.matmul.layout import CHANNELS, DENSE, DEPTH, SLICE, Layout
 from iron.operators.rows.unit import RECORD
 from iron.program import Unit
 
@@ -27,8 +35,10 @@ _WORK_BYTES = {
     "int8": 17408,
     "weight_only": 2 * CHANNELS * DEPTH,
     "dense": 8192,
-    "bfp": 9280,
+    "bfp": 12352,
 }  # of each GEMM's kernel
+_PLAIN_INT8_WORK_BYTES = 13312
+_GATES_BYTES = 2 * CHANNELS * MOST_CORE_ROWS  # They follow those, as bf16.
 _HOST_ROWS = 32  # in an object of x
 _GUEST_GRANULE = 256  # A guest's objects are whole rows of up to so many bytes.
 
@@ -61,6 +71,12 @@ class MatmulFormat(NamedTuple):
         if self.activations == "bf16":
             return 2 * self.layout.depth
         return DEPTH if self.activations == "plain" else RECORD
+
+    @property
+    def work_bytes(self) -> int:
+        """Count the bytes that its GEMM works in."""
+        is_plain_int8 = self.family == "int8" and not self.layout.offsets and self.layout.group >= SLICE
+        return _PLAIN_INT8_WORK_BYTES if is_plain_int8 else _WORK_BYTES[self.family]
 
     @property
     def has_band(self) -> bool:
@@ -113,6 +129,7 @@ class MatmulUnit(Unit):
     output: str  # "bf16", "f16", "f32" or "int32"
     formats: frozenset[MatmulFormat]
     guest: MatmulGuest | None = None
+    activation: str | None = None  # A GEMM with one can be gated.
     share: ClassVar[float] = 8  # nearly all the bytes and the work of a model are a matmul's
 
     @property
@@ -126,6 +143,11 @@ class MatmulUnit(Unit):
     @property
     def quantized(self) -> list[MatmulFormat]:
         return [each for each in self.ordered if each.family != "dense"]
+
+    @property
+    def has_whole_rows(self) -> bool:
+        """Tell whether some format's x has one scale for each row, or none. Its sums may be integers."""
+        return any(each.activations in ("row", "plain") for each in self.formats)
 
     def kinds(self, own: MatmulFormat) -> tuple[Kind, ...]:
         """Choose a format's kernels. A GEMV that has no room for two of each keeps the more useful one."""
@@ -152,13 +174,17 @@ class MatmulUnit(Unit):
             for own in self.formats
             for kind in self._kinds(own, is_lean)
         ]
-        functions = 2 * len(counts) if self.gemm else len(counts)  # A GEMM's format also has its expansion.
-        operations = size.SHARED_OPERATIONS[self.target] + sum(counts) + size.CALL_OPERATIONS * functions
+        calls = 2 * len(counts) if self.gemm else len(counts)  # A GEMM's format also has its expansion.
+        operations, functions = size.shared(self.gemm, self.has_whole_rows, self.target)
         if in_blocks := [own for own in self.formats if own.family == "bfp"]:
-            operations, functions = operations + size.BFP_PRODUCT_OPERATIONS, functions + 1 - len(in_blocks)
+            operations, calls = operations + size.BFP_PRODUCT_OPERATIONS, calls + 1 - len(in_blocks)
+        operations, functions = operations + sum(counts) + size.CALL_OPERATIONS * calls, functions + calls
+        if self.activation:
+            operations += size.gate_operations(self.activation, calls, self.target)
+            functions += 1
         if self.guest:
             operations, functions = operations + self.guest.operations, functions + self.guest.functions
-        return estimated_bytes(operations, size.SHARED_FUNCTIONS + functions)
+        return estimated_bytes(operations, functions)
 
     def image(self, grid: Grid) -> Image:
         return matmul_image(spec(self), grid)
@@ -167,16 +193,23 @@ class MatmulUnit(Unit):
         """Dense weights join any others, since their kernels take x from objects of any size."""
         if not isinstance(other, MatmulUnit):
             return None
-        both = replace(self, formats=self.formats | other.formats, guest=self.guest or other.guest)
-        if replace(other, formats=both.formats, guest=other.guest or self.guest) != both:
+        both = self._with_all_of(other)
+        if other._with_all_of(self) != both:
             return None
         if len({each.x_bytes for each in both.quantized}) > 1 or len(both.formats) > MAX_ROUTINES:
             return None
-        if both.guest and (
-            any(each.family != "bfp" for each in both.quantized) or spec(both).spare_bytes < 0
-        ):
+        if both.guest and any(each.family != "bfp" for each in both.quantized):
             return None
-        return both if both.program_bytes <= PROGRAM_BYTES else None
+        return both if both.fits else None
+
+    @property
+    def fits(self) -> bool:
+        needs_room = self.guest or self.activation
+        return self.program_bytes <= PROGRAM_BYTES and not (needs_room and spec(self).spare_bytes < 0)
+
+    def _with_all_of(self, other: "MatmulUnit") -> "MatmulUnit":
+        guest, activation = self.guest or other.guest, self.activation or other.activation
+        return replace(self, formats=self.formats | other.formats, guest=guest, activation=activation)
 
 
 @cache
@@ -209,7 +242,14 @@ def _host_gemv(unit: MatmulUnit, object_rows: int) -> Matmul:
 
 def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -> Matmul:
     x_sizes = [each.x_bytes for each in unit.formats]
-    work_sizes = [_WORK_BYTES[each.family] for each in unit.formats]
+    work_sizes = [each.work_bytes for each in unit.formats]
+    gates_at, gate = 0, None
+    if unit.activation:
+        gates_at = max(work_sizes)
+        work_sizes.append(gates_at + _GATES_BYTES)
+        gate = Kernel(
+            "matmul_gate", source("matmul_gate", activation=unit.activation, a="bf16", gates_at=gates_at)
+        )
     if unit.guest:
         x_sizes.append(RECORD)
         work_sizes.append(unit.guest.work_bytes)
@@ -220,6 +260,8 @@ def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -
         output=unit.output,
         object=w_bytes if is_staged else 0,
         gathered=round_up(x_bytes, ALIGNMENT) if any(routine.band for routine in routines) else 0,
+        gates_at=gates_at,
+        whole_rows=unit.has_whole_rows,
     )
     family = "bfp" if unit.guest else unit.quantized[0].family if unit.quantized else "dense"
     return Matmul(
@@ -235,6 +277,7 @@ def _matmul(unit: MatmulUnit, routines: tuple[Routine, ...], object_rows: int) -
         work_bytes=max(work_sizes) if unit.gemm else 0,
         object_rows=object_rows,
         guest=unit.guest,
+        gate=gate,
     )
 
 

@@ -13,6 +13,7 @@ from iron.operators.common.arrays import operand, sample
 from iron.operators.common.base import Case
 from iron.operators.common.trials import Trial, with_extremes
 from iron.operators.forms.records import declare_with_records
+from iron.operators.rms_norm import fusion  # noqa: F401 - Importing it adds its rule.
 from iron.operators.rms_norm.design import design, lanes_for
 from iron.operators.rms_norm.reference import bound, rms_norm
 from iron.operators.rows.accuracy import checked_eps, share_of

@@ -45,6 +45,10 @@ class RowsOperator(Operator):
     default_channels: ClassVar[int] = 1
     max_channels: ClassVar[int] = 1
 
+    @property
+    def grids(self) -> tuple[Grid, ...]:
+        return super().grids if self.num_aie_columns else all_grids(self.target)
+
 
 def declare(
     plan: Plan, op: Any, work: RowWork, inputs: tuple[Array, ...], outputs: tuple[Array, ...]
@@ -62,7 +66,7 @@ def declare(
 
 
 def all_grids(target: str) -> tuple[Grid, ...]:
-    return tuple(Grid(target, n, 1) for n in (8, 4, 2, 1) if n <= COLUMNS[target])
+    return tuple(Grid(target, n, 1) for n in (8, 4, 3, 2, 1) if n <= COLUMNS[target])
 
 
 def line_axes(*arrays: Array) -> int:
@@ -133,6 +137,11 @@ class RowsTask(Task):
         lines = min(self.work.lines, round_up(ceil_div(_SAMPLE_VALUES, self.work.line), self.work.period))
         return replace(self, work=replace(self.work, lines=lines))
 
+    def most_cycles(self, nbytes: int) -> float:
+        """The library's own routines take under a cycle for each byte."""
+        is_users = any(call.routine.path for call in self.work.calls)
+        return super().most_cycles(nbytes) if is_users else nbytes
+
     def without(self, unused: frozenset[int]) -> "RowsTask":
         outputs = tuple(None if i in unused else kind for i, kind in enumerate(self.work.outputs))
         work = replace(self.work, outputs=outputs)
@@ -143,7 +152,7 @@ class RowsTask(Task):
 def _design(given: RowWork, unit: RowsUnit, grid: Grid) -> Design:
     """Jobs go out in waves of one for each core, and each wave awaits the one before."""
     image, cores = wired(unit, grid)
-    work, values = given.flattened(), given.lines * given.line
+    work, values = given.flattened().kept(), given.lines * given.line
     cores = cores[: max(values // _CORE_VALUES, 1)]
     lines = _lines_of_a_job(work, len(cores))
     firsts = range(0, work.lines, lines)
@@ -162,7 +171,7 @@ def _design(given: RowWork, unit: RowsUnit, grid: Grid) -> Design:
 def _lines_of_a_job(work: RowWork, cores: int) -> int:
     """Share the lines evenly among the jobs of the fewest waves."""
     most = work.most_lines
-    if work.scan:
+    if work.scan and not work.keeps_rows:
         line_bytes = work.line * sum(stream.itemsize for stream in work.streams)
         most = min(most, round_up(ceil_div(_SCAN_BYTES, line_bytes), work.period))
     waves = ceil_div(work.lines, most * cores)
@@ -198,13 +207,16 @@ class JobWriter:
             constants += (2 * held_bytes // work.held.itemsize,)
 
         scale_objects = ceil_div(scale_bytes, RECORDS_OBJECT)
-        job = RowJob(scan, main, work.places, work.tile, rows if scans else 0, scale_objects, constants)
+        job = RowJob(scan, main, work.places, work.tile, rows if scans else 0, scale_objects, 1, constants)
+        if work.keeps_rows:
+            job = self._in_rounds(job)
         times = [self._times(call, main, held_bytes) for call in unit.ordered]
         words = [*job.words(), *times]
         if unit.formulas:
             held_objects = (work.input_count - len(work.streams)) * held_bytes // OBJECT
             each = main if block else scan
-            followed = Followed(held_objects, scan.tiles + main.tiles, each.a_objects, each.b_objects)
+            tiles = scan.tiles if work.keeps_rows else scan.tiles + main.tiles
+            followed = Followed(held_objects, tiles, each.a_objects, each.b_objects)
             words += [*[0] * (ROWS_CORE_WORDS - len(words)), *followed]
         self.script.command(self.fifos.a, words)
         if held_bytes:
@@ -212,12 +224,25 @@ class JobWriter:
                 self.script.send(self.fifos.b, argument, held_offset, held_bytes)
         if scans:
             self._move_values(whole, scan, "sum", 4)
-        if block:
+        if block and work.y_pitch:
+            offset, nbytes = self.first * work.y_pitch, self.count * work.y_pitch
+            self.script.receive(self.fifos.records, self._output("y"), offset, nbytes)
+        elif block:
             self._move_values(block, main, "y", work.y_itemsize)
         if block and block.writes_records:
             self._receive_records(block, main)
         if scale_bytes:
             self._receive_scales(scale_bytes)
+
+    def _in_rounds(self, job: RowJob) -> RowJob:
+        """Give each tile a round of its own, whose main pass takes no input."""
+        work = self.work
+        scan, main = job.scan._replace(tiles=1), job.main._replace(tiles=1, a_objects=0, b_objects=0)
+        if "scales" not in work.outputs:  # The tables need hold only the rows of one tile.
+            scan = scan._replace(tile_rows=0, tile_rest=0)
+        if work.y_pitch:
+            main = main._replace(out_objects=0, record_objects=work.y_pitch // RECORDS_OBJECT)
+        return job._replace(scan=scan, main=main, rows=work.tile_rows, rounds=job.scan.tiles)
 
     def _times(self, call: RoutineCall, main: RowPass, held_bytes: int) -> int:
         """Count how often the core makes this call each time that it comes to it."""
@@ -278,8 +303,9 @@ class JobWriter:
                 lines = [(values // block.run, stream.pitch)]
                 self.script.send(fifo, argument, offset, block.run * stream.itemsize, lines)
 
-        for argument, stream in enumerate(work.streams):
-            move(self.fifos.b if argument else self.fifos.a, argument, stream)
+        if output == "sum" or not work.keeps_rows:
+            for argument, stream in enumerate(work.streams):
+                move(self.fifos.b if argument else self.fifos.a, argument, stream)
         if block.writes_y:
             move(self.fifos.out, self._output(output), RowStream(out_itemsize, work.line * out_itemsize))
 

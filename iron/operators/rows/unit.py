@@ -42,16 +42,16 @@ OPERATIONS = {
     "hold": (20, 36, 54),
     "add": (34, 38, 80),
     "trim": (33, 38, 33),
-    "squares": (234, 280, 257),
+    "squares": (239, 285, 257),
     "peaks": (85, 88, 107),
     "roots": (58, 58, 58),
     "normalize": (96, 122, 102),
-    "glu": (174, 221, 277),
+    "glu": (168, 221, 277),
     "rope": (125, 174, 224),
     "convert": (51, 79, 86),
     "own": (0, 0, 0),  # A user's kernel is compiled to count them.
     "groups": (214, 273, 273),
-    "blocks": (90, 90, 90),  # It is for AIE2P alone.
+    "blocks": (72, 72, 72),  # It is for AIE2P alone.
     "codes": (131, 152, 95),
 }
 _UNALIGNED = 141  # RoPE takes so many more for runs that begin anywhere.
@@ -160,6 +160,7 @@ class Places(NamedTuple):
     x: int  # what is worked on
     y: int  # the result
     z: int  # what is quantized
+    spare: int  # room for a copy of x, or x itself if it will be read again
     records: int
     held: int
     lo: int  # bytes from the first limbs of what is held to the second
@@ -176,17 +177,19 @@ class RowJob(NamedTuple):
     tile: int
     rows: int
     scale_objects: int
+    rounds: int  # of both passes
     constants: tuple[Int, ...]
 
     def words(self) -> list[Int]:
         cursors = [0] * len(RowCursor)
         cursors[RowCursor.SCALES] = self.at.first
         words: list[Int] = [*self.scan, *self.main, *self.at, self.tile, self.rows, self.scale_objects]
-        words += _filled(self.constants, CONSTANTS)
+        words += [self.rounds, *_filled(self.constants, CONSTANTS)]
         return _filled([*words, *cursors], JOB_WORDS)
 
 
 _SCALE_OBJECTS_WORD = 2 * len(RowPass._fields) + len(Places._fields) + 2
+_ROUNDS_WORD = _SCALE_OBJECTS_WORD + 1
 _SCAN_PASS, _MAIN_PASS = range(2)
 
 
@@ -225,8 +228,10 @@ class RowsUnit(Unit):
         return size.estimated_bytes(operations, _OWN_FUNCTIONS + len(routines))
 
     def share_among(self, units: Sequence[Unit]) -> float:
-        """In prefill it has about a seventh of the matmuls' work."""
-        return max((unit.share / 6.5 for unit in units if unit.takes_blocks), default=self.share)
+        """In prefill it has about a seventh of the matmuls' work, or a tenth with no GLU and no formulas."""
+        is_busy = self.formulas or any(call.routine.kind in ("glu", "own") for call in self.calls)
+        part = 6.5 if is_busy else 10
+        return max((unit.share / part for unit in units if unit.takes_blocks), default=self.share)
 
     def image(self, grid: Grid) -> Image:
         return wired(self, grid).image
@@ -327,12 +332,14 @@ def _add_core(wiring: Wiring, unit: RowsUnit, tile: Tile, fifos: RowFifos) -> No
         )
         return Loop(count(number, "tiles"), body)
 
-    body: list[Statement] = [Call(own("begin"), (command, work)), *routines(Stage.HOLD, b)]
+    passes: list[Statement] = []
     if routines(Stage.SUM) or routines(Stage.SCAN):
-        body.append(one_pass(_SCAN_PASS, routines(Stage.SUM), routines(Stage.SCAN)))
-    body += routines(Stage.BETWEEN)
+        passes.append(one_pass(_SCAN_PASS, routines(Stage.SUM), routines(Stage.SCAN)))
+    passes += routines(Stage.BETWEEN)
     quantized = give_records(count(_MAIN_PASS, "record_objects"), RowCursor.RECORDS)
-    body.append(one_pass(_MAIN_PASS, routines(Stage.MAIN), quantized))
+    passes.append(one_pass(_MAIN_PASS, routines(Stage.MAIN), quantized))
+    body: list[Statement] = [Call(own("begin"), (command, work)), *routines(Stage.HOLD, b)]
+    body.append(Loop(Rtp(command, _ROUNDS_WORD), tuple(passes)))
     body += give_records(Rtp(command, _SCALE_OBJECTS_WORD), RowCursor.SCALES)
     if unit.formulas:
         body += following(command, ROWS_CORE_WORDS - FOLLOWED_WORDS, a, b)

@@ -3,6 +3,9 @@
 A *row* is what a routine treats as one, such as the values that a norm divides by one root. A *line* is what
 the DMA reads as one run: a row, or all the heads of a token. A *tile* is what the core works on at a time,
 and runs on from line to line. A *job* is the lines that one command covers.
+
+Work with a *scan* must see a whole row before it gives any of it. If whole rows fit a tile, the core *keeps*
+them for the main pass. Otherwise they are read twice.
 """
 
 import math
@@ -69,6 +72,7 @@ class _TileAreas(NamedTuple):
     sum: int
     y: int
     records: int
+    spare: int | None
     end: int
 
 
@@ -78,6 +82,8 @@ class RowWork:
 
     The inputs are one or two streams, a and b, and then what is held. The outputs are named "y", "sum",
     "records" or "scales", or None for one that nobody reads.
+
+    With `y_pitch`, y leaves by the way of the records, and each of its rows is padded to whole objects.
     """
 
     lines: int
@@ -96,6 +102,8 @@ class RowWork:
     constants: tuple[Int, ...] = ()
     unbroken: int = 1  # no tile may end inside so many values
     least_tile: int = 1
+    keeps_rows: bool = False
+    y_pitch: int = 0
 
     @classmethod
     def over(
@@ -140,15 +148,23 @@ class RowWork:
     @cached_property
     def made_calls(self) -> frozenset[RoutineCall]:
         """Leave out `trim` for rows of whole groups, which have it only so that one image serves all."""
+        calls = self.calls
         if self.trim and self.constants[0] == self.width:
-            return frozenset(call for call in self.calls if call.routine != self.trim)
-        return self.calls
+            calls = frozenset(call for call in calls if call.routine != self.trim)
+        if self.keeps_rows:  # The scan has done these to the tile.
+            calls -= {RoutineCall(Stage.MAIN, each) for each in (self.add, self.trim) if each}
+        return calls
 
     @cached_property
     def tile(self) -> int:
         """A tile is the fewest values that fill whole objects of every stream."""
         sizes = [2, self.y_itemsize, *(stream.itemsize for stream in self.streams)]
         return round_up(self.least_tile, math.lcm(OBJECT // min(sizes), self.unbroken))
+
+    @property
+    def tile_rows(self) -> int:
+        """Count the rows of a tile that keeps them."""
+        return min(self.tile // self.width, self.lines * self.line // self.width)
 
     def flattened(self) -> "RowWork":
         """Where lines mean nothing and lie end to end, make each tile a line, so any core can have it."""
@@ -159,6 +175,19 @@ class RowWork:
         lines = ceil_div(self.lines * self.line, self.tile)
         return replace(self, lines=lines, line=self.tile, width=self.tile, streams=streams)
 
+    def kept(self) -> "RowWork":
+        """Make each tile whole rows, which are then read only once, if there is room for that."""
+        if not (self.scan and self.has_main_pass):
+            return self
+        if self.lines == 1:
+            kept = replace(self, keeps_rows=True, least_tile=max(self.least_tile, self.line))
+        elif "sum" in self.outputs and "y" in self.outputs and not self.y_pitch:
+            return self  # They share a channel, and no transfer can take turns between two arrays.
+        else:
+            kept = replace(self, keeps_rows=True, unbroken=self.width)
+        is_one_pass = [block.run for block in kept.blocks] == [self.line]
+        return kept if is_one_pass and kept.most_lines else self
+
     @cached_property
     def _areas(self) -> _TileAreas:
         a = 4 * JOB_WORDS
@@ -166,9 +195,15 @@ class RowWork:
         total = b + self.tile * self.b_itemsize
         has_sums = self.add or self.b_itemsize or (self.main and self.main.kind == "glu")
         y = total + (4 * self.tile if has_sums else 0)
+        if self.keeps_rows and self.add:  # All else lies where the terms of the sum did.
+            if self.b_itemsize == 4:
+                return _TileAreas(a, b, total, y=a, records=b, spare=b, end=y)
+            return _TileAreas(a, b, total, y=a, records=b, spare=y, end=y + 4 * self.tile)
         records = y + (self.tile * self.y_itemsize if self.main else 0)
         end = records + (self.tile // RECORD_VALUES * RECORD if "records" in self.outputs else 0)
-        return _TileAreas(a, b, total, y, records, end)
+        if self.keeps_rows and self.between:  # A norm's scan may change what it sums.
+            return _TileAreas(a, b, total, y, records, end, end + self.tile * self.streams[0].itemsize)
+        return _TileAreas(a, b, total, y, records, None, end)
 
     @cached_property
     def held_values(self) -> int:
@@ -187,10 +222,12 @@ class RowWork:
         y = areas.y if self.main else x
         z = y if self.quantize else x
         limb_bytes = 2 * self.held_values * self.held.inputs if self.held else 0
+        spare = x if areas.spare is None else areas.spare
+        records = y if self.y_pitch else areas.records
         first = areas.end + (limb_bytes * self.held.limbs if self.held else 0)
         second = first + (WORK - first) // 256 * 128  # the tables halve what is left
         return Places(
-            areas.a, areas.b, areas.sum, x, y, z, areas.records, areas.end, limb_bytes, first, second
+            areas.a, areas.b, areas.sum, x, y, z, spare, records, areas.end, limb_bytes, first, second
         )
 
     @cached_property
@@ -234,7 +271,9 @@ class RowWork:
         if at.first > WORK or not self.blocks:
             return 0
         scale_bytes = (WORK - at.first) // RECORDS_OBJECT * RECORDS_OBJECT  # scales leave in whole objects
-        if self.scan:
+        if self.keeps_rows and "scales" not in self.outputs:  # Each tile fills the tables anew.
+            most = most if 4 * self.tile_rows <= at.second - at.first else 0
+        elif self.scan:
             table_bytes = at.second - at.first
             if "scales" in self.outputs:
                 table_bytes = min(table_bytes, scale_bytes)

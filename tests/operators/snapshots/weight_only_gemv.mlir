@@ -4,11 +4,11 @@ module {
     %tile_0_1 = aie.tile(0, 1)
     %tile_0_2 = aie.tile(0, 2)
     func.func private @command_512_256(memref<512xi8>, memref<64xi32>) attributes {link_with = "command_2b17c9cea603.o"}
-    func.func private @matmul_begin(memref<64xi32>, memref<1024xi8>, memref<896xi8>, i32) attributes {link_with = "matmul_ends_5bb3bc587060.o"}
+    func.func private @matmul_begin(memref<64xi32>, memref<1024xi8>, memref<896xi8>, i32) attributes {link_with = "matmul_ends_6d1617b1e692.o"}
     func.func private @weight_only_gemv_int4_g128_f16_zeros(memref<512xi8>, memref<8576xi8>, memref<1024xi8>, memref<896xi8>) attributes {link_with = "weight_only_gemv_487f8d2db2d2.o"}
-    func.func private @matmul_gather(memref<512xi8>, memref<4096xi8>, memref<896xi8>) attributes {link_with = "matmul_ends_5bb3bc587060.o"}
+    func.func private @matmul_gather(memref<512xi8>, memref<4096xi8>, memref<896xi8>) attributes {link_with = "matmul_ends_6d1617b1e692.o"}
     func.func private @weight_only_gemv_int4_g128_f16_zeros_band(memref<4096xi8>, memref<8576xi8>, memref<1024xi8>, memref<896xi8>) attributes {link_with = "weight_only_gemv_73b2a51f2ac7.o"}
-    func.func private @matmul_finish(memref<1024xi8>, memref<896xi8>, memref<64xi8>) attributes {link_with = "matmul_ends_5bb3bc587060.o"}
+    func.func private @matmul_finish(memref<1024xi8>, memref<896xi8>, memref<64xi8>) attributes {link_with = "matmul_ends_6d1617b1e692.o"}
     aie.objectfifo @x_0(%tile_0_0, {%tile_0_2}, 2 : i32) {prod_dma_channel = 0 : i32} : !aie.objectfifo<memref<512xi8>>
     aie.objectfifo @y_0(%tile_0_2, {%tile_0_0}, 2 : i32) {cons_dma_channels = array<i32: 0>} : !aie.objectfifo<memref<64xi8>>
     aie.objectfifo @w_0(%tile_0_0, {%tile_0_1}, [12 : i32, 12 : i32]) {prod_dma_channel = 1 : i32} : !aie.objectfifo<memref<17152xi8>>
