@@ -105,6 +105,19 @@ public:
     add(a, b, largest);
   }
 
+  // Gives the pointer back, but only once the sums so far are there, so that no use of it moves ahead.
+  AIE_INLINE const uint8 *after(const uint8 *&pointer) {
+#if defined(__AVX512VNNI__)
+    asm volatile("" : "+r"(pointer), "+v"(wide));
+#elif defined(__AVX2__)
+    if (used)
+      asm volatile("" : "+r"(pointer), "+v"(narrow));
+    else
+      asm volatile("" : "+r"(pointer), "+v"(wide));
+#endif
+    return pointer;
+  }
+
   AIE_INLINE void set(DotInts sums) {
     *this = ByteSums();
     wide = sums;

@@ -102,6 +102,7 @@ private:
 class SliceProduct {
   using Floats = lanes<float, kLanes>;
   static constexpr unsigned kQuads = kSlice / 4, kSpanQuads = kQuads / kSpansPerSlice;
+  static constexpr unsigned kSliceShare = kBlockBytes / kBlockSlices; // bytes of codes and of their factors
 
   const Record &record;
   const unsigned slice;
@@ -109,14 +110,18 @@ class SliceProduct {
   Floats scales[kSpansPerSlice], offsets[kSpansPerSlice];
   lanes<int32, kLanes> zeros[kSpansPerSlice];
 
-  // Bytes are read in four strands, and DRAM is a third slower if it is asked for them in that order.
-  // So `turn` counts the pairs as they are read, and the prefetches follow that.
-  AIE_INLINE CodePair read_pair(unsigned pair, unsigned turn) const {
-    const uint8_t *from = record.codes(slice);
-    if constexpr (IRON_BITS != 8)
-      return load_pair<IRON_BITS>(from, pair);
-    prefetch_ahead<128>(from + 128 * turn);
-    return {load<uint8_t, 64>(from + 64 * pair), load<uint8_t, 64>(from + 64 * (8 + pair))};
+  // DRAM is up to a third faster if it is asked for each line in order, and at an even pace. Codes are not
+  // read in order, so each of the turns that take them asks for its share of what lies ahead.
+  template <unsigned B, unsigned Eighth> AIE_INLINE static void prefetch_share(const uint8_t *ahead) {
+    constexpr unsigned kLines = (kSliceShare + 63) / 64, kTurns = 4 * kBlocks;
+    constexpr unsigned kTurn = 4 * B + Eighth % 2 * 2 + Eighth / 2;
+    constexpr unsigned kFirst = kTurn * kLines / kTurns, kEnd = (kTurn + 1) * kLines / kTurns;
+    prefetch_ahead<64 * (kEnd - kFirst)>(ahead + 64 * kFirst);
+  }
+  AIE_INLINE const uint8_t *own_share() const { return record.codes(0) + slice * kSliceShare; }
+
+  AIE_INLINE CodePair read_pair(unsigned pair) const {
+    return load_pair<IRON_BITS, false>(record.codes(slice), pair);
   }
 
   // Calls take<Eighth>(first, second) with each 8 values of K, for the two halves of block B's channels.
@@ -124,8 +129,8 @@ class SliceProduct {
     constexpr unsigned kTiles = kDotLanes / 8; // A tile has 8 values of K for each of 8 channels.
     for_each<2>([&]<unsigned S>() IRON_ALWAYS {
       const unsigned pair = kTilesPerBand * S + kTiles * B;
-      const CodePair a = read_pair(pair, kTiles * (2 * B + S));
-      const CodePair b = kTiles == 1 ? a : read_pair(pair + 1, kTiles * (2 * B + S) + 1);
+      const CodePair a = read_pair(pair);
+      const CodePair b = kTiles == 1 ? a : read_pair(pair + 1);
       const auto half = [](const Codes &tile, unsigned i) IRON_ALWAYS {
         return part<kDotLanes>(reinterpret<int32>(tile.lanes_ ^ uint8(kAdded)), i);
       };
@@ -167,6 +172,7 @@ class SliceProduct {
 
   // It unpacks as it goes, so that the codes stay in registers.
   AIE_INLINE void add_one_row(uint8_t *sums, const uint8_t *x, const ActivationSums &x_sums) const {
+    const uint8_t *ahead = own_share();
     for_each<kBlocks>([&]<unsigned B>() IRON_ALWAYS {
       ByteSums<Byte> halves[kSpansPerSlice][2];
       unpack<B>([&]<unsigned Eighth>(DotInts first, DotInts second) IRON_ALWAYS {
@@ -175,6 +181,7 @@ class SliceProduct {
         ByteSums<Byte> *own = halves[2 * Eighth / kSpanQuads];
         own[0].add_symmetric(reinterpret<int32>(eight), first, (1 << IRON_BITS) - 1);
         own[1].add_symmetric(reinterpret<int32>(eight), second, (1 << IRON_BITS) - 1);
+        prefetch_share<B, Eighth>(own[1].after(ahead));
       });
       for_each<kSpansPerSlice>([&]<unsigned H>() IRON_ALWAYS {
         const DotInts products = pair_sums(halves[H][0].get(), halves[H][1].get());
@@ -189,6 +196,7 @@ public:
       unpack<B>([&]<unsigned Eighth>(DotInts first, DotInts second) IRON_ALWAYS {
         codes[B][2 * Eighth] = opaque(even(first, second));
         codes[B][2 * Eighth + 1] = opaque(odd(first, second));
+        prefetch_share<B, Eighth>(own_share());
       });
     });
     for_each<kSpansPerSlice>([&]<unsigned H>() IRON_ALWAYS {

@@ -36,22 +36,27 @@ struct CodePair {
 };
 
 // Vectors `pair` and `8 + pair` of a slice's 16. Under 8 bits, they share the bytes of a plane of nibbles,
-// which a plane of the higher bits follows.
-template <unsigned Bits> IRON_INLINE CodePair load_pair(const uint8_t *from, unsigned pair) {
+// which a plane of the higher bits follows. A caller that prefetches by itself has them not `IsStreamed`.
+template <unsigned Bits, bool IsStreamed = true>
+IRON_INLINE CodePair load_pair(const uint8_t *from, unsigned pair) {
+  const auto vector = [=](unsigned i) IRON_ALWAYS {
+    return IsStreamed ? load_streamed<uint8_t, 64>(from + 64 * i) : load<uint8_t, 64>(from + 64 * i);
+  };
   if constexpr (Bits == 8) {
-    return {load_streamed<uint8_t, 64>(from + 64 * pair), load_streamed<uint8_t, 64>(from + 64 * (8 + pair))};
+    return {vector(pair), vector(8 + pair)};
   } else {
-    const auto bytes = load_streamed<uint8_t, 64>(from + 64 * pair).cast_to<uint4>().unpack();
-    const auto [first, second] = aie::interleave_unzip(bytes.extract<64>(0), bytes.extract<64>(1), 1);
+    const auto bytes = vector(pair).template cast_to<uint4>().unpack();
+    const auto [first, second] =
+        aie::interleave_unzip(bytes.template extract<64>(0), bytes.template extract<64>(1), 1);
     if constexpr (Bits == 4) {
       return {first, second};
     } else {
       constexpr unsigned kVectors = 2 * (Bits - 4);
       constexpr uint8_t kField = (1 << (Bits - 4)) - 1;
-      auto words = load_streamed<uint16_t, kLanes>(from + 64 * (8 + pair % kVectors));
+      auto words = vector(8 + pair % kVectors).template cast_to<uint16_t>();
       if (pair >= kVectors)
         words = aie::downshift(words, pair / kVectors * (Bits - 4));
-      const Codes high = words.cast_to<uint8_t>();
+      const Codes high = words.template cast_to<uint8_t>();
       const auto raised = aie::upshift(aie::bit_and(kField, high).cast_to<uint16_t>(), 4);
       return {aie::bit_or(first, raised.cast_to<uint8_t>()),
               aie::bit_or(second, aie::bit_and(uint8_t(kField << 4), high))};

@@ -112,7 +112,9 @@ def processor() -> tuple[str, ...]:
 INCLUDE_DIRS = (KERNELS / "host", KERNELS / "include")
 _LIBRARY = "library.so"
 AIE_ARCH = {"npu1": 20, "npu2": 21}
-_MODE_FLAGS = {"cpu": ("-O3", "-DNDEBUG"), "sim": ("-O1", "-DIRON_SIM=1")}
+# A kernel's loop of vector moves must stay one. The C library's copy is slower for objects of a few KB.
+_NO_LIBRARY_COPIES = ("-fno-builtin-memcpy", "-fno-builtin-memmove", "-fno-builtin-memset")
+_MODE_FLAGS = {"cpu": ("-O3", "-DNDEBUG", *_NO_LIBRARY_COPIES), "sim": ("-O1", "-DIRON_SIM=1")}
 _NATIVE = (
     ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
 )
