@@ -6,7 +6,7 @@ docs/instructions.md has the format. The encoder encodes what it is given, so `c
 import struct
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -101,10 +101,16 @@ def transfer(
 
 def stream(device: Device, steps: Sequence[Encoded]) -> bytes:
     words = list(chain.from_iterable(step.words for step in steps))
-    count, size = sum(step.operations for step in steps), _HEADER_WORDS + len(words)
-    return struct.pack(
-        f"<{size}I", _GENERATIONS[device.target], 0x100 | device.columns, count, WORD * size, *words
-    )
+    operations = sum(step.operations for step in steps)
+    return _header(device, operations, _HEADER_WORDS + len(words)) + _packed(words)
+
+
+def _header(device: Device, operations: int, words: int) -> bytes:
+    return _packed((_GENERATIONS[device.target], 0x100 | device.columns, operations, WORD * words))
+
+
+def _packed(words: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(words)}I", *words)
 
 
 def _encode_each(image: Image, steps: Sequence[Instruction]) -> Iterator[Encoded]:
@@ -122,10 +128,17 @@ def encode(design: Design) -> bytes:
     return stream(design.image.device, list(_encode_each(design.image, design.sequence.steps)))
 
 
-@lru_cache(maxsize=4096)
-def _unplaced(target: str, channel: Channel, bd: int, shape: tuple[Sizes, Sizes], token: bool) -> Encoded:
-    """Encode a transfer but for its buffer and offset, which is all that most differ in."""
-    return transfer(target, channel, bd, 0, 0, shape, token)
+class _Unplaced(NamedTuple):
+    """An instruction's bytes, but for its buffer and offset. If it `varies`, its sizes are blank too."""
+
+    operations: int
+    words: int
+    data: bytes
+    varies: bool
+
+    @classmethod
+    def of(cls, encoded: Encoded, varies: bool = False) -> "_Unplaced":
+        return cls(encoded.operations, len(encoded.words), _packed(encoded.words), varies)
 
 
 class InstructionTemplate:
@@ -134,27 +147,32 @@ class InstructionTemplate:
     def __init__(self, design: Design) -> None:
         self._target, self._slots = design.image.device.target, Slots()
         channels = shim_channels(design.image)
-        encoded: list[Encoded] = []
-        transfers = []
+        waits = {name: _Unplaced.of(sync(channel)) for name, channel in channels.items()}
+        alike: dict[Hashable, _Unplaced] = {}  # Most transfers differ from others only in buffer and offset.
         shapes: dict[Hashable, tuple[Transfer, list[tuple[int, int]]]] = {}
-        first = _HEADER_WORDS
+        encoded, transfers, first = [], [], _HEADER_WORDS
         for step in design.sequence.steps:
-            channel = channels[step.fifo.name]
             if isinstance(step, Wait):
-                encoded.append(sync(channel))
+                own = waits[step.fifo.name]
             else:
                 shape = step.length, step.repeat, step.dims, step.stride
-                varies = Expression in map(type, (step.length, step.repeat, *(n for n, _ in step.dims)))
-                sizes = _BLANK if varies else pattern(step)
-                encoded.append(_unplaced(self._target, channel, step.bd, sizes, step.token))
-                transfers.append((first, step.argument, *self._slots.add(step.offset)))
-                if varies:
+                key = step.fifo.name, step.bd, step.token, shape
+                own = alike.get(key) or alike.setdefault(key, self._unplaced(step, channels[step.fifo.name]))
+                transfers += first, step.argument, *self._slots.add(step.offset)
+                if own.varies:
                     _, places = shapes.setdefault(shape, (replace(step, offset=0, command=()), []))
-                    places.append((first + _DESCRIPTOR_WORD, first + len(encoded[-1].words) - 2))
-            first += len(encoded[-1].words)
-        self._words = np.frombuffer(stream(design.image.device, encoded), "<u4")
+                    places.append((first + _DESCRIPTOR_WORD, first + own.words - 2))
+            encoded.append(own)
+            first += own.words
+        header = _header(design.image.device, sum(each.operations for each in encoded), first)
+        self._words = np.frombuffer(b"".join([header, *(each.data for each in encoded)]), "<u4")
         self._transfers = np.array(transfers, np.int64).reshape(-1, 4).T
         self._shapes = [(step, np.array(places).T) for step, places in shapes.values()]
+
+    def _unplaced(self, step: Transfer, channel: Channel) -> "_Unplaced":
+        varies = Expression in map(type, (step.length, step.repeat, *(n for n, _ in step.dims)))
+        sizes = _BLANK if varies else pattern(step)
+        return _Unplaced.of(transfer(self._target, channel, step.bd, 0, 0, sizes, step.token), varies)
 
     @property
     def nbytes(self) -> int:

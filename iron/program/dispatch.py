@@ -19,8 +19,8 @@ from iron.backends.layout import (
 from iron.backends.npu.concessions import Concessions, Cut
 from iron.dataflow import Design, Expression, Instruction, Int, RuntimeSequence, Transfer, Wait
 from iron.dataflow.device import QUEUE_DEPTH
-from iron.dataflow.patterns.script import numbered
-from iron.dataflow.query import relocated, transfers
+from iron.dataflow.patterns.script import Descriptors
+from iron.dataflow.query import transfers
 from iron.dataflow.sequence_checks import check_arguments
 from iron.program.lower import extents, lower, portable
 from iron.program.plan import Plan
@@ -153,14 +153,14 @@ def prefetches(steps: Sequence[Dispatch]) -> Iterator[Prefetch]:
     for number, step in enumerate(steps):
         # Cores that wait for a command are not disturbed by data that comes early.
         is_commanded = any(transfer.command for transfer in transfers(step.design.sequence))
+        constants = {i for i, view in enumerate(step.views) if view.store.role is Role.CONSTANT}
         counts: Counter[str] = Counter()
         for index, transfer in enumerate(step.design.sequence.steps):
             if not isinstance(transfer, Transfer):
                 continue
             fifo = transfer.fifo.name
-            is_constant = step.views[transfer.argument].store.role is Role.CONSTANT
-            has_room = not counts[fifo] and last_count.get(fifo, QUEUE_DEPTH) < QUEUE_DEPTH
-            if is_commanded and is_constant and has_room and not transfer.token:
+            has_room = fifo not in counts and last_count.get(fifo, QUEUE_DEPTH) < QUEUE_DEPTH
+            if has_room and is_commanded and not transfer.token and transfer.argument in constants:
                 yield Prefetch(number, index, last_step[fifo])
             counts[fifo] += 1
         last_step |= dict.fromkeys(counts, number)
@@ -204,18 +204,31 @@ _Places = Sequence[
 
 
 def _instructions(steps: Sequence[Dispatch], places: Sequence[_Places]) -> tuple[Instruction, ...]:
-    parts = [relocated(step.design.sequence.steps, own) for step, own in zip(steps, places, strict=True)]
-    early: list[list[Instruction]] = [[] for _ in steps]
-    moved: set[tuple[int, int]] = set()
-    for prefetch in prefetches(steps):
-        early[prefetch.earlier_step].append(parts[prefetch.step][prefetch.operation])
-        moved.add((prefetch.step, prefetch.operation))
+    """Move each transfer to its place. A long prompt has tens of thousands, so each is made only once."""
+    descriptors, operations = Descriptors(), list[Instruction]()
+    for number, run in _in_order(steps):
+        for operation in run:
+            if isinstance(operation, Transfer):
+                argument, start = places[number][operation.argument]
+                bd = descriptors.take(operation.fifo)
+                operation = operation.placed(argument, start + operation.offset, bd)
+            operations.append(operation)
+    return tuple(operations)
 
-    operations: list[Instruction] = []
-    for number, part in enumerate(parts):
-        own = [operation for index, operation in enumerate(part) if (number, index) not in moved]
+
+def _in_order(steps: Sequence[Dispatch]) -> Iterator[tuple[int, Sequence[Instruction]]]:
+    """Yield runs of instructions with the number of their step. Prefetches precede an earlier one's waits."""
+    early: list[list[Prefetch]] = [[] for _ in steps]
+    moved: list[set[int]] = [set() for _ in steps]
+    for prefetch in prefetches(steps):
+        early[prefetch.earlier_step].append(prefetch)
+        moved[prefetch.step].add(prefetch.operation)
+    for number, step in enumerate(steps):
+        own = [each for index, each in enumerate(step.design.sequence.steps) if index not in moved[number]]
         last_waits = len(own)
         while last_waits and isinstance(own[last_waits - 1], Wait):
             last_waits -= 1
-        operations += [*own[:last_waits], *early[number], *own[last_waits:]]
-    return tuple(numbered(operations))
+        yield number, own[:last_waits]
+        for prefetch in early[number]:
+            yield prefetch.step, [steps[prefetch.step].design.sequence.steps[prefetch.operation]]
+        yield number, own[last_waits:]

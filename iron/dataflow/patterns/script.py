@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import cycle
 
 from iron.dataflow.device import MAX_COUNT, QUEUE_DEPTH, WORD
 from iron.dataflow.expression import Int, maximum, same
@@ -75,21 +76,27 @@ class Script:
         return RuntimeSequence(sizes, tuple(numbered(steps)))
 
 
-def numbered(steps: Iterable[Instruction]) -> Iterator[Instruction]:
+class Descriptors:
     """A shim has 4 descriptors for each of its 4 channels, so one is free whenever the queue has room."""
-    firsts: dict[str, int] = {}
-    channels: Counter[int] = Counter()
-    sent: Counter[str] = Counter()
+
+    def __init__(self) -> None:
+        self._channels: Counter[int] = Counter()
+        self._turns: dict[str, Iterator[int]] = {}
+
+    def take(self, fifo: ObjectFifo) -> int:
+        if fifo.name not in self._turns:
+            column = shim_of(fifo).column
+            first = QUEUE_DEPTH * self._channels[column]
+            self._channels[column] += 1
+            self._turns[fifo.name] = cycle(range(first, first + QUEUE_DEPTH))
+        return next(self._turns[fifo.name])
+
+
+def numbered(steps: Iterable[Instruction]) -> Iterator[Instruction]:
+    descriptors = Descriptors()
     for step in steps:
-        if isinstance(step, Transfer):
-            fifo = step.fifo
-            if fifo.name not in firsts:
-                column = shim_of(fifo).column
-                firsts[fifo.name] = QUEUE_DEPTH * channels[column]
-                channels[column] += 1
-            bd = firsts[fifo.name] + sent[fifo.name] % QUEUE_DEPTH
-            sent[fifo.name] += 1
-            step = step if step.bd == bd else step.placed(step.argument, step.offset, bd)
+        if isinstance(step, Transfer) and step.bd != (bd := descriptors.take(step.fifo)):
+            step = step.placed(step.argument, step.offset, bd)
         yield step
 
 
