@@ -35,6 +35,7 @@ class Decoder:
         self, config: Config, network: DecoderNetwork, kv: str, block_floats: bool, **place: Any
     ) -> None:
         self.config, self.network, self.kv, self.ropes = config, network, kv, network.ropes
+        self.has_block_floats = block_floats
         self.rope, self.cast = RoPE(**place), Cast(kv, infinity_to_nan=True, **place)
         self.attentions: dict[AttentionSpec, Attention] = {}
         self.delta_rules: dict[DeltaSpec, GatedDeltaRule] = {}

@@ -24,7 +24,7 @@ from iron.llm.state import ForwardPass, State
 from iron.llm.tokens import context_error
 from iron.llm.weights import Tensors
 from iron.operators.common.lazy import cached_property
-from iron.program import Cost, MeasuredStep
+from iron.program import Cost, MeasuredStep, Program
 
 if TYPE_CHECKING:
     from iron.llm.decoding import Generation
@@ -97,9 +97,11 @@ class Model:
         ids = [0] * min(_WARM_UP_TOKENS, self.context)
         self.new_state().feed_prompt(ids)
         self.new_state().feed(ids[:1])
-        if self.backend == "npu":  # A long prompt has images of its own.
+        if self.backend == "npu":  # Longer prompts have images of their own.
             block = next(self.new_state().passes(ids, 0, "prompt", narrow=False))
             block.program(*block.inputs)
+            if isinstance(block.program, Program):
+                block.program.compile(*block.inputs)
 
     def cost(self, tokens: int = 1, position: int = 0) -> Cost:
         """Model what it costs the NPU to feed so many tokens after `position` others."""

@@ -21,6 +21,8 @@ _SAMPLE_TOKENS = 17  # They make the smallest block, and a single token.
 # A template may drop the last few tokens of a prompt, such as "<think>", from the next turn on. A recurrent
 # state cannot be cut back, so its snapshot is taken so many tokens before the end.
 _PROMPT_TAIL = 8
+_SATURATED = 2.0**40  # Attention's inputs saturate at 2^48, and real residual streams stay below 2^20.
+_NOT_FINITE = "the logits are not finite: the weights may be damaged, or a value overflowed"
 
 
 class ForwardPass(NamedTuple):
@@ -214,7 +216,8 @@ class State:
             ):
                 self._cache.take_snapshot()
             result = forward.program(*forward.inputs)
-            if not forward.ids:
+            if not forward.ids:  # It is a block whose last token is yet to be finished.
+                self._check_stream()
                 continue
             position, end = self._cache.length, self._cache.length + len(forward.ids)
             if end > first_wanted:
@@ -229,6 +232,12 @@ class State:
             if self.progress and len(sequence) - start > BLOCKS[self._backend]:
                 self.progress(end - start, len(sequence) - start)
         return logits
+
+    def _check_stream(self) -> None:
+        """Block floats have no NaN and no infinity. They saturate, which leaves the stream absurdly large."""
+        saturates = self.decoder.has_block_floats and self._backend != "cpu"
+        if saturates and not np.abs(self._stream.numpy()).max() < _SATURATED:
+            raise NonFiniteError(_NOT_FINITE)
 
     def _checked_tokens(self, ids: Sequence[int]) -> list[int]:
         if not (tokens := as_ids(ids)):
@@ -266,4 +275,4 @@ class State:
 
 def _check_finite(logits: np.ndarray) -> None:
     if not np.isfinite(logits).all():
-        raise NonFiniteError("the logits are not finite: the weights may be damaged, or a value overflowed")
+        raise NonFiniteError(_NOT_FINITE)

@@ -12,7 +12,7 @@ from support.numpy_decoder import Decoder
 
 import iron.llm
 from iron import QuantizedWeight
-from iron.errors import ContextError, IronError, NonFiniteError
+from iron.errors import ContextError, IronError, IronWarning, NonFiniteError
 from iron.formats.quantize import quantize_int8_groups
 from iron.llm import cache
 from iron.llm import state as states
@@ -208,6 +208,18 @@ def test_logits_that_are_not_finite_are_an_error(tmp_path):
     for use in (model.logits, model.new_state().feed):
         with pytest.raises(NonFiniteError):
             use(IDS[:1])
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("name", ["attn_norm", "ffn_norm"])
+def test_block_floats_do_not_hide_that_from_a_prompt(name, tmp_path):
+    norm = np.ones(load().config.hidden, np.float32)
+    norm[3] = np.nan
+    path = rewrite_gguf(FIRST, tmp_path / "nan.gguf", tensors={f"blk.0.{name}.weight": norm})
+    with pytest.warns(IronWarning, match="NaN"):
+        model = iron.llm.load(path, backend="sim", target="npu2")
+    with pytest.raises(NonFiniteError):
+        model.new_state().feed_prompt(IDS[:12])
 
 
 def test_the_cost_of_a_prompt_has_the_head_once():
