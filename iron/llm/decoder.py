@@ -35,7 +35,6 @@ class Decoder:
         self, config: Config, network: DecoderNetwork, kv: str, block_floats: bool, **place: Any
     ) -> None:
         self.config, self.network, self.kv, self.ropes = config, network, kv, network.ropes
-        self.has_block_floats = block_floats
         self.rope, self.cast = RoPE(**place), Cast(kv, infinity_to_nan=True, **place)
         self.attentions: dict[AttentionSpec, Attention] = {}
         self.delta_rules: dict[DeltaSpec, GatedDeltaRule] = {}
@@ -87,6 +86,7 @@ class Decoder:
             for spec in self.attentions
         }
         self.verified: set[tuple[int, str, bool]] = set()  # These kinds of feed have been checked on the NPU.
+        self.may_hide_damage = block_floats  # This holds until a decoded token has been found finite.
 
     @property
     def backend(self) -> str:

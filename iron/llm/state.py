@@ -21,8 +21,6 @@ _SAMPLE_TOKENS = 17  # They make the smallest block, and a single token.
 # A template may drop the last few tokens of a prompt, such as "<think>", from the next turn on. A recurrent
 # state cannot be cut back, so its snapshot is taken so many tokens before the end.
 _PROMPT_TAIL = 8
-_SATURATED = 2.0**40  # Attention's inputs saturate at 2^48, and real residual streams stay below 2^20.
-_NOT_FINITE = "the logits are not finite: the weights may be damaged, or a value overflowed"
 
 
 class ForwardPass(NamedTuple):
@@ -156,6 +154,7 @@ class State:
     def _run(self, ids: Sequence[int], feed: Feed) -> np.ndarray:
         tokens = self._checked_tokens(ids)
         self._verify_once(len(tokens), feed)
+        self._check_weights_once(tokens, feed)
         length = len(self.ids) + len(tokens)
         if self._turns_keys_anew(length):
             self._cache.cut(0)
@@ -217,7 +216,6 @@ class State:
                 self._cache.take_snapshot()
             result = forward.program(*forward.inputs)
             if not forward.ids:  # It is a block whose last token is yet to be finished.
-                self._check_stream()
                 continue
             position, end = self._cache.length, self._cache.length + len(forward.ids)
             if end > first_wanted:
@@ -233,11 +231,13 @@ class State:
                 self.progress(end - start, len(sequence) - start)
         return logits
 
-    def _check_stream(self) -> None:
-        """Block floats have no NaN and no infinity. They saturate, which leaves the stream absurdly large."""
-        saturates = self.decoder.has_block_floats and self._backend != "cpu"
-        if saturates and not np.abs(self._stream.numpy()).max() < _SATURATED:
-            raise NonFiniteError(_NOT_FINITE)
+    def _check_weights_once(self, tokens: list[int], feed: Feed) -> None:
+        """Block floats saturate what is not finite. So damaged weights would show only in a decoded token."""
+        if not self.decoder.may_hide_damage or self._backend == "cpu":
+            return
+        if next(self._cuts(len(tokens), self._cache.length, feed)).is_block:
+            State(self.decoder, self._embedding, self.context, self._backend).feed(tokens[-1:])
+            self.decoder.may_hide_damage = False
 
     def _checked_tokens(self, ids: Sequence[int]) -> list[int]:
         if not (tokens := as_ids(ids)):
@@ -275,4 +275,4 @@ class State:
 
 def _check_finite(logits: np.ndarray) -> None:
     if not np.isfinite(logits).all():
-        raise NonFiniteError(_NOT_FINITE)
+        raise NonFiniteError("the logits are not finite: the weights may be damaged, or a value overflowed")

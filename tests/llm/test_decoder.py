@@ -218,8 +218,9 @@ def test_block_floats_do_not_hide_that_from_a_prompt(name, tmp_path):
     path = rewrite_gguf(FIRST, tmp_path / "nan.gguf", tensors={f"blk.0.{name}.weight": norm})
     with pytest.warns(IronWarning, match="NaN"):
         model = iron.llm.load(path, backend="sim", target="npu2")
-    with pytest.raises(NonFiniteError):
-        model.new_state().feed_prompt(IDS[:12])
+    for use in (model.logits, model.new_state().feed_prompt):
+        with pytest.raises(NonFiniteError):
+            use(IDS[:12])
 
 
 def test_the_cost_of_a_prompt_has_the_head_once():
