@@ -8,6 +8,7 @@ ARCHITECTURES = {"npu1": "aie2", "npu2": "aie2p"}
 TARGETS = tuple(COLUMNS)
 CORES_PER_COLUMN = 4
 FIRST_CORE_ROW = 2
+LINKS_DOWN = 4  # streams from a column's lowest core to its memory tile, and through that to the shim
 
 
 class Tile(NamedTuple):

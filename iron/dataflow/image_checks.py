@@ -11,6 +11,7 @@ from iron.dataflow.device import (
     GLOBALS_BYTES,
     INT32,
     LIMITS,
+    LINKS_DOWN,
     MAX_KERNEL_ARGUMENTS,
     VECTOR_BYTES,
     WORD,
@@ -47,7 +48,18 @@ def check_image(image: Image) -> None:
         _check_structure(image)
         _check_bodies(image)
         _check_resources(image)
+        _check_ways_down(image)
         _passed.add(image)
+
+
+def _check_ways_down(image: Image) -> None:
+    """All that leaves the cores must cross one row of links. aiecc takes minutes to find that it cannot."""
+    from_cores = [fifo for fifo in image.fifos if fifo.producer.kind == "core"]
+    leaving = [fifo for fifo in from_cores if any(tile.kind != "core" for tile in fifo.consumers)]
+    if len(leaving) > (most := LINKS_DOWN * image.device.columns):
+        raise DesignError(
+            f"{len(leaving)} fifos leave the cores, but {image.device.columns} columns can route only {most}"
+        )
 
 
 def _check_structure(image: Image) -> None:

@@ -150,7 +150,9 @@ class InstructionTemplate:
         waits = {name: _Unplaced.of(sync(channel)) for name, channel in channels.items()}
         alike: dict[Hashable, _Unplaced] = {}  # Most transfers differ from others only in buffer and offset.
         shapes: dict[Hashable, tuple[Transfer, list[tuple[int, int]]]] = {}
-        encoded, transfers, first = [], [], _HEADER_WORDS
+        encoded: list[_Unplaced] = []
+        transfers: list[int] = []  # Each has four numbers here.
+        first = _HEADER_WORDS
         for step in design.sequence.steps:
             if isinstance(step, Wait):
                 own = waits[step.fifo.name]

@@ -5,7 +5,9 @@ does an NPU that has no room for the fused kernels, or on which they have failed
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from iron.backends.buffers import Role, Store, View
@@ -15,9 +17,8 @@ from iron.program.place import join_units
 from iron.program.plan import Plan
 from iron.program.steps import CoreStep, Step
 
-# A rule is given two steps, and the scratch that only the first writes and only the second reads.
-# It returns the steps that take their place, or None.
-Fusion = Callable[[CoreStep, CoreStep, set[Store]], list[CoreStep] | None]
+# A rule gives some steps of a plan, each with those that take its place.
+Fusion = Callable[[Plan], Mapping[CoreStep, Sequence[CoreStep]]]
 
 _fusions: list[Fusion] = []
 _fused: WeakKeyDictionary[Plan, Plan | None] = WeakKeyDictionary()
@@ -40,34 +41,36 @@ def fuse(plan: Plan, concessions: Concessions) -> Plan:
     return _fused[plan] or plan
 
 
+class Handoff(NamedTuple):
+    """Two neighbouring steps, and scratch that only the first writes and only the second reads."""
+
+    first: CoreStep
+    second: CoreStep
+    store: Store
+
+
+def handoffs(plan: Plan) -> Iterator[Handoff]:
+    uses = Counter(store for step in plan.steps for store in _stores(step.views))
+    for first, second in pairwise(plan.steps):
+        if isinstance(first, CoreStep) and isinstance(second, CoreStep):
+            passed = _stores(first.outputs) & _stores(second.inputs)
+            for store in passed - _stores(first.inputs + second.outputs):
+                if store.role is Role.SCRATCH and uses[store] == 2:
+                    yield Handoff(first, second, store)
+
+
 def _apply_rules(plan: Plan, concessions: Concessions) -> Plan:
     for rule in _fusions:
-        fused = _apply(rule, plan)
-        if fused is plan:
+        replaced = rule(plan)
+        if not replaced or any_has_failed((s.task for new in replaced.values() for s in new), concessions):
             continue
-        new = (step.task for step in set(fused.core_steps) - set(plan.core_steps))
-        if any_has_failed(new, concessions):
-            continue
+        steps: list[Step] = []
+        for step in plan.steps:
+            steps += replaced.get(step, [step]) if isinstance(step, CoreStep) else [step]
+        fused = plan.with_steps(steps)
         if _count_units(fused, concessions) <= _count_units(plan, concessions):
             plan = fused
     return plan
-
-
-def _apply(rule: Fusion, plan: Plan) -> Plan:
-    """Return the plan itself, if the rule finds nothing."""
-    uses = Counter(store for step in plan.steps for store in {view.store for view in step.views})
-    steps: list[Step] = []
-    has_changed = False
-    for step in plan.steps:
-        last = steps[-1] if steps else None
-        if isinstance(step, CoreStep) and isinstance(last, CoreStep):
-            passed = _stores(last.outputs) & _stores(step.inputs) - _stores(last.inputs + step.outputs)
-            private = {store for store in passed if store.role is Role.SCRATCH and uses[store] == 2}
-            if private and (fused := rule(last, step, private)):
-                steps[-1:], has_changed = fused, True
-                continue
-        steps.append(step)
-    return plan.with_steps(steps) if has_changed else plan
 
 
 def _stores(views: tuple[View, ...]) -> set[Store]:

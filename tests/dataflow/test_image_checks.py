@@ -142,6 +142,17 @@ def test_a_shim_has_two_channels_each_way():
         check(one_core(fifos=fifos, workers=workers))
 
 
+def test_four_fifos_a_column_can_leave_the_cores():
+    """The real aiecc finds no routing for a fifth."""
+    design = linked(4)
+    worker, *others = design.image.workers
+    fifth = replace(Y, name="fifth", producer=worker.tile)
+    worker = replace(worker, body=(*worker.body, *apply(OTHER, fifth)))
+    image = replace(design.image, fifos=(*design.image.fifos, fifth), workers=(worker, *others))
+    with pytest.raises(DesignError, match="5 fifos leave the cores"):
+        check(replace(design, image=image))
+
+
 def test_designs_just_within_the_limits_pass():
     check(one_core(buffers=[Buffer("b", CORE, 65536 - 2048 - 256)]))
     check(with_fifo(depth=14))

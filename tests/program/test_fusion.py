@@ -71,18 +71,21 @@ def test_it_stays_apart_where_it_must(case):
 def test_a_norm_before_block_floats_reads_its_rows_once(rows):
     on, width = {"backend": "sim", "target": "npu2"}, 1024
     norm, matmul, weight = RMSNorm(**on), BlockFloatMatmul(**on), normal((width,), F32)
-    packed = matmul.repack(sample_any_weight((64, width), 0, "q4_0", 32))
+    packed = matmul.repack(sample_any_weight((width, width), 0, "q4_0", 32))
 
     def function(h, x):
-        y, total = norm(h, weight, residual=x)
-        return matmul(y, packed), total
+        for _ in range(3):
+            y, x = norm(h, weight, residual=x)
+            h = matmul(y, packed)
+        return h, x
 
     h, x = normal((rows, width), BF16), normal((rows, width), F32)
     x[1] *= 2.0**70
     x[2], h[2] = x[2] * 2.0**-70, 0
     program = iron.Program(function)
-    # It reads 6 bytes a value, and writes 4 and a padded 2. Reading twice would take 18.
-    assert program.cost(h, x).steps[0].dram_bytes < 13 * x.size
+    # It reads 6 bytes a value, and writes 6. The last one's sum is a result, so that one reads twice.
+    norms = [step.dram_bytes // x.size for step in program.cost(h, x).steps if step.operator == "RMSNorm"]
+    assert norms == [12, 12, 18]
     for ours, expected in zip(program(h, x), function(h, x), strict=True):
         assert_identical(ours, expected)
     assert np.isfinite(program(h, x)[0].astype(F32)).all()

@@ -8,6 +8,7 @@ using namespace iron::rows;
 namespace {
 
 constexpr unsigned kPitch = 2 * kRecordValues;
+constexpr unsigned kRoundRows = 64; // The blocks of so many fill whole objects, and leave together.
 
 IRON_INLINE void convert(Input x, Output blocks) {
   BfpWriter out(as_bfp(blocks));
@@ -24,5 +25,5 @@ IRON_INLINE void convert(Input x, Output blocks) {
 extern "C" void IRON_NAME(Output work) {
   const Modes modes;
   const Job &job = job_of(work);
-  convert(work + job.at.z, work + job.at.records);
+  convert(work + job.at.z, work + job.at.records + job.row % kRoundRows * kRecordBytes);
 }

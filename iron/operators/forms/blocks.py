@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from iron.dataflow import Design
+from iron.dataflow import Design, Int
 from iron.dataflow.device import MAX_REPEAT, MAX_STRIDE
 from iron.dataflow.patterns.matmul import BAND_ROWS
 from iron.dataflow.patterns.script import Script
@@ -18,24 +18,34 @@ from iron.formats.bfp import BFP_BYTES, BFP_VALUES, quantize_bfp
 from iron.formats.dtypes import U8
 from iron.formats.packing import ceil_div, round_up
 from iron.operators.forms.records import Quantized, quantizing_work
-from iron.operators.rows.task import JobWriter, RowsTask, all_grids
-from iron.operators.rows.unit import RECORD, RECORD_VALUES, RowPass, RowsUnit, routine, wired
-from iron.operators.rows.work import GROUP, ColumnBlock, RowStream, RowWork
+from iron.operators.rows.interpreter import Followed
+from iron.operators.rows.task import RowsTask, all_grids
+from iron.operators.rows.unit import (
+    JOB_WORDS,
+    OBJECT,
+    RECORD,
+    RECORD_VALUES,
+    Places,
+    RoutineCall,
+    RowFifos,
+    RowJob,
+    RowPass,
+    RowsUnit,
+    Stage,
+    routine,
+    wired,
+)
+from iron.operators.rows.work import GROUP
 from iron.program import Array, Plan, Task, Unit
 
 ROW_GRANULE = 2 * BAND_ROWS  # Each of a GEMM's two groups of cores starts on a band.
 MOST_PITCH = MAX_STRIDE // BAND_ROWS  # A transfer steps from band to band.
 
 _RUN = 2 * RECORD_VALUES
-_WORK = RowWork(
-    lines=BAND_ROWS,
-    line=RECORD_VALUES,
-    width=RECORD_VALUES,
-    streams=(RowStream(2, _RUN),),
-    outputs=("records",),
-    quantize=routine("blocks"),
-    least_tile=BAND_ROWS * RECORD_VALUES,
-)
+_TILE = BAND_ROWS * RECORD_VALUES  # The rows unit's tile is a band, of so many values.
+_TILE_BYTES = BAND_ROWS * RECORD  # of its blocks
+_ROUND_TILES = 8  # The blocks of so many fill whole objects, so they need no output channel of their own.
+_CALL = RoutineCall(Stage.SCAN, routine("blocks"))
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ def in_blocks(plan: Plan, op: Any, x: Array, any_width: bool) -> Array:
         work, sources = quantizing_work(plan, x, GROUP, any_width)
         in_int8 = RowsTask(RowsUnit(work.calls), all_grids(op.target), work)
         plan.step(
-            BlocksTask(in_int8.grids, rows // BAND_ROWS, records, work.streams[0].pitch, in_int8),
+            BlocksTask(in_int8.grids, rows // BAND_ROWS, records, in_int8),
             sources,
             (q,),
         )
@@ -79,9 +89,8 @@ class BlocksTask(Task):
     grids: tuple[Grid, ...]
     bands: int
     records: int
-    pitch: int  # of the rows of x
     in_int8: RowsTask
-    unit = RowsUnit(_WORK.calls)
+    unit = RowsUnit(frozenset([_CALL]))
 
     def design(self, unit: Unit, grid: Grid) -> Design:
         """The cores share out the bands."""
@@ -90,11 +99,10 @@ class BlocksTask(Task):
         shares = share_evenly(self.bands, min(len(cores), self.bands))
         for first_record in range(0, self.records, MAX_REPEAT):
             records = range(first_record, min(first_record + MAX_REPEAT, self.records))
-            for core, share in enumerate(shares):
+            for core in range(len(shares)):
                 bands = range(sum(shares[:core]), sum(shares[: core + 1]))
-                work = replace(_WORK, lines=len(records) * share * BAND_ROWS)
-                job = script, work, work.lines * work.line, cores[core], core, 0, work.lines
-                _BandsWriter(*job, self, bands, records).write(unit, work.blocks[0])
+                script.command(cores[core].a, _command(unit, len(records) * len(bands)))
+                self._move(script, cores[core], core, bands, records)
             script.wait()
         return Design(image, script.sequence(2))
 
@@ -104,24 +112,30 @@ class BlocksTask(Task):
     def sample(self, values: Sequence[int]) -> "BlocksTask":
         return replace(self, bands=min(self.bands, 16), records=min(self.records, 8))
 
+    def _move(self, script: Script, fifos: RowFifos, core: int, bands: range, records: range) -> None:
+        """Queue the tiles of some bands, for one record after another."""
+        pitch, record_bytes = self.in_int8.work.streams[0].pitch, self.bands * _TILE_BYTES
+        offset = bands.start * BAND_ROWS * pitch + records.start * _RUN
+        dims = (BAND_ROWS, pitch), (len(bands), BAND_ROWS * pitch)
+        script.send(fifos.a, 0, offset, _RUN, dims, len(records), _RUN)
+        offset = records.start * record_bytes + bands.start * _TILE_BYTES
+        script.receive(fifos.out, 1, offset, len(bands) * _TILE_BYTES, [(len(records), record_bytes)])
+        # Any values fill up the last round. Their blocks go past the end, where each core has its own place.
+        if padding := -len(records) * len(bands) % _ROUND_TILES:
+            script.send(fifos.a, 0, 0, _RUN, (), padding * BAND_ROWS)
+            past_the_end = self.records * record_bytes + core * _ROUND_TILES * _TILE_BYTES
+            script.receive(fifos.out, 1, past_the_end, padding * _TILE_BYTES)
 
-@dataclass
-class _BandsWriter(JobWriter):
-    """Queues a job whose lines are the rows of some bands, for one record after another."""
 
-    task: BlocksTask
-    bands: range
-    records: range
-
-    def _move_values(self, block: ColumnBlock, trip: RowPass, output: str, out_itemsize: int) -> None:
-        pitch = self.task.pitch
-        offset = self.bands.start * BAND_ROWS * pitch + self.records.start * _RUN
-        dims = (BAND_ROWS, pitch), (len(self.bands), BAND_ROWS * pitch)
-        self.script.send(self.fifos.a, 0, offset, _RUN, dims, len(self.records), _RUN)
-
-    def _receive_records(self, block: ColumnBlock, trip: RowPass) -> None:
-        band, record = BAND_ROWS * RECORD, self.task.bands * BAND_ROWS * RECORD
-        offset = self.records.start * record + self.bands.start * band
-        self.script.receive(
-            self.fifos.records, 1, offset, len(self.bands) * band, [(len(self.records), record)]
-        )
+def _command(unit: RowsUnit, tiles: int) -> list[Int]:
+    """A round's scan converts its tiles, and its main pass only sends their blocks."""
+    rounds, x = ceil_div(tiles, _ROUND_TILES), 4 * JOB_WORDS
+    a_objects, blocks = 2 * _TILE // OBJECT, x + 2 * _TILE
+    scan = RowPass(
+        _ROUND_TILES, a_objects, left=rounds * _ROUND_TILES * _TILE, width=RECORD_VALUES, tile_rows=BAND_ROWS
+    )
+    main = RowPass(tiles=1, out_objects=_ROUND_TILES * _TILE_BYTES // OBJECT, out=blocks)
+    places = Places._make([x] * len(Places._fields))._replace(records=blocks)
+    job = RowJob(scan, main, places, _TILE, rows=0, scale_objects=0, rounds=rounds, constants=())
+    times = [int(call == _CALL) for call in unit.ordered]
+    return unit.command(job, times, Followed(tiles=rounds * _ROUND_TILES, a_objects=a_objects))

@@ -15,21 +15,30 @@ from iron.operators.matmul.layout import STRIP
 from iron.operators.rows.task import RowsTask
 from iron.operators.rows.unit import RowsUnit
 from iron.operators.rows.work import RowStream
-from iron.program.fuse import add_fusion
+from iron.program import Plan
+from iron.program.fuse import add_fusion, handoffs
 from iron.program.steps import CoreStep, TrialCall
 
 _STRIP_BYTES = STRIP * BF16.itemsize  # of a row of the result
 
 
 @add_fusion
-def gate_in_gemm(first: CoreStep, second: CoreStep, private: set[Store]) -> list[CoreStep] | None:
+def gate_in_gemm(plan: Plan) -> dict[CoreStep, list[CoreStep]]:
+    replaced: dict[CoreStep, list[CoreStep]] = {}
+    for first, second, _ in handoffs(plan):
+        if steps := _gated_steps(first, second):
+            replaced |= {first: steps, second: []}
+    return replaced
+
+
+def _gated_steps(first: CoreStep, second: CoreStep) -> list[CoreStep] | None:
     matmul, glu = first.task, second.task
     if not (isinstance(matmul, MatmulTask) and isinstance(glu, RowsTask) and _is_whole_gemm(matmul)):
         return None
     if not (isinstance(first.origin, OperatorCall) and isinstance(second.origin, OperatorCall)):
         return None
     work, (product,) = glu.work, first.outputs
-    if not (work.main and work.main.kind == "glu" and len(second.inputs) == 2 and product.store in private):
+    if not (work.main and work.main.kind == "glu" and len(second.inputs) == 2):
         return None
     starts = [_first_strip(view, product, work.lines, work.line) for view in second.inputs]
     gates, ups = starts

@@ -1,44 +1,91 @@
-"""A norm with a residual reads its rows once, if only the step that makes block floats reads its result.
+"""A norm with a residual reads its rows once, if the steps that read its results can find them anywhere.
 
-The sum and the result must then leave the core by different channels. The second channel's objects do not
-divide a row, so the result's rows are padded, which only such a neighbour can be told.
+A core gives the sum and the result of each row in turn, on one channel, and a transfer cannot take turns
+between two arrays. So they go to one, in which each row of the sum is followed by that of the result.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 
 from iron.backends.buffers import Role, Store, View
-from iron.formats.packing import round_up
 from iron.operators.forms.blocks import BlocksTask
 from iron.operators.rows.task import RowsTask
-from iron.operators.rows.unit import RECORDS_OBJECT, RowsUnit
-from iron.operators.rows.work import RowStream
+from iron.operators.rows.work import RowStream, RowWork
+from iron.program import Plan
 from iron.program.fuse import add_fusion
-from iron.program.steps import CoreStep
+from iron.program.steps import CoreStep, Step
 
 
 @add_fusion
-def pad_for_blocks(first: CoreStep, second: CoreStep, private: set[Store]) -> list[CoreStep] | None:
-    norm, blocks = first.task, second.task
-    if not (isinstance(norm, RowsTask) and isinstance(blocks, BlocksTask)):
-        return None
-    work, y, (x,) = norm.work, first.outputs[0], second.inputs
-    if [kind for kind in work.outputs if kind] != ["y", "sum"] or y.store not in private:
-        return None
-    is_all_of_y = x.store is y.store and x.nbytes == y.store.nbytes
-    if not (is_all_of_y and work.line == work.width and blocks.pitch == 2 * work.width):
-        return None
-    pitch = round_up(2 * work.width, RECORDS_OBJECT)
-    work = replace(work, y_pitch=pitch)
-    if not work.kept().keeps_rows or work.kept().tile != work.width:
-        return None
+def interleave_results(plan: Plan) -> dict[CoreStep, list[CoreStep]]:
+    users: dict[Store, list[Step]] = defaultdict(list)
+    for step in plan.steps:
+        for store in {view.store for view in step.views}:
+            users[store].append(step)
 
-    padded = View.of(Store(Role.SCRATCH, work.lines * pitch))
-    padded = replace(padded, shape=(work.lines, pitch // 2), strides=(pitch, 2), dtype=y.dtype)
-    with_both_channels = RowsUnit(work.calls | blocks.unit.calls)
-    in_int8 = replace(blocks.in_int8, work=replace(blocks.in_int8.work, streams=(RowStream(2, pitch),)))
-    return [
-        replace(
-            first, task=RowsTask(with_both_channels, norm.grids, work), outputs=(padded, *first.outputs[1:])
-        ),
-        replace(second, task=replace(blocks, pitch=pitch, in_int8=in_int8), inputs=(padded,)),
-    ]
+    changed: dict[CoreStep, CoreStep] = {}
+    for norm in plan.core_steps:
+        if not (isinstance(norm.task, RowsTask) and _can_interleave(norm.task.work)):
+            continue
+        y, total, *unused = norm.outputs
+        work = norm.task.work
+        readers = [(step, view) for view in (y, total) for step in users[view.store] if step is not norm]
+        is_scratch = _is_own_scratch(y, norm) and _is_own_scratch(total, norm)
+        if not (is_scratch and all(_can_move(step, view, work) for step, view in readers)):
+            continue
+        pitch = 6 * work.width
+        both = Store(Role.SCRATCH, work.lines * pitch)
+        for reader, view in readers:
+            assert isinstance(reader, CoreStep)
+            start = 0 if view is total else 4 * work.width
+            moved = View.of(both, start, both.nbytes - start)
+            changed[reader] = _reading(changed.get(reader, reader), view.store, moved, pitch)
+        own = changed.get(norm, norm)
+        assert isinstance(own.task, RowsTask)
+        task = replace(own.task, work=replace(own.task.work, interleaves=True))
+        changed[norm] = replace(
+            own, task=task, outputs=(View.of(Store(Role.SCRATCH, 0)), View.of(both), *unused)
+        )
+    return {old: [new] for old, new in changed.items()}
+
+
+def _can_interleave(work: RowWork) -> bool:
+    if [kind for kind in work.outputs if kind] != ["y", "sum"] or work.lines == 1 or work.line != work.width:
+        return False
+    kept = replace(work, interleaves=True).kept()
+    return kept.keeps_rows and kept.tile == work.width
+
+
+def _is_own_scratch(view: View, writer: CoreStep) -> bool:
+    is_read = any(each.store is view.store for each in writer.inputs)
+    return view.store.role is Role.SCRATCH and _is_whole(view) and not is_read
+
+
+def _is_whole(view: View) -> bool:
+    return isinstance(view.nbytes, int) and view.nbytes == view.store.nbytes and view.is_contiguous
+
+
+def _can_move(reader: Step, view: View, writer: RowWork) -> bool:
+    """Tell whether a step only streams all the rows of this view, and so can take them from anywhere."""
+    if not isinstance(reader, CoreStep) or any(each.store is view.store for each in reader.outputs):
+        return False
+    task = reader.task.in_int8 if isinstance(reader.task, BlocksTask) else reader.task
+    if not isinstance(task, RowsTask) or (task.work.lines, task.work.line) != (writer.lines, writer.line):
+        return False
+    reads = [(index, each) for index, each in enumerate(reader.inputs) if each.store is view.store]
+    return all(index < len(task.work.streams) and _is_whole(each) for index, each in reads)
+
+
+def _reading(step: CoreStep, old: Store, new: View, pitch: int) -> CoreStep:
+    """Have a step read its rows of `old` from `new`, `pitch` bytes apart."""
+
+    def with_pitch(task: RowsTask) -> RowsTask:
+        pairs = zip(task.work.streams, step.inputs, strict=False)
+        streams = tuple(RowStream(s.itemsize, pitch) if view.store is old else s for s, view in pairs)
+        return replace(task, work=replace(task.work, streams=streams))
+
+    inputs = tuple(new if view.store is old else view for view in step.inputs)
+    if isinstance(step.task, BlocksTask):
+        return replace(step, task=replace(step.task, in_int8=with_pitch(step.task.in_int8)), inputs=inputs)
+    assert isinstance(step.task, RowsTask)
+    return replace(step, task=with_pitch(step.task), inputs=inputs)

@@ -16,7 +16,7 @@ from iron.formats.packing import ceil_div, round_up
 from iron.limits import MAX_HEAD
 from iron.operators.common.arrays import operand
 from iron.operators.common.base import Operator
-from iron.operators.rows.interpreter import ROWS_CORE_WORDS, Followed
+from iron.operators.rows.interpreter import Followed
 from iron.operators.rows.unit import (
     OBJECT,
     RECORD,
@@ -162,7 +162,7 @@ def _design(given: RowWork, unit: RowsUnit, grid: Grid) -> Design:
         for block in blocks:
             for core, first in enumerate(firsts[wave : wave + len(cores)]):
                 count = min(lines, work.lines - first)
-                JobWriter(script, work, values, cores[core], core, first, count).write(unit, block)
+                _JobWriter(script, work, values, cores[core], core, first, count).write(unit, block)
             script.wait()
         script.end_wave()
     return Design(image, script.sequence(work.input_count + len(work.outputs)))
@@ -179,7 +179,7 @@ def _lines_of_a_job(work: RowWork, cores: int) -> int:
 
 
 @dataclass
-class JobWriter:
+class _JobWriter:
     """Queues `count` lines from `first` on one core. Only the last job reads and writes past its lines."""
 
     script: Script
@@ -211,22 +211,18 @@ class JobWriter:
         if work.keeps_rows:
             job = self._in_rounds(job)
         times = [self._times(call, main, held_bytes) for call in unit.ordered]
-        words = [*job.words(), *times]
-        if unit.formulas:
-            held_objects = (work.input_count - len(work.streams)) * held_bytes // OBJECT
-            each = main if block else scan
-            tiles = scan.tiles if work.keeps_rows else scan.tiles + main.tiles
-            followed = Followed(held_objects, tiles, each.a_objects, each.b_objects)
-            words += [*[0] * (ROWS_CORE_WORDS - len(words)), *followed]
-        self.script.command(self.fifos.a, words)
+        held_objects = (work.input_count - len(work.streams)) * held_bytes // OBJECT
+        each, tiles = main if block else scan, scan.tiles if work.keeps_rows else scan.tiles + main.tiles
+        followed = Followed(held_objects, tiles, each.a_objects, each.b_objects)
+        self.script.command(self.fifos.a, unit.command(job, times, followed))
         if held_bytes:
             for argument in range(len(work.streams), work.input_count):
                 self.script.send(self.fifos.b, argument, held_offset, held_bytes)
         if scans:
             self._move_values(whole, scan, "sum", 4)
-        if block and work.y_pitch:
-            offset, nbytes = self.first * work.y_pitch, self.count * work.y_pitch
-            self.script.receive(self.fifos.records, self._output("y"), offset, nbytes)
+        if work.interleaves:
+            pitch = work.line * (4 + work.y_itemsize)
+            self.script.receive(self.fifos.out, self._output("sum"), self.first * pitch, self.count * pitch)
         elif block:
             self._move_values(block, main, "y", work.y_itemsize)
         if block and block.writes_records:
@@ -240,8 +236,6 @@ class JobWriter:
         scan, main = job.scan._replace(tiles=1), job.main._replace(tiles=1, a_objects=0, b_objects=0)
         if "scales" not in work.outputs:  # The tables need hold only the rows of one tile.
             scan = scan._replace(tile_rows=0, tile_rest=0)
-        if work.y_pitch:
-            main = main._replace(out_objects=0, record_objects=work.y_pitch // RECORDS_OBJECT)
         return job._replace(scan=scan, main=main, rows=work.tile_rows, rounds=job.scan.tiles)
 
     def _times(self, call: RoutineCall, main: RowPass, held_bytes: int) -> int:
@@ -306,7 +300,7 @@ class JobWriter:
         if output == "sum" or not work.keeps_rows:
             for argument, stream in enumerate(work.streams):
                 move(self.fifos.b if argument else self.fifos.a, argument, stream)
-        if block.writes_y:
+        if block.writes_y and not work.interleaves:
             move(self.fifos.out, self._output(output), RowStream(out_itemsize, work.line * out_itemsize))
 
     def _receive_records(self, block: ColumnBlock, trip: RowPass) -> None:

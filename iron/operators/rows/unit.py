@@ -23,6 +23,7 @@ from iron.operators.rows.interpreter import (
     FOLLOWED_WORDS,
     RESULT_OBJECT,
     ROWS_CORE_WORDS,
+    Followed,
     add_interpreter,
     following,
 )
@@ -51,7 +52,7 @@ OPERATIONS = {
     "convert": (51, 79, 86),
     "own": (0, 0, 0),  # A user's kernel is compiled to count them.
     "groups": (214, 273, 273),
-    "blocks": (72, 72, 72),  # It is for AIE2P alone.
+    "blocks": (76, 76, 76),  # It is for AIE2P alone.
     "codes": (131, 152, 95),
 }
 _UNALIGNED = 141  # RoPE takes so many more for runs that begin anywhere.
@@ -217,7 +218,7 @@ class RowsUnit(Unit):
     @property
     def quantizes(self) -> bool:
         """Only a unit that quantizes takes a second output channel."""
-        return any(call.routine.kind in ("groups", "blocks", "codes") for call in self.calls)
+        return any(call.routine.kind in ("groups", "codes") for call in self.calls)
 
     @cached_property
     def program_bytes(self) -> int:
@@ -227,10 +228,15 @@ class RowsUnit(Unit):
         operations = nest + _OWN_OPERATIONS + sum(routine.operations for routine in routines)
         return size.estimated_bytes(operations, _OWN_FUNCTIONS + len(routines))
 
+    def command(self, job: RowJob, times: Sequence[int], followed: Followed) -> list[Int]:
+        """Make a command. `times` has a count for each of the `ordered` calls."""
+        words = [*job.words(), *times]
+        return [*_filled(words, ROWS_CORE_WORDS), *followed] if self.formulas else words
+
     def share_among(self, units: Sequence[Unit]) -> float:
-        """In prefill it has about a seventh of the matmuls' work, or a tenth with no GLU and no formulas."""
-        is_busy = self.formulas or any(call.routine.kind in ("glu", "own") for call in self.calls)
-        part = 6.5 if is_busy else 10
+        """In prefill it has about a seventh of the matmuls' work, or a tenth with only the light routines."""
+        is_heavy = any(call.routine.kind in ("glu", "groups", "codes", "own") for call in self.calls)
+        part = 6.5 if is_heavy or self.formulas else 10
         return max((unit.share / part for unit in units if unit.takes_blocks), default=self.share)
 
     def image(self, grid: Grid) -> Image:

@@ -83,7 +83,7 @@ class RowWork:
     The inputs are one or two streams, a and b, and then what is held. The outputs are named "y", "sum",
     "records" or "scales", or None for one that nobody reads.
 
-    With `y_pitch`, y leaves by the way of the records, and each of its rows is padded to whole objects.
+    If it `interleaves`, each row of y follows that of the sum, in the sum's array.
     """
 
     lines: int
@@ -103,7 +103,7 @@ class RowWork:
     unbroken: int = 1  # no tile may end inside so many values
     least_tile: int = 1
     keeps_rows: bool = False
-    y_pitch: int = 0
+    interleaves: bool = False
 
     @classmethod
     def over(
@@ -181,7 +181,7 @@ class RowWork:
             return self
         if self.lines == 1:
             kept = replace(self, keeps_rows=True, least_tile=max(self.least_tile, self.line))
-        elif "sum" in self.outputs and "y" in self.outputs and not self.y_pitch:
+        elif "sum" in self.outputs and "y" in self.outputs and not self.interleaves:
             return self  # They share a channel, and no transfer can take turns between two arrays.
         else:
             kept = replace(self, keeps_rows=True, unbroken=self.width)
@@ -223,11 +223,10 @@ class RowWork:
         z = y if self.quantize else x
         limb_bytes = 2 * self.held_values * self.held.inputs if self.held else 0
         spare = x if areas.spare is None else areas.spare
-        records = y if self.y_pitch else areas.records
         first = areas.end + (limb_bytes * self.held.limbs if self.held else 0)
         second = first + (WORK - first) // 256 * 128  # the tables halve what is left
         return Places(
-            areas.a, areas.b, areas.sum, x, y, z, spare, records, areas.end, limb_bytes, first, second
+            areas.a, areas.b, areas.sum, x, y, z, spare, areas.records, areas.end, limb_bytes, first, second
         )
 
     @cached_property
