@@ -85,6 +85,11 @@ class PackedExpertLinear:
             part for op, packed, widths in self._products for part in _split(op(x, packed, chosen), widths)
         ]
 
+    @property
+    def takes_bf16(self) -> bool:
+        """Tell whether x is left in bf16. The NPU's GEMV and GEMM then round differently."""
+        return any(product.op.activations == "bf16" for product in self._products)
+
     def blank(self, rows: Sequence[int], count: int) -> "PackedExpertLinear":
         products, remaining = [], iter(rows)
         for op, packed, widths in self._products:

@@ -51,7 +51,8 @@ class RoutedProgram:
 
     def __call__(self, *inputs: Any) -> Any:
         self._share_images(inputs)
-        return self._walk(lambda program, *arguments: program(*arguments), _choose, *inputs)
+        is_cpu = self._combine.backend == "cpu"
+        return self._walk(lambda program, *arguments: program(*arguments), _choose, *inputs, is_cpu=is_cpu)
 
     def cost(self, *inputs: Any) -> Cost:
         """Assume that the tokens spread evenly over the experts."""
@@ -114,7 +115,15 @@ class RoutedProgram:
         return calls
 
     def _walk(
-        self, call: _Call, choose: _Chooser, x: np.ndarray, angles: Any, cache: CacheInput, out: Array | None
+        self,
+        call: _Call,
+        choose: _Chooser,
+        x: np.ndarray,
+        angles: Any,
+        cache: CacheInput,
+        out: Array | None,
+        *,
+        is_cpu: bool = False,
     ) -> Any:
         start, *stages = self._for_one if len(x) == 1 else self._for_many
         result = call(start, x, angles, cache)
@@ -127,7 +136,7 @@ class RoutedProgram:
             if len(x) == 1:
                 rows, numbers = routing.inputs, tuple(chosen[0].tolist())
             else:
-                rows, numbers = _by_expert(call, block.experts, routing.inputs.numpy(), chosen), ()
+                rows, numbers = _by_expert(call, block.experts, routing.inputs.numpy(), chosen, is_cpu), ()
             result = call(stage, rows, numbers, weights, routing.x, routing.beside, angles, cache, out)
         return result
 
@@ -176,11 +185,16 @@ def _spread_evenly(experts: ExpertMLP, logits: np.ndarray) -> Choice:
     return Choice(chosen, np.zeros(chosen.shape, F32))
 
 
-def _by_expert(call: _Call, experts: ExpertMLP, inputs: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+def _by_expert(
+    call: _Call, experts: ExpertMLP, inputs: np.ndarray, chosen: np.ndarray, is_cpu: bool
+) -> np.ndarray:
     """Give each token's results from its experts, [T * used, hidden]. Those of padding rows are zeros."""
     used = chosen.shape[1]
     results = np.zeros((len(inputs) * used, inputs.shape[1]), BF16)
-    for rows, group in _groups(chosen.ravel()):
+    # A token's bits in a block must not depend on how many others chose its expert.
+    needs_gemm = (experts.gate_up.takes_bf16 or experts.down.takes_bf16) and not is_cpu
+    least = _MOST_GEMV_ROWS + 1 if needs_gemm and len(inputs) > _MOST_GEMV_ROWS else 1
+    for rows, group in _groups(chosen.ravel(), least):
         x = np.zeros((len(group), rows, inputs.shape[1]), BF16)
         for own, slots in zip(x, group.values(), strict=True):
             own[: len(slots)] = inputs[slots // used]
@@ -190,14 +204,14 @@ def _by_expert(call: _Call, experts: ExpertMLP, inputs: np.ndarray, chosen: np.n
     return results
 
 
-def _groups(chosen: np.ndarray) -> Iterator[tuple[int, dict[int, np.ndarray]]]:
+def _groups(chosen: np.ndarray, least_rows: int) -> Iterator[tuple[int, dict[int, np.ndarray]]]:
     """Yield the padded rows of a call, and for each of its experts the places in `chosen` that name it."""
     places = np.split(np.argsort(chosen, kind="stable"), np.cumsum(np.bincount(chosen))[:-1])
     # In this order, the NPU switches only once from the cores for few rows to those for many.
     busy = sorted(
         ((expert, own) for expert, own in enumerate(places) if len(own)), key=lambda each: len(each[1])
     )
-    for rows, run in groupby(busy, lambda each: _padded(len(each[1]))):
+    for rows, run in groupby(busy, lambda each: _padded(max(len(each[1]), least_rows))):
         alike = list(run)
         while alike:
             count = _EXPERTS_A_CALL if len(alike) >= _EXPERTS_A_CALL else 1

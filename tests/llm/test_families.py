@@ -97,3 +97,17 @@ def test_the_family_in_the_manual_matches_transformers(tmp_path, monkeypatch):
         iron.llm.load(folder)
     manual.run(*manual.snippets("docs/adding-a-family.md"))
     decoders.assert_close(iron.llm.load(folder).logits(IDS), judged(judge, IDS))
+
+
+@pytest.mark.extensive
+@pytest.mark.parametrize("name", ["gpt-oss-mxfp4", "gemma4-q4_0", "lfm3-q4_0", "qwen35-q5_0-fused"])
+def test_on_the_npu_a_prompts_logits_do_not_depend_on_where_it_was_cut(name):
+    path = decoders.NEWER / f"{name}.gguf"
+    model, ids = iron.llm.load(path, backend="sim", target="npu1"), IDS[:40]
+    state = model.new_state()
+    state.feed_prompt(ids[:11])
+    state.truncate(state.reusable)
+    state.truncate(state.reusable)  # A recurrent state goes back to a snapshot.
+    whole = model.new_state().feed_prompt(ids)
+    np.testing.assert_array_equal(state.feed_prompt(ids[len(state.ids) :]), whole)
+    assert np.abs(whole - Decoder(path).logits(ids)[-1]).max() < 0.7
