@@ -103,7 +103,10 @@ def test_the_family_in_the_manual_matches_transformers(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["gpt-oss-mxfp4", "gemma4-q4_0", "lfm3-q4_0", "qwen35-q5_0-fused"])
 def test_on_the_npu_a_prompts_logits_do_not_depend_on_where_it_was_cut(name):
     path = decoders.NEWER / f"{name}.gguf"
-    model, ids = iron.llm.load(path, backend="sim", target="npu1"), IDS[:40]
+    model, ids = (
+        iron.llm.load(path, backend="sim", target="npu1"),
+        decoders.expected(path)["input_ids"].tolist()[:-1],
+    )
     state = model.new_state()
     state.feed_prompt(ids[:11])
     state.truncate(state.reusable)
