@@ -30,7 +30,8 @@ class Kernel:
 class ObjectFifo:
     """A queue of `nbytes` objects from one tile. Every consumer sees every object.
 
-    `core_depth` lets the cores hold fewer objects than the memory tile does.
+    `core_depth` lets the cores hold fewer objects than the memory tile does. `bursts` tells `cpu` that
+    the core only copies each object, and computes between the copies.
     """
 
     name: str
@@ -39,6 +40,7 @@ class ObjectFifo:
     nbytes: int
     depth: int = 2
     core_depth: int | None = None
+    bursts: bool = False
 
     def depth_at(self, tile: Tile) -> int:
         return self.core_depth if self.core_depth is not None and tile.kind == "core" else self.depth

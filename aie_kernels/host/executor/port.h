@@ -45,7 +45,8 @@ public:
     nbytes_ = variable.value;
     scratch_ = scratch;
     is_output_ = variable.kind == Variable::kOutput;
-    prefetch_ = prefetch && !is_output_;
+    prefetch_ = variable.bursts || (prefetch && !is_output_);
+    lead_ = variable.bursts ? 3 * period_ : 0; // so that memory is busy while the core works on a burst
     scatter_ = false;
     live_ = is_output_ ? live_objects(plan, frame) : 0;
     for (int i = 0; i < 3; ++i)
@@ -64,8 +65,8 @@ public:
     }
     char *object = data_ + position_;
     skip(period_);
-    if (prefetch_ && position_ + nbytes_ <= size_)
-      prefetch(data_ + position_);
+    if (const int64_t ahead = position_ + lead_; prefetch_ && ahead + nbytes_ <= size_)
+      prefetch(data_ + ahead);
     return object;
   }
 
@@ -162,14 +163,15 @@ private:
     return runs * length;
   }
 
-  // The processor cannot foresee the jump over the objects of cores on other threads.
+  // The processor cannot foresee the jump over the objects of cores on other threads, and it fetches nothing
+  // between bursts.
   void prefetch(const char *object) const {
     for (int64_t i = 0; i < nbytes_; i += kCacheLine)
       __builtin_prefetch(object + i, 0, 2);
   }
 
   char *data_;
-  int64_t size_, position_, left_, period_, nbytes_, live_;
+  int64_t size_, position_, left_, period_, nbytes_, lead_, live_;
   bool is_output_, prefetch_, scatter_;
   const Frame *frame_;
   const Transfer *next_, *last_;

@@ -45,6 +45,7 @@ struct Variable {
   enum Kind : int64_t { kInput, kOutput, kBuffer, kInteger } kind;
   int64_t value; // the size in bytes, or the integer
   const char *name;
+  int64_t bursts; // of a fifo: its objects are read or written all at once
 };
 
 struct Op {

@@ -60,7 +60,8 @@ class CoreProgram:
 
     def _declare(self, kind: VariableKind, memory: ObjectFifo | Buffer) -> None:
         self._numbers[memory.name] = len(self._variables)
-        self._variables.append(tables.VariableStruct(kind, memory.nbytes, memory.name.encode()))
+        bursts = isinstance(memory, ObjectFifo) and memory.bursts
+        self._variables.append(tables.VariableStruct(kind, memory.nbytes, memory.name.encode(), bursts))
 
     def _integer(self, value: int) -> int:
         self._variables.append(tables.VariableStruct(VariableKind.INTEGER, value))

@@ -41,7 +41,7 @@ def _integers(names: str) -> tuple[tuple[str, Any], ...]:
 
 
 class VariableStruct(Structure):
-    _fields_ = (*_integers("kind value"), ("name", c_char_p))
+    _fields_ = (*_integers("kind value"), ("name", c_char_p), *_integers("bursts"))
 
 
 class OpStruct(Structure):

@@ -18,6 +18,7 @@ from iron.operators.rows.work import RowStream
 from iron.program import Plan
 from iron.program.fuse import add_fusion, handoffs
 from iron.program.steps import CoreStep, TrialCall
+from iron.program.views import contiguous
 
 _STRIP_BYTES = STRIP * BF16.itemsize  # of a row of the result
 
@@ -40,8 +41,7 @@ def _gated_steps(first: CoreStep, second: CoreStep) -> list[CoreStep] | None:
     work, (product,) = glu.work, first.outputs
     if not (work.main and work.main.kind == "glu" and len(second.inputs) == 2):
         return None
-    starts = [_first_strip(view, product, work.lines, work.line) for view in second.inputs]
-    gates, ups = starts
+    gates, ups = (_first_strip(view, product, work.lines, work.line) for view in second.inputs)
     if gates is None or ups is None or work.streams != (RowStream(2, matmul.product.y_pitch),) * 2:
         return None
     activation = str(dict(work.main.options)["activation"])
@@ -52,18 +52,12 @@ def _gated_steps(first: CoreStep, second: CoreStep) -> list[CoreStep] | None:
     origin = GatedCall(first.origin, second.origin)
     y, *records = second.outputs
     if "y" not in work.outputs:
-        y = replace(
-            View.of(Store(Role.SCRATCH, work.lines * work.line * 2)), **_matrix(work.lines, work.line)
-        )
+        y = contiguous(Store(Role.SCRATCH, 2 * work.lines * work.line), 0, (work.lines, work.line), BF16)
     steps = [CoreStep(gated, first.inputs, (y,), origin)]
     if "records" in work.outputs:  # The rows unit still quantizes it.
         rest = replace(work, streams=(RowStream(2, 2 * work.line),), outputs=("records",), main=None)
         steps.append(CoreStep(RowsTask(RowsUnit(rest.calls), glu.grids, rest), (y,), tuple(records), origin))
     return steps
-
-
-def _matrix(rows: int, columns: int) -> dict[str, Any]:
-    return {"shape": (rows, columns), "strides": (2 * columns, 2), "dtype": BF16}
 
 
 def _is_whole_gemm(task: MatmulTask) -> bool:

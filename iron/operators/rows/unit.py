@@ -284,7 +284,7 @@ def _add_column(wiring: Wiring, unit: RowsUnit, column: int) -> RowFifos:
     shim, tiles = Tile.shim(column), tuple(Tile.core(column, i) for i in range(2 if has_both else 1))
 
     def fifo(name: str, producer: Tile, *consumers: Tile, nbytes: int = OBJECT) -> ObjectFifo:
-        wiring.fifos.append(ObjectFifo(f"{name}_{column}", producer, consumers, nbytes))
+        wiring.fifos.append(ObjectFifo(f"{name}_{column}", producer, consumers, nbytes, bursts=unit.formulas))
         return wiring.fifos[-1]
 
     a, b = fifo("a", shim, *tiles), fifo("b", shim, *tiles)
