@@ -115,7 +115,8 @@ class TestSmolLM2:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, smollm):
-        with started(SMOLLM, "--api-key", "sesame", "--context", "4096") as server:
+        # glibc would give each new thread of a pool a heap of a few MB, at a time that no test can foresee.
+        with started(SMOLLM, "--api-key", "sesame", "--context", "4096", MALLOC_ARENA_MAX="1") as server:
             yield server
 
     @pytest.fixture
