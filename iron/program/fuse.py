@@ -7,15 +7,15 @@ does an NPU that has no room for the fused kernels, or on which they have failed
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from iron.backends.buffers import Role, Store, View
+from iron.backends.buffers import Role
 from iron.backends.npu.concessions import Concessions
 from iron.program.fallback import any_has_failed, portable_if_needed
 from iron.program.place import join_units
 from iron.program.plan import Plan
 from iron.program.steps import CoreStep, Step
+from iron.program.views import stores_of
 
 # A rule gives some steps of a plan, each with those that take its place.
 Fusion = Callable[[Plan], Mapping[CoreStep, Sequence[CoreStep]]]
@@ -41,22 +41,15 @@ def fuse(plan: Plan, concessions: Concessions) -> Plan:
     return _fused[plan] or plan
 
 
-class Handoff(NamedTuple):
-    """Two neighbouring steps, and scratch that only the first writes and only the second reads."""
-
-    first: CoreStep
-    second: CoreStep
-    store: Store
-
-
-def handoffs(plan: Plan) -> Iterator[Handoff]:
-    uses = Counter(store for step in plan.steps for store in _stores(step.views))
+def handoffs(plan: Plan) -> Iterator[tuple[CoreStep, CoreStep]]:
+    """Yield neighbouring steps with scratch that only the first writes and only the second reads."""
+    uses = Counter(store for step in plan.steps for store in stores_of(step.views))
     for first, second in pairwise(plan.steps):
         if isinstance(first, CoreStep) and isinstance(second, CoreStep):
-            passed = _stores(first.outputs) & _stores(second.inputs)
-            for store in passed - _stores(first.inputs + second.outputs):
-                if store.role is Role.SCRATCH and uses[store] == 2:
-                    yield Handoff(first, second, store)
+            passed = stores_of(first.outputs) & stores_of(second.inputs)
+            passed -= stores_of(first.inputs + second.outputs)
+            if any(store.role is Role.SCRATCH and uses[store] == 2 for store in passed):
+                yield first, second
 
 
 def _apply_rules(plan: Plan, concessions: Concessions) -> Plan:
@@ -71,10 +64,6 @@ def _apply_rules(plan: Plan, concessions: Concessions) -> Plan:
         if _count_units(fused, concessions) <= _count_units(plan, concessions):
             plan = fused
     return plan
-
-
-def _stores(views: tuple[View, ...]) -> set[Store]:
-    return {view.store for view in views}
 
 
 def _count_units(plan: Plan, concessions: Concessions) -> int:

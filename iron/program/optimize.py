@@ -12,6 +12,7 @@ from iron.backends.buffers import BYTE, Resident, Role, Store, View
 from iron.dataflow import Expression
 from iron.program.plan import Plan
 from iron.program.steps import CoreStep, HostStep, Step
+from iron.program.views import stores_of
 
 Pass = Callable[[Plan], Plan]
 
@@ -48,7 +49,7 @@ def remove_dead_steps(plan: Plan) -> Plan:
             continue
         if unused and isinstance(step, CoreStep):
             step = _without_outputs(step, unused)
-        needed |= _stores(step.inputs)
+        needed |= stores_of(step.inputs)
         kept.append(step)
     return plan.with_steps(kept[::-1])
 
@@ -89,10 +90,10 @@ def _varying_stores(plan: Plan) -> set[Store]:
     varying: set[Store] = set()
     read: set[Store] = set()
     for step in plan.steps:
-        varying |= read & _stores(step.outputs)
-        read |= _stores(step.inputs)
+        varying |= read & stores_of(step.outputs)
+        read |= stores_of(step.inputs)
     while True:
-        written = _stores(v for step in plan.steps if not _is_constant(step, varying) for v in step.outputs)
+        written = stores_of(v for step in plan.steps if not _is_constant(step, varying) for v in step.outputs)
         if written <= varying:
             return varying
         varying |= written
@@ -114,7 +115,7 @@ def hoist_host_steps(plan: Plan) -> Plan:
     """
 
     def spares_arrays(step: Step) -> bool:
-        written = _stores(step.outputs).difference(plan.output_stores)
+        written = stores_of(step.outputs).difference(plan.output_stores)
         return all(store.role is not Role.STATE for store in written)
 
     free, rest = _split_off_host_steps(plan.steps, spares_arrays)
@@ -136,15 +137,11 @@ def _split_off_host_steps(
     written: set[Store] = set()
     touched: set[Store] = set()
     for step in steps:
-        is_blocked = written & _stores(step.inputs) or touched & _stores(step.outputs)
+        is_blocked = written & stores_of(step.inputs) or touched & stores_of(step.outputs)
         if isinstance(step, HostStep) and not is_blocked and may_move(step):
             free.append(step)
         else:
             rest.append(step)
-            written |= _stores(step.outputs)
-            touched |= _stores(step.views)
+            written |= stores_of(step.outputs)
+            touched |= stores_of(step.views)
     return free, rest
-
-
-def _stores(views: Iterable[View]) -> set[Store]:
-    return {view.store for view in views}

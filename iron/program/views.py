@@ -1,7 +1,7 @@
 """Views of views: NumPy's rules for slicing and reshaping, on sizes that may be run-time parameters."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -135,6 +135,10 @@ def broadcast(view: View, shape: Sequence[Int]) -> View:
 def is_whole(view: View) -> bool:
     """Say whether the view is all of its store, in order."""
     return view.is_contiguous and same(view.offset, 0) and same(view.nbytes, view.store.nbytes)
+
+
+def stores_of(views: Iterable[View]) -> set[Store]:
+    return {view.store for view in views}
 
 
 def may_overlap(a: View, b: View) -> bool:

@@ -26,7 +26,7 @@ _STRIP_BYTES = STRIP * BF16.itemsize  # of a row of the result
 @add_fusion
 def gate_in_gemm(plan: Plan) -> dict[CoreStep, list[CoreStep]]:
     replaced: dict[CoreStep, list[CoreStep]] = {}
-    for first, second, _ in handoffs(plan):
+    for first, second in handoffs(plan):
         if steps := _gated_steps(first, second):
             replaced |= {first: steps, second: []}
     return replaced

@@ -14,13 +14,14 @@ from iron.operators.rows.work import RowStream, RowWork
 from iron.program import Plan
 from iron.program.fuse import add_fusion
 from iron.program.steps import CoreStep, Step
+from iron.program.views import is_whole, stores_of
 
 
 @add_fusion
 def interleave_results(plan: Plan) -> dict[CoreStep, list[CoreStep]]:
     users: dict[Store, list[Step]] = defaultdict(list)
     for step in plan.steps:
-        for store in {view.store for view in step.views}:
+        for store in stores_of(step.views):
             users[store].append(step)
 
     changed: dict[CoreStep, CoreStep] = {}
@@ -58,11 +59,7 @@ def _can_interleave(work: RowWork) -> bool:
 
 def _is_own_scratch(view: View, writer: CoreStep) -> bool:
     is_read = any(each.store is view.store for each in writer.inputs)
-    return view.store.role is Role.SCRATCH and _is_whole(view) and not is_read
-
-
-def _is_whole(view: View) -> bool:
-    return isinstance(view.nbytes, int) and view.nbytes == view.store.nbytes and view.is_contiguous
+    return view.store.role is Role.SCRATCH and is_whole(view) and not is_read
 
 
 def _can_move(reader: Step, view: View, writer: RowWork) -> bool:
@@ -73,7 +70,7 @@ def _can_move(reader: Step, view: View, writer: RowWork) -> bool:
     if not isinstance(task, RowsTask) or (task.work.lines, task.work.line) != (writer.lines, writer.line):
         return False
     reads = [(index, each) for index, each in enumerate(reader.inputs) if each.store is view.store]
-    return all(index < len(task.work.streams) and _is_whole(each) for index, each in reads)
+    return all(index < len(task.work.streams) and is_whole(each) for index, each in reads)
 
 
 def _reading(step: CoreStep, old: Store, new: View, pitch: int) -> CoreStep:
