@@ -5,14 +5,16 @@ import shutil
 import numpy as np
 import pytest
 from support import fake_pyxrt
-from support.numerics import as_tuple, wide
+from support.numerics import as_tuple, assert_identical, wide
 from support.registry import each_case, example, kernel_names
 
+from iron import Program
 from iron.backends import cache
 from iron.backends.host import SimBackend, program
 from iron.backends.npu import WrongImageError
 from iron.dataflow import KernelSource, kernel_sources
-from iron.errors import SimulationError
+from iron.errors import IronWarning, SimulationError
+from iron.operators import GLU, DynamicInt8Matmul
 
 SHAPE = (64, 384)
 NEVER_CALLED = {"dynamic_int8_matmul": {"rows_give"}}  # it is in the image, but only records are written
@@ -114,3 +116,25 @@ def test_a_kernel_left_in_floor_rounding_is_refused(operator, case, miscompile, 
             typical = np.median(np.abs(wide(expected)[np.isfinite(wide(expected))]))
             changed = ~np.isclose(wide(result), wide(expected), 0, 2.0**-14 * typical, equal_nan=True)
             assert changed.mean() < 0.02, broken.path.name
+
+
+@pytest.mark.extensive
+def test_a_gate_that_does_nothing_fails_its_trial_and_the_glu_comes_apart(miscompile, tmp_path):
+    load = program.load_kernels
+    (tmp_path / "nothing.cc").write_text('extern "C" void nothing() {}\n')
+    nothing = load(KernelSource(tmp_path / "nothing.cc"), "sim", "npu1")["nothing"]
+
+    def gated(**on):
+        matmul, glu = DynamicInt8Matmul(32, **on), GLU(**on)
+        x, packed = matmul.example((256, 256), scheme="q4_0", rows=21)
+
+        def function(x):
+            both = matmul(x, packed)
+            return glu(both[:, :128], both[:, 128:])
+
+        return Program(function)(x)
+
+    expected = gated(backend="sim", target="npu1")
+    miscompile(lambda source, mode, target: Library(load(source, mode, target), "matmul_gate", nothing))
+    with pytest.warns(IronWarning, match="matmul_gate.cc"):
+        assert_identical(gated(backend="npu"), expected)
